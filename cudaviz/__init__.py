@@ -1,0 +1,85 @@
+"""See where GPU memory went, why the GPU waits and which launch failed.
+
+Names load when first used, so importing cudaviz is quick and touches no GPU.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from cudaviz.errors import (
+    ArgumentError,
+    CudavizError,
+    CudavizWarning,
+    DeviceAssertionError,
+    RecordingError,
+    TraceFormatError,
+)
+
+if TYPE_CHECKING:
+    from cudaviz._recording import Recording, record
+    from cudaviz._trace import Trace, diff, load, merge
+    from cudaviz.capture.assertions.prelude import get_include
+    from cudaviz.capture.contexts import Context
+    from cudaviz.capture.holders import holders
+    from cudaviz.capture.ledger import ledger
+    from cudaviz.capture.ranges import user_range as range
+    from cudaviz.capture.registry import registry
+    from cudaviz.capture.streams import Stream
+    from cudaviz.frontends.magics import load_ipython_extension, unload_ipython_extension
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "Context",
+    "CudavizError",
+    "CudavizWarning",
+    "DeviceAssertionError",
+    "Recording",
+    "RecordingError",
+    "Stream",
+    "Trace",
+    "TraceFormatError",
+    "diff",
+    "get_include",
+    "holders",
+    "ledger",
+    "load",
+    "load_ipython_extension",
+    "merge",
+    "range",
+    "record",
+    "registry",
+    "unload_ipython_extension",
+]
+
+_HOMES = {
+    "Context": "capture.contexts:Context",
+    "Recording": "_recording:Recording",
+    "Stream": "capture.streams:Stream",
+    "Trace": "_trace:Trace",
+    "diff": "_trace:diff",
+    "get_include": "capture.assertions.prelude:get_include",
+    "holders": "capture.holders:holders",
+    "ledger": "capture.ledger:ledger",
+    "load": "_trace:load",
+    "load_ipython_extension": "frontends.magics:load_ipython_extension",
+    "merge": "_trace:merge",
+    "range": "capture.ranges:user_range",
+    "record": "_recording:record",
+    "registry": "capture.registry:registry",
+    "unload_ipython_extension": "frontends.magics:unload_ipython_extension",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "dask":
+        return importlib.import_module("cudaviz.dask")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cudaviz' has no attribute {name!r}")
+    module, attribute = _HOMES[name].split(":")
+    return getattr(importlib.import_module(f"cudaviz.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "dask"]

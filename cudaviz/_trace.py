@@ -1,0 +1,196 @@
+"""The user's `Trace`: a thin face over the tables, with doors to the layers that read them.
+
+The doors import when they are used, so that reading a frame loads no widget or plotting code.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, overload
+
+import pandas as pd
+
+from cudaviz.analysis.summary import summary
+from cudaviz.analysis.timeline import memory_timeline
+from cudaviz.trace import container, stacks, window
+from cudaviz.trace.atomic import StrPath
+from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+    from cudaviz.analysis.diff import Diff
+    from cudaviz.views.widget import TraceView
+
+# From pandas 3 on, a shallow copy is enough to keep a caller's edits out of the trace.
+_COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
+
+
+class _Frame:
+    """A frame of the trace. Each read gives a copy."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, trace: None, owner: type) -> "_Frame": ...
+    @overload
+    def __get__(self, trace: "Trace", owner: type) -> pd.DataFrame: ...
+    def __get__(self, trace: "Trace | None", owner: type) -> "pd.DataFrame | _Frame":
+        if trace is None:
+            return self
+        return trace._tables[self._name].copy(deep=not _COPIES_ON_WRITE)
+
+    def __set__(self, trace: "Trace", value: object) -> None:
+        raise AttributeError(f"A Trace cannot be changed. Keep your {self._name} in a variable.")
+
+
+class Trace:
+    """An immutable recording. docs/frames.md describes its frames."""
+
+    allocator = _Frame()
+    baseline = _Frame()
+    ooms = _Frame()
+    launches = _Frame()
+    copies = _Frame()
+    graph_launches = _Frame()
+    syncs = _Frame()
+    event_records = _Frame()
+    compiles = _Frame()
+    assertions = _Frame()
+    faults = _Frame()
+    checks = _Frame()
+    streams = _Frame()
+    contexts = _Frame()
+    context_events = _Frame()
+    ranges = _Frame()
+    threads = _Frame()
+    processes = _Frame()
+    holders = _Frame()
+    ledger = _Frame()
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+
+    def __repr__(self) -> str:
+        counts = (
+            format_count(self._tables.stored(frame).num_rows, noun, plural)
+            for frame, noun, plural in (
+                ("allocator", "allocator event", None),
+                ("launches", "launch", "launches"),
+                ("copies", "copy", "copies"),
+                ("assertions", "failed assertion", None),
+            )
+        )
+        return f"<cudaviz.Trace: {', '.join(counts)}>"
+
+    @property
+    def info(self) -> TraceInfo:
+        """Where the trace came from, and what it lacks."""
+        return self._tables.info
+
+    def summary(self) -> dict[str, Any]:
+        """The key figures, as a flat dict that JSON can hold. Unknown figures are None."""
+        return summary(self._tables)
+
+    def findings(self) -> pd.DataFrame:
+        """What is wrong, on which line, at what cost and how to fix it, worst first."""
+        from cudaviz.analysis.findings import findings
+
+        return findings(self._tables)
+
+    def memory_timeline(self, device: int | None = None, pool: str | None = None) -> pd.DataFrame:
+        """Used, reserved, pinned and host bytes at the start and after each change."""
+        return memory_timeline(self._tables, device, pool)
+
+    def live_blocks(self, at_ns: int | None = None) -> pd.DataFrame:
+        """The blocks that are live at `at_ns`, or at the peak."""
+        from cudaviz.analysis.blocks import live_blocks
+
+        return live_blocks(self._tables, at_ns)
+
+    def by_kernel(self) -> pd.DataFrame:
+        """Launches and GPU time for each kernel."""
+        from cudaviz.analysis.breakdown import by_kernel
+
+        return by_kernel(self._tables)
+
+    def by_line(self) -> pd.DataFrame:
+        """Launches, GPU time, host wait and bytes for each line of the user's code."""
+        from cudaviz.analysis.breakdown import by_line
+
+        return by_line(self._tables)
+
+    def by_stream(self) -> pd.DataFrame:
+        """Busy, idle and overlapped time for each stream."""
+        from cudaviz.analysis.utilisation import by_stream
+
+        return by_stream(self._tables)
+
+    def by_device(self) -> pd.DataFrame:
+        """Busy, idle and overlapped time for each device."""
+        from cudaviz.analysis.utilisation import by_device
+
+        return by_device(self._tables)
+
+    def stack(self, id: int) -> pd.DataFrame:
+        """The Python frames of a `stack_id`, outermost first."""
+        return stacks.stack(self._tables, id)
+
+    def between(self, start_ns: int, end_ns: int) -> "Trace":
+        """The events that touch a span of time. Memory live at its start is the baseline."""
+        return Trace(window.between(self._tables, start_ns, end_ns))
+
+    def figure(self, view: str = "memory") -> "Figure":
+        """An ordinary plotly figure of "memory", "streams" or "assertions"."""
+        from cudaviz.views.figures import figure
+
+        return figure(self._tables, view)
+
+    def show(self) -> "TraceView":
+        """The interactive viewer, as a notebook widget."""
+        from cudaviz.views.widget import TraceView
+
+        return TraceView.of(self._tables, wrap=Trace)
+
+    def save(self, path: StrPath) -> None:
+        """Write a .cudaviz file. An earlier file at `path` survives a failure."""
+        container.save(self._tables, path)
+
+    def to_html(self, path: StrPath, *, source: bool = True) -> None:
+        """Write the viewer as one offline file. `source=False` omits source text and folders."""
+        from cudaviz.views.report import write_report
+
+        write_report(self._tables, path, source=source)
+
+    def to_perfetto(self, path: StrPath) -> None:
+        """Write Chrome trace JSON, which Perfetto and `cudaviz.load` open."""
+        from cudaviz.formats.perfetto import write_perfetto
+
+        write_perfetto(self._tables, path)
+
+
+def load(
+    path: StrPath, *, max_bytes: int | str | None = None, max_depth: int | None = None
+) -> Trace:
+    """Open a .cudaviz file, a PyTorch memory snapshot or a Kineto trace, told by content.
+
+    `max_bytes` and `max_depth` replace the limits on unpacked size and on nesting.
+    """
+    from cudaviz.formats.reader import read_trace
+
+    return Trace(read_trace(path, max_bytes=max_bytes, max_depth=max_depth))
+
+
+def diff(before: Trace, after: Trace) -> "Diff":
+    """What changed between two traces, by kernel and by line."""
+    from cudaviz.analysis.diff import compare
+
+    return compare(before._tables, after._tables)
+
+
+def merge(traces: Iterable[Trace]) -> Trace:
+    """Traces of several processes as one, with their ids and addresses kept apart."""
+    from cudaviz.trace.merging import merge_tables
+
+    return Trace(merge_tables([trace._tables for trace in traces]))

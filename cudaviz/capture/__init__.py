@@ -1,0 +1,1 @@
+"""The only code that touches CuPy, CUDA or live objects."""

@@ -1,0 +1,1 @@
+"""Magics, the command line and plugins: thin doors to the layers below."""

@@ -1,0 +1,1 @@
+"""The plain record that crosses between layers: its schema, stacks and file format."""

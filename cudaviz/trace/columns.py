@@ -1,0 +1,120 @@
+"""Moving columns between Arrow, NumPy and pandas without losing nulls."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from cudaviz.trace.schema import FRAMES, INTS, LABEL
+
+Ints: TypeAlias = NDArray[np.int64]
+Mask: TypeAlias = NDArray[np.bool_]
+# An Arrow table, a pandas frame, columns by name, or a list of rows.
+Rows: TypeAlias = "pa.Table | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]"
+
+_NULLABLE = {
+    pa.int64(): pd.Int64Dtype(),
+    pa.int32(): pd.Int32Dtype(),
+    pa.bool_(): pd.BooleanDtype(),
+    pa.string(): pd.StringDtype(),
+}
+
+
+def conform(name: str, rows: Rows) -> pa.Table:
+    """`rows` in the schema of the frame `name`. Columns left out are null."""
+    spec = FRAMES[name]
+    if isinstance(rows, pa.Table):
+        if rows.schema.equals(spec.arrow):
+            return rows
+        given = dict(zip(rows.column_names, rows.columns, strict=True))
+    elif isinstance(rows, pd.DataFrame | Mapping):
+        given = dict(rows.items())
+    else:
+        given = {column: [row.get(column) for row in rows] for column in set().union(*rows)}
+    if unknown := given.keys() - spec.columns.keys():
+        raise KeyError(f"The frame {name!r} has no column {sorted(unknown)[0]!r}.")
+    length = len(next(iter(given.values()), ()))
+    if length == 0:
+        return spec.empty
+    columns = [
+        _as_arrow(given[column], kind) if column in given else pa.nulls(length, kind)
+        for column, kind in spec.columns.items()
+    ]
+    return pa.Table.from_arrays(columns, schema=spec.arrow)
+
+
+def _as_arrow(values: Any, kind: pa.DataType) -> pa.Array:
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        values = pa.array(values, from_pandas=True)
+    if values.type == kind:
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    if kind == LABEL and not pa.types.is_dictionary(values.type):
+        return values.cast(pa.string()).dictionary_encode()
+    return values.cast(kind)
+
+
+def to_pandas(table: pa.Table) -> pd.DataFrame:
+    """Nullable integers, categoricals for labels, and tuples for lists."""
+    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE.get)
+    for field in table.schema:
+        if field.type == INTS:
+            tuples = [None if row is None else tuple(row) for row in table[field.name].to_pylist()]
+            frame[field.name] = pd.Series(tuples, dtype=object)
+        elif field.type == LABEL:
+            frame[field.name] = _without_unused_labels(frame[field.name])
+    return frame
+
+
+def _without_unused_labels(labels: "pd.Series[Any]") -> "pd.Series[Any]":
+    # Counting is many times quicker than pandas' remove_unused_categories, which sorts.
+    categories = labels.cat.categories
+    uses = np.bincount(labels.cat.codes.to_numpy(np.int32) + 1, minlength=len(categories) + 1)
+    return labels.cat.set_categories(categories[uses[1:] > 0].sort_values())
+
+
+def ints(table: pa.Table, column: str, null: int = 0) -> Ints:
+    """An integer column as a plain array, with `null` for what is unknown."""
+    values = table[column]
+    return np.asarray(values.fill_null(null) if values.null_count else values, dtype=np.int64)
+
+
+def known(table: pa.Table, column: str) -> Mask:
+    """Which rows have a value in `column`."""
+    return np.asarray(table[column].is_valid(), dtype=bool)
+
+
+def label_codes(table: pa.Table, column: str) -> tuple[Ints, list[str]]:
+    """A label column as indices into its distinct labels, with -1 for null."""
+    labels = table[column].combine_chunks()
+    return np.asarray(labels.indices.fill_null(-1), dtype=np.int64), labels.dictionary.to_pylist()
+
+
+def map_labels(table: pa.Table, column: str, values: Mapping[str, int], default: int = 0) -> Ints:
+    """The number that `values` gives to each row's label."""
+    codes, labels = label_codes(table, column)
+    lookup = np.array([*(values.get(label, default) for label in labels), default], dtype=np.int64)
+    return lookup[codes]
+
+
+def is_label(table: pa.Table, column: str, *labels: str) -> Mask:
+    """Which rows have one of `labels`."""
+    return map_labels(table, column, dict.fromkeys(labels, 1)).astype(bool)
+
+
+def labels_from(codes: NDArray[np.integer], labels: Sequence[str]) -> pa.Array:
+    """A label column from indices into `labels`, where a negative index is null."""
+    indices = pa.array(codes.astype(np.int32), mask=codes < 0)
+    return pa.DictionaryArray.from_arrays(indices, pa.array(labels, pa.string()))
+
+
+def with_columns(table: pa.Table, **columns: Any) -> pa.Table:
+    """`table` with some columns replaced, keeping their types."""
+    for name, values in columns.items():
+        index = table.schema.get_field_index(name)
+        table = table.set_column(index, name, _as_arrow(values, table.schema.field(index).type))
+    return table

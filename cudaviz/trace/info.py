@@ -1,0 +1,53 @@
+"""What a trace knows about itself, beside its rows."""
+
+from typing import Any
+
+import msgspec
+
+# Keys of `TraceInfo.lacks`.
+GPU_ACTIVITY = "gpu_activity"
+DEVICE_MEMORY = "device_memory"
+HOST_MEMORY = "host_memory"
+TIMES = "times"
+
+
+class Dropped(msgspec.Struct, frozen=True):
+    """What the rows that went to keep a recording within `max_bytes` added up to."""
+
+    events: int = 0
+    until_ns: int | None = None
+    launches: int = 0
+    kernel_ns: int = 0
+    copies: int = 0
+    copy_bytes: int = 0
+    busy_ns: int = 0
+    syncs: int = 0
+    peak_used_bytes: int = 0
+    peak_reserved_bytes: int = 0
+    peak_host_bytes: int = 0
+
+
+class TraceInfo(msgspec.Struct, frozen=True):
+    """Where a trace came from, and what it does not hold."""
+
+    # "cupy", "numpy", "snapshot", "kineto" or "merged".
+    source: str = "cupy"
+    title: str | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    # False if the recording process died before it could close its file.
+    complete: bool = True
+    # What is missing altogether, with a sentence that says why. Its figures are null.
+    lacks: dict[str, str] = {}
+    # Sentences that every view shows: what was estimated, cut short or replayed.
+    notes: tuple[str, ...] = ()
+    # Events that never reached the recorder, and so are in no total.
+    lost_events: int = 0
+    dropped: Dropped = Dropped()
+    # One for each GPU, with at least `name` and `total_bytes` where known.
+    devices: tuple[dict[str, Any], ...] = ()
+    versions: dict[str, str] = {}
+    rank: int | None = None
+
+    def replace(self, **changes: Any) -> "TraceInfo":
+        return msgspec.structs.replace(self, **changes)

@@ -1,0 +1,127 @@
+"""What allocator rows mean: running totals, and allocations paired with their frees."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.trace.columns import (
+    Ints,
+    Mask,
+    conform,
+    ints,
+    is_label,
+    known,
+    label_codes,
+    map_labels,
+    to_pandas,
+)
+from cudaviz.trace.schema import HOST_POOL, NON_ARRAY_POOLS
+from cudaviz.trace.tables import Tables
+
+# How each action changes the bytes at each level: blocks are used, segments are reserved.
+SIGNS = {
+    "block": {"alloc": 1, "free_completed": -1},
+    "segment": {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1},
+}
+_OWNER = ["process", "device", "pool"]
+
+
+def in_array_pools(rows: pa.Table) -> Mask:
+    """Which rows belong to an allocator of device arrays."""
+    return ~is_label(rows, "pool", *NON_ARRAY_POOLS)
+
+
+def running_bytes(baseline: pa.Table, allocator: pa.Table, level: str, pool: str | None) -> Ints:
+    """Bytes at the start, then after each allocator row. No `pool` means the array pools."""
+
+    def chosen(rows: pa.Table) -> Mask:
+        return in_array_pools(rows) if pool is None else is_label(rows, "pool", pool)
+
+    start = ints(baseline, "bytes")[chosen(baseline) & is_label(baseline, "level", level)].sum()
+    changes = ints(allocator, "bytes") * map_labels(allocator, "action", SIGNS[level])
+    return np.cumsum(np.concatenate(([start], changes * chosen(allocator))))
+
+
+def peaks_and_finals(tables: Tables) -> dict[str, int]:
+    """The memory figures of a summary, from these rows alone."""
+    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+    figures = {}
+    for name, level, pool in (
+        ("used", "block", None),
+        ("reserved", "segment", None),
+        ("host", "block", HOST_POOL),
+    ):
+        running = running_bytes(baseline, allocator, level, pool)
+        figures[f"peak_{name}_bytes"] = int(running.max())
+        figures[f"final_{name}_bytes"] = int(running[-1])
+    return figures
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Allocations and their frees, as row numbers in `allocator`.
+
+    The baseline's rows count as the negative numbers before row 0.
+    """
+
+    allocated: Ints
+    # For each of `allocated`; one past the last row where it is never freed.
+    freed: Ints
+    # Frees of memory that the baseline knows only as a total.
+    unmatched_frees: Ints
+
+
+def pair(tables: Tables, level: str) -> Pairing:
+    """Addresses are reused, so a free belongs to the latest allocation at its address."""
+    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+    signs = np.concatenate(
+        (is_label(baseline, "level", level), map_labels(allocator, "action", SIGNS[level]))
+    )
+    rows = pa.concat_tables(table.select([*_OWNER, "addr"]) for table in (baseline, allocator))
+    relevant = np.flatnonzero((signs != 0) & known(rows, "addr"))
+    keys = [ints(rows, "addr"), label_codes(rows, "pool")[0]]
+    keys += [ints(rows, "device", -1), ints(rows, "process", -1)]
+    # Most traces have one owner, and every key left out saves a sort.
+    keys = [key for key in (key[relevant] for key in keys) if len(key) and np.ptp(key)]
+    order = np.lexsort(keys) if keys else np.arange(len(relevant))
+    ordered = relevant[order]
+    closes = (signs[ordered[:-1]] > 0) & (signs[ordered[1:]] < 0)
+    for key in keys:
+        closes &= np.diff(key[order]) == 0
+
+    freed_by = np.full(len(signs), len(signs))
+    freed_by[ordered[:-1][closes]] = ordered[1:][closes]
+    unmatched = signs < 0
+    unmatched[ordered[1:][closes]] = False
+    allocated = np.flatnonzero(signs > 0)
+    first = baseline.num_rows
+    return Pairing(
+        allocated - first, freed_by[allocated] - first, np.flatnonzero(unmatched) - first
+    )
+
+
+def live_before(tables: Tables, row: int) -> pa.Table:
+    """The blocks and segments that are live just before an allocator row, as a baseline."""
+    earlier = tables.replace(allocator=tables.stored("allocator").slice(0, row))
+    return pa.concat_tables(_live_at_end(earlier, level) for level in SIGNS).combine_chunks()
+
+
+def _live_at_end(tables: Tables, level: str) -> pa.Table:
+    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+    pairing = pair(tables, level)
+    live = pairing.allocated[pairing.freed == allocator.num_rows]
+    newer = allocator.take(live[live >= 0]).drop_columns("action")
+    newer = conform("baseline", newer.append_column("level", pa.repeat(level, newer.num_rows)))
+    rows = pa.concat_tables([baseline.take(live[live < 0] + baseline.num_rows), newer])
+
+    addressed = known(rows, "addr")
+    if addressed.all() and not len(pairing.unmatched_frees):
+        return rows
+    totals = to_pandas(rows.filter(~addressed).select([*_OWNER, "bytes"]))
+    frees = to_pandas(allocator.take(pairing.unmatched_frees).select([*_OWNER, "bytes"]))
+    changes = pd.concat([totals, frees.assign(bytes=-frees["bytes"])]).astype({"pool": "string"})
+    rest = changes.groupby(_OWNER, dropna=False, as_index=False)[["bytes"]].sum()
+    rest = rest[rest["bytes"] != 0].assign(level=level, inferred=True)
+    return pa.concat_tables([rows.filter(addressed), conform("baseline", rest)])

@@ -1,0 +1,93 @@
+"""Building and reading the tree of Python frames."""
+
+import re
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from cudaviz.errors import ArgumentError
+from cudaviz.trace.tables import Tables
+
+_LIBRARY_PATH = re.compile(
+    r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<built-in"
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+def looks_like_user_file(file: str) -> bool:
+    """Whether a path, perhaps from another machine, is outside Python and its packages."""
+    return _LIBRARY_PATH.search(file) is None
+
+
+class StackBuilder:
+    """Interns stacks for a file reader. `rows` is the `stacks` frame."""
+
+    def __init__(self, is_user_file: Callable[[str], bool] = looks_like_user_file) -> None:
+        self.rows: list[dict[str, Any]] = []
+        self._is_user_file = is_user_file
+        self._ids: dict[tuple[int | None, Frame], int] = {}
+
+    def child(self, parent: int | None, frame: Frame) -> int:
+        """The id of the stack `parent` with `frame` called from it."""
+        stack_id = self._ids.get((parent, frame))
+        if stack_id is None:
+            stack_id = self._ids[parent, frame] = len(self.rows) + 1
+            inherited = None if parent is None else self.rows[parent - 1]["site"]
+            site = stack_id if self._is_user_file(frame.file) else inherited
+            self.rows.append({"id": stack_id, "parent": parent, "site": site, **frame._asdict()})
+        return stack_id
+
+    def intern(self, outermost_first: Iterable[Frame]) -> int | None:
+        stack_id = None
+        for frame in outermost_first:
+            stack_id = self.child(stack_id, frame)
+        return stack_id
+
+
+def stack(tables: Tables, stack_id: Any) -> pd.DataFrame:
+    """The frames of one stack, outermost first. A null id has none."""
+    stacks = tables["stacks"].set_index("id")
+    chain: list[int] = []
+    while not pd.isna(stack_id) and len(chain) < len(stacks) + 1:
+        if stack_id not in stacks.index:
+            raise ArgumentError(
+                f"This trace has no stack {stack_id!r}. Take the id from a `stack_id` column."
+            )
+        chain.append(int(stack_id))
+        stack_id = stacks.at[chain[-1], "parent"]
+    frames = stacks.loc[chain[::-1]].reset_index()
+    texts = source_lines(tables)
+    places = zip(frames["file"], frames["line"], strict=True)
+    return frames[["file", "line", "function"]].assign(
+        source=pd.array([texts.get(place) for place in places], dtype="string"),
+        user=frames["id"].eq(frames["site"]).fillna(False).astype(bool),
+    )
+
+
+def source_lines(tables: Tables) -> dict[tuple[str, int], str]:
+    """The text of each recorded line, by file and line number."""
+    return {(row["file"], row["line"]): row["text"] for row in tables.stored("sources").to_pylist()}
+
+
+def place(tables: Tables, file: Any, line: Any) -> str:
+    """A file and line as a message should name them: `In[3] line 2` or `train.py line 40`."""
+    if pd.isna(file):
+        return "an unknown line"
+    files = tables.stored("files")
+    labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
+    name = labels.get(file) or PurePath(file.replace("\\", "/")).name
+    return name if pd.isna(line) else f"{name} line {line}"
+
+
+def place_of_stack(tables: Tables, stack_id: Any) -> str:
+    """The user's innermost line in a stack, named as `place` does."""
+    frames = stack(tables, stack_id)
+    sites = frames.loc[frames["user"], ["file", "line"]].to_numpy()
+    return place(tables, *(sites[-1] if len(sites) else (None, None)))

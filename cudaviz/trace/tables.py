@@ -1,0 +1,90 @@
+"""The immutable record of tables that every layer passes on."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.trace.columns import Rows, conform, to_pandas, with_columns
+from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.schema import FRAMES
+
+
+class Tables:
+    """Every frame of a trace, held as Arrow and turned into pandas when first asked for.
+
+    `tables["launches"]` is shared between callers: never change it in place.
+    """
+
+    def __init__(self, frames: Mapping[str, Rows] | None = None, info: TraceInfo | None = None):
+        self.info = info or TraceInfo()
+        conformed = {name: conform(name, rows) for name, rows in (frames or {}).items()}
+        self._stored = {name: table for name, table in conformed.items() if table.num_rows}
+        self._located: dict[str, pa.Table] = {}
+        self._frames: dict[str, pd.DataFrame] = {}
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        if name not in self._frames:
+            self._frames[name] = to_pandas(self.arrow(name))
+        return self._frames[name]
+
+    def __reduce__(self) -> tuple[type["Tables"], tuple[dict[str, pa.Table], TraceInfo]]:
+        return Tables, (self._stored, self.info)
+
+    @property
+    def filled(self) -> Mapping[str, pa.Table]:
+        """The frames that have rows, as they were given."""
+        return self._stored
+
+    def stored(self, name: str) -> pa.Table:
+        """One frame as it was given: the cheapest view, but `file` and `line` may be blank."""
+        return self._stored.get(name, FRAMES[name].empty)
+
+    def arrow(self, name: str) -> pa.Table:
+        """One frame, with `file` and `line` filled in from the stacks."""
+        if name not in self._located:
+            self._located[name] = _locate(self.stored(name), self.stored("stacks"))
+        return self._located[name]
+
+    def replace(self, info: TraceInfo | None = None, **frames: Rows) -> "Tables":
+        return Tables({**self._stored, **frames}, info or self.info)
+
+
+def concat(parts: Iterable[Tables], info: TraceInfo) -> Tables:
+    """Consecutive batches of one recording as a whole."""
+    pieces: dict[str, list[pa.Table]] = {}
+    for part in parts:
+        for name, table in part.filled.items():
+            pieces.setdefault(name, []).append(table)
+    return Tables({name: join_rows(name, tables) for name, tables in pieces.items()}, info)
+
+
+def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
+    """Appended pieces of one frame, with replaced rows gone and GPU work in launch order."""
+    spec = FRAMES[name]
+    table = pa.concat_tables(pieces).combine_chunks()
+    if spec.key:
+        keys = to_pandas(table.select(list(spec.key)))
+        replaced = keys.duplicated(keep="last") & keys.notna().all(axis=1)
+        if replaced.any():
+            table = table.filter(~replaced.to_numpy())
+    # Rows of these arrive when they end. The order of any other frame carries meaning.
+    if len(spec.times) > 1:
+        begins = pc.coalesce(*(table[column] for column in spec.times))
+        order = np.asarray(pc.sort_indices(begins))
+        if np.any(order[1:] < order[:-1]):
+            table = table.take(order)
+    return table
+
+
+def _locate(events: pa.Table, stacks: pa.Table) -> pa.Table:
+    if "stack_id" not in events.column_names or not (events.num_rows and stacks.num_rows):
+        return events
+    if events["file"].null_count < events.num_rows:
+        return events
+    ids = stacks["id"].combine_chunks()
+    site_rows = pc.index_in(stacks["site"], ids).take(pc.index_in(events["stack_id"], ids))
+    files = stacks["file"].combine_chunks()
+    return with_columns(events, file=files.take(site_rows), line=stacks["line"].take(site_rows))
