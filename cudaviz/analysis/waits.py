@@ -1,0 +1,151 @@
+"""When host threads were blocked, and by what."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.analysis.lookups import Ordering, largest, pairs, sums, within
+from cudaviz.analysis.work import UNKNOWN, Work, gpu_work, kept_for_latest
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, labels_from, to_pandas
+from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.tables import Tables
+
+HOST_COPIES = ("host_to_device", "device_to_host")
+# GPU times are mapped onto the host's clock, so work can seem to end after the wait for it.
+_CLOCK_SKEW_NS = 100_000
+# A call that returns sooner than this was not held up by anything.
+_PROMPT_NS = 100_000
+_ORIGIN = ("stream", "process", "thread", "device", "stack_id", "file", "line")
+
+
+@dataclass(frozen=True)
+class Waits:
+    """The host's syncs, then its blocking copies."""
+
+    sync_rows: Ints
+    copy_rows: Ints
+    # `kind`, `start_ns`, `end_ns` and the columns of _ORIGIN.
+    table: pa.Table
+    # The item of `Work` that filled most of each wait, or -1.
+    awaited: Ints
+
+
+def host_waits(tables: Tables) -> pd.DataFrame:
+    """Every time that a host thread was blocked, in order of `start_ns`.
+
+    `kind` is "device", "stream", "event" or "copy". `frame` and `row` give the wait's own row, by
+    position. `waited_frame` and `waited_row` give the launch or copy that filled most of the wait,
+    and are null where nothing was pending.
+    """
+    waits, work = find_waits(tables), gpu_work(tables)
+    is_copy = np.arange(waits.table.num_rows) >= len(waits.sync_rows)
+    idle = waits.awaited < 0
+    waited_rows = np.zeros(len(idle), np.int64)
+    waited_rows[~idle] = work.rows(waits.awaited[~idle])
+    table = pa.table(
+        {
+            **{name: waits.table[name] for name in ("start_ns", "end_ns", "kind")},
+            "frame": labels_from(is_copy.astype(np.int8), ["syncs", "copies"]),
+            "row": np.concatenate([waits.sync_rows, waits.copy_rows]),
+            "waited_frame": labels_from(
+                np.where(idle, -1, waits.awaited >= work.kernels), ["launches", "copies"]
+            ),
+            "waited_row": pa.array(waited_rows, mask=idle),
+            **{name: waits.table[name] for name in _ORIGIN},
+        }
+    )
+    return to_pandas(table.take(np.argsort(ints(table, "start_ns"), kind="stable")))
+
+
+@kept_for_latest
+def find_waits(tables: Tables) -> Waits:
+    syncs, copies = tables.arrow("syncs"), tables.arrow("copies")
+    by_host = ~is_label(syncs, "kind", "stream_wait_event")
+    sync_rows = np.flatnonzero(by_host & known(syncs, "start_ns") & known(syncs, "end_ns"))
+    copy_rows = np.flatnonzero(_blocked_the_host(copies))
+    syncs, copies = syncs.take(sync_rows), copies.take(copy_rows)
+    columns = ("kind", "start_ns", "end_ns", *_ORIGIN)
+    calls = {
+        "kind": labels_from(np.zeros(len(copy_rows), np.int8), ["copy"]),
+        "start_ns": copies["launch_ns"],
+        "end_ns": copies["return_ns"],
+        **{name: copies[name] for name in _ORIGIN},
+    }
+    schema = pa.schema(FRAMES["syncs"].arrow.field(name) for name in columns)
+    table = pa.concat_tables([syncs.select(columns), pa.table(calls, schema=schema)])
+    table = table.combine_chunks()
+
+    streams, cutoffs = _targets_of_syncs(syncs, tables.stored("event_records"))
+    streams = np.append(streams, ints(copies, "stream", UNKNOWN))
+    cutoffs = np.append(cutoffs, ints(copies, "launch_ns"))
+    return Waits(sync_rows, copy_rows, table, _awaited(gpu_work(tables), table, streams, cutoffs))
+
+
+def _blocked_the_host(copies: pa.Table) -> Mask:
+    called, returned = ints(copies, "launch_ns"), ints(copies, "return_ns")
+    never = np.iinfo(np.int64).max
+    pageable = np.asarray(copies["pageable"].fill_null(False), dtype=bool)
+    slow = returned - called >= _PROMPT_NS
+    # An upload from pageable memory returns once its last piece is staged, before it has arrived.
+    blocked = np.where(
+        pageable,
+        slow | is_label(copies, "kind", "device_to_host"),
+        slow & (returned + _CLOCK_SKEW_NS // 10 >= ints(copies, "end_ns", never)),
+    )
+    own_call = (
+        known(copies, "launch_ns") & known(copies, "return_ns") & (ints(copies, "graph") == 0)
+    )
+    return blocked & own_call & is_label(copies, "kind", *HOST_COPIES)
+
+
+def _targets_of_syncs(syncs: pa.Table, records: pa.Table) -> tuple[Ints, Ints]:
+    """The stream that each sync waits for, and the time after which launches do not count."""
+    streams = np.where(is_label(syncs, "kind", "device"), UNKNOWN, ints(syncs, "stream", UNKNOWN))
+    cutoffs = ints(syncs, "start_ns").copy()
+    (on_events,) = np.nonzero(is_label(syncs, "kind", "event") & known(syncs, "event"))
+    sought, recorded = (
+        within(ints(rows, "process"), ints(rows, "event", UNKNOWN)) for rows in (syncs, records)
+    )
+    times = ints(records, "time_ns")
+    latest = Ordering(recorded, times).last_until(sought[on_events], cutoffs[on_events])
+    on_events, latest = on_events[latest >= 0], latest[latest >= 0]
+    streams[on_events] = ints(records, "stream", UNKNOWN)[latest]
+    cutoffs[on_events] = times[latest]
+    return streams, cutoffs
+
+
+def _awaited(work: Work, waits: pa.Table, streams: Ints, cutoffs: Ints) -> Ints:
+    starts, ends = ints(waits, "start_ns"), ints(waits, "end_ns")
+    process, device = ints(waits, "process"), ints(waits, "device", UNKNOWN)
+    awaited = np.full(len(starts), -1)
+    explained = np.zeros(len(starts), np.int64)
+
+    def search(asking: Ints, their_groups: Ints, work_groups: Ints) -> None:
+        finishing = Ordering(work_groups, work.end)
+        firsts = finishing.count_until(their_groups[asking], starts[asking])
+        lasts = finishing.count_until(their_groups[asking], ends[asking] + _CLOCK_SKEW_NS)
+        for owners, positions in pairs(firsts, lasts):
+            wait, item = asking[owners], finishing.order[positions]
+            pending = work.launch[item] <= cutoffs[wait]
+            pending &= (device[wait] == UNKNOWN) | (work.device[item] == device[wait])
+            if not pending.any():
+                continue
+            wait, item = wait[pending], item[pending]
+            overlap = np.minimum(work.end[item], ends[wait])
+            overlap -= np.maximum(work.start[item], starts[wait])
+            first, size = int(wait[0]), int(wait[-1] - wait[0]) + 1
+            explained[first : first + size] += sums(wait - first, np.maximum(overlap, 0), size)
+            best = largest(wait - first, overlap, size)
+            awaited[wait[best[best >= 0]]] = item[best[best >= 0]]
+
+    if (on_stream := streams != UNKNOWN).any():
+        search(
+            np.flatnonzero(on_stream), within(process, streams), within(work.process, work.stream)
+        )
+    # A stream that mostly stood still was itself waiting, for an event or for the default stream.
+    held_up = (ends - starts >= _PROMPT_NS) & (2 * explained < ends - starts)
+    if (anywhere := ~on_stream | held_up).any():
+        search(np.flatnonzero(anywhere), process, work.process)
+    return awaited
