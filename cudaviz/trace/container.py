@@ -3,19 +3,22 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from cudaviz.errors import TraceFormatError
 from cudaviz.trace.atomic import StrPath, atomic_write
 from cudaviz.trace.columns import conform
+from cudaviz.trace.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
 
-MAGIC = b"\x89CUDAVIZ\r\n\x1a\n"
+SIGNATURE = b"\x89CUDAVIZ"
+# A transfer in text mode changes these line ends, and so shows.
+MAGIC = SIGNATURE + b"\r\n\x1a\n"
 VERSION = 1
 ROWS_PER_CHUNK = 1 << 20
 
@@ -24,14 +27,24 @@ _CHUNK = struct.Struct("<4sQQI")  # tag, length, unpacked length, CRC-32 of the 
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of the chunk's header
 _OPEN, _SEALED = b"OPEN", b"SEAL"
 _INFO, _ROWS, _DONE = b"INFO", b"ROWS", b"DONE"
-_READ_BYTES = 1 << 26
 _INCOMPLETE = (
     "This recording is incomplete: its process was still running, or died before closing the file."
 )
 
 
+class _Chunk(NamedTuple):
+    tag: bytes
+    length: int
+    unpacked_length: int
+    checksum: int
+    offset: int
+
+
 def header(*, sealed: bool) -> bytes:
-    """A sealed file promises its end mark, so a reader can tell a cut copy from a crash."""
+    """A sealed file holds finished frames and promises its end mark.
+
+    An open one holds batches, which the reader joins, and may end anywhere.
+    """
     return _HEADER.pack(MAGIC, VERSION, _SEALED if sealed else _OPEN)
 
 
@@ -39,8 +52,9 @@ def info_chunk(info: TraceInfo) -> bytes:
     return _chunk(_INFO, msgspec.json.encode(info))
 
 
-def end_mark() -> bytes:
-    return _chunk(_DONE, b"")
+def end_mark(row_counts: dict[str, int] | None = None) -> bytes:
+    """With each frame's row count, a reader can tell that a whole chunk went missing."""
+    return _chunk(_DONE, msgspec.json.encode(row_counts))
 
 
 def row_chunks(tables: Tables) -> Iterator[bytes]:
@@ -61,6 +75,19 @@ def pack(name: str, table: pa.Table) -> bytes:
     return bytes(sink.getvalue())
 
 
+def unpack(content: bytes | pa.Buffer) -> tuple[str, pa.Table]:
+    """The inverse of `pack`, for bytes that never left this process."""
+    frame, table = _open_rows(content)
+    return frame, conform(frame, table)
+
+
+def _open_rows(content: bytes | pa.Buffer) -> tuple[str, pa.Table]:
+    table = pa.ipc.open_stream(content).read_all()
+    return (table.schema.metadata or {}).get(
+        b"frame", b""
+    ).decode(), table.replace_schema_metadata()
+
+
 def _chunk(tag: bytes, content: bytes) -> bytes:
     payload: bytes = pa.compress(content, "zstd", asbytes=True)
     head = _CHUNK.pack(tag, len(payload), len(content), zlib.crc32(payload))
@@ -71,7 +98,7 @@ def write(tables: Tables, file: BinaryIO) -> None:
     file.write(header(sealed=True))
     file.write(info_chunk(tables.info))
     file.writelines(row_chunks(tables))
-    file.write(end_mark())
+    file.write(end_mark({name: table.num_rows for name, table in tables.filled.items()}))
 
 
 def save(tables: Tables, path: StrPath) -> None:
@@ -80,92 +107,141 @@ def save(tables: Tables, path: StrPath) -> None:
 
 
 def read(file: BinaryIO, name: str, max_bytes: int | None = None) -> Tables:
-    """The trace in an open file. `name` is for errors; `max_bytes` limits its unpacked size."""
+    """The trace in a seekable file. `name` is for errors; `max_bytes` limits its unpacked size."""
     sealed = _read_header(file, name)
-    info, pieces, ended = TraceInfo(), dict[str, list[pa.Table]](), False
+    chunks = _list_chunks(file, name)
+    tags = {chunk.tag for chunk in chunks}
+    if _DONE not in tags and (sealed or _INFO not in tags):
+        raise cut_short(name)
+    if max_bytes is not None and sum(chunk.unpacked_length for chunk in chunks) > max_bytes:
+        raise too_large(name, max_bytes)
+    contents = _Contents()
     try:
-        for tag, content in _read_chunks(file, name, max_bytes):
-            if ended:
-                raise _damaged(name, "there is data after its end mark")
-            ended = tag == _DONE
-            if tag == _INFO:
-                info = msgspec.json.decode(content, type=TraceInfo)
-            elif tag == _ROWS:
-                frame, table = unpack(content)
-                pieces.setdefault(frame, []).append(table)
-    except (pa.ArrowException, msgspec.DecodeError, KeyError, TypeError) as error:
-        raise _damaged(name, f"a chunk cannot be decoded: {error}") from None
-    if sealed and not ended:
-        raise _cut_short(name)
-    if not ended:
-        info = info.replace(complete=False, notes=(*info.notes, _INCOMPLETE))
-    return Tables({frame: _joined(frame, tables) for frame, tables in pieces.items()}, info)
-
-
-def _joined(frame: str, tables: list[pa.Table]) -> pa.Table:
-    # A saved frame keeps its order, and joining a single piece would only sort it.
-    return tables[0] if len(tables) == 1 else join_rows(frame, tables)
-
-
-def unpack(content: bytes | pa.Buffer) -> tuple[str, pa.Table]:
-    """The inverse of `pack`."""
-    table = pa.ipc.open_stream(content).read_all()
-    table.validate(full=True)
-    frame = table.schema.metadata[b"frame"].decode()
-    if frame not in FRAMES:
-        raise KeyError(f"unknown frame {frame!r}")
-    return frame, conform(frame, table.replace_schema_metadata())
+        for chunk in chunks:
+            contents.add(chunk.tag, _content_of(chunk, file))
+        tables = contents.tables(join=not sealed)
+    except (pa.ArrowException, ValueError, OSError, OverflowError, RecursionError) as error:
+        raise corrupt(name, error) from None
+    return tables if _DONE in tags else _marked_incomplete(tables)
 
 
 def _read_header(file: BinaryIO, name: str) -> bool:
     head = file.read(_HEADER.size)
-    if not head or not MAGIC.startswith(head[: len(MAGIC)]):
-        raise TraceFormatError(f"{name} is not a .cudaviz file. Check the path.")
+    if not head or not SIGNATURE.startswith(head[: len(SIGNATURE)]):
+        raise not_a_trace(name, "it does not start as a .cudaviz file does")
     if len(head) < _HEADER.size:
-        raise _cut_short(name)
-    _, version, state = _HEADER.unpack(head)
+        raise cut_short(name)
+    magic, version, state = _HEADER.unpack(head)
+    if magic != MAGIC:
+        raise corrupt(name, "its line ends were converted, as if it were text")
     if version > VERSION:
-        raise TraceFormatError(
-            f"{name} has format version {version}, newer than this cudaviz reads ({VERSION}). "
-            "Upgrade cudaviz."
-        )
+        raise too_new(name, version, VERSION)
     if version < 1 or state not in (_OPEN, _SEALED):
-        raise _damaged(name, "its header is not valid")
+        raise corrupt(name, "its header is not valid")
     return bool(state == _SEALED)
 
 
-def _read_chunks(
-    file: BinaryIO, name: str, max_bytes: int | None
-) -> Iterator[tuple[bytes, pa.Buffer]]:
+def _list_chunks(file: BinaryIO, name: str) -> list[_Chunk]:
     """Whole chunks only: one that is cut off ends the file."""
-    unpacked_total = 0
-    while len(head := file.read(_CHUNK.size + _CHECKSUM.size)) == _CHUNK.size + _CHECKSUM.size:
+    offset = file.tell()
+    size = file.seek(0, 2)
+    chunks: list[_Chunk] = []
+    while offset < size:
+        if chunks and chunks[-1].tag == _DONE:
+            raise corrupt(name, "there is data after its end mark")
+        file.seek(offset)
+        head = file.read(_CHUNK.size + _CHECKSUM.size)
+        offset += _CHUNK.size + _CHECKSUM.size
+        if offset > size or (not any(head) and _only_zeros_follow(file)):
+            break
         if _CHECKSUM.unpack_from(head, _CHUNK.size)[0] != zlib.crc32(head[: _CHUNK.size]):
-            raise _damaged(name, "a chunk's header fails its checksum")
-        tag, length, unpacked, checksum = _CHUNK.unpack_from(head)
-        unpacked_total += unpacked
-        if max_bytes is not None and unpacked_total > max_bytes:
-            raise TraceFormatError(
-                f"{name} unpacks to more than the limit of {max_bytes:,} bytes. "
-                "If you trust the file, raise `max_bytes`."
-            )
-        payload = bytearray()
-        while len(payload) < length:
-            if not (piece := file.read(min(length - len(payload), _READ_BYTES))):
-                return
-            payload += piece
-        if zlib.crc32(payload) != checksum:
-            raise _damaged(name, "a chunk fails its checksum")
-        try:
-            content = pa.decompress(payload, unpacked, "zstd")
-        except (OSError, MemoryError, OverflowError) as error:
-            raise _damaged(name, f"a chunk cannot be unpacked: {error}") from None
-        yield tag, content
+            raise corrupt(name, "a chunk's header fails its checksum")
+        chunk = _Chunk._make((*_CHUNK.unpack_from(head), offset))
+        offset += chunk.length
+        if offset <= size:
+            chunks.append(chunk)
+    return chunks
 
 
-def _cut_short(name: str) -> TraceFormatError:
-    return TraceFormatError(f"{name} is cut short: its end is missing. Copy or save it again.")
+def _only_zeros_follow(file: BinaryIO) -> bool:
+    # After a power cut, a file can have its length but not its last bytes.
+    return not any(block.strip(b"\0") for block in iter(lambda: file.read(1 << 20), b""))
 
 
-def _damaged(name: str, cause: str) -> TraceFormatError:
-    return TraceFormatError(f"{name} is corrupt: {cause}. Copy or save it again, in binary mode.")
+def _content_of(chunk: _Chunk, file: BinaryIO) -> pa.Buffer:
+    file.seek(chunk.offset)
+    payload = file.read(chunk.length)
+    if zlib.crc32(payload) != chunk.checksum:
+        raise ValueError("a chunk fails its checksum")
+    return pa.decompress(payload, chunk.unpacked_length, "zstd")
+
+
+class _Contents:
+    """What the chunks read so far hold. Raises ValueError where they make no sense."""
+
+    def __init__(self) -> None:
+        self._info: TraceInfo | None = None
+        self._pieces: dict[str, list[pa.Table]] = {}
+        self._promised_rows: dict[str, int] | None = None
+        self._unknown: set[str] = set()
+
+    def add(self, tag: bytes, content: pa.Buffer) -> None:
+        if tag == _INFO:
+            self._info = msgspec.json.decode(content, type=TraceInfo)
+        elif tag == _ROWS:
+            self._add_rows(*_open_rows(content), content.size)
+        elif tag != _DONE:
+            raise ValueError(f"a chunk has the unknown tag {tag!r}")
+        elif content.size:
+            self._promised_rows = msgspec.json.decode(content, type=dict[str, int] | None)
+
+    def _add_rows(self, frame: str, table: pa.Table, size: int) -> None:
+        table.validate(full=True)
+        if not frame:
+            raise ValueError("a chunk does not name its frame")
+        # Columns left out take memory too, so a few bytes must not stand for endless rows.
+        if table.num_rows > 8 * size:
+            raise ValueError(f"a chunk of {frame} claims more rows than it holds")
+        if frame not in FRAMES:
+            self._unknown.add(frame)
+            return
+        kinds = FRAMES[frame].columns
+        for field in table.schema:
+            if field.name not in kinds:
+                self._unknown.add(f"{frame}.{field.name}")
+            elif field.type != kinds[field.name]:
+                raise ValueError(f"{frame}.{field.name} holds {field.type}")
+        columns = {name: table[name] for name in kinds if name in table.column_names}
+        blank = {next(iter(kinds)): pa.nulls(table.num_rows)}
+        self._pieces.setdefault(frame, []).append(conform(frame, columns or blank))
+
+    def tables(self, *, join: bool) -> Tables:
+        if self._info is None:
+            raise ValueError("its description is missing")
+        if self._promised_rows is not None:
+            for frame in FRAMES:
+                found = sum(piece.num_rows for piece in self._pieces.get(frame, ()))
+                if found != (promised := self._promised_rows.get(frame, 0)):
+                    raise ValueError(f"{frame} has {found:,} rows instead of {promised:,}")
+        info = self._info
+        if self._unknown:
+            names = ", ".join(sorted(self._unknown))
+            note = f"This file holds more than this cudaviz knows ({names}). Upgrade to see it."
+            info = info.replace(notes=(*info.notes, note))
+        frames = {
+            frame: join_rows(frame, pieces) if join else pa.concat_tables(pieces).combine_chunks()
+            for frame, pieces in self._pieces.items()
+        }
+        return Tables(frames, info)
+
+
+def _marked_incomplete(tables: Tables) -> Tables:
+    info = tables.info
+    latest = [
+        pc.max(table[column]).as_py()
+        for frame, table in tables.filled.items()
+        for column in FRAMES[frame].times
+    ]
+    end_ns = max((time for time in (info.end_ns, *latest) if time is not None), default=None)
+    notes = (*info.notes, _INCOMPLETE)
+    return tables.replace(info.replace(complete=False, end_ns=end_ns, notes=notes))

@@ -1,0 +1,1 @@
+"""Files in and out: .cudaviz, PyTorch snapshots and Kineto traces in, Perfetto out."""

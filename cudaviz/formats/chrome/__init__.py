@@ -1,0 +1,1 @@
+"""Chrome trace JSON: the syntax that Kineto traces and the Perfetto export share."""

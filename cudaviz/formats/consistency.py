@@ -1,0 +1,104 @@
+"""What must hold across the rows of a trace, beyond what its file's syntax guarantees."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.trace.columns import with_columns
+from cudaviz.trace.file_errors import corrupt
+from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL
+from cudaviz.trace.tables import Tables
+
+# Within these, differences of times and sums of sizes stay inside 64 bits.
+_LATEST_NS = 1 << 62
+_LARGEST_BYTES = 1 << 56
+
+_STACK_COLUMNS = ("stack_id", "related_stack_id")
+_REQUIRED_LABELS = {("allocator", "action"): ACTIONS, ("baseline", "level"): ("block", "segment")}
+
+
+def checked(tables: Tables, name: str) -> Tables:
+    """`tables`, if the analysis can rely on them. `name` is for errors."""
+    try:
+        _check_info(tables)
+        for frame, table in tables.filled.items():
+            _check_labels(frame, table)
+            _check_numbers(frame, table)
+        _check_stacks(tables.stored("stacks"))
+        return _with_known_stacks(tables)
+    except ValueError as error:
+        raise corrupt(name, error) from None
+
+
+def _check_info(tables: Tables) -> None:
+    info = tables.info
+    for time in (info.start_ns, info.end_ns, info.dropped.until_ns):
+        if time is not None and abs(time) > _LATEST_NS:
+            raise ValueError("its start or end is not a time")
+    if info.start_ns is not None and info.end_ns is not None and info.end_ns < info.start_ns:
+        raise ValueError("it ends before it starts")
+
+
+def _check_labels(frame: str, table: pa.Table) -> None:
+    for field in table.schema:
+        if field.type != LABEL:
+            continue
+        column = table[field.name]
+        for labels in (chunk.dictionary for chunk in column.chunks):
+            if labels.null_count or len(labels.unique()) < len(labels):
+                raise ValueError(f"the labels of {frame}.{field.name} are not distinct")
+        if allowed := _REQUIRED_LABELS.get((frame, field.name)):
+            for label in column.unique().to_pylist():
+                if label not in allowed:
+                    raise ValueError(f"{frame}.{field.name} has the unknown value {label!r}")
+
+
+def _check_numbers(frame: str, table: pa.Table) -> None:
+    for column in table.column_names:
+        if column.endswith("_ns"):
+            least, most = -_LATEST_NS, _LATEST_NS
+        elif column in ("bytes", "requested_bytes"):
+            # A baseline's total, a ledger's remainder and a refused request may be anything.
+            signed = frame in ("baseline", "ledger")
+            least, most = (-_LARGEST_BYTES if signed else 0), None
+        else:
+            continue
+        for value in pc.min_max(table[column]).as_py().values():
+            if value is not None and (value < least or (most is not None and value > most)):
+                raise ValueError(f"{frame}.{column} has the impossible value {value}")
+
+
+def _check_stacks(stacks: pa.Table) -> None:
+    ids = stacks["id"].combine_chunks()
+    if ids.null_count or len(ids.unique()) < len(ids):
+        raise ValueError("its stacks do not have distinct ids")
+    for column in ("parent", "site"):
+        if _dangling(stacks[column], ids).any():
+            raise ValueError(f"a stack's {column} is missing")
+    # Doubling the steps towards the root reaches it from any depth, unless there is a loop.
+    root = len(ids)
+    ancestors = np.append(np.asarray(pc.index_in(stacks["parent"], ids).fill_null(root)), root)
+    for _ in range(root.bit_length()):
+        ancestors = ancestors[ancestors]
+    if (ancestors != root).any():
+        raise ValueError("a stack is its own caller")
+
+
+def _with_known_stacks(tables: Tables) -> Tables:
+    ids = tables.stored("stacks")["id"].combine_chunks()
+    for frame in tables.filled:
+        for column in FRAMES[frame].columns.keys() & _STACK_COLUMNS:
+            table = tables.stored(frame)
+            dangling = _dangling(table[column], ids)
+            if not dangling.any():
+                continue
+            if tables.info.complete:
+                raise ValueError(f"{frame}.{column} names a stack that is not in the file")
+            # The process died between writing an event and writing its stack.
+            known = pc.if_else(dangling, None, table[column])
+            tables = tables.replace(**{frame: with_columns(table, **{column: known})})
+    return tables
+
+
+def _dangling(references: pa.ChunkedArray, ids: pa.Array) -> "np.typing.NDArray[np.bool_]":
+    return np.asarray(pc.and_not(references.is_valid(), pc.is_in(references, ids)), dtype=bool)

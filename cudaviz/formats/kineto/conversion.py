@@ -1,0 +1,133 @@
+"""A Kineto trace's records as frames."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.formats.frames import stacks_frame
+from cudaviz.formats.kineto.activity import Activity, origin
+from cudaviz.formats.kineto.lines import Lines
+from cudaviz.formats.kineto.memory import memory_frames, on_gpus
+from cudaviz.formats.kineto.records import Envelope, Records
+from cudaviz.formats.resources import resources, time_span
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count
+
+_NO_GPU = "This profile has no GPU events: it was not recorded with ProfilerActivity.CUDA."
+_NO_MEMORY = "This profile has no GPU memory events: it was not recorded with profile_memory=True."
+
+
+def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int) -> Tables:
+    def take(kind: str) -> pa.Table:
+        return records.take(kind, envelope.baseTimeNanoseconds)
+
+    python_calls, calls, syncs = take("python"), take("call"), take("sync")
+    annotations, memory = take("annotation"), on_gpus(take("memory"))
+    lines = Lines(python_calls, take("call_stack"))
+    activity = Activity(calls, lines)
+    launches, copies = activity.launches(take("kernel")), activity.copies(take("copy"))
+    for column, values in dict(time_ns=memory["start_ns"], **origin(memory, lines)).items():
+        memory = memory.append_column(
+            column, [values] if isinstance(values, np.ndarray) else values
+        )
+    frames: dict[str, Any] = dict(
+        launches=launches,
+        copies=copies,
+        graph_launches=activity.graph_launches(launches, copies),
+        syncs=activity.syncs(syncs),
+        event_records=activity.event_records(syncs),
+        ranges=_ranges(annotations, lines),
+        **memory_frames(memory),
+    )
+    tables = Tables({**frames, "stacks": stacks_frame(lines.builder)})
+
+    lacks = {HOST_MEMORY: "A PyTorch profile holds no NumPy arrays."}
+    if not (calls.num_rows or launches.num_rows or copies.num_rows):
+        lacks[GPU_ACTIVITY] = _NO_GPU
+    if not memory.num_rows:
+        lacks[DEVICE_MEMORY] = _NO_MEMORY
+    start_ns, end_ns = time_span(tables)
+    info = TraceInfo(
+        source="kineto",
+        title=title,
+        start_ns=start_ns,
+        end_ns=end_ns,
+        lacks=lacks,
+        notes=tuple(_notes(records, repairs, memory, python_calls, calls, launches)),
+        devices=_devices(envelope),
+        versions=_versions(envelope),
+        rank=envelope.distributedInfo.rank if envelope.distributedInfo else None,
+    )
+    pids = [
+        pid for rows in (calls, annotations, memory) for pid in rows["pid"].unique().to_pylist()
+    ]
+    pid = next(filter(None, pids), None)
+    process = dict(id=0, pid=pid, name=records.process_names.get(pid), host=envelope.host_name)
+    return tables.replace(
+        info,
+        streams=resources(tables, "stream", "device", "context"),
+        contexts=resources(tables, "context", "device"),
+        threads=[
+            {**row, "name": records.thread_names.get(row["id"])}
+            for row in resources(tables, "thread")
+        ],
+        processes=[process],
+    )
+
+
+def _ranges(annotations: pa.Table, lines: Lines) -> dict[str, Any]:
+    return dict(
+        **{column: annotations[column] for column in ("name", "start_ns", "end_ns")},
+        id=np.arange(annotations.num_rows),
+        kind=pa.repeat("annotation", annotations.num_rows),
+        **origin(annotations, lines),
+    )
+
+
+def _notes(
+    records: Records,
+    repairs: int,
+    memory: pa.Table,
+    python_calls: pa.Table,
+    calls: pa.Table,
+    launches: pa.Table,
+) -> Iterator[str]:
+    if repairs:
+        yield f"The file is not valid JSON. It was mended in {format_count(repairs, 'place')}."
+    if records.before_kineto:
+        yield (
+            "This profile is from before Kineto: its times count from its start, and its GPU "
+            "events are whole operators, which nest, not kernels."
+        )
+    if python_calls.num_rows:
+        yield "PyTorch's profiler gives the line where a function starts, not the line of the call."
+    if memory["total_used"].null_count:
+        yield (
+            "Its memory events have no addresses or totals: blocks cannot be followed, and memory "
+            "that was in use throughout is in no figure."
+        )
+    elif memory.num_rows:
+        yield "Memory older than the profile, and all segments, are known only as totals."
+    asked = pc.match_substring(calls["name"].unique().cast(pa.string()), "LaunchKernel")
+    if pc.any(asked).as_py() and not launches.num_rows:
+        yield "Kernels were launched, but the profiler got no record of them from the GPU."
+
+
+def _devices(envelope: Envelope) -> tuple[dict[str, Any], ...]:
+    return tuple(
+        dict(id=device.id or index, name=device.name, total_bytes=device.totalGlobalMem)
+        for index, device in enumerate(envelope.deviceProperties or envelope.computeProperties)
+    )
+
+
+def _versions(envelope: Envelope) -> dict[str, str]:
+    versions = dict(
+        driver=envelope.cuda_driver_version,
+        runtime=envelope.cuda_runtime_version,
+        cupti=envelope.cupti_version,
+    )
+    return {name: str(version) for name, version in versions.items() if version is not None}

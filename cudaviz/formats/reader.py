@@ -1,0 +1,61 @@
+"""Opening a trace file of any kind, told by its content."""
+
+import codecs
+import re
+
+from cudaviz.errors import ArgumentError, TraceFormatError
+from cudaviz.formats.consistency import checked
+from cudaviz.formats.json_trace import read_json_trace
+from cudaviz.formats.snapshot import read_snapshot
+from cudaviz.formats.source import Source, open_source
+from cudaviz.trace import container
+from cudaviz.trace.atomic import StrPath
+from cudaviz.trace.file_errors import not_a_trace
+from cudaviz.trace.tables import Tables
+from cudaviz.units import parse_bytes
+
+MAX_BYTES = 16 << 30
+MAX_DEPTH = 100
+
+_SNIFFED_BYTES = 4096
+# Protocols 2 and later announce themselves. Older ones start with a dict, a list or a global.
+_PICKLE = re.compile(rb"\x80[\x02-\x09]|\x80\Z|\([dl]p|[}\]]q|c[\w.]+\n[\w.]+\n[(p]")
+_OTHER_KINDS = {
+    b"PK\x03\x04": "it is a zip archive, such as torch.save writes",
+    b"SQLite format": "it is an SQLite database, such as Nsight Systems exports",
+    b"NVIDIA Tegra Profiler": "it is an Nsight Systems report",
+    b"version https://git-lfs": "it is a Git LFS pointer, so run `git lfs pull` first",
+    b"\x1f\x8b": "it is gzipped twice, so unpack it once first",
+    b"\x28\xb5\x2f\xfd": "it is packed with zstd, so unpack it first",
+    b"\xfd7zXZ": "it is packed with xz, so unpack it first",
+    b"BZh": "it is packed with bzip2, so unpack it first",
+    b"<": "it is a web page or XML",
+}
+
+
+def read_trace(
+    path: StrPath, max_bytes: int | str | None = None, max_depth: int | None = None
+) -> Tables:
+    """The trace in a file. Whatever is wrong with the file raises TraceFormatError."""
+    size_limit = MAX_BYTES if max_bytes is None else parse_bytes(max_bytes)
+    depth_limit = MAX_DEPTH if max_depth is None else max_depth
+    if not isinstance(depth_limit, int) or depth_limit < 1:
+        raise ArgumentError(f"max_depth is {max_depth!r}. Give a whole number of at least 1.")
+    with open_source(path, size_limit, depth_limit) as source:
+        return checked(_read(source), source.name)
+
+
+def _read(source: Source) -> Tables:
+    start = source.rewound().read(_SNIFFED_BYTES)
+    if not start:
+        raise TraceFormatError(f"{source.name} is empty. Copy or save it again.")
+    if container.SIGNATURE.startswith(start[: len(container.SIGNATURE)]):
+        return container.read(source.rewound(), source.name, source.max_bytes)
+    if _PICKLE.match(start):
+        return read_snapshot(source)
+    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = "utf-16" if utf16 else "utf-8-sig"
+    if start.decode(encoding, "replace").lstrip()[:1] in "{[":
+        return read_json_trace(source, utf16=utf16)
+    causes = (cause for magic, cause in _OTHER_KINDS.items() if start.startswith(magic))
+    raise not_a_trace(source.name, next(causes, "its content is of an unknown kind"))

@@ -1,0 +1,39 @@
+"""What a foreign file does not list, but its events imply."""
+
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.trace.schema import FRAMES, INT
+from cudaviz.trace.tables import Tables
+
+TORCH_POOL = "torch"
+
+
+def time_span(tables: Tables) -> tuple[int | None, int | None]:
+    """From the first event's start to the last one's end."""
+    columns = (
+        rows[column] for name, rows in tables.filled.items() for column in FRAMES[name].times
+    )
+    times = pa.chunked_array([chunk for column in columns for chunk in column.chunks], INT)
+    span = pc.min_max(times).as_py()
+    return span["min"], span["max"]
+
+
+def resources(tables: Tables, column: str, *owners: str) -> list[dict[str, Any]]:
+    """A row for each id in `column`, with each of `owners` on which all its events agree."""
+    seen: dict[int, dict[str, set[int]]] = {}
+    for rows in tables.filled.values():
+        if column not in rows.column_names:
+            continue
+        keys = [column, *(owner for owner in owners if owner in rows.column_names)]
+        for row in rows.select(keys).group_by(keys, use_threads=False).aggregate([]).to_pylist():
+            if (id := row.pop(column)) is not None:
+                found = seen.setdefault(id, {owner: set() for owner in owners})
+                for owner, value in row.items():
+                    found[owner] |= {value} - {None}
+    return [
+        dict(id=id, process=0, **{key: min(ids) for key, ids in found.items() if len(ids) == 1})
+        for id, found in sorted(seen.items())
+    ]

@@ -1,0 +1,42 @@
+"""PyTorch memory snapshots, as `torch.cuda.memory._dump_snapshot` writes them."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+
+import msgspec
+
+from cudaviz.formats.snapshot.conversion import snapshot_tables
+from cudaviz.formats.snapshot.records import Snapshot
+from cudaviz.formats.snapshot.unpickling import load_plain_data
+from cudaviz.formats.source import Source
+from cudaviz.trace.file_errors import corrupt, not_a_trace
+from cudaviz.trace.tables import Tables
+
+
+def read_snapshot(source: Source) -> Tables:
+    with _without_collections():
+        data = load_plain_data(source)
+        # Pickling torch.cuda.memory_snapshot() gives the segments alone.
+        if isinstance(data, list) and all(isinstance(x, dict) and "blocks" in x for x in data[:1]):
+            data = {"segments": data}
+        if not isinstance(data, dict) or "segments" not in data:
+            raise not_a_trace(source.name, "it is a pickle, but not of a memory snapshot")
+        try:
+            data = msgspec.convert(data, Snapshot)
+            return snapshot_tables(data, PurePath(source.name).name)
+        except (msgspec.ValidationError, ValueError, OverflowError) as error:
+            raise corrupt(source.name, error) from None
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The collector would walk millions of new containers again and again, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
