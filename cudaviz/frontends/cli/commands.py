@@ -1,0 +1,96 @@
+"""The commands that read traces. Each returns its exit status."""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from cudaviz import _trace
+from cudaviz.analysis import budgets
+from cudaviz.frontends.cli.outputs import writable
+from cudaviz.frontends.cli.progress import progress
+from cudaviz.units import format_count
+from cudaviz.views import text
+from cudaviz.views.text_layout import printable
+
+BUDGET_NOT_KEPT = 1
+
+
+def summary(options: Namespace) -> int:
+    limits = budgets.parse_limits({name: getattr(options, name) for name in budgets.BUDGETS})
+    tables = _load(options.trace, options)._tables
+    with progress("Analysing"):
+        verdicts = budgets.check(tables, limits)
+        if options.json:
+            output = text.summary_json(tables, verdicts)
+        else:
+            output = f"{printable(options.trace)}\n{text.summary_text(tables)}"
+            output += f"\n\n{text.verdicts_text(tables, verdicts)}" if verdicts else ""
+    print(output)
+    return 0 if all(verdict.status == "kept" for verdict in verdicts) else BUDGET_NOT_KEPT
+
+
+def report(options: Namespace) -> int:
+    stem = re.sub(r"(\.\w+)?(\.gz)?$", "", Path(options.trace).name)
+    output = writable(options.output or f"{stem}.html", [options.trace])
+    _write_report(_load(options.trace, options), output, options.source)
+    return 0
+
+
+def diff(options: Namespace) -> int:
+    paths = [options.before, options.after]
+    output = options.output and writable(options.output, paths)
+    before, after = (_load(path, options) for path in paths)
+    with progress("Comparing"):
+        changes = _trace.diff(before, after)
+        if output:
+            changes.to_html(output)
+    print(changes.to_json() if options.json else changes)
+    return 0
+
+
+def merge(options: Namespace) -> int:
+    output = writable(options.output, options.traces)
+    count = len(options.traces)
+    traces = [
+        _load(path, options, f" ({number} of {count})")
+        for number, path in enumerate(options.traces, 1)
+    ]
+    with progress(f"Writing {output}"):
+        merged = _trace.merge(traces)
+        merged.save(output)
+    processes = format_count(len(merged.processes), "process", "processes")
+    print(f"Wrote {printable(str(output))}, with {processes}.")
+    if notes := text.notes_text(text.caveats(merged.info)):
+        print(notes)
+    return 0
+
+
+def demo(options: Namespace) -> int:
+    _write_report(_trace.demo(), writable(options.output))
+    return 0
+
+
+def doctor(options: Namespace) -> int:
+    from cudaviz.capture.doctor import diagnosis
+
+    print(diagnosis())
+    return 0
+
+
+def _load(path: str, options: Namespace, position: str = "") -> _trace.Trace:
+    with progress(f"Reading {path}{position}"):
+        return _trace.load(path, max_bytes=options.max_bytes, max_depth=options.max_depth)
+
+
+def _write_report(trace: _trace.Trace, output: Path, source: bool = True) -> None:
+    with progress(f"Writing {output}"):
+        trace.to_html(output, source=source)
+    # With -o /dev/stdout, this line would become part of the page.
+    if output.is_file() and not output.is_relative_to("/dev"):
+        print(f"Wrote {printable(str(output))}. Open it in a browser.")
+
+
+COMMANDS: dict[str, Callable[[Namespace], int]] = {
+    command.__name__: command for command in (summary, report, diff, merge, demo, doctor)
+}

@@ -1,0 +1,138 @@
+"""Running a script or a module in this process, as `python` would."""
+
+import builtins
+import importlib
+import importlib.util
+import io
+import os
+import pkgutil
+import re
+import sys
+import threading
+import types
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from typing import Any
+
+from cudaviz.errors import ArgumentError
+
+_OWN_FOLDER = str(Path(__file__).parent)
+
+
+@dataclass(frozen=True)
+class Program:
+    """`spec` is None for a plain script."""
+
+    name: str
+    file: str
+    argv: list[str]
+    spec: ModuleSpec | None = None
+    # Folders whose lines are the user's, even where they are installed.
+    user_code: tuple[str, ...] = ()
+
+    def execute(self) -> None:
+        """Run the program as `__main__`, which it stays: threads and pickle may look there."""
+        main = types.ModuleType("__main__")
+        vars(main).update(__file__=self.file, __cached__=None, __builtins__=builtins)
+        loader: Any = SourceFileLoader("__main__", self.file)
+        if self.spec is None:
+            code = _compile(self.file)
+        else:
+            if self.spec.parent:
+                importlib.import_module(self.spec.parent)
+            loader = self.spec.loader
+            code = loader.get_code(self.spec.name)
+            vars(main).update(__spec__=self.spec, __package__=self.spec.parent)
+        main.__loader__ = loader
+        sys.modules["__main__"] = main
+        exec(code, vars(main))
+
+
+def find_script(path: str, arguments: list[str]) -> Program:
+    """A file, or a folder or archive with a __main__.py. This sets sys.path as Python would."""
+    file, argv, name = os.path.abspath(path), [path, *arguments], Path(path).resolve().stem
+    if (archive := pkgutil.get_importer(file)) is not None:
+        spec = archive.find_spec("__main__")  # type: ignore[call-arg]
+        if spec is None or spec.origin is None:
+            raise ArgumentError(f"Cannot run {path}: it has no __main__.py. Name a script in it.")
+        sys.path[: 0 if sys.flags.safe_path else 1] = [file]
+        return Program(name, spec.origin, argv, spec)
+    if re.fullmatch(r"python[\d.]*", Path(path).name):
+        raise ArgumentError(f"Leave out `{path}`: cudaviz run takes the script, as python does.")
+    if not os.access(file, os.R_OK):
+        cause = "it may not be read" if os.path.exists(file) else "there is no such file"
+        raise ArgumentError(f"Cannot run {path}: {cause}. Check the path, or use -m for a module.")
+    _put_first_on_path(os.path.dirname(os.path.realpath(file)))
+    return Program(name, file, argv)
+
+
+def find_module(name: str, arguments: list[str]) -> Program:
+    """A module, or a package with a __main__ module. This sets sys.path as Python would."""
+    _put_first_on_path(os.getcwd())
+    spec = _find_spec(name)
+    if spec is not None and spec.submodule_search_locations is not None:
+        spec = _find_spec(f"{name}.__main__")
+        if spec is None:
+            raise ArgumentError(f"Cannot run the package {name}: it has no __main__ module.")
+    if spec is None or spec.origin is None or not hasattr(spec.loader, "get_code"):
+        fix = "Leave out -m for a script" if name.endswith(".py") else "Check its name"
+        raise ArgumentError(f"Cannot run the module {name}: it was not found. {fix}.")
+    package = _find_spec(name.partition(".")[0])
+    folders = (package and package.submodule_search_locations) or [spec.origin]
+    return Program(name, spec.origin, [spec.origin, *arguments], spec, tuple(folders))
+
+
+def exit_status(error: BaseException | None) -> int:
+    """The status that Python exits with, after printing what it would print."""
+    if error is None:
+        return 0
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return error.code or 0
+        print(error.code, file=sys.stderr)
+        return 1
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
+        frames = frames.tb_next
+    sys.excepthook(type(error), error.with_traceback(frames), frames)
+    return 1
+
+
+def wait_for_threads(earlier: list[threading.Thread]) -> None:
+    """Python waits for a program's threads before it exits, so their work is part of the run."""
+    if any(not thread.daemon and thread not in earlier for thread in threading.enumerate()):
+        # Joining them would hang on an idle executor, which only this tells to finish.
+        threading._shutdown()  # type: ignore[attr-defined]
+
+
+def _put_first_on_path(folder: str) -> None:
+    """In place of the folder that Python put there for the cudaviz command."""
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def _compile(file: str) -> types.CodeType:
+    with io.open_code(file) as opened:
+        content = opened.read()
+    compiled: types.CodeType | None = pkgutil.read_code(io.BytesIO(content))
+    return compiled or compile(content, file, "exec", dont_inherit=True)
+
+
+def _find_spec(name: str) -> ModuleSpec | None:
+    """Where it can, without importing the packages above: that is the recording's to see."""
+    parent = name.rpartition(".")[0]
+    if not name or name.startswith("."):
+        return None
+    package = _find_spec(parent) if parent else None
+    if parent and (package is None or package.submodule_search_locations is None):
+        return None
+    try:
+        if package and (spec := PathFinder.find_spec(name, package.submodule_search_locations)):
+            return spec
+    except KeyError:
+        pass  # A namespace package looks its parent up in sys.modules.
+    try:
+        return importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None

@@ -1,0 +1,109 @@
+"""`cudaviz run`: record a program without changing what it does."""
+
+import contextlib
+import os
+import shlex
+import sys
+import threading
+from argparse import Namespace
+from pathlib import Path
+
+from cudaviz._recording import Recording, explain, record
+from cudaviz.errors import ArgumentError, DeviceAssertionError
+from cudaviz.frontends.cli import program as programs
+from cudaviz.frontends.cli.outputs import writable
+from cudaviz.frontends.cli.progress import progress
+from cudaviz.trace.launcher import launcher_rank
+from cudaviz.views.text import summary_text
+from cudaviz.views.text_layout import printable
+
+_MOST_FINDINGS = 5
+
+
+def run(options: Namespace) -> int:
+    """The program's exit status."""
+    own_process, own_stderr = os.getpid(), sys.stderr
+    name, *arguments = options.program
+    program = (programs.find_module if options.module else programs.find_script)(name, arguments)
+    output = _output_path(options.output, program)
+    sys.argv = program.argv
+    recording = record(
+        # The program may change its working folder.
+        path=output.absolute(),
+        user_code=list(program.user_code),
+        checks=options.checks,
+        assertions=options.assertions,
+        host=options.host,
+        **({"max_bytes": options.max_bytes} if options.max_bytes else {}),
+    )
+    own_threads = threading.enumerate()
+    error = None
+    try:
+        program.execute()
+    except BaseException as raised:
+        error = raised
+    status = programs.exit_status(error)
+    if os.getpid() != own_process:
+        return status  # A forked child that ran on to the program's end.
+    programs.wait_for_threads(own_threads)
+
+    with contextlib.redirect_stderr(own_stderr):
+        if not _stop(recording, error):
+            status = status or 1
+        if not options.quiet:
+            _print_summary(recording, output)
+    if isinstance(error, KeyboardInterrupt):
+        # Python then dies of SIGINT, which tells a shell to leave its loop. It is printed already.
+        sys.excepthook = lambda *_: None
+        raise error
+    return status
+
+
+def _output_path(pattern: str | None, program: programs.Program) -> Path:
+    rank = launcher_rank()
+    if pattern is None:
+        return writable(f"{program.name}{'' if rank is None else f'.rank{rank}'}.cudaviz")
+    output = pattern.replace("{pid}", str(os.getpid())).replace("{rank}", str(rank or 0))
+    if "{" in output and "}" in output:
+        raise ArgumentError(f"Cannot fill in {pattern}. -o knows only {{pid}} and {{rank}}.")
+    if output.endswith((".html", ".py")):
+        raise ArgumentError(
+            f"-o names the trace, and {output} is no name for one. End it in .cudaviz; "
+            "`cudaviz report` makes a page of it."
+        )
+    if rank and output == pattern and str(rank) not in output:
+        # Each rank may have a folder or a disk of its own, so this is not refused.
+        _say(f"cudaviz: other ranks may also write {printable(output)}. Put {{rank}} in its name.")
+    return writable(output, [program.file])
+
+
+def _stop(recording: Recording, error: BaseException | None) -> bool:
+    """False if a kernel's assertion failed and the program never saw it."""
+    if isinstance(error, Exception) and (verdict := explain(recording, error)):
+        _say(f"\n{verdict}")
+    try:
+        recording.stop()
+    except DeviceAssertionError as unseen:
+        _say(f"{type(unseen).__name__}: {unseen}")
+        return False
+    return True
+
+
+def _print_summary(recording: Recording, output: Path) -> None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+    try:
+        with progress("Analysing"):
+            summary = summary_text(recording.trace._tables, _MOST_FINDINGS)
+    except Exception as fault:
+        # The exit status is the program's, whatever happens here.
+        summary = f"The summary failed: {fault!r}"
+    path = printable(str(output))
+    _say(f"\ncudaviz wrote {path}\n{summary}\n\nTo explore it: cudaviz report {shlex.quote(path)}")
+
+
+def _say(text: str) -> None:
+    # The program may have closed the stream. One write keeps the ranks' summaries apart.
+    with contextlib.suppress(OSError, ValueError):
+        sys.stderr.write(f"{text}\n")
+        sys.stderr.flush()

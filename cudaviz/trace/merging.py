@@ -1,0 +1,213 @@
+"""Traces of several processes as one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.errors import ArgumentError
+from cudaviz.trace.columns import ints, known, to_pandas, with_columns
+from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, TIMES, Dropped, TraceInfo
+from cudaviz.trace.renumbering import Renumbering
+from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.tables import Tables, concat
+from cudaviz.units import format_count
+
+# Ends a key of `TraceInfo.lacks` where only some processes lack it. Figures are then too low.
+IN_PART = "_in_part"
+_MOST_NAMES = 4
+
+
+def merge_tables(traces: Sequence[Tables]) -> Tables:
+    """Whole traces joined, each process with ids of its own. Times stay as they were recorded."""
+    if not traces:
+        raise ArgumentError("There is nothing to merge. Give at least one trace.")
+    renumbering = Renumbering()
+    traces = _with_lines_alike(traces)
+    parts = [
+        renumbering.apply(number, _self_contained(tables, number))
+        for number, tables in enumerate(traces)
+    ]
+    infos = [(_name_of(part), part.info) for part in parts]
+    info = merged_info(infos)
+    notes = (*info.notes, *_clock_notes(parts), *_notes_on_spans([part.info for part in parts]))
+    if len(parts) > 1 and any({"holders", "ledger"} & part.filled.keys() for part in parts):
+        notes += ("Holders and the ledger describe one process, so they were left out.",)
+        parts = [part.replace(holders=[], ledger=[]) for part in parts]
+    return interleaved(parts, info.replace(notes=tuple(dict.fromkeys(notes))))
+
+
+def interleaved(parts: Sequence[Tables], info: TraceInfo) -> Tables:
+    """Renumbered parts as one trace, in time order. The rows of each part keep their order."""
+    whole = concat(parts, info)
+    frames = {}
+    for name, table in whole.filled.items():
+        if len(FRAMES[name].times) == 1:
+            times = [np.maximum.accumulate(ints(part.stored(name), "time_ns")) for part in parts]
+            frames[name] = table.take(np.argsort(np.concatenate(times), kind="stable"))
+    sources = whole.stored("sources")
+    repeated = to_pandas(sources.select(["file", "line"])).duplicated().to_numpy()
+    return whole.replace(sources=sources.filter(pa.array(~repeated, pa.bool_())), **frames)
+
+
+def in_process(tables: Tables, process: int) -> Tables:
+    """`tables` with `process` filled in wherever it is blank."""
+    frames = {
+        name: with_columns(table, process=table["process"].fill_null(process))
+        for name, table in tables.filled.items()
+        if "process" in table.column_names and table["process"].null_count
+    }
+    return tables.replace(None, **frames)
+
+
+def merged_info(named: Sequence[tuple[str, TraceInfo]]) -> TraceInfo:
+    """What the parts' infos say together. A sentence that is not true of all says of which."""
+    infos = [info for _, info in named]
+    devices: list[dict[str, Any]] = []
+    for info in infos:
+        devices += [device for device in info.devices if device not in devices]
+    return TraceInfo(
+        source="merged",
+        title=infos[0].title if len({info.title for info in infos}) == 1 else None,
+        start_ns=min((info.start_ns for info in infos if info.start_ns is not None), default=None),
+        end_ns=max((info.end_ns for info in infos if info.end_ns is not None), default=None),
+        complete=all(info.complete for info in infos),
+        lacks=_merged_lacks(named),
+        notes=_attributed([(name, info.notes) for name, info in named]),
+        lost_events=sum(info.lost_events for info in infos),
+        dropped=_merged_dropped([info.dropped for info in infos]),
+        devices=tuple(devices),
+        versions=_merged_versions([info.versions for info in infos]),
+    )
+
+
+def listed(names: Sequence[str]) -> str:
+    """A few names in full, and a count of the rest."""
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def _with_lines_alike(traces: Sequence[Tables]) -> list[Tables]:
+    """`Tables` fills in a frame's lines only if all are blank, so some may not be left blank."""
+    located = {
+        name
+        for tables in traces
+        for name, table in tables.filled.items()
+        if "stack_id" in table.column_names and table["file"].null_count < table.num_rows
+    }
+    return [t.replace(None, **{name: t.arrow(name) for name in located}) for t in traces]
+
+
+def _self_contained(tables: Tables, number: int) -> Tables:
+    """A trace with a named row for each process, and a row for each stream that it uses."""
+    info = tables.info
+    processes = {row["id"]: row for row in tables.stored("processes").to_pylist()}
+    used = [
+        process
+        for table in tables.filled.values()
+        if "process" in table.column_names
+        for process in table["process"].unique().drop_null().to_pylist()
+    ]
+    for process in used or list(processes) or [0]:
+        processes.setdefault(process, {"id": process})
+    for row in processes.values():
+        if info.source != "merged":
+            row["name"] = _process_name(row, info, number)
+        if row.get("complete") is None or (len(processes) == 1 and not info.complete):
+            row["complete"] = info.complete
+    tables = in_process(tables, next(iter(processes)))
+    return tables.replace(processes=list(processes.values()), streams=_all_streams(tables))
+
+
+def _process_name(row: Mapping[str, Any], info: TraceInfo, number: int) -> str:
+    if info.rank is not None:
+        return f"rank {info.rank}"
+    name = row.get("name") or info.title or "trace"
+    return f"{name} ({number + 1})"
+
+
+def _all_streams(tables: Tables) -> pa.Table:
+    streams = tables.stored("streams")
+    seen, added = set(streams["id"].to_pylist()), []
+    for name in ("launches", "copies"):
+        work = tables.stored(name)
+        rows = np.flatnonzero(known(work, "stream"))
+        firsts = rows[~pd.Series(ints(work, "stream")[rows]).duplicated().to_numpy()]
+        for row in work.select(["stream", "device", "context", "process"]).take(firsts).to_pylist():
+            if (stream := row.pop("stream")) not in seen:
+                seen.add(stream)
+                added.append({"id": stream, **row})
+    return pa.concat_tables([streams, pa.Table.from_pylist(added, streams.schema)])
+
+
+def _name_of(part: Tables) -> str:
+    return listed(part.stored("processes")["name"].to_pylist())
+
+
+def _attributed(sentences: Sequence[tuple[str, Sequence[str]]]) -> tuple[str, ...]:
+    speakers: dict[str, list[str]] = {}
+    for name, said in sentences:
+        for sentence in dict.fromkeys(said):
+            speakers.setdefault(sentence, []).append(name)
+    return tuple(
+        sentence if len(names) == len(sentences) else f"{listed(names)}: {sentence}"
+        for sentence, names in speakers.items()
+    )
+
+
+def _merged_lacks(named: Sequence[tuple[str, TraceInfo]]) -> dict[str, str]:
+    lacks = {}
+    for key in dict.fromkeys(key for _, info in named for key in info.lacks):
+        reasons = [(name, [info.lacks[key]] if key in info.lacks else []) for name, info in named]
+        # Rows without times cannot be placed among the others, so they cost the whole its times.
+        wholly = key == TIMES or key.endswith(IN_PART) or all(said for _, said in reasons)
+        lacks[key if wholly else key + IN_PART] = " ".join(_attributed(reasons))
+    unordered = TIMES in lacks or any(info.dropped.events for _, info in named)
+    if unordered and len(named) > 1:
+        cause = "Some events have no times" if TIMES in lacks else "Older events were dropped"
+        for key in (DEVICE_MEMORY, HOST_MEMORY):
+            lacks.setdefault(key + IN_PART, f"{cause}, so the joint peak may have been higher.")
+    return lacks
+
+
+def _merged_dropped(parts: Sequence[Dropped]) -> Dropped:
+    figures: dict[str, Any] = {}
+    for name in (field.name for field in msgspec.structs.fields(Dropped)):
+        values = [value for part in parts if (value := getattr(part, name)) is not None]
+        # Peaks and busy spans of different processes need not coincide, or may overlap.
+        adds_up = not name.startswith(("peak_", "until_", "busy_"))
+        figures[name] = sum(values) if adds_up else max(values, default=None)
+    return Dropped(**figures)
+
+
+def _merged_versions(parts: Sequence[Mapping[str, str]]) -> dict[str, str]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {
+        name: ", ".join(dict.fromkeys(part[name] for part in parts if name in part))
+        for name in names
+    }
+
+
+def _clock_notes(parts: Sequence[Tables]) -> list[str]:
+    hosts = [host for part in parts for host in part.stored("processes")["host"].to_pylist()]
+    if len(parts) == 1 or (len(set(hosts)) == 1 and None not in hosts):
+        return []
+    whose = "unknown hosts" if None in hosts else format_count(len(set(hosts)), "host")
+    return [
+        f"Times are as the clocks of {whose} gave them. Files hold nothing to align clocks by, "
+        "so the error between hosts is unknown."
+    ]
+
+
+def _notes_on_spans(infos: Sequence[TraceInfo]) -> list[str]:
+    starts = [info.start_ns for info in infos if info.start_ns is not None]
+    ends = [info.end_ns for info in infos if info.end_ns is not None]
+    if not starts or not ends or max(starts) <= min(ends):
+        return []
+    return [
+        "Some of these traces ended before others began. What a process held at its start or "
+        "its end counts for the whole span, so the joint peak may be too high."
+    ]

@@ -1,0 +1,106 @@
+"""Giving the ids of several recordings numbers that cannot collide."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.trace.columns import conform, ints, known, with_columns
+from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.tables import Tables
+
+# The kind of id that each column holds. Threads, devices and addresses keep their values, as they
+# are only ever read together with `process`.
+_KINDS = {
+    **dict.fromkeys(("stack_id", "related_stack_id", "parent", "site"), "stack"),
+    **dict.fromkeys(("context", "source_context", "target_context", "peer"), "context"),
+    **dict.fromkeys(("generation", "caller"), "generation"),
+    **{name: name for name in ("process", "stream", "correlation", "graph", "event")},
+}
+_KIND_OF_ID = {
+    "stacks": "stack",
+    "streams": "stream",
+    "contexts": "context",
+    "ranges": "range",
+    "processes": "process",
+}
+# Ids that count up by the million are moved in runs, so that the table of moves stays small.
+_RUN_LENGTHS = {"stack": 100, "range": 1000, "generation": 1000, "correlation": 1000}
+
+
+class _IdSpace:
+    """Hands out ids of one kind. The same id from the same source always gets the same number."""
+
+    def __init__(self, run_length: int, first_run: int) -> None:
+        self._run_length = run_length
+        self._first_run = first_run
+        self._runs: dict[tuple[Hashable, int], int] = {}
+
+    def renumber(self, source: Hashable, table: pa.Table, column: str) -> pa.Array:
+        valid = known(table, column)
+        runs, positions = np.divmod(ints(table, column)[valid], self._run_length)
+        codes, distinct = pd.factorize(runs, sort=True)
+        moved = [
+            self._runs.setdefault((source, run), self._first_run + len(self._runs))
+            for run in distinct.tolist()
+        ]
+        ids = np.zeros(len(valid), np.int64)
+        ids[valid] = np.array(moved, np.int64)[codes] * self._run_length + positions
+        return pa.array(ids, mask=~valid)
+
+
+class Renumbering:
+    """Rewrites whole traces, or recordings batch by batch, so that they can be concatenated."""
+
+    def __init__(self) -> None:
+        self._spaces = {
+            # A stream, context or graph of 0 would be read as the default one, or as none.
+            kind: _IdSpace(_RUN_LENGTHS.get(kind, 1), int(kind in ("stream", "context", "graph")))
+            for kind in {*_KINDS.values(), *_KIND_OF_ID.values()}
+        }
+
+    def apply(self, source: Hashable, tables: Tables, offset_ns: int = 0) -> Tables:
+        """`tables` with ids of its own, and with `offset_ns` added to its times."""
+        # Processes go first, so that they are numbered in the order of their rows.
+        names = sorted(tables.filled, key=lambda name: name != "processes")
+        frames = {name: self._frame(source, name, tables.stored(name), offset_ns) for name in names}
+        info = tables.info
+        start_ns, end_ns, until_ns = (
+            None if at_ns is None else at_ns + offset_ns
+            for at_ns in (info.start_ns, info.end_ns, info.dropped.until_ns)
+        )
+        dropped = msgspec.structs.replace(info.dropped, until_ns=until_ns)
+        return Tables(frames, info.replace(start_ns=start_ns, end_ns=end_ns, dropped=dropped))
+
+    def _frame(self, source: Hashable, name: str, table: pa.Table, offset_ns: int) -> pa.Table:
+        if name in ("streams", "contexts"):
+            table = _named_by_old_id(name, table)
+        if "graph" in table.column_names and pc.min(table["graph"]).as_py() == 0:
+            in_graph = pc.not_equal(table["graph"], 0)
+            table = with_columns(table, graph=pc.if_else(in_graph, table["graph"], None))
+        changed = {}
+        for column in table.column_names:
+            if table[column].null_count == table.num_rows:
+                continue
+            if kind := _KIND_OF_ID[name] if _is_own_id(name, column) else _KINDS.get(column):
+                changed[column] = self._spaces[kind].renumber(source, table, column)
+            elif offset_ns and column.endswith("_ns") and name != "processes":
+                changed[column] = pc.add(table[column], offset_ns)
+        return with_columns(table, **changed)
+
+
+def _is_own_id(frame: str, column: str) -> bool:
+    return column == "id" and frame in _KIND_OF_ID
+
+
+def _named_by_old_id(frame: str, table: pa.Table) -> pa.Table:
+    """A lane keeps the label that it had in its own trace."""
+    rows: list[dict[str, Any]] = table.to_pylist()
+    for row in rows:
+        if row.get("kind") not in ("legacy", "per_thread") and not row.get("primary"):
+            row["name"] = row["name"] or f"{_KIND_OF_ID[frame]} {row['id']}"
+    return conform(frame, pa.Table.from_pylist(rows, FRAMES[frame].arrow))
