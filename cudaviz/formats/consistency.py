@@ -4,16 +4,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import with_columns
+from cudaviz.trace.columns import Mask, with_columns
 from cudaviz.trace.file_errors import corrupt
 from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL
 from cudaviz.trace.tables import Tables
 
-# Within these, differences of times and sums of sizes stay inside 64 bits.
-_LATEST_NS = 1 << 62
-_LARGEST_BYTES = 1 << 56
+# Within this, differences of times and ends of address ranges stay inside 64 bits.
+_LARGEST = (1 << 62) - 1
 
-_STACK_COLUMNS = ("stack_id", "related_stack_id")
 _REQUIRED_LABELS = {("allocator", "action"): ACTIONS, ("baseline", "level"): ("block", "segment")}
 
 
@@ -33,7 +31,7 @@ def checked(tables: Tables, name: str) -> Tables:
 def _check_info(tables: Tables) -> None:
     info = tables.info
     for time in (info.start_ns, info.end_ns, info.dropped.until_ns):
-        if time is not None and abs(time) > _LATEST_NS:
+        if time is not None and abs(time) > _LARGEST:
             raise ValueError("its start or end is not a time")
     if info.start_ns is not None and info.end_ns is not None and info.end_ns < info.start_ns:
         raise ValueError("it ends before it starts")
@@ -55,17 +53,15 @@ def _check_labels(frame: str, table: pa.Table) -> None:
 
 def _check_numbers(frame: str, table: pa.Table) -> None:
     for column in table.column_names:
-        if column.endswith("_ns"):
-            least, most = -_LATEST_NS, _LATEST_NS
-        elif column in ("bytes", "requested_bytes"):
-            # A baseline's total, a ledger's remainder and a refused request may be anything.
-            signed = frame in ("baseline", "ledger")
-            least, most = (-_LARGEST_BYTES if signed else 0), None
-        else:
-            continue
-        for value in pc.min_max(table[column]).as_py().values():
-            if value is not None and (value < least or (most is not None and value > most)):
-                raise ValueError(f"{frame}.{column} has the impossible value {value}")
+        if column.endswith("_ns") or column in ("addr", "bytes", "requested_bytes"):
+            least, most = pc.min_max(table[column]).as_py().values()
+            # A baseline's total and a ledger's remainder are differences.
+            signed = column.endswith("_ns") or frame in ("baseline", "ledger")
+            if least is not None and least < (-_LARGEST if signed else 0):
+                raise ValueError(f"{frame}.{column} has the impossible value {least}")
+            # A refused request can be of any size.
+            if most is not None and most > _LARGEST and "bytes" not in column:
+                raise ValueError(f"{frame}.{column} has the impossible value {most}")
 
 
 def _check_stacks(stacks: pa.Table) -> None:
@@ -87,7 +83,7 @@ def _check_stacks(stacks: pa.Table) -> None:
 def _with_known_stacks(tables: Tables) -> Tables:
     ids = tables.stored("stacks")["id"].combine_chunks()
     for frame in tables.filled:
-        for column in FRAMES[frame].columns.keys() & _STACK_COLUMNS:
+        for column in (name for name in FRAMES[frame].columns if name.endswith("stack_id")):
             table = tables.stored(frame)
             dangling = _dangling(table[column], ids)
             if not dangling.any():
@@ -100,5 +96,5 @@ def _with_known_stacks(tables: Tables) -> Tables:
     return tables
 
 
-def _dangling(references: pa.ChunkedArray, ids: pa.Array) -> "np.typing.NDArray[np.bool_]":
+def _dangling(references: pa.ChunkedArray, ids: pa.Array) -> Mask:
     return np.asarray(pc.and_not(references.is_valid(), pc.is_in(references, ids)), dtype=bool)

@@ -19,7 +19,7 @@ MAX_DEPTH = 100
 
 _SNIFFED_BYTES = 4096
 # Protocols 2 and later announce themselves. Older ones start with a dict, a list or a global.
-_PICKLE = re.compile(rb"\x80[\x02-\x09]|\x80\Z|\([dl]p|[}\]]q|c[\w.]+\n[\w.]+\n[(p]")
+_PICKLE = re.compile(rb"\x80[\x02-\x09]|\x80\Z|\([dl]p|[}\]]q|c[\w.]+\n[\w.]+\n[(pq]")
 _OTHER_KINDS = {
     b"PK\x03\x04": "it is a zip archive, such as torch.save writes",
     b"SQLite format": "it is an SQLite database, such as Nsight Systems exports",

@@ -17,6 +17,7 @@ from cudaviz.trace.columns import (
     map_labels,
     to_pandas,
 )
+from cudaviz.trace.intervals import union
 from cudaviz.trace.schema import HOST_POOL, NON_ARRAY_POOLS
 from cudaviz.trace.tables import Tables
 
@@ -104,17 +105,62 @@ def pair(tables: Tables, level: str) -> Pairing:
 
 def live_before(tables: Tables, row: int) -> pa.Table:
     """The blocks and segments that are live just before an allocator row, as a baseline."""
-    earlier = tables.replace(allocator=tables.stored("allocator").slice(0, row))
-    return pa.concat_tables(_live_at_end(earlier, level) for level in SIGNS).combine_chunks()
+    allocator = tables.stored("allocator").slice(0, row)
+    is_mapping = is_label(allocator, "action", "segment_map", "segment_unmap")
+    earlier = tables.replace(
+        allocator=allocator.filter(~is_mapping) if is_mapping.any() else allocator
+    )
+    blocks = _live_at_end(earlier, "block")
+    segments = _live_at_end(earlier, "segment", allocator.filter(is_mapping))
+    return pa.concat_tables([blocks, segments]).combine_chunks()
 
 
-def _live_at_end(tables: Tables, level: str) -> pa.Table:
+def net_ranges(starts: Ints, sizes: Ints, signs: Ints) -> tuple[Ints, Ints, Ints]:
+    """Address ranges added and taken away: the start, size and net count of what is not zero."""
+    edges, edge_of = np.unique(np.concatenate((starts, starts + sizes)), return_inverse=True)
+    changes = np.bincount(edge_of, np.concatenate((signs, -signs))).astype(np.int64)
+    edges, counts = edges[changes != 0], np.cumsum(changes[changes != 0])[:-1]
+    return edges[:-1][counts != 0], np.diff(edges)[counts != 0], counts[counts != 0]
+
+
+def _remapped(older: pa.Table, mappings: pa.Table) -> pa.Table:
+    """Expandable segments grow and shrink by ranges, which need not match one to one."""
+    keys = [*_OWNER, "stream"]
+    rows = pa.concat_tables(table.select([*keys, "addr", "bytes"]) for table in (older, mappings))
+    starts, sizes = ints(rows, "addr"), ints(rows, "bytes")
+    signs = np.append(
+        np.ones(older.num_rows, int), map_labels(mappings, "action", SIGNS["segment"])
+    )
+    is_mapping = np.arange(rows.num_rows) >= older.num_rows
+    groups = to_pandas(rows.select(keys)).groupby(keys, dropna=False, observed=True).ngroup()
+    replaced, mapped = is_mapping.copy(), []
+    for group in groups[is_mapping].unique():
+        own = groups.to_numpy() == group
+        lows, highs = union(starts[own & is_mapping], (starts + sizes)[own & is_mapping])
+        touches = np.searchsorted(lows, starts + sizes, "right") > np.searchsorted(highs, starts)
+        own &= touches & known(rows, "addr") | is_mapping
+        replaced |= own
+        owner = rows.select(keys).slice(int(own.argmax()), 1).to_pylist()[0]
+        for start, size, count in zip(
+            *net_ranges(starts[own], sizes[own], signs[own]), strict=True
+        ):
+            # Unmapping what the baseline knows only as a total takes from that total.
+            place = dict(addr=start if count == 1 else None, bytes=size * count)
+            mapped.append(dict(level="segment", inferred=False, **place, **owner))
+    untouched = older.filter(~replaced[: older.num_rows])
+    return pa.concat_tables([untouched, conform("baseline", mapped)])
+
+
+def _live_at_end(tables: Tables, level: str, mappings: pa.Table | None = None) -> pa.Table:
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
     pairing = pair(tables, level)
     live = pairing.allocated[pairing.freed == allocator.num_rows]
     newer = allocator.take(live[live >= 0]).drop_columns("action")
     newer = conform("baseline", newer.append_column("level", pa.repeat(level, newer.num_rows)))
-    rows = pa.concat_tables([baseline.take(live[live < 0] + baseline.num_rows), newer])
+    older = baseline.take(live[live < 0] + baseline.num_rows)
+    if mappings is not None and mappings.num_rows:
+        older = _remapped(older, mappings)
+    rows = pa.concat_tables([older, newer])
 
     addressed = known(rows, "addr")
     if addressed.all() and not len(pairing.unmatched_frees):

@@ -14,7 +14,7 @@ _ESCAPE = (
 _STRING = rf'"(?:[^"\\\x00-\x1f]++|{_ESCAPE})*+"'
 # What follows the quote that really ends a string.
 _AFTER_MEMBER = rf"\s*+(?:,\s*+(?:{_STRING}\s*+:|\}})|\}}\s*+(?:[,\]}}]|\Z))"
-_AFTER_ITEM = r'\s*+(?::|,\s*+["\[{\dtfn-]|\]\s*+[,\]}])'
+_AFTER_ITEM = r'\s*+(?:,\s*+(?:["\[{]|-?\d|true|false|null)|\]\s*+[,\]}])'
 
 _VALID_RUN = re.compile(
     rf"""(?:
@@ -27,6 +27,7 @@ _VALID_RUN = re.compile(
     re.VERBOSE,
 )
 _NOT_A_NUMBER = re.compile(r"-?(?:N/A|nan(?:\(\w*\))?|inf(?:inity)?|None)", re.IGNORECASE)
+_KEY = re.compile(r'"([^"]*+)"(?=\s*+:)')
 _VALUE_START = re.compile(r':\s*+"')
 _MEMBER_END, _ITEM_END = (re.compile(f'"(?={after})') for after in (_AFTER_MEMBER, _AFTER_ITEM))
 _WELL_ESCAPED = re.compile(rf"(?:[^\\]++|{_ESCAPE})*+")
@@ -59,6 +60,8 @@ def _mend(text: str, at: int) -> tuple[str, int] | None:
     if value := _VALUE_START.match(text, at):
         string = _mend_string(text, value.end(), _MEMBER_END)
         return string and (":" + string[0], string[1])
+    if key := _KEY.match(text, at):
+        return _quoted(key[1]), key.end()
     if text.startswith('"', at):
         return _mend_string(text, at + 1, _ITEM_END)
     if number := _NOT_A_NUMBER.match(text, at):

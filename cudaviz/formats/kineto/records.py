@@ -238,4 +238,4 @@ def _spans(events: list[Event], kind: str) -> tuple[pa.Array, pa.Array]:
     if kind in ("kernel", "copy") and np.isnan(durations).any():
         raise ValueError(f"a {kind} event has no duration (dur)")
     nanoseconds = pc.round(pc.multiply(pa.array(durations, mask=~(durations >= 0)), 1000.0))
-    return starts, pc.add_checked(starts, nanoseconds.cast(INT, safe=False))
+    return starts, pc.add_checked(starts, nanoseconds.cast(INT))

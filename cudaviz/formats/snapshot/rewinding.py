@@ -3,13 +3,14 @@
 Nothing in a snapshot marks a ring that wrapped, a late start or actions that were skipped.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
-from itertools import pairwise
 
+import numpy as np
 from msgspec.structs import replace
 
 from cudaviz.formats.snapshot.records import Entry, Inferred, Segment
+from cudaviz.trace.memory import net_ranges
 
 _MAPPING_SIGNS = {"segment_map": 1, "segment_unmap": -1}
 _ADDRESSED = {"alloc", "free_requested", "free_completed", "segment_alloc", "segment_free"}
@@ -114,20 +115,15 @@ def _with_missing(history: list[Entry], missing: dict[int, list[Entry]]) -> list
 
 def _mapped_before(final: list[Entry], mappings: list[Entry]) -> list[Entry]:
     """Expandable segments are mapped and unmapped in pieces that need not match."""
-    edges: defaultdict[int | None, Counter[int]] = defaultdict(Counter)
-    signed = [(entry, 1) for entry in final]
-    signed += [(entry, -_MAPPING_SIGNS[entry.action]) for entry in mappings]
-    for entry, sign in signed:
-        start = entry.addr or 0
-        edges[entry.stream][start] += sign
-        edges[entry.stream][start + (entry.size or 0)] -= sign
+    by_stream: defaultdict[int | None, list[tuple[int | None, ...]]] = defaultdict(list)
+    for entry in (*final, *mappings):
+        by_stream[entry.stream].append(
+            (entry.addr, entry.size, -_MAPPING_SIGNS.get(entry.action, -1))
+        )
     mapped: list[Entry] = []
-    for stream, changes in edges.items():
-        cover = 0
-        for start, end in pairwise(sorted(edge for edge, change in changes.items() if change)):
-            cover += changes[start]
-            if cover not in (0, 1):
+    for stream, ranges in by_stream.items():
+        for start, size, count in zip(*net_ranges(*np.array(ranges).T), strict=True):
+            if count != 1:
                 raise ValueError(f"its history and its segments disagree at {start:#x}")
-            if cover:
-                mapped.append(Inferred("segment_map", end - start, start, stream))
+            mapped.append(Inferred("segment_map", int(size), int(start), stream))
     return mapped
