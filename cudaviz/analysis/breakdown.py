@@ -1,13 +1,12 @@
 """GPU time and host waits, added up by kernel and by line."""
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.lookups import Coverage
 from cudaviz.analysis.waits import find_waits
-from cudaviz.trace.columns import ints, is_label, to_pandas
+from cudaviz.trace.columns import ints, is_label, known, to_pandas
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
 
@@ -39,7 +38,7 @@ def by_kernel(tables: Tables) -> pd.DataFrame:
             "min_ns": times.min(),
             "max_ns": times.max(),
             "queue_ns": kernels["queue_ns"].sum(min_count=1),
-            "host_wait_ns": kernels["host_wait_ns"].sum(),
+            "host_wait_ns": kernels["host_wait_ns"].sum(min_count=1),
         }
     ).astype("Int64")
     places = rows.groupby(["kernel", *_PLACE], observed=True, dropna=False)["gpu_ns"].sum()
@@ -103,6 +102,6 @@ def _waits_by_launch(tables: Tables) -> pa.Array:
     """For each launch, how long it ran while a thread of its process was blocked."""
     waits, launches = find_waits(tables).table, tables.stored("launches")
     waiting = Coverage(ints(waits, "process"), ints(waits, "start_ns"), ints(waits, "end_ns"))
-    ends = ints(launches, "end_ns")
-    starts = ints(launches, "start_ns", np.iinfo(np.int64).max)
-    return pa.array(waiting.between(ints(launches, "process"), starts, ends))
+    spans = (ints(launches, name) for name in ("process", "start_ns", "end_ns"))
+    timed = known(launches, "start_ns") & known(launches, "end_ns")
+    return pa.array(waiting.between(*spans), mask=~timed)

@@ -34,6 +34,18 @@ def largest(groups: Ints, values: Ints, size: int) -> Ints:
     return where
 
 
+def reach_in_order(groups: Ints, starts: Ints, ends: Ints) -> Ints:
+    """For spans in order of group and start, the latest end before each, or else its own start."""
+    follows = groups[1:] == groups[:-1]
+    if follows.all():
+        reach = np.maximum.accumulate(ends)
+    else:
+        reach = pd.Series(ends).groupby(groups, sort=False).cummax().to_numpy()
+    before = starts.copy()
+    np.copyto(before[1:], reach[:-1], where=follows)
+    return before
+
+
 def pairs(firsts: Ints, lasts: Ints) -> Iterator[tuple[Ints, Ints]]:
     """Every (i, j) with `firsts[i] <= j < lasts[i]`, in batches that never split an i."""
     counts = np.maximum(lasts - firsts, 0)

@@ -7,7 +7,7 @@ All rows share one span, from the first start to the last end of any GPU work in
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.lookups import Coverage, Ordering, sums, within
+from cudaviz.analysis.lookups import Coverage, Ordering, reach_in_order, sums, within
 from cudaviz.analysis.work import UNKNOWN, Work, gpu_work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.tables import Tables
@@ -51,10 +51,8 @@ def _group(**keys: Ints) -> tuple[Ints, pd.DataFrame]:
 def _reach_before(groups: Ints, starts: Ints, ends: Ints) -> Ints:
     """For each span, the latest end among those of its group that started before it."""
     order = Ordering(groups, starts).order
-    reach = pd.Series(ends[order]).groupby(groups[order]).cummax().to_numpy()
-    before = starts.copy()
-    follows = groups[order[1:]] == groups[order[:-1]]
-    before[order[1:][follows]] = reach[:-1][follows]
+    before = np.empty_like(starts)
+    before[order] = reach_in_order(groups[order], starts[order], ends[order])
     return before
 
 

@@ -122,8 +122,7 @@ def _awaited(work: Work, waits: pa.Table, streams: Ints, cutoffs: Ints) -> Ints:
     awaited = np.full(len(starts), -1)
     explained = np.zeros(len(starts), np.int64)
 
-    def search(asking: Ints, their_groups: Ints, work_groups: Ints) -> None:
-        finishing = Ordering(work_groups, work.end)
+    def search(asking: Ints, their_groups: Ints, finishing: Ordering) -> None:
         firsts = finishing.count_until(their_groups[asking], starts[asking])
         lasts = finishing.count_until(their_groups[asking], ends[asking] + _CLOCK_SKEW_NS)
         for owners, positions in pairs(firsts, lasts):
@@ -141,11 +140,9 @@ def _awaited(work: Work, waits: pa.Table, streams: Ints, cutoffs: Ints) -> Ints:
             awaited[wait[best[best >= 0]]] = item[best[best >= 0]]
 
     if (on_stream := streams != UNKNOWN).any():
-        search(
-            np.flatnonzero(on_stream), within(process, streams), within(work.process, work.stream)
-        )
+        search(np.flatnonzero(on_stream), within(process, streams), work.by_lane)
     # A stream that mostly stood still was itself waiting, for an event or for the default stream.
     held_up = (ends - starts >= _PROMPT_NS) & (2 * explained < ends - starts)
     if (anywhere := ~on_stream | held_up).any():
-        search(np.flatnonzero(anywhere), process, work.process)
+        search(np.flatnonzero(anywhere), process, Ordering(work.process, work.end))
     return awaited

@@ -90,6 +90,16 @@ class Work:
         return within(self.process, self.column("thread"))
 
     @cached_property
+    def lane(self) -> Ints:
+        """The stream, unique across processes."""
+        return within(self.process, self.stream)
+
+    @cached_property
+    def by_lane(self) -> Ordering:
+        """Each stream's work in the order that it ended."""
+        return Ordering(self.lane, self.end)
+
+    @cached_property
     def by_thread(self) -> Ordering:
         """Each thread's work in the order that it was launched."""
         return Ordering(self.thread, self.launch)

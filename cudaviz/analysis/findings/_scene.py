@@ -1,0 +1,148 @@
+"""What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.analysis.lookups import Coverage, Ordering, reach_in_order, sums, within
+from cudaviz.analysis.work import UNKNOWN, gpu_work, kept_for_latest
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
+from cudaviz.trace.stacks import source_lines
+from cudaviz.trace.tables import Tables
+
+# A pause longer than this is the host doing something else, which no fix on the GPU shortens.
+LONGEST_PAUSE_NS = 50_000_000
+
+_SHORTEST_COMPILE_NS = 100_000
+_LINE_BITS = 32
+_CUPY_KERNELS = ("cupy_", "cupyx_")
+# Frames that launch the user's own kernel for them.
+_LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
+
+
+class Scene:
+    """A "place" is a file and line as one number. A "cell" is a cell, or the time between two."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.work = gpu_work(tables)
+        self.launches, self.copies = tables.arrow("launches"), tables.arrow("copies")
+        compiles = tables.arrow("compiles")
+        self.compiles = compiles.filter(known(compiles, "start_ns") & known(compiles, "end_ns"))
+        self.stacks = tables.stored("stacks")
+        self._ranges = tables.stored("ranges")
+        self._sources = source_lines(tables)
+        self._files: dict[str, int] = {}
+
+    def places(self, rows: pa.Table) -> Ints:
+        codes, files = label_codes(rows, "file")
+        numbers = [self._files.setdefault(file, len(self._files)) for file in files]
+        lookup = np.array([*numbers, 0], np.int64) << _LINE_BITS
+        return np.where(codes < 0, UNKNOWN, lookup[codes] + ints(rows, "line").clip(0))
+
+    def file_and_line(self, place: int) -> tuple[str | None, int | None]:
+        if place == UNKNOWN:
+            return None, None
+        file, line = divmod(int(place), 1 << _LINE_BITS)
+        return list(self._files)[file], line or None
+
+    def source(self, place: int) -> str:
+        """The text of a line, or nothing where the trace does not hold it."""
+        file, line = self.file_and_line(place)
+        return (self._sources.get((file or "", line or 0)) or "").strip()
+
+    @cached_property
+    def place(self) -> Ints:
+        """Of each item of work."""
+        return self.work.join(self.places(self.launches), self.places(self.copies))
+
+    @cached_property
+    def stack(self) -> Ints:
+        """Of each item of work."""
+        return self.work.column("stack_id")
+
+    def kernel_name(self, item: int) -> str:
+        name = self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py()
+        # A template's arguments can fill a screen.
+        return str(name or "unnamed").removeprefix("void ").split("<")[0][:80]
+
+    @cached_property
+    def own_kernel(self) -> Mask:
+        """Which items are kernels that the user wrote or fused, rather than a library's."""
+        codes, names = label_codes(self.launches, "kernel")
+        named = [not name.startswith(_CUPY_KERNELS) and "::" not in name for name in names]
+        files, paths = label_codes(self.stacks, "file")
+        launcher = np.array([*(any(p in path for p in _LAUNCHERS) for path in paths), False])[files]
+        ids = ints(self.stacks, "id")
+        library = ids[(ids != ints(self.stacks, "site", UNKNOWN)) & ~launcher]
+        own = self.work.join(np.array([*named, False])[codes], 0).astype(bool)
+        own[own] = ~np.isin(self.stack[own], library)
+        return own
+
+    def cells(self, process: Ints, times: Ints) -> Ints:
+        edges, processes = self._cell_edges
+        rank = np.searchsorted(processes, process) if len(processes) > 1 else 0
+        return edges.count_until(process, times) * len(processes) + rank
+
+    @cached_property
+    def _cell_edges(self) -> tuple[Ordering, Ints]:
+        cells = self._ranges.filter(is_label(self._ranges, "kind", "cell"))
+        process, starts = ints(cells, "process"), ints(cells, "start_ns")
+        closed = known(cells, "end_ns")
+        edges = Ordering(
+            np.append(process, process[closed]), np.append(starts, ints(cells, "end_ns")[closed])
+        )
+        seen = (np.zeros(1, np.int64), ints(self.compiles, "process"))
+        if self.work.process.any():
+            return edges, np.unique(np.concatenate([*seen, pd.unique(self.work.process)]))
+        return edges, np.unique(np.concatenate(seen))
+
+    @cached_property
+    def cell(self) -> Ints:
+        """Of each item of work."""
+        return self.cells(self.work.process, self.work.launch)
+
+    @property
+    def cell_count(self) -> int:
+        edges, processes = self._cell_edges
+        return (len(edges.order) + 1) * len(processes) + 1
+
+    @cached_property
+    def working_ns(self) -> Ints:
+        """Each cell's time from its first GPU work to its last, less compiles and long pauses."""
+        work = self.work
+        order = Ordering(self.cell, work.start).order
+        cell, starts, ends = self.cell[order], work.start[order], work.end[order]
+        reach = reach_in_order(cell, starts, ends)
+        pauses = np.maximum(starts - reach, 0)
+        (long,) = np.nonzero(pauses > _SHORTEST_COMPILE_NS)
+        compiling = self._compiling.between(work.process[order[long]], reach[long], starts[long])
+        pauses[long] = np.where(compiling, 0, np.minimum(pauses[long], LONGEST_PAUSE_NS))
+        running = np.maximum(ends - np.maximum(starts, reach), 0)
+        return sums(cell, pauses + running, self.cell_count)
+
+    def idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
+        """How long each item's device did nothing in a span, compiles apart."""
+        process = self.work.process[items]
+        idle = (
+            ends
+            - starts
+            - self._busy.between(within(process, self.work.device[items]), starts, ends)
+        )
+        if self.compiles.num_rows:
+            idle -= self._compiling.between(process, starts, ends)
+        return np.maximum(idle, 0)
+
+    @cached_property
+    def _busy(self) -> Coverage:
+        return Coverage(within(self.work.process, self.work.device), self.work.start, self.work.end)
+
+    @cached_property
+    def _compiling(self) -> Coverage:
+        return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
+
+
+@kept_for_latest
+def scene_of(tables: Tables) -> Scene:
+    return Scene(tables)

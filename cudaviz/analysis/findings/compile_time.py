@@ -1,0 +1,136 @@
+"""Time that the host spent compiling kernels.
+
+Compiling once is healthy, and CuPy keeps the result on disk. It earns a warning only if it goes
+on happening, or if it spoils a measurement.
+"""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from cudaviz.analysis.findings._scene import Scene, scene_of
+from cudaviz.analysis.findings._tally import MATTERS_NS, Cause, Tally, subject, times
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.lookups import within
+from cudaviz.analysis.work import UNKNOWN
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_duration
+
+# A kernel may well be built for a few dtypes.
+RECOMPILES = 4
+RELOADS = 50
+_SERIAL_NUMBER = re.compile(r"\d+")
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    scene = scene_of(tables)
+    compiles, work = scene.compiles, scene.work
+    if not compiles.num_rows:
+        return
+    start, end, process = (ints(compiles, name) for name in ("start_ns", "end_ns", "process"))
+    place, cell = scene.places(compiles), scene.cells(process, start)
+    built = ~np.asarray(compiles["cached"].fill_null(False), dtype=bool)
+    # A compile that its line launches straight away was not asked for.
+    launched = work.by_thread.first_after(
+        within(process, ints(compiles, "thread", UNKNOWN)), end - 1
+    )
+    on_demand = launched >= 0
+    on_demand[on_demand] = scene.place[launched[on_demand]] == place[on_demand]
+    launched = np.where(on_demand & (launched < work.kernels), launched, -1)
+    own = launched >= 0
+    own[own] = scene.own_kernel[launched[own]]
+    names = _names(scene, launched)
+    again = _again(names, own | ~on_demand, built, within(cell, place))
+
+    tally = Tally(
+        tables,
+        place=place,
+        cell=cell,
+        start=start,
+        end=end,
+        stack=ints(compiles, "stack_id", UNKNOWN),
+        duration=end - start,
+        built=built,
+        unasked=(end - start) * (on_demand & built),
+        again=(end - start) * again,
+        timed=(end - start) * _in_timing_loop(tables, launched, own & built),
+    )
+    timed = tally["timed"]
+    dominates = (timed >= MATTERS_NS) & (timed >= scene.working_ns[tally.cell])
+    warning = tally.matters(tally["again"]) | dominates
+    for cause in tally.causes(warning, info=tally.matters(tally["unasked"])):
+        yield cause.finding(
+            "compile_time", *_advice(cause, list(names[cause.members].dropna().unique()))
+        )
+
+
+def _names(scene: Scene, launched: Ints) -> "pd.Series[str]":
+    """The kernel that each compile was for."""
+    codes, kernels = label_codes(scene.launches, "kernel")
+    names = pd.Series(scene.compiles["name"].to_pylist(), dtype="string")
+    (known,) = np.nonzero(launched >= 0)
+    names.iloc[known] = np.array([*kernels, None], object)[codes[scene.work.rows(launched[known])]]
+    return names
+
+
+def _again(names: "pd.Series[str]", own: Mask, built: Mask, lines: Ints) -> Mask:
+    """Which compiles are of one kernel of the user's, over and over at one line."""
+    own = own & ~names.str.startswith("cupy").fillna(True).to_numpy(bool)
+    stems = names.str.replace(_SERIAL_NUMBER, "", regex=True).fillna("")
+    repeats = pd.DataFrame({"built": built & own, "loaded": own}).groupby([lines, stems])
+    counts = repeats.transform("sum")
+    return own & ((counts["built"] >= RECOMPILES) | (counts["loaded"] >= RELOADS)).to_numpy(bool)
+
+
+def _in_timing_loop(tables: Tables, launched: Ints, candidate: Mask) -> Mask:
+    """Which compiles are at a line that is run again and again, with a sync after every run."""
+    if not candidate.any():
+        return candidate
+    scene, syncs = scene_of(tables), tables.stored("syncs")
+    work = scene.work
+    syncs = syncs.filter(~is_label(syncs, "kind", "stream_wait_event"))
+    threads = within(ints(syncs, "process"), ints(syncs, "thread", UNKNOWN))
+    synced = np.zeros(len(work) + 1, bool)
+    synced[work.by_thread.last_until(threads, ints(syncs, "start_ns"))] = True
+    (items,) = np.nonzero(np.isin(scene.place, scene.place[launched[candidate]]))
+    runs = pd.Series(synced[items]).groupby(within(scene.cell[items], scene.place[items]))
+    is_timed = np.zeros(len(work), bool)
+    is_timed[items] = (runs.transform("size") > 1) & runs.transform("all")
+    return candidate & is_timed[launched]
+
+
+def _advice(cause: Cause, names: list[str]) -> tuple[str, str]:
+    count, took = cause["occurrences"], format_duration(cause["duration"])
+    kernels = f"`{names[0][:80]}`" if names else "a kernel"
+    if cause.severity == "warning" and cause["again"]:
+        verb = "compiles" if 2 * cause["built"] >= count else "loads"
+        return (
+            f"{subject(cause)} {verb} {kernels} {times(count)}, which took the host {took}. "
+            "Its source, or the object that holds it, is new each time.",
+            "Make the kernel once, outside the loop, and pass what changes as an argument "
+            "instead of writing it into the source.",
+        )
+    if count > 1:
+        kernels = (
+            f"{count:,} kernels, {kernels} among them,"
+            if len(names) > 1
+            else f"{kernels} {times(count)}"
+        )
+    message = (
+        f"{subject(cause)} compiles and loads {kernels} on first use, which took the host {took}."
+    )
+    if cause.severity == "warning":
+        return (
+            f"{message} The line is run and synchronised repeatedly, as if timed, and its first "
+            "run is mostly compilation.",
+            "Run the kernel once before timing it, or use `cupyx.profiler.benchmark`, which warms "
+            "up. A source that stays the same is compiled only once, and then cached on disk.",
+        )
+    return (
+        message,
+        "Nothing, if this is a first run: CuPy caches compiled kernels on disk. If every run "
+        "compiles, keep the source the same and CUPY_CACHE_DIR on a disk that lasts.",
+    )

@@ -1,0 +1,153 @@
+"""The host waits for the GPU at a line that does not look as if it would."""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from cudaviz.analysis.findings._scene import Scene, scene_of
+from cudaviz.analysis.findings._stalls import Stalls, stalls_of
+from cudaviz.analysis.findings._tally import Cause, subject, times
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.work import kept_for_latest
+from cudaviz.trace.columns import Ints, Mask
+from cudaviz.trace.stacks import stack
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes, format_duration
+
+_SAYS_IT_WAITS = re.compile(
+    r"sync(?!\w*\s*=)(?<!async)|wait|benchmark|timeit|barrier|elapsed", re.I
+)
+_SAYS_IT_COPIES = re.compile(r"\.(get|cpu|numpy|tolist)\(|asnumpy")
+_BRANCH = re.compile(r"^(if|elif|while|assert)\b|\bif\b.*\belse\b")
+_CONVERSION = re.compile(r"\b(float|int|bool|complex|print|str)\(|\.item\(|\bf[\"']")
+_INDEXING = re.compile(r"[\w\])]\[")
+
+_LATER = "or do this only after every stream has its work"
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    for cause, _ in causes(tables):
+        yield cause.finding("hidden_sync", *_advice(tables, cause))
+
+
+@kept_for_latest
+def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
+    """Each cause with its stalls."""
+    scene, stalls = scene_of(tables), stalls_of(tables)
+    has_copy = stalls.copy >= 0
+    unannounced = ~has_copy & ~stalls.on_event
+    unannounced[unannounced] = _unannounced(scene, stalls, np.flatnonzero(unannounced))
+    hidden = stalls.scalar | unannounced
+    # A larger `.get()` is plain to see, but not that it holds back the other streams.
+    (chosen,) = np.nonzero(hidden | (has_copy & stalls.download & ~stalls.wants_pinning))
+    tally = stalls.tally(
+        tables,
+        chosen,
+        serialised=stalls.serialised,
+        drained=stalls.drained * hidden,
+        mid_run=(stalls.end - stalls.start) * (hidden & (stalls.resumed >= 0)),
+        scalars=stalls.scalar,
+        copies=has_copy,
+    )
+    asked_for = _lines_matching(scene, tally.place, _SAYS_IT_COPIES)
+    repeated = tally["occurrences"] > 1
+    serialises = tally.matters(tally["serialised"])
+    warning = (serialises & (repeated | ~asked_for)) | tally.matters(tally.habitual("drained"))
+    found = tally.causes(warning, info=serialises | tally.matters(tally["mid_run"] * repeated))
+    return [(cause, chosen[cause.members]) for cause in found]
+
+
+def _lines_matching(scene: Scene, places: Ints, pattern: re.Pattern[str]) -> Mask:
+    codes, distinct = pd.factorize(places)
+    return np.array([bool(pattern.search(_code(scene.source(p)))) for p in distinct], bool)[codes]
+
+
+def _code(source: str) -> str:
+    return source.split("  #")[0]
+
+
+def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
+    """Syncs that a library made on its own, as far as the line and the frames below it tell."""
+    frames = (
+        scene.stacks.select(["id", "parent", "site", "function"]).to_pylist() if len(syncs) else []
+    )
+    by_id = {frame["id"]: frame for frame in frames}
+
+    def called_by_name(stack_id: int) -> bool:
+        frame = by_id.get(stack_id)
+        for _ in frames:
+            if frame is None or frame["id"] == frame["site"]:
+                break
+            if _SAYS_IT_WAITS.search(frame["function"] or ""):
+                return True
+            frame = by_id.get(frame["parent"])
+        return False
+
+    codes, stack_ids = pd.factorize(stalls.stack[syncs])
+    by_name = np.array([called_by_name(each) for each in stack_ids], bool)[codes]
+    places = stalls.place[syncs]
+    readable = _lines_matching(scene, places, re.compile("."))
+    return readable & ~by_name & ~_lines_matching(scene, places, _SAYS_IT_WAITS)
+
+
+def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
+    count = cause["occurrences"]
+    if cause["copies"] and cause["bytes"]:
+        purpose = f"to copy {format_bytes(cause['bytes'] / cause['copies'])}"
+        purpose += " at a time" if cause["copies"] > 1 else ""
+    else:
+        purpose = "inside a library call"
+    if cause["serialised"] >= max(cause["drained"], cause["duration"] // 10):
+        effect = f"That kept {format_duration(cause['serialised'])} of other streams' work waiting."
+    elif cause.severity == "warning":
+        effect = f"That left the GPU idle for {format_duration(cause['drained'])}."
+    else:
+        effect = "The GPU had work for most of that time, so little was lost."
+    message = (
+        f"{subject(cause)} blocks the host {times(count)}, for "
+        f"{format_duration(cause['duration'])} in all, {purpose}. {effect}"
+    )
+    return message, _fix(tables, cause)
+
+
+def _fix(tables: Tables, cause: Cause) -> str:
+    code = _code(cause.source)
+    if cause["copies"] and not cause["scalars"]:
+        return (
+            "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)` and "
+            f"synchronise once at the end, {_LATER}."
+        )
+    if function := _library_function(tables, cause):
+        return (
+            f"`{function}` needs a result from the GPU before it can return. "
+            f"Call it less often, on more data at once, {_LATER}."
+        )
+    if _BRANCH.search(code):
+        return (
+            "A test of a GPU value has to fetch it. Choose on the GPU with `cp.where`, "
+            f"test only every so many steps, {_LATER}."
+        )
+    if _CONVERSION.search(code) or _SAYS_IT_COPIES.search(code):
+        return f"Keep the values as GPU arrays and fetch them together after the loop, {_LATER}."
+    if _INDEXING.search(code):
+        return (
+            "A boolean mask has to fetch its count to size the result. "
+            f"Keep the shape with `cp.where(mask, values, 0)`, {_LATER}."
+        )
+    return (
+        "Keep scalars on the GPU, use `cp.where` in place of an `if` or a boolean mask, "
+        f"make the call less often, {_LATER}."
+    )
+
+
+def _library_function(tables: Tables, cause: Cause) -> str | None:
+    """The library's function that the line called, if it is written in Python."""
+    frames = stack(tables, cause.stack_id)
+    (users,) = np.nonzero(frames["user"].to_numpy())
+    called = frames["function"].iloc[users[-1] + 1 :].dropna() if len(users) else []
+    return next(
+        (name for name in called if name.isidentifier() and name[0] != "_" and name != "asnumpy"),
+        None,
+    )

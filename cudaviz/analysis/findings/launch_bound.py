@@ -1,0 +1,143 @@
+"""Kernels so short that the GPU finishes each before the host has launched the next."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from cudaviz.analysis.findings._scene import scene_of
+from cudaviz.analysis.findings._tally import Tally
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.lookups import Coverage, largest, reach_in_order, sums, within
+from cudaviz.analysis.waits import find_waits
+from cudaviz.analysis.work import UNKNOWN
+from cudaviz.trace.columns import Ints, ints
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count, format_duration
+
+WARNING_LAUNCHES = 1000
+INFO_LAUNCHES = 200
+# The user's own kernels are already fused. What is left to try is more work, so must gain more.
+OWN_KERNELS_NS = 100_000_000
+# A longer time between two launches is the host doing something other than launching.
+LONGEST_INTERVAL_NS = 500_000
+# A line that launches less often than this is not part of the loop.
+_LOOP_LAUNCHES = 20
+# Where the host waited for more than this share of the idle time, the waits are the cause.
+_WAITING_SHARE = 0.5
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    scene = scene_of(tables)
+    work = scene.work
+    if work.kernels < INFO_LAUNCHES:
+        return
+    lines = _lines_that_starve_the_gpu(tables)
+    if lines.empty:
+        return
+    # Lines that take turns are one loop, and so one cause. Its costliest line stands for it.
+    lines = lines.sort_values(["cell", "start"], ignore_index=True)
+    cell, start, end = (lines[name].to_numpy() for name in ("cell", "start", "end"))
+    loop = np.cumsum(reach_in_order(cell, start, end) <= start) - 1
+    leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
+    sample = lines["sample"].to_numpy()[leaders[loop]]
+    tally = Tally(
+        tables,
+        place=scene.place[sample],
+        cell=cell,
+        start=start,
+        end=end,
+        stack=scene.stack[sample],
+        duration=lines["idle"].to_numpy(),
+        **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
+        waiting=_waiting(tables, work.thread[sample], loop, start, end)
+        * (leaders[loop] == lines.index),
+    )
+    idle, launches = tally["duration"], tally["occurrences"]
+    costly = tally.matters(idle) & (tally["waiting"] < _WAITING_SHARE * idle)
+    warning = costly & (launches >= WARNING_LAUNCHES)
+    warning &= (tally["own"] < launches) | (idle >= OWN_KERNELS_NS)
+    for cause in tally.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
+        count = cause["occurrences"]
+        others = (
+            len(
+                np.unique(
+                    lines["place"].to_numpy()[cause.members][
+                        cell[cause.members] == cell[cause.worst]
+                    ]
+                )
+            )
+            - 1
+        )
+        if cause.file is None:
+            who = "Code at an unknown line launches"
+        elif others:
+            who = f"This line and {format_count(others, 'other')} in its loop launch"
+        else:
+            who = "This line launches"
+        message = (
+            f"{who} {count:,} kernels of {format_duration(cause['running'] / count)} "
+            f"on average. The GPU ran them in {format_duration(cause['running'])} and sat idle for "
+            f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
+        )
+        yield cause.finding("launch_bound", message, _fix(tables, cause["own"] == count))
+
+
+def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
+    """Totals for each line and cell in which the GPU mostly idled from one launch to the next."""
+    scene = scene_of(tables)
+    work = scene.work
+    by_host = work.join(ints(scene.launches, "graph") == 0, 0)[: work.kernels]
+    (kernels,) = np.nonzero(by_host)
+    previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
+    since = np.where(previous < 0, launch, work.launch[previous])
+    # After a copy the time may have gone to a wait, and that is another rule's to judge.
+    since = np.where(
+        (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels), launch, since
+    )
+    line, distinct = pd.factorize(within(scene.cell[kernels], scene.place[kernels]))
+    size = len(distinct)
+    sample = kernels[largest(line, -launch, size)]
+    lines = pd.DataFrame(
+        {
+            "sample": sample,
+            "place": scene.place[sample],
+            "cell": scene.cell[sample],
+            "start": work.launch[sample],
+            "end": launch[largest(line, launch, size)],
+            "occurrences": np.bincount(line, minlength=size),
+            "own": np.bincount(line[scene.own_kernel[kernels]], minlength=size),
+            "running": sums(line, work.end[kernels] - work.start[kernels], size),
+            "launching": sums(line, launch - since, size),
+            "idle": sums(line, scene.idle_ns(kernels, since, launch), size),
+        }
+    )
+    return lines[
+        (lines["occurrences"] >= _LOOP_LAUNCHES) & (2 * lines["idle"] > lines["launching"])
+    ]
+
+
+def _waiting(tables: Tables, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:
+    """For each line, how long its thread was blocked during its loop."""
+    waits = find_waits(tables).table
+    threads = within(ints(waits, "process"), ints(waits, "thread", UNKNOWN))
+    blocked = Coverage(threads, ints(waits, "start_ns"), ints(waits, "end_ns"))
+    size = int(loop[-1]) + 1
+    first, last = start[largest(loop, -start, size)], end[largest(loop, end, size)]
+    return blocked.between(thread, first[loop], last[loop])
+
+
+def _fix(tables: Tables, already_fused: bool) -> str:
+    if tables.info.source == "kineto":
+        return (
+            "Use larger batches, fuse the operations with `torch.compile`, or replay a CUDA graph."
+        )
+    graph = "capture the loop's body in a CUDA graph with `stream.begin_capture()` and replay it"
+    if already_fused:
+        return (
+            f"Give each launch more work, by batching or by looping inside the kernel, or {graph}."
+        )
+    return (
+        "Fuse the expression into one kernel with `cp.fuse` or `cp.ElementwiseKernel`, "
+        f"batch the small arrays into a large one, or {graph}."
+    )

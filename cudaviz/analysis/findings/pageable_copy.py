@@ -1,0 +1,104 @@
+"""Copies through ordinary host memory, which block the host and run slowly."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from cudaviz.analysis.findings._scene import scene_of
+from cudaviz.analysis.findings._stalls import stalls_of
+from cudaviz.analysis.findings._tally import HABIT, Cause, subject, times
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.lookups import Ordering, within
+from cudaviz.analysis.work import kept_for_latest
+from cudaviz.trace.columns import Ints
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes, format_duration
+
+# Pinned memory is at least twice as quick, so it saves at least this much of a transfer.
+_SAVED_SHARE = 0.5
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    for cause, _ in causes(tables):
+        yield cause.finding("pageable_copy", _message(cause), _fix(tables, cause))
+
+
+@kept_for_latest
+def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
+    """Each cause with its stalls."""
+    scene, stalls = scene_of(tables), stalls_of(tables)
+    work = scene.work
+    (chosen,) = np.nonzero(stalls.wants_pinning)
+    copies = stalls.copy[chosen]
+    transfer = np.zeros(len(stalls.copy), np.int64)
+    transfer[chosen] = np.minimum(work.end[copies], stalls.end[chosen])
+    transfer[chosen] -= np.minimum(work.start[copies], transfer[chosen])
+    # A download's last piece is still to be moved out of the driver's staging buffer.
+    transfer[chosen] += np.maximum(stalls.end[chosen] - work.end[copies], 0)
+    tally = stalls.tally(
+        tables,
+        chosen,
+        serialised=stalls.serialised,
+        drained=stalls.drained * (~stalls.synced & stalls.download),
+        transfer=transfer,
+        rounds=_starts_a_round(tables, chosen),
+        downloads=stalls.download,
+        unsynced=~stalls.synced,
+    )
+    serialises = tally.matters(tally["serialised"])
+    slow = tally.matters((tally["transfer"] * _SAVED_SHARE).astype(np.int64))
+    warning = (
+        (serialises & ((tally["occurrences"] > 1) | (tally["unsynced"] > 0)))
+        | (slow & (tally["rounds"] >= HABIT))
+        | tally.matters(tally.habitual("drained"))
+    )
+    found = tally.causes(warning, info=serialises | slow)
+    return [(cause, chosen[cause.members]) for cause in found]
+
+
+def _starts_a_round(tables: Tables, chosen: Ints) -> Ints:
+    """1 for each copy that kernels follow before its line copies again.
+
+    That tells a loop from a program that loads its input or saves its results.
+    """
+    scene, stalls = scene_of(tables), stalls_of(tables)
+    rounds = np.zeros(len(stalls.copy), np.int64)
+    chosen = chosen[stalls.resumed[chosen] >= 0]
+    if len(chosen):
+        work = scene.work
+        kernels = Ordering(work.thread[: work.kernels], work.launch[: work.kernels])
+        following = kernels.first_after(work.thread[stalls.copy[chosen]], stalls.end[chosen] - 1)
+        computed = (following >= 0) & (scene.cell[following] == stalls.cell[chosen])
+        chosen, following = chosen[computed], following[computed]
+        _, first = np.unique(within(following, stalls.place[chosen]), return_index=True)
+        rounds[chosen[first]] = 1
+    return rounds
+
+
+def _message(cause: Cause) -> str:
+    count = cause["occurrences"]
+    size = format_bytes(cause["bytes"] / count) if cause["bytes"] else "data"
+    message = (
+        f"{subject(cause)} copies {size} {'into' if cause['downloads'] else 'from'} pageable host "
+        f"memory {times(count)}. Such a copy blocks the host even if it is asked not to: here for "
+        f"{format_duration(cause['duration'])}, of which moving the data took "
+        f"{format_duration(cause['transfer'])}."
+    )
+    if cause["serialised"] > cause["duration"] // 10:
+        message += (
+            f" That kept {format_duration(cause['serialised'])} of other streams' work waiting."
+        )
+    return message
+
+
+def _fix(tables: Tables, cause: Cause) -> str:
+    if tables.info.source == "kineto":
+        return (
+            "Use pinned host memory (`pin_memory=True` for a tensor or a DataLoader), "
+            "and copy with `non_blocking=True`."
+        )
+    copy = ".get(out=host, blocking=False)" if cause["downloads"] else ".set(host)"
+    return (
+        "Make a pinned array once, as `host = cupyx.empty_pinned(shape, dtype)`, and copy with "
+        f"`{copy}`. Synchronise the stream before the host touches it again."
+    )

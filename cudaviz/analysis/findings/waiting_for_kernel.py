@@ -1,0 +1,91 @@
+"""A quick copy that seems slow, because it first waits for the kernels queued before it."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from cudaviz.analysis.findings import hidden_sync, pageable_copy
+from cudaviz.analysis.findings._scene import Scene, scene_of
+from cudaviz.analysis.findings._stalls import stalls_of
+from cudaviz.analysis.findings._tally import Tally, times
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.lookups import largest, pairs, sums, within
+from cudaviz.trace.columns import Ints
+from cudaviz.trace.stacks import place
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_duration
+
+# The share of a call that must pass before its copy starts.
+_MOSTLY_WAITING = 0.75
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    scene, stalls = scene_of(tables), stalls_of(tables)
+    work = scene.work
+    candidate = (stalls.copy >= 0) & (stalls.awaited >= 0) & (stalls.awaited < work.kernels)
+    for cause, explained in (*hidden_sync.causes(tables), *pageable_copy.causes(tables)):
+        if cause.severity == "warning":
+            candidate[explained] = False
+    (chosen,) = np.nonzero(candidate)
+    queued = work.start[stalls.copy[chosen]] - stalls.start[chosen]
+    length = stalls.end[chosen] - stalls.start[chosen]
+    mostly = queued >= _MOSTLY_WAITING * length
+    chosen, queued, length = chosen[mostly], np.minimum(queued, length)[mostly], length[mostly]
+    if not len(chosen):
+        return
+    start = stalls.start[chosen]
+    kernels = _slowest_lines(scene, stalls.awaited[chosen], start, start + queued)
+    tally = Tally(
+        tables,
+        place=scene.place[kernels],
+        cell=stalls.cell[chosen],
+        start=np.minimum(work.start[kernels], start),
+        end=stalls.end[chosen],
+        stack=scene.stack[kernels],
+        duration=queued,
+        blocked=length,
+        drained=stalls.drained[chosen] * ~stalls.scalar[chosen],
+    )
+    warning = tally.matters(tally.habitual("drained"))
+    for cause in tally.causes(warning, info=tally.matters(tally["duration"])):
+        seen = place(tables, *scene.file_and_line(stalls.place[chosen[cause.worst]]))
+        message = (
+            f"The copy at {seen} seems to take {format_duration(cause['blocked'])}, but for "
+            f"{format_duration(cause['duration'])} of that it waited for earlier kernels, chiefly "
+            f"`{scene.kernel_name(kernels[cause.worst])}`"
+            f"{', launched at this line' if cause.file else ''}. "
+            f"This happened {times(cause['occurrences'])}."
+        )
+        fix = (
+            "Speed up the kernel, not the copy. To time a line by itself, synchronise before and "
+            "after it, or use `cupyx.profiler.benchmark`."
+        )
+        if cause.severity == "warning":
+            message += (
+                f" The GPU then sat idle for {format_duration(cause['drained'])} "
+                "while the host took its turn."
+            )
+            fix = (
+                "Launch the next step's kernels before the host works on this step's result, so "
+                "that both are busy at once. Beyond that, speed up the kernel, not the copy."
+            )
+        yield cause.finding("waiting_for_kernel", message, fix)
+
+
+def _slowest_lines(scene: Scene, longest: Ints, start: Ints, end: Ints) -> Ints:
+    """A kernel of the line that ran most in each span: many short kernels may outweigh one long."""
+    work = scene.work
+    blamed = longest.copy()
+    (open_cases,) = np.nonzero(2 * (work.end[longest] - work.start[longest]) < end - start)
+    lanes = work.lane[longest[open_cases]]
+    firsts = work.by_lane.count_until(lanes, start[open_cases])
+    for owners, positions in pairs(firsts, work.by_lane.count_until(lanes, end[open_cases])):
+        spans, items = open_cases[owners], work.by_lane.order[positions]
+        spans, items = spans[items < work.kernels], items[items < work.kernels]
+        running = work.end[items] - np.maximum(work.start[items], start[spans])
+        lines, distinct = pd.factorize(within(spans, scene.place[items]))
+        leaders = largest(lines, running, len(distinct))
+        best = largest(spans[leaders], sums(lines, running, len(distinct)), len(blamed))
+        blamed[best >= 0] = items[leaders[best[best >= 0]]]
+    return blamed
