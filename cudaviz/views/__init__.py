@@ -1,0 +1,1 @@
+"""What people look at: the notebook widget, the report and plotly figures."""

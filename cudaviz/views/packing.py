@@ -1,0 +1,120 @@
+"""Columns as bytes for the browser. labextension/viewer/data/packet.ts reads them."""
+
+import struct
+import zlib
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from cudaviz.trace.columns import Ints, ints, known, label_codes
+from cudaviz.trace.schema import INT, LABEL
+
+# Beyond this many distinct values, a list of them costs more than it saves.
+_MOST_DISTINCT = 1 << 14
+# Columns that take few values, and those that rise steadily as times do.
+_REPEATING = frozenset({"addr", "bytes", "thread", "stream", "grid_x", "grid_y", "grid_z"})
+_RISING = frozenset({"generation", "correlation", "id", "source"})
+# Columns that stay close to an earlier one.
+_NEAR = {
+    "end_ns": "start_ns",
+    "return_ns": "launch_ns",
+    "allocated": "source",
+    "freed": "allocated",
+}
+
+
+class Packer:
+    """Builds one packet. Times in it count from `origin_ns`, so that a double holds them."""
+
+    def __init__(self, origin_ns: int) -> None:
+        self._origin_ns = origin_ns
+        self._parts: list[Any] = []
+        self._size = 0
+
+    def plain(self, table: pa.Table) -> dict[str, Any]:
+        """Arrow's own buffers, untouched.
+
+        Nothing here gives up the GIL, which would take 5 ms to get back from a busy cell.
+        """
+        return self._frame(table, self._plain_column)
+
+    def packed(self, table: pa.Table) -> dict[str, Any]:
+        """Small differences, split into planes of bytes, which deflate well."""
+        return self._frame(table, self._packed_column)
+
+    def finish(self, header: dict[str, Any]) -> bytes:
+        text = msgspec.json.encode({**header, "origin_ns": str(self._origin_ns)})
+        text += b" " * (-len(text) % 8)
+        sizes = struct.pack("<II", len(text), self._size)
+        return sizes + zlib.compress(b"".join([text, *self._parts]), 1)
+
+    def _frame(self, table: pa.Table, describe: Any) -> dict[str, Any]:
+        columns = {
+            name: describe(table, name)
+            for name in table.column_names
+            if table[name].null_count < table.num_rows
+        }
+        return {"length": table.num_rows, "columns": columns}
+
+    def _add(self, buffer: Any) -> int:
+        """Append bytes to the body, aligned for any typed array. Returns where they start."""
+        start, size = self._size, memoryview(buffer).nbytes
+        self._parts += [buffer, bytes(-size % 8)]
+        self._size += size + -size % 8
+        return start
+
+    def _plain_column(self, table: pa.Table, name: str) -> dict[str, Any]:
+        column = table[name]
+        array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        validity, values = array.buffers()[:2]
+        bits = array.type.bit_width
+        # A slice shares its parent's buffers. Cut them at a whole byte of the validity bitmap.
+        first, skip = divmod(array.offset, 8)
+        stop = array.offset + len(array)
+        described = {
+            "codec": "plain",
+            "bits": bits,
+            "skip": skip,
+            "time": name.endswith("_ns"),
+            "at": self._add(memoryview(values)[first * bits : -(-stop * bits // 8)]),
+        }
+        if array.null_count:
+            described["valid"] = self._add(memoryview(validity)[first : -(-stop // 8)])
+        if array.type == LABEL:
+            described["labels"] = array.dictionary.to_pylist()
+        return described
+
+    def _packed_column(self, table: pa.Table, name: str) -> dict[str, Any]:
+        described: dict[str, Any] = {"codec": "packed"}
+        column = table[name]
+        if column.type == LABEL:
+            codes, described["labels"] = label_codes(table, name)
+            return described | self._planes(codes)
+
+        values = np.asarray(column.cast(INT).fill_null(0))
+        if column.null_count:
+            valid = known(table, name)
+            described["valid"] = self._add(np.packbits(valid, bitorder="little"))
+            # Repeat a neighbour in place of each null, to keep the differences small.
+            values = values[np.maximum.accumulate(np.where(valid, np.arange(len(valid)), 0))]
+            values[: valid.argmax()] = values[valid.argmax()]
+        near = _NEAR.get(name)
+        if near in table.column_names and not table[near].null_count:
+            return described | {"near": near} | self._planes(values - ints(table, near))
+        if name.endswith("_ns") or name in _RISING:
+            first = int(values[0]) - (self._origin_ns if name.endswith("_ns") else 0)
+            return described | {"first": first} | self._planes(np.diff(values, prepend=values[0]))
+        if name in _REPEATING:
+            encoded = pa.array(values).dictionary_encode()
+            if len(encoded.dictionary) <= _MOST_DISTINCT:
+                described["values"] = encoded.dictionary.to_pylist()
+                values = np.asarray(encoded.indices, dtype=np.int64)
+        return described | self._planes(values)
+
+    def _planes(self, values: Ints) -> dict[str, int]:
+        least = int(values.min())
+        planes = -(-(int(values.max()) - least).bit_length() // 8)
+        octets = (values - least).astype("<i8", copy=False).view(np.uint8).reshape(-1, 8)
+        return {"least": least, "planes": planes, "at": self._add(octets[:, :planes].T.tobytes())}

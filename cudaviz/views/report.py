@@ -1,0 +1,53 @@
+"""The viewer and a trace in one HTML file that needs no network."""
+
+import base64
+import html
+
+from cudaviz.trace.atomic import StrPath, atomic_write
+from cudaviz.trace.tables import Tables
+from cudaviz.views.assets import bundle
+from cudaviz.views.packet import Digest, encode_trace
+from cudaviz.views.still import still_html
+
+_POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
+<title>{title}</title>
+<style>body {{ margin: 0 auto; max-width: 1800px; font-family: system-ui, sans-serif }}</style>
+</head>
+<body>
+<div id="cudaviz"></div>
+<noscript>{still}</noscript>
+<script id="cudaviz-trace" type="application/octet-stream">{packet}</script>
+<script>{script}</script>
+</body>
+</html>
+"""
+
+
+def render_report(tables: Tables, source: bool = True) -> str:
+    """The report's HTML. `source=False` leaves out source text and folder names."""
+    if not source:
+        from cudaviz.trace.scrub import without_folders, without_source
+
+        tables = without_source(without_folders(tables))
+    digest = Digest.of(tables)
+    return _PAGE.format(
+        policy=_POLICY,
+        title=html.escape(" · ".join(filter(None, (tables.info.title, "cudaviz report")))),
+        still=still_html(digest),
+        packet=base64.b64encode(encode_trace(digest)).decode("ascii"),
+        script=bundle("report.js"),
+    )
+
+
+def write_report(tables: Tables, path: StrPath, source: bool = True) -> None:
+    """Write the report. An earlier file at `path` survives a failure."""
+    with atomic_write(path) as file:
+        file.write(render_report(tables, source).encode("utf-8", "replace"))

@@ -1,0 +1,107 @@
+/** Blocks and segments from allocation to free, as Python paired them. */
+
+import type { Frame } from "./frame.ts";
+import { membership, type Space } from "./spaces.ts";
+import type { Trace } from "./trace.ts";
+
+/** Stands in for the line of what was allocated, unseen, before the recording. */
+export const OLDER = -2;
+
+export interface Block {
+  bytes: number;
+  addr?: number;
+  /** An id of `Places`, or OLDER. */
+  place: number;
+  stack?: number;
+  allocated?: number;
+  freed?: number;
+  pool?: string;
+  stream?: number;
+  process: number;
+  device: number;
+}
+
+export class Lifetimes {
+  readonly length: number;
+  /** Allocator rows: negative if before the first, one past the last if never freed. */
+  readonly allocated: Int32Array;
+  readonly freed: Int32Array;
+  readonly #trace: Trace;
+  readonly #pieces: Frame;
+  readonly #sources: Int32Array;
+  readonly #older: number;
+
+  constructor(trace: Trace, name: "blocks" | "segments") {
+    this.#trace = trace;
+    this.#pieces = trace.frame(name);
+    this.#sources = this.#pieces.small("source");
+    this.#older = trace.interpreted("baseline");
+    this.length = this.#pieces.length;
+    this.allocated = this.#pieces.small("allocated");
+    this.freed = this.#pieces.small("freed");
+  }
+
+  sizes(): Float64Array {
+    return this.#pieces.wide("bytes");
+  }
+
+  membership(space: Space): (piece: number) => boolean {
+    const inBaseline = membership(space, this.#trace.frame("baseline"));
+    const inAllocator = membership(space, this.#trace.frame("allocator"));
+    const [sources, older] = [this.#sources, this.#older];
+    return (piece) =>
+      sources[piece] < older ? inBaseline(sources[piece]) : inAllocator(sources[piece] - older);
+  }
+
+  /** The line that allocated each piece. */
+  places(): (piece: number) => number {
+    const ofBaseline = this.#trace.places.column(this.#trace.frame("baseline"));
+    const ofAllocator = this.#trace.places.column(this.#trace.frame("allocator"));
+    const [sources, older, allocated] = [this.#sources, this.#older, this.allocated];
+    return (piece) => {
+      if (allocated[piece] >= 0) return ofAllocator[allocated[piece]];
+      const place = sources[piece] < older ? ofBaseline[sources[piece]] : -1;
+      return place < 0 ? OLDER : place;
+    };
+  }
+
+  /** What is live once so many allocator rows have happened, largest first. */
+  liveAfter(rows: number, space: Space): Block[] {
+    const [belongs, placeOf] = [this.membership(space), this.places()];
+    const live: Block[] = [];
+    for (let piece = 0; piece < this.length; piece++) {
+      if (this.allocated[piece] < rows && this.freed[piece] >= rows && belongs(piece)) {
+        live.push(this.#describe(piece, placeOf(piece)));
+      }
+    }
+    return live.sort((a, b) => b.bytes - a.bytes);
+  }
+
+  #describe(piece: number, place: number): Block {
+    const source = this.#sources[piece];
+    const allocator = this.#trace.frame("allocator");
+    const older = source < this.#older;
+    const frame = older ? this.#trace.frame("baseline") : allocator;
+    const row = older ? source : source - this.#older;
+    // Of some blocks only the free was seen, whose time and stack are not the allocation's.
+    const seen = older || this.allocated[piece] >= 0;
+    const addr = frame.value("addr", row);
+    const freed = this.freed[piece];
+    const stack = frame.small("stack_id")[row];
+    return {
+      bytes: this.sizes()[piece],
+      addr: addr === undefined ? undefined : addr + this.#pieces.wide("offset")[piece],
+      place,
+      stack: seen && stack >= 0 ? stack : undefined,
+      allocated: seen ? frame.value("time_ns", row) : undefined,
+      freed:
+        freed < this.#trace.interpreted("allocator")
+          ? allocator.value("time_ns", freed)
+          : undefined,
+      pool: frame.text("pool", row),
+      stream: frame.value("stream", row),
+      process: frame.small("process")[row],
+      device: frame.small("device")[row],
+    };
+  }
+}

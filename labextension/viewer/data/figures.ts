@@ -1,0 +1,43 @@
+/** The key figures: Python's summary, with the batches since then added. */
+
+import type { Model } from "./model.ts";
+import type { Summary } from "./rows.ts";
+
+/** Unknown figures are null. */
+export function keyFigures(model: Model): Summary {
+  const { trace } = model;
+  const { summary } = trace;
+  const { gpu_activity, device_memory, host_memory } = trace.info.lacks;
+  const [launches, copies] = [trace.frame("launches"), trace.frame("copies")];
+  const [starts, ends] = [launches.wide("start_ns"), launches.wide("end_ns")];
+  const added = { launches: 0, kernel_ns: 0, copies: 0, copy_bytes: 0 };
+  for (let row = trace.interpreted("launches"); row < launches.length; row++) {
+    added.launches++;
+    added.kernel_ns += ends[row] - starts[row] || 0;
+  }
+  for (let row = trace.interpreted("copies"); row < copies.length; row++) {
+    if (copies.text("kind", row) === "memset") continue;
+    added.copies++;
+    added.copy_bytes += copies.value("bytes", row) ?? 0;
+  }
+  const work = (name: keyof typeof added) =>
+    gpu_activity || summary?.[name] === null ? null : (summary?.[name] ?? 0) + added[name];
+
+  const [gpu, host] = [model.memory("gpu"), model.memory("numpy")];
+  const peak = (name: keyof Summary, seen = 0) => Math.max(summary?.[name] ?? 0, seen);
+  const used = peak("peak_used_bytes", gpu?.used.highest);
+  const reserved = peak("peak_reserved_bytes", gpu?.reserved.highest);
+  return {
+    launches: work("launches"),
+    kernel_ns: work("kernel_ns"),
+    copies: work("copies"),
+    copy_bytes: work("copy_bytes"),
+    // A union cannot be added to.
+    busy_ns: added.launches || added.copies ? null : (summary?.busy_ns ?? null),
+    peak_used_bytes: device_memory ? null : used,
+    final_used_bytes: device_memory ? null : (gpu?.used.latest ?? 0),
+    peak_reserved_bytes: device_memory || (used && !reserved) ? null : reserved,
+    peak_host_bytes: host_memory ? null : peak("peak_host_bytes", host?.used.highest),
+    final_host_bytes: host_memory ? null : (host?.used.latest ?? 0),
+  };
+}

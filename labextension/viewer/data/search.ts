@@ -1,0 +1,65 @@
+/** Which events a search by kernel or line matches. */
+
+import { entry } from "./arrays.ts";
+import type { Place } from "./places.ts";
+import type { Trace } from "./trace.ts";
+import type { Matcher } from "./track.ts";
+
+const NAMED_BY: Partial<Record<string, string>> = {
+  launches: "kernel",
+  copies: "kind",
+  syncs: "kind",
+  compiles: "name",
+  ranges: "name",
+  graph_launches: "name",
+};
+
+export class Search {
+  readonly #trace: Trace;
+  readonly #query: string;
+  readonly #tests = new Map<string, (row: number) => boolean>();
+
+  constructor(trace: Trace, query: string) {
+    this.#trace = trace;
+    this.#query = query.trim().toLowerCase();
+  }
+
+  matchesText(text: string | undefined): boolean {
+    return text?.toLowerCase().includes(this.#query) ?? false;
+  }
+
+  matchesPlace(place: Place | undefined): boolean {
+    if (!place) return false;
+    // "line 4" must not find line 40.
+    const numbered = /^(.*?)(?:\s*line\s+|:)(\d+)$/.exec(this.#query);
+    const name = place.label.toLowerCase();
+    if (numbered && place.line === Number(numbered[2]) && name.includes(numbered[1])) return true;
+    return (!numbered && this.matchesText(name)) || this.matchesText(place.source);
+  }
+
+  readonly matcher: Matcher = (name) => {
+    const column = NAMED_BY[name];
+    return column ? entry(this.#tests, name, () => this.#test(name, column)) : undefined;
+  };
+
+  /** How many kernel launches match. */
+  launches(): number {
+    const matches = this.matcher("launches");
+    let count = 0;
+    for (let row = this.#trace.frame("launches").length; row--; ) if (matches?.(row)) count++;
+    return count;
+  }
+
+  #test(name: string, column: string): (row: number) => boolean {
+    const { places } = this.#trace;
+    const frame = this.#trace.frame(name);
+    const [codes, lines] = [frame.small(column), places.column(frame)];
+    const byLabel = Uint8Array.from([undefined, ...frame.labels(column)], (label) =>
+      Number(this.matchesText(label) || this.matchesText(label?.replaceAll("_", " "))),
+    );
+    const byLine = Uint8Array.from({ length: places.count + 1 }, (_, slot) =>
+      Number(this.matchesPlace(places.byId(slot - 1))),
+    );
+    return (row) => (byLabel[codes[row] + 1] | byLine[lines[row] + 1]) === 1;
+  }
+}

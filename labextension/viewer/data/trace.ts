@@ -1,0 +1,133 @@
+/** Everything that the viewer was sent: a whole trace, and the batches since. */
+
+import { countWhile, entry } from "./arrays.ts";
+import { Frame } from "./frame.ts";
+import type { Packet } from "./packet.ts";
+import { Places } from "./places.ts";
+import { type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
+
+export type Span = readonly [start: number, end: number];
+
+/** One row of one frame. */
+export interface Item {
+  frame: string;
+  row: number;
+}
+
+const TIMED: Record<string, string[]> = {
+  allocator: ["time_ns"],
+  launches: ["launch_ns", "start_ns", "end_ns"],
+  copies: ["launch_ns", "start_ns", "end_ns"],
+  syncs: ["start_ns", "end_ns"],
+  compiles: ["start_ns", "end_ns"],
+  context_events: ["time_ns"],
+  ranges: ["start_ns", "end_ns"],
+};
+
+export class Trace {
+  info: Info;
+  readonly summary?: Summary;
+  readonly rows: Rows = noRows();
+  readonly places: Places;
+  /** Rises with every packet. */
+  version = 0;
+  #first = Number.POSITIVE_INFINITY;
+  #last = Number.NEGATIVE_INFINITY;
+  readonly #whole?: Packet;
+  readonly #frames = new Map<string, Frame>();
+
+  constructor(packet: Packet) {
+    this.info = packet.info;
+    this.summary = packet.summary;
+    this.#whole = packet.summary && packet;
+    this.places = new Places(this.frame("stacks"), this.rows);
+    this.append(packet);
+  }
+
+  append(packet: Packet): void {
+    this.info = packet.info;
+    for (const [name, rows] of Object.entries(packet.rows)) {
+      const kept: object[] = this.rows[name as keyof Rows];
+      for (const row of rows) {
+        kept.push(row);
+        if ("time_ns" in row) this.#cover(row.time_ns as number, row.time_ns as number);
+      }
+    }
+    for (const [name, encoded] of Object.entries(packet.frames)) {
+      const frame = this.frame(name);
+      const from = frame.length;
+      frame.append(packet, encoded);
+      if (name === "allocator") keepInOrder(frame.wide("time_ns"), from, frame.length);
+      for (const column of TIMED[name] ?? [])
+        this.#coverAll(frame.wide(column), from, frame.length);
+    }
+    this.version++;
+  }
+
+  frame(name: string): Frame {
+    return entry(this.#frames, name, () => new Frame());
+  }
+
+  /** How many of a frame's rows Python has interpreted. Later ones came in live batches. */
+  interpreted(name: string): number {
+    return this.#whole?.frames[name]?.length ?? 0;
+  }
+
+  /** False if the axis counts allocator events because the source has no times. */
+  get timed(): boolean {
+    return !this.info.lacks.times;
+  }
+
+  get empty(): boolean {
+    return this.#first > this.#last && !this.frame("baseline").length;
+  }
+
+  /** From the first event to the last. */
+  get extent(): Span {
+    if (this.#first > this.#last) return [0, Math.max(this.info.end_ns ?? 0, 1)];
+    const first = Math.max(this.#first, Math.min(this.info.kept_from_ns ?? -Infinity, this.#last));
+    return [first, Math.max(this.#last, first + 1)];
+  }
+
+  /** How many allocator rows happened at or before a moment. */
+  allocatorRowsUntil(time: number): number {
+    const allocator = this.frame("allocator");
+    const times = allocator.wide("time_ns");
+    return countWhile(allocator.length, (row) => times[row] <= time);
+  }
+
+  /** The latest word on a stream, context, thread or process. */
+  named<K extends "streams" | "contexts" | "threads" | "processes">(
+    frame: K,
+    id: number | undefined,
+    process = -1,
+  ): Rows[K][number] | undefined {
+    const rows: Named[] = this.rows[frame];
+    const sameProcess = (row: Named) => process < 0 || (row.process ?? process) === process;
+    return rows.findLast((row) => row.id === id && sameProcess(row));
+  }
+
+  #cover(first: number, last: number): void {
+    if (first < this.#first) this.#first = first;
+    if (last > this.#last) this.#last = last;
+  }
+
+  #coverAll(times: Float64Array, from: number, to: number): void {
+    let first = Number.POSITIVE_INFINITY;
+    let last = Number.NEGATIVE_INFINITY;
+    for (let row = from; row < to; row++) {
+      const time = times[row];
+      if (time < first) first = time;
+      if (time > last) last = time;
+    }
+    this.#cover(first, last);
+  }
+}
+
+/** The order of allocator rows carries meaning, even where their clocks disagree. */
+function keepInOrder(times: Float64Array, from: number, to: number): void {
+  if (Number.isNaN(times[0])) times[0] = 0;
+  for (let row = Math.max(from, 1); row < to; row++) {
+    if (!(times[row] >= times[row - 1])) times[row] = times[row - 1];
+  }
+}

@@ -1,0 +1,140 @@
+/** Spans of one kind in order of their starts, and their reduction to one winner a pixel. */
+
+import { countWhile, withRoom } from "./arrays.ts";
+import type { Item, Span } from "./trace.ts";
+
+/** `call` is the moment at which the host asked for some work. */
+export type Role = "work" | "call" | "wait" | "range" | "failure";
+
+/** Which rows of a frame a search matches, or undefined if the frame has none to match. */
+export type Matcher = (frame: string) => ((row: number) => boolean) | undefined;
+
+const RANK: Record<Role, number> = { call: 0, work: 2, range: 2, wait: 2, failure: 16 };
+const MATCH_RANK = 4;
+const FAILURE_PIXELS = 5;
+
+export class Track {
+  readonly frame: string;
+  readonly role: Role;
+  readonly #times: () => [starts: Float64Array, ends: Float64Array];
+  #rows = new Int32Array();
+  #length = 0;
+  #sorted = 0;
+  #longest = 0;
+
+  constructor(frame: string, role: Role, times: () => [Float64Array, Float64Array]) {
+    this.frame = frame;
+    this.role = role;
+    this.#times = times;
+  }
+
+  add(row: number): void {
+    if (this.#length === this.#rows.length) this.#rows = withRoom(this.#rows, this.#length + 1);
+    this.#rows[this.#length++] = row;
+  }
+
+  /** Enters this track's spans into a lane's pixels. */
+  reduce([from, to]: Span, pixels: Pixels, index: number, matches?: (row: number) => boolean) {
+    const [starts, ends] = this.#settle();
+    const rows = this.#rows;
+    const { width, scores, busy, winners, tracks } = pixels;
+    const scale = width / (to - from);
+    const earliest = from - this.#longest;
+    const first = countWhile(this.#length, (i) => starts[rows[i]] < earliest);
+    const last = countWhile(this.#length, (i) => starts[rows[i]] <= to);
+    const least = this.role === "failure" ? FAILURE_PIXELS : 0;
+    const ownRank = RANK[this.role];
+    for (let i = first; i < last; i++) {
+      const row = rows[i];
+      const left = (starts[row] - from) * scale;
+      let right = (ends[row] - from) * scale;
+      if (!(right >= left + least)) right = left + least;
+      if (right < 0) continue;
+      const rank = matches?.(row) ? ownRank + MATCH_RANK : ownRank;
+      const stop = right >= width ? width - 1 : right | 0;
+      for (let x = left <= 0 ? 0 : Math.min(left | 0, stop); x <= stop; x++) {
+        const share = Math.min(right, x + 1) - Math.max(left, x);
+        busy[x] += share;
+        if (rank + share > scores[x]) {
+          scores[x] = rank + share;
+          winners[x] = row;
+          tracks[x] = index;
+        }
+      }
+    }
+  }
+
+  /** Rows come nearly in order, so only the disturbed tail is sorted. */
+  #settle(): [Float64Array, Float64Array] {
+    const [starts, ends] = this.#times();
+    const rows = this.#rows;
+    let earliestLate = Number.POSITIVE_INFINITY;
+    let reached = this.#sorted ? starts[rows[this.#sorted - 1]] : Number.NEGATIVE_INFINITY;
+    let longest = this.#longest;
+    let ordered = this.#length;
+    for (let i = this.#sorted; i < this.#length; i++) {
+      const start = starts[rows[i]];
+      if (ends[rows[i]] - start > longest) longest = ends[rows[i]] - start;
+      if (start >= reached) reached = start;
+      else {
+        earliestLate = Math.min(earliestLate, start);
+        ordered = Math.min(ordered, i);
+      }
+    }
+    if (ordered < this.#length) {
+      const from = countWhile(ordered, (i) => starts[rows[i]] <= earliestLate);
+      // An array's sort, unlike a typed array's, is quick on what is nearly in order.
+      const tail = Array.from(rows.subarray(from, this.#length));
+      rows.set(
+        tail.sort((a, b) => starts[a] - starts[b]),
+        from,
+      );
+    }
+    this.#longest = longest;
+    this.#sorted = this.#length;
+    return [starts, ends];
+  }
+}
+
+/** For each pixel of a lane: the span that matters most, and how much of the pixel is covered. */
+export class Pixels {
+  readonly width: number;
+  readonly scores: Float64Array;
+  readonly busy: Float64Array;
+  readonly winners: Int32Array;
+  readonly tracks: Int32Array;
+  readonly #sources: Track[];
+
+  constructor(sources: Track[], span: Span, width: number, matcher?: Matcher) {
+    this.width = width;
+    this.scores = new Float64Array(width).fill(-1);
+    this.busy = new Float64Array(width);
+    this.winners = new Int32Array(width);
+    this.tracks = new Int32Array(width).fill(-1);
+    this.#sources = sources;
+    for (const [index, track] of sources.entries()) {
+      track.reduce(span, this, index, matcher?.(track.frame));
+    }
+  }
+
+  /** The stretches of pixels that one span won. */
+  runs(): Run[] {
+    const runs: Run[] = [];
+    for (let x = 0; x < this.width; x++) {
+      const track = this.#sources[this.tracks[x]];
+      if (!track) continue;
+      const row = this.winners[x];
+      const previous = runs.at(-1);
+      if (previous?.right === x && previous.row === row && previous.track === track) {
+        previous.right++;
+      } else runs.push({ frame: track.frame, row, track, left: x, right: x + 1 });
+    }
+    return runs;
+  }
+}
+
+export interface Run extends Item {
+  track: Track;
+  left: number;
+  right: number;
+}

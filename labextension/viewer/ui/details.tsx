@@ -1,0 +1,62 @@
+/** The event that the user picked: its facts, what explains it, and its stack. */
+
+import { describe, furtherFacts, related, shortName, titleOf } from "../describe.ts";
+import type { Session } from "../session.ts";
+import { Facts, PlaceName, SourceLine, useFirst } from "./parts.tsx";
+
+export function Details({ session }: { session: Session }) {
+  const { model, trace } = session;
+  const { item } = session.state;
+  if (!item) return null;
+  const { title, facts, origin, span } = describe(model, item);
+  return (
+    <section class="card details" aria-label="Details">
+      <div class="card-head">
+        <b class="name">{title}</b>
+        <button type="button" onClick={() => session.reveal(span)}>
+          Zoom to it
+        </button>
+        <button type="button" aria-label="Close" onClick={() => session.set({ item: null })}>
+          ×
+        </button>
+      </div>
+      <Facts facts={[...facts, ...furtherFacts(trace, item)]}>
+        {related(model, item).map(([label, other]) => (
+          <div key={label}>
+            <dt>{label}</dt>
+            <dd>
+              <button type="button" class="link" onClick={() => session.set({ item: other })}>
+                {shortName(titleOf(trace, other))}
+              </button>{" "}
+              from{" "}
+              <PlaceName session={session} place={trace.places.of(describe(model, other).origin)} />
+            </dd>
+          </div>
+        ))}
+      </Facts>
+      {origin.stack_id === undefined ? (
+        <SourceLine session={session} place={trace.places.of(origin)} />
+      ) : (
+        <Stack key={origin.stack_id} session={session} id={origin.stack_id} />
+      )}
+    </section>
+  );
+}
+
+/** Innermost first, as the line that matters most is near that end. */
+export function Stack({ session, id }: { session: Session; id: number }) {
+  const frames = session.trace.places.stack(id).reverse();
+  const [shown, more] = useFirst(frames, Math.max(frames.findIndex((frame) => frame.user) + 4, 6));
+  return (
+    <div class="stack">
+      {shown.map((frame, depth) => (
+        <div key={depth} class={frame.user ? "" : "muted"}>
+          <PlaceName session={session} place={frame} />
+          <span>{frame.function}</span>
+          <code>{frame.source}</code>
+        </div>
+      ))}
+      {more}
+    </div>
+  );
+}

@@ -1,0 +1,70 @@
+import type { Finding } from "../data/rows.ts";
+import type { Session } from "../session.ts";
+import { bytes, duration, integer, words } from "../units.ts";
+import { SourceLine, useFirst } from "./parts.tsx";
+
+/** The tab that shows a finding's evidence, at the moment when that evidence ends. */
+const MEMORY_EVIDENCE: Partial<Record<string, string>> = {
+  leak: "blocks",
+  oom_fragmentation: "addresses",
+  split_segment: "addresses",
+  stream_cache: "addresses",
+};
+
+export function Findings({ session }: { session: Session }) {
+  const { trace, receiver } = session;
+  const [shown, more] = useFirst(trace.rows.findings, 3);
+  if (!shown.length) {
+    if (trace.empty || receiver.live) return null;
+    return <p class="all-clear">No findings.</p>;
+  }
+  return (
+    <section class="findings" aria-label="Findings">
+      {shown.map((finding, index) => (
+        <Row key={index} session={session} finding={finding} />
+      ))}
+      {more}
+    </section>
+  );
+}
+
+function Row({ session, finding }: { session: Session; finding: Finding }) {
+  const open = session.state.finding === finding;
+  const place = session.trace.places.of(finding);
+  const toggle = () => {
+    session.set({ finding: open ? null : finding });
+    if (open) return;
+    const { start_ns } = finding;
+    if (start_ns === undefined || !session.trace.timed) return;
+    const end = finding.end_ns ?? start_ns;
+    session.reveal([start_ns, end]);
+    const tab = MEMORY_EVIDENCE[finding.kind] ?? (finding.kind.startsWith("oom_") && "blocks");
+    if (tab) session.set({ tab, moment: session.trace.allocatorRowsUntil(end) });
+  };
+  const cost = [
+    finding.bytes && bytes(finding.bytes),
+    finding.duration_ns && duration(finding.duration_ns),
+    (finding.occurrences ?? 1) > 1 && `${integer(finding.occurrences ?? 1)}×`,
+  ];
+  return (
+    <div class={`finding ${finding.severity} ${open ? "open" : ""}`}>
+      <button type="button" aria-expanded={open} onClick={toggle}>
+        <span class="heading">
+          <span class="severity">{finding.severity}</span>
+          <b>{words(finding.kind)}</b>
+          {place && <span class="place">{place.label}</span>}
+          <span class="cost">{cost.filter(Boolean).join(" · ")}</span>
+        </span>
+        <span class="message">{finding.message}</span>
+      </button>
+      {open && (
+        <div class="evidence">
+          <SourceLine session={session} place={place} />
+          <p>
+            <b>Fix</b> {finding.fix}
+          </p>
+        </div>
+      )}
+    </div>
+  );
+}

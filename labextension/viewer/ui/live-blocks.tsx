@@ -1,0 +1,111 @@
+/** What is live at the peak, or at the moment that the user clicked. */
+
+import type { ComponentType } from "preact";
+import { useMemo, useState } from "preact/hooks";
+import { type Block, Lifetimes } from "../data/blocks.ts";
+import type { Memory } from "../data/model.ts";
+import type { Session } from "../session.ts";
+import { address, bytes, count, duration, moment } from "../units.ts";
+import { Stack } from "./details.tsx";
+import { holderColour, holderName, SourceLine, Swatch } from "./parts.tsx";
+import { type Column, Table } from "./table.tsx";
+
+export interface MomentProps {
+  session: Session;
+  memory: Memory;
+  /** How many allocator rows have happened. */
+  rows: number;
+  blocks: Block[];
+}
+
+/** A panel that says which moment it shows, and gives that moment's blocks to `View`. */
+export function atMoment(View: ComponentType<MomentProps>) {
+  return ({ session }: { session: Session }) => {
+    const { trace, memory, state } = session;
+    const paired = trace.interpreted("allocator");
+    const rows = state.moment ?? (memory ? memory.used.rows[memory.used.peak] + 1 : 0);
+    const known = memory && rows <= paired;
+    const blocks = useMemo(
+      () => (known ? new Lifetimes(trace, "blocks").liveAfter(rows, memory.space) : []),
+      [memory, known && rows],
+    );
+    if (!known) return <p class="empty">The blocks of this moment come when the cell ends.</p>;
+    const time = rows ? trace.frame("allocator").wide("time_ns")[rows - 1] : trace.extent[0];
+    const when = moment(time, (session.span[1] - session.span[0]) / 1000, trace.timed);
+    const size = blocks.reduce((sum, block) => sum + block.bytes, 0);
+    const goTo = (label: string, to: number | null) =>
+      state.moment !== to && (
+        <button type="button" class="link" onClick={() => session.set({ moment: to })}>
+          {label}
+        </button>
+      );
+    const refusal = trace.rows.ooms.at(-1)?.time_ns;
+    return (
+      <>
+        <p class="scope">
+          {state.moment === null ? `At the peak (${when})` : `At ${when}`}: {bytes(size)} in{" "}
+          {count(blocks.length, "block")}. Click the memory chart for another moment.{" "}
+          {goTo("Peak", null)}
+          {goTo("End", paired)}
+          {refusal !== undefined &&
+            trace.timed &&
+            goTo("Out of memory", trace.allocatorRowsUntil(refusal))}
+        </p>
+        <View session={session} memory={memory} rows={rows} blocks={blocks} />
+      </>
+    );
+  };
+}
+
+export function BlockTable({ session, blocks }: MomentProps) {
+  const { trace, search } = session;
+  const [picked, setPicked] = useState<Block>();
+  const placeOf = ({ place }: Block) => trace.places.byId(place);
+  const when = (time: number) => moment(time, Math.max(Math.abs(time) / 1000, 1), trace.timed);
+  const lifetime = ({ allocated, freed }: Block) =>
+    freed === undefined
+      ? Infinity
+      : allocated === undefined || !trace.timed
+        ? undefined
+        : freed - allocated;
+  const columns: Column<Block>[] = [
+    {
+      title: "Allocated by",
+      value: (block) => holderName(session, block.place),
+      cell: (block) => (
+        <div class="with-swatch">
+          <Swatch colour={holderColour(session, block.place)} />
+          {block.place < 0 ? (
+            holderName(session, block.place)
+          ) : (
+            <SourceLine session={session} place={placeOf(block)} />
+          )}
+        </div>
+      ),
+      wide: true,
+    },
+    { title: "Size", value: (block) => block.bytes, format: bytes, bar: true },
+    { title: "Allocated", value: (block) => block.allocated, format: when },
+    {
+      title: "Lived",
+      value: lifetime,
+      format: (ns) => (ns === Infinity ? "to the end" : duration(ns)),
+    },
+    { title: "Pool", value: (block) => block.pool },
+    { title: "Address", value: (block) => block.addr, format: address },
+  ];
+  return (
+    <>
+      <Table<Block>
+        rows={blocks}
+        columns={columns}
+        sortBy="Size"
+        matches={search && ((block) => search.matchesPlace(placeOf(block)))}
+        onPick={setPicked}
+      />
+      {picked?.stack !== undefined && blocks.includes(picked) && (
+        <Stack key={picked.stack} session={session} id={picked.stack} />
+      )}
+    </>
+  );
+}

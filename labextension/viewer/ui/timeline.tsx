@@ -1,0 +1,214 @@
+/** Memory and lanes on one time axis, with the cursor and the selection over both. */
+
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import type { Item } from "../data/trace.ts";
+import { describe } from "../describe.ts";
+import type { Session } from "../session.ts";
+import { moment, timeTicks } from "../units.ts";
+import { useGestures } from "./gestures.ts";
+import { LANE_HEIGHT, LaneChart, lanesInSight, reduceLanes, runNear } from "./lane-chart.tsx";
+import { MemoryChart, MemoryLegend, MemoryTip, reduceMemory } from "./memory-chart.tsx";
+import { Facts, SourceLine, Swatch, useWidth } from "./parts.tsx";
+import { type Cursor, MEMORY, Scale } from "./scale.ts";
+import { Toolbar } from "./toolbar.tsx";
+
+/** Room for the lanes' scroll bar. */
+const RIGHT_MARGIN = 16;
+
+export function Timeline({ session }: { session: Session }) {
+  const [ref, width] = useWidth<HTMLElement>();
+  const gutter = session.options.compact ? 84 : width < 900 ? 132 : 164;
+  const [from, to] = session.span;
+  const pixels = width - gutter - RIGHT_MARGIN;
+  const scale = useMemo(() => new Scale([from, to], pixels), [from, to, pixels]);
+  return (
+    <section
+      ref={ref}
+      class="timeline"
+      style={{ "--gutter": `${gutter}px`, "--width": `${pixels}px` }}
+    >
+      <Toolbar session={session} />
+      {pixels >= 20 && <Charts session={session} scale={scale} gutter={gutter} />}
+    </section>
+  );
+}
+
+function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gutter: number }) {
+  const { trace, memory, search, state } = session;
+  const lanes = session.model.lanes.all();
+  const [scrolledTo, setScrolledTo] = useState(0);
+  const first = Math.max(Math.min(scrolledTo, lanes.length - lanesInSight(session)), 0);
+  const drawn = useMemo(
+    () => reduceLanes(session, lanes, first, scale),
+    [lanes, first, scale, search],
+  );
+  const reduced = useMemo(
+    () => memory && reduceMemory(memory, scale),
+    [memory, scale, trace.version],
+  );
+
+  const itemAt = ({ x, lane }: Cursor): Item | undefined => {
+    const run = drawn[lane - first] && runNear(drawn[lane - first], x);
+    return run && { frame: run.frame, row: run.row };
+  };
+  const pick = (at: Cursor) => {
+    if (at.lane !== MEMORY || !reduced) return session.set({ item: itemAt(at) ?? null });
+    const { used } = reduced.memory;
+    session.set({ moment: used.rows[reduced.used.peaks[at.x]] + 1, item: null });
+    if (!["flame", "addresses"].includes(state.tab ?? "")) session.set({ tab: "blocks" });
+  };
+  const { cursor, dragged, handlers } = useGestures({
+    session,
+    scale,
+    gutter,
+    lanes: lanes.length,
+    pick,
+  });
+
+  // The keyboard can take the cursor to a lane that is scrolled away.
+  useLayoutEffect(() => {
+    const scroller = handlers.ref.current?.querySelector(".lanes");
+    if (!scroller || !cursor || cursor.lane < 0) return;
+    const lastInSight = first + lanesInSight(session);
+    if (cursor.lane < first || cursor.lane > lastInSight)
+      scroller.scrollTop = cursor.lane * LANE_HEIGHT;
+  }, [cursor?.lane]);
+
+  const { base, ticks } = timeTicks(scale.span, scale.width / 90, trace.timed);
+  const selection = dragged ?? state.selection;
+  const { start_ns, end_ns } = state.finding ?? {};
+  const evidence =
+    start_ns !== undefined && trace.timed && scale.box([start_ns, end_ns ?? start_ns]);
+  const selected = selection && scale.box(selection);
+  const item = cursor && itemAt(cursor);
+  return (
+    <div
+      class="charts"
+      role="application"
+      aria-label="Memory and lanes over time"
+      // biome-ignore lint/a11y/noNoninteractiveTabindex: it takes the keys that the toolbar lists
+      tabIndex={0}
+      data-from={scale.span[0]}
+      data-to={scale.span[1]}
+      {...handlers}
+    >
+      {memory && <MemoryLegend session={session} memory={memory} />}
+      <div class="views">
+        <div class="row ruler">
+          <div class="label">{trace.timed ? base : "event number"}</div>
+          <div class="area">
+            {ticks.map(({ at, label }) => (
+              <span key={at} style={{ left: `${scale.x(at)}px` }}>
+                {scale.x(at) < scale.width - 7 * label.length + RIGHT_MARGIN - 4 && label}
+              </span>
+            ))}
+          </div>
+        </div>
+        {reduced && <MemoryChart session={session} reduced={reduced} scale={scale} />}
+        {drawn.length > 0 && (
+          <LaneChart
+            session={session}
+            drawn={drawn}
+            total={lanes.length}
+            scale={scale}
+            onScroll={setScrolledTo}
+          />
+        )}
+        <div class="overlay">
+          {ticks.map(({ at }) => (
+            <i key={at} class="gridline" style={{ left: `${scale.x(at)}px` }} />
+          ))}
+          {evidence && <i class="evidence-span" style={evidence} />}
+          {selected && <i class="selection" style={selected} />}
+          {cursor && (
+            <i
+              class={cursor.x > scale.width - 110 ? "cursor late" : "cursor"}
+              style={{ left: `${cursor.x}px` }}
+            >
+              <span>{moment(scale.time(cursor.x), scale.resolution, trace.timed)}</span>
+            </i>
+          )}
+        </div>
+        {cursor?.lane === MEMORY && reduced && (
+          <Tip x={gutter + cursor.x} lane="memory">
+            <MemoryTip session={session} reduced={reduced} x={cursor.x} />
+          </Tip>
+        )}
+        {item && (
+          <Tip x={gutter + cursor.x} lane={cursor.lane}>
+            <EventTip session={session} item={item} />
+          </Tip>
+        )}
+      </div>
+      <LaneLegend session={session} />
+    </div>
+  );
+}
+
+/** Stays inside the charts, as a notebook clips whatever leaves an output. */
+function Tip({
+  x,
+  lane,
+  children,
+}: {
+  x: number;
+  lane: number | string;
+  children: preact.ComponentChildren;
+}) {
+  const ref = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    const tip = ref.current;
+    const views = tip?.parentElement;
+    const row = views?.querySelector(`[data-lane="${lane}"]`)?.getBoundingClientRect();
+    if (!tip || !views || !row) return;
+    const frame = views.getBoundingClientRect();
+    const fitsRight = x + 14 + tip.offsetWidth <= frame.width;
+    const wanted = lane === "memory" ? row.top : row.bottom;
+    tip.style.left = `${fitsRight ? x + 14 : Math.max(x - 14 - tip.offsetWidth, 0)}px`;
+    tip.style.top = `${Math.min(wanted - frame.top, frame.height + 20 - tip.offsetHeight)}px`;
+  });
+  return (
+    <div ref={ref} class="tip" role="tooltip">
+      {children}
+    </div>
+  );
+}
+
+function EventTip({ session, item }: { session: Session; item: Item }) {
+  const { title, facts, origin } = describe(session.model, item);
+  return (
+    <>
+      <b class="name">{title}</b>
+      <Facts facts={facts.filter(([, value]) => value).slice(0, 4)} />
+      <SourceLine session={session} place={session.trace.places.of(origin)} />
+    </>
+  );
+}
+
+function LaneLegend({ session }: { session: Session }) {
+  const { palette, trace, options } = session;
+  const entries = [
+    ["launches", "kernel", palette.kernels.slice(0, 3)],
+    ["copies", "copy", [palette.copy]],
+    ["launches", "launch call", [palette.call]],
+    ["syncs", "wait", [palette.wait]],
+    ["compiles", "compile", [palette.compile]],
+  ] as const;
+  const shown = entries.filter(([frame]) => trace.frame(frame).length);
+  if (options.compact || !shown.length) return null;
+  return (
+    <div class="legend under">
+      <div>
+        {shown.map(([, label, colours]) => (
+          <span key={label}>
+            {colours.map((colour) => (
+              <Swatch key={colour} colour={colour} />
+            ))}
+            {label}
+          </span>
+        ))}
+        <span>paler: idle for most of that pixel</span>
+      </div>
+    </div>
+  );
+}

@@ -1,0 +1,54 @@
+import { useMemo } from "preact/hooks";
+import type { Session } from "../session.ts";
+import { count } from "../units.ts";
+import { KEYS } from "./gestures.ts";
+
+export function Toolbar({ session }: { session: Session }) {
+  const { state, search, receiver, trace, options } = session;
+  const { selection } = state;
+  const matches = useMemo(() => search?.launches(), [search]);
+  const launches = trace.frame("launches").length;
+  return (
+    <div class="toolbar">
+      {!options.compact && (
+        <input
+          type="search"
+          aria-label="Search"
+          placeholder={launches ? "Search kernels and lines" : "Search lines"}
+          value={state.query}
+          onInput={(event) => session.set({ query: event.currentTarget.value })}
+        />
+      )}
+      <span class="muted hint" role="status">
+        {matches !== undefined && launches
+          ? `${count(matches, "launch matches", "launches match")}`
+          : !options.compact && "Drag to select · Ctrl + wheel to zoom · Shift + drag to pan"}
+      </span>
+      {selection && (
+        <button type="button" onClick={() => session.zoomTo(selection)}>
+          Zoom to selection
+        </button>
+      )}
+      <button type="button" aria-label="Zoom out" onClick={() => session.zoomBy(2)}>
+        −
+      </button>
+      <button type="button" aria-label="Zoom in" onClick={() => session.zoomBy(0.5)}>
+        +
+      </button>
+      <button type="button" disabled={!state.zoom} onClick={() => session.set({ zoom: null })}>
+        {receiver.live ? "Follow" : "Show all"}
+      </button>
+      <details class="keys">
+        <summary aria-label="Keys">?</summary>
+        <dl>
+          {KEYS.map(([keys, effect]) => (
+            <div key={keys}>
+              <dt>{keys}</dt>
+              <dd>{effect}</dd>
+            </div>
+          ))}
+        </dl>
+      </details>
+    </div>
+  );
+}

@@ -1,0 +1,95 @@
+/** The tables by kernel and by line, for the selection or for everything. */
+
+import { useMemo } from "preact/hooks";
+import { byKernel, byLine, type KernelTotal, type LineTotal } from "../data/totals.ts";
+import { describe } from "../describe.ts";
+import type { Session } from "../session.ts";
+import { bytes, duration, integer, moment } from "../units.ts";
+import { PlaceName, SourceLine } from "./parts.tsx";
+import { type Column, Table } from "./table.tsx";
+
+function Scope({ session, rows }: { session: Session; rows: unknown[] }) {
+  const { selection } = session.state;
+  const { timed } = session.trace;
+  if (!selection) return <p class="scope">Everything. Drag across the chart to narrow it down.</p>;
+  const length = selection[1] - selection[0];
+  const [from, to] = selection.map((time) => moment(time, length / 100, timed));
+  return (
+    <p class="scope">
+      {rows.length ? "Selected" : "Nothing"} from {from} to {to}
+      {timed && ` (${duration(length)})`}.{" "}
+      <button type="button" class="link" onClick={() => session.select(null)}>
+        Clear selection
+      </button>
+    </p>
+  );
+}
+
+export function Kernels({ session }: { session: Session }) {
+  const { trace, model, search } = session;
+  const { selection } = session.state;
+  const rows = useMemo(() => byKernel(trace, selection), [session.revision, selection]);
+  const placeOf = ({ longest }: KernelTotal) => trace.places.of(describe(model, longest).origin);
+  const ifTimed = (value: (row: KernelTotal) => number) => (row: KernelTotal) =>
+    row.timed ? value(row) : undefined;
+  const columns: Column<KernelTotal>[] = [
+    { title: "Kernel", value: (row) => row.kernel, wide: true },
+    { title: "Launches", value: (row) => row.launches, format: integer },
+    { title: "GPU time", value: ifTimed((row) => row.gpuNs), format: duration, bar: true },
+    { title: "Mean", value: ifTimed((row) => row.gpuNs / row.timed), format: duration },
+    { title: "Longest", value: ifTimed((row) => row.maxNs), format: duration },
+    {
+      title: "Longest from",
+      value: (row) => placeOf(row)?.label,
+      cell: (row) => placeOf(row) && <PlaceName session={session} place={placeOf(row)} />,
+    },
+  ];
+  return (
+    <>
+      <Scope session={session} rows={rows} />
+      <Table
+        rows={rows}
+        columns={trace.frame("stacks").length ? columns : columns.slice(0, -1)}
+        sortBy="GPU time"
+        matches={search && ((row) => search.matchesText(row.kernel))}
+        onPick={(row) => session.set({ item: row.longest })}
+      />
+    </>
+  );
+}
+
+export function Lines({ session }: { session: Session }) {
+  const { trace, search } = session;
+  const { selection } = session.state;
+  const rows = useMemo(() => byLine(trace, selection), [session.revision, selection]);
+  const placeOf = (row: LineTotal) => trace.places.byId(row.place);
+  const figures: Column<LineTotal>[] = [
+    { title: "Launches", value: (row) => row.launches, format: integer },
+    { title: "GPU time", value: (row) => row.gpuNs, format: duration, bar: true },
+    { title: "Host wait", value: (row) => row.waitNs, format: duration, bar: true },
+    { title: "Compiling", value: (row) => row.compileNs, format: duration },
+    { title: "Copied", value: (row) => row.copyBytes, format: bytes },
+    { title: "Allocated", value: (row) => row.allocatedBytes, format: bytes, bar: true },
+  ];
+  // A column that is all zeros may be one that this source cannot know.
+  const known = figures.filter(({ value }) => rows.some(value));
+  const line: Column<LineTotal> = {
+    title: "Line",
+    value: (row) => placeOf(row)?.label ?? "unknown line",
+    cell: (row) => placeOf(row) && <SourceLine session={session} place={placeOf(row)} />,
+    wide: true,
+  };
+  return (
+    <>
+      <Scope session={session} rows={rows} />
+      <Table
+        key={known.length}
+        rows={rows}
+        columns={[line, ...known]}
+        sortBy={known.find((column) => column.bar)?.title}
+        matches={search && ((row) => search.matchesPlace(placeOf(row)))}
+        onPick={(row) => session.set({ query: placeOf(row)?.label ?? "" })}
+      />
+    </>
+  );
+}

@@ -1,0 +1,160 @@
+"""Starting JupyterLab, and driving a notebook in it."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import time
+import urllib.request
+from pathlib import Path
+
+import nbformat
+from browser.viewer import Viewer
+from playwright.sync_api import expect
+
+BUILT_EXTENSION = Path(__file__).parents[2] / "labextension" / "dist"
+SETTINGS = {
+    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "notebook-extension/tracker": {"windowingMode": "none"},
+}
+
+
+class LabServer:
+    """JupyterLab on a free local port, with settings of its own. It serves the folder `root`."""
+
+    def __init__(self, folder, python=sys.executable, extension=True):
+        self.root = folder / "notebooks"
+        self.token = secrets.token_hex(16)
+        self._folder, self._python, self._extension = folder, python, extension
+
+    def __enter__(self):
+        folder = self._folder
+        self.root.mkdir()
+        for name, values in SETTINGS.items():
+            self._write(f"settings/@jupyterlab/{name}.jupyterlab-settings", values)
+        if not self._extension:
+            self._write(
+                "config/labconfig/page_config.json", {"disabledExtensions": {"cudaviz": True}}
+            )
+        elif BUILT_EXTENSION.is_dir():
+            (folder / "data" / "labextensions").mkdir(parents=True)
+            (folder / "data" / "labextensions" / "cudaviz").symlink_to(BUILT_EXTENSION)
+        homes = {
+            "JUPYTER_CONFIG_DIR": "config",
+            "JUPYTER_PATH": "data",
+            "JUPYTER_DATA_DIR": "data",
+            "JUPYTER_RUNTIME_DIR": "runtime",
+            "JUPYTERLAB_SETTINGS_DIR": "settings",
+            "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
+            "IPYTHONDIR": "ipython",
+        }
+        options = [
+            *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
+            f"--IdentityProvider.token={self.token}",
+            "--LabApp.expose_app_in_browser=True",
+            "--LabApp.extension_manager=readonly",
+        ]
+        with (folder / "server.log").open("w") as log:
+            self._process = subprocess.Popen(
+                [self._python, "-m", "jupyterlab", *options],
+                cwd=self.root,
+                env=os.environ | {name: str(folder / path) for name, path in homes.items()},
+                stdout=log,
+                stderr=log,
+            )
+        try:
+            self.url = self._wait_for_url()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self._process.terminate()
+        self._process.wait(60)
+
+    def stop_kernels(self):
+        for session in json.loads(self._request("api/sessions")):
+            self._request(f"api/sessions/{session['id']}", "DELETE")
+
+    def _write(self, name, values):
+        path = self._folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+
+    def _wait_for_url(self):
+        deadline = time.monotonic() + 120
+        while time.monotonic() < deadline and self._process.poll() is None:
+            for path in self._folder.glob("runtime/jpserver-*.json"):
+                if (text := path.read_text()).endswith("}"):
+                    return json.loads(text)["url"]
+            time.sleep(0.2)
+        raise RuntimeError(
+            f"JupyterLab did not start:\n{(self._folder / 'server.log').read_text()}"
+        )
+
+    def _request(self, path, method="GET"):
+        headers = {"Authorization": f"token {self.token}"}
+        request = urllib.request.Request(self.url + path, headers=headers, method=method)
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            return response.read()
+
+
+class Lab:
+    """One browser tab on a LabServer."""
+
+    def __init__(self, page, server):
+        self.page, self.server = page, server
+
+    def new_notebook(self, *cells):
+        """Opens a notebook of these cells, none of them run, and returns its path."""
+        notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        path = self.server.root / f"{secrets.token_hex(4)}.ipynb"
+        nbformat.write(notebook, path)
+        self.open(path.name)
+        self.wait_until_idle()
+        return path
+
+    def open(self, name=""):
+        workspace = f"{self.server.url}lab/workspaces/{secrets.token_hex(4)}"
+        self.page.goto(f"{workspace}/tree/{name}?token={self.server.token}")
+        self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
+
+    def command(self, name, **arguments):
+        """Starts a command, without waiting for it to end."""
+        script = "([name, args]) => { jupyterapp.commands.execute(name, args) }"
+        self.page.evaluate(script, [name, arguments])
+
+    def cell(self, index):
+        return self.page.locator(".jp-NotebookPanel:visible .jp-Cell").nth(index)
+
+    def start(self, index):
+        self.page.evaluate(
+            "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }", index
+        )
+        self.command("notebook:run-cell")
+
+    def run(self, index):
+        self.start(index)
+        self.wait_for_cell(index)
+
+    def wait_for_cell(self, index):
+        prompt = self.cell(index).locator(".jp-InputPrompt")
+        expect(prompt).not_to_have_text(["[ ]:"])
+        expect(prompt).not_to_have_text(["[*]:"])
+
+    def is_busy(self, index):
+        return self.cell(index).locator(".jp-InputPrompt").inner_text() == "[*]:"
+
+    def wait_until_idle(self):
+        self.page.wait_for_function(
+            "jupyterapp.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
+        )
+
+    def save(self):
+        self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
+
+    def viewer(self, index):
+        return Viewer(self.page, self.cell(index))
