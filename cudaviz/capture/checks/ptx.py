@@ -1,0 +1,164 @@
+"""What a kernel does through each of its pointer parameters, read from its PTX.
+
+`const` cannot tell: many kernels declare their inputs as plain `float*`.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple, TypeAlias
+
+Mode: TypeAlias = Literal["read", "write", "atomic"]
+
+_COMMENT = re.compile(r"//[^\n]*")
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?[^{;]*\{")
+_BRACE = re.compile(r"[{}]")
+_INSTRUCTION = re.compile(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z][\w.:]*)\s+([^;]*)(?=;)", re.M)
+_REGISTER = re.compile(r"%?[A-Za-z_][\w$]*")
+_ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(\+[^\]]*)?\]")
+_FIRST_OPERAND = re.compile(r"\{[^}]*\}|[^,]*")
+_THREAD_REGISTERS = {"%tid", "%ctaid", "%laneid", "%warpid", "%clusterid"}
+_CARRY_POINTERS = {"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or", "min", "max"}
+
+
+class Use(NamedTuple):
+    """How one parameter is used as a pointer."""
+
+    # None if the kernel's own body never follows it.
+    mode: Mode | None = None
+    # Stored or passed to a function that was not inlined, so there may be more to it.
+    escapes: bool = False
+    # Positions of the scalar parameters that shift every access, as in `data[start + i]`.
+    offsets: frozenset[int] = frozenset()
+
+
+class _Step(NamedTuple):
+    operation: str
+    targets: list[str]
+    # The registers of each source operand.
+    sources: list[list[str]]
+
+
+_Facts: TypeAlias = defaultdict[str, set[int]]
+
+
+def entries(ptx: str) -> dict[str, tuple[list[str], str]]:
+    """Each kernel's parameter names and body, by its symbol."""
+    text = _COMMENT.sub("", ptx)
+    found = {}
+    for entry in _ENTRY.finditer(text):
+        declarations = filter(str.strip, (entry[2] or "").split(","))
+        names = [declaration.split()[-1].partition("[")[0] for declaration in declarations]
+        depth = 1
+        for brace in _BRACE.finditer(text, entry.end()):
+            depth += 1 if brace[0] == "{" else -1
+            if depth == 0:
+                found[entry[1]] = (names, text[entry.end() : brace.start()])
+                break
+    return found
+
+
+def uses(parameters: list[str], body: str) -> list[Use]:
+    """The use of each parameter of one of `entries`."""
+    flow = _Flow(parameters, body)
+    modes: defaultdict[int, set[Mode]] = defaultdict(set)
+    shifts: defaultdict[int, list[set[int]]] = defaultdict(list)
+    for mode, register in flow.accesses:
+        for position in flow.pointers[register]:
+            modes[position].add(mode)
+            shifts[position].append(flow.offsets[register] - {position})
+    escaped = set().union(*(flow.pointers[register] for register in flow.stored))
+    strongest_first: tuple[Mode, ...] = ("write", "atomic", "read")
+    return [
+        Use(
+            next((mode for mode in strongest_first if mode in modes[position]), None),
+            position in escaped,
+            frozenset(set.intersection(*shifts[position] or [set()])),
+        )
+        for position in range(len(parameters))
+    ]
+
+
+class _Flow:
+    """Which parameters can reach each register, whatever the order of the instructions."""
+
+    def __init__(self, parameters: list[str], body: str) -> None:
+        self.accesses: list[tuple[Mode, str]] = []
+        self.stored: list[str] = []
+        self.pointers: _Facts = defaultdict(set)
+        self.offsets: _Facts = defaultdict(set)
+        self._varying: _Facts = defaultdict(set, {name: {0} for name in _THREAD_REGISTERS})
+        self._positions = {name: position for position, name in enumerate(parameters)}
+        self._steps: list[_Step] = []
+        for opcode, operands in _INSTRUCTION.findall(body):
+            self._read(opcode, operands)
+        self._spread(self._varying, lambda step: step.sources)
+        self._spread(self.pointers, _pointer_sources)
+        self._spread(self.offsets, self._offset_sources)
+
+    def _read(self, opcode: str, operands: str) -> None:
+        operation = opcode.partition(".")[0]
+        first = _FIRST_OPERAND.findall(operands)[0]
+        targets = [] if "[" in first else _REGISTER.findall(first)
+        addresses = _ADDRESS.findall(operands)
+        if not addresses:
+            sources = [_REGISTER.findall(text) for text in operands[len(first) + 1 :].split(",")]
+            self._steps.append(_Step(operation, targets, sources))
+        elif (position := self._positions.get(addresses[0][0])) is not None:
+            # A CArray's pointer is its first member.
+            if not addresses[0][1].strip("+0"):
+                for target in targets[:1]:
+                    self.offsets[target].add(position)
+                    if opcode.endswith("64"):
+                        self.pointers[target].add(position)
+        else:
+            self.accesses += _accesses(opcode, [register for register, _ in addresses])
+            if operation == "st":
+                self.stored += _REGISTER.findall(operands.partition("]")[2])
+            for target in targets:
+                self._varying[target].add(0)
+
+    def _spread(self, facts: _Facts, sources: Callable[[_Step], list[list[str]]]) -> None:
+        readers = defaultdict(list)
+        for step in self._steps:
+            for operand in sources(step):
+                for register in operand:
+                    readers[register] += step.targets
+        changed = [register for register, known in facts.items() if known]
+        while changed:
+            register = changed.pop()
+            for target in readers[register]:
+                if not facts[register] <= facts[target]:
+                    facts[target] |= facts[register]
+                    changed.append(target)
+
+    def _offset_sources(self, step: _Step) -> list[list[str]]:
+        if step.operation == "setp":
+            return []
+        if step.operation in ("div", "rem"):
+            return step.sources[:1]
+        if step.operation in ("mul", "mad"):
+            # `row * width` scales an index and shifts nothing.
+            factors = step.sources[:2]
+            varying = [names for names in factors if any(self._varying[name] for name in names)]
+            return (varying or factors) + step.sources[2:]
+        return step.sources
+
+
+def _pointer_sources(step: _Step) -> list[list[str]]:
+    if step.operation not in _CARRY_POINTERS:
+        return []
+    if step.operation == "mad":
+        return step.sources[2:]
+    return step.sources[:1] if step.operation == "sub" else step.sources
+
+
+def _accesses(opcode: str, registers: list[str]) -> Iterator[tuple[Mode, str]]:
+    parts = opcode.split(".")
+    if parts[0] in ("atom", "red") or parts[:2] == ["cp", "reduce"]:
+        first: Mode = "atomic"
+    else:
+        first = "write" if parts[0] in ("st", "cp") or "store" in parts else "read"
+    if not any(part.startswith("prefetch") for part in parts):
+        yield first, registers[0]
+        yield from (("read", register) for register in registers[1:])
