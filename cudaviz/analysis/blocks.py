@@ -59,6 +59,12 @@ class Lives:
         chosen = is_label(self.rows, "pool", *pools) if pools else in_array_pools(self.rows)
         return chosen[self.pieces.source]
 
+    def is_expandable(self) -> Mask:
+        """Which segments are mapped page by page, so that their free parts can go back."""
+        allocator = self.tables.stored("allocator")
+        mapped = np.flatnonzero(is_label(allocator, "action", "segment_map", "segment_unmap"))
+        return np.isin(self.pieces.allocated, mapped) | np.isin(self.pieces.freed, mapped)
+
     def live_before(self, row: int) -> Mask:
         """Which are live once `row` allocator rows have happened."""
         return (self.pieces.allocated < row) & (self.pieces.freed >= row)

@@ -1,0 +1,85 @@
+"""A small array that keeps a large freed segment from going back to the driver."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from cudaviz.analysis.blocks import Lives
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.segments import SPLITTING_POOLS, split_segments
+from cudaviz.trace.stacks import place
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes, format_count
+
+# A segment counts when it has this much free, and its blocks take no more than this part of it.
+SMALLEST_GAP = 32 * 2**20
+LARGEST_PIN_SHARE = 1 / 4
+# A warning needs this much that nothing has used since, in one line's segments, and this part of
+# all that is reserved. A working program splits and refills its cached segments all the time.
+WARNING_BYTES = 128 * 2**20
+WARNING_SHARE = 1 / 2
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    segments = Lives.of(tables, "segment")
+    live = segments.live_before(segments.end_row) & segments.in_pools(*SPLITTING_POOLS)
+    sizes = segments.pieces.bytes[live]
+    if sizes.max(initial=0) < SMALLEST_GAP:
+        return
+    split = split_segments(tables, segments.end_row)
+    split = split[
+        (split["free_bytes"] >= SMALLEST_GAP)
+        & (split["used_bytes"] <= split["bytes"] * LARGEST_PIN_SHARE)
+    ]
+    if split.empty:
+        return
+    idle = _idle(split, Lives.of(tables))
+    for _, pinned in split.groupby(["pin_file", "pin_line"], observed=True, dropna=False):
+        wasted = pinned["free_bytes"][idle[pinned.index]].sum()
+        yield _finding(pinned, wasted >= max(WARNING_BYTES, sizes.sum() * WARNING_SHARE), tables)
+
+
+def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
+    """Whether no large block has come and gone in each segment since its pin's line began.
+
+    A pin that is older than the recording has an unknown past, and is not called idle.
+    """
+    pieces, stacks = blocks.pieces, blocks.column("stack_id")
+    large = (pieces.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (pieces.freed < blocks.end_row)
+    addr, freed = blocks.column("addr")[large], pieces.freed[large]
+    first_rows = pd.Series(pieces.allocated).groupby(stacks).min()
+
+    def is_idle(segment: Any) -> bool:
+        if pd.isna(segment.pin_allocated_row):
+            return False
+        # In a loop the pin is new each round, and the round before it used the segment.
+        since = first_rows[-1 if pd.isna(segment.pin_stack_id) else segment.pin_stack_id]
+        inside = (addr >= segment.addr) & (addr < segment.addr + segment.bytes)
+        return not (freed[inside] > since).any()
+
+    return pd.Series(map(is_idle, split.itertuples()), index=split.index, dtype=bool)
+
+
+def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
+    worst = pinned.iloc[0]
+    pin, stuck = place(tables, worst["pin_file"], worst["pin_line"]), pinned["free_bytes"].sum()
+    call = "torch.cuda.empty_cache()" if worst["pool"] == "torch" else "free_all_blocks()"
+    return Finding(
+        kind="split_segment",
+        severity="warning" if is_costly else "info",
+        file=worst["pin_file"],
+        line=worst["pin_line"],
+        bytes=stuck,
+        occurrences=len(pinned),
+        message=f"{format_bytes(stuck)} is free but cannot go back to the driver, even with "
+        f"{call}. A block of {format_bytes(worst['pin_bytes'])} from {pin} was cut from the "
+        f"{format_bytes(worst['bytes'])} segment made at "
+        f"{place(tables, worst['file'], worst['line'])}"
+        + (f", one of {format_count(len(pinned), 'such segment')}." if len(pinned) > 1 else "."),
+        fix=f"Call {call} after deleting the large array and before {pin}, or make the small "
+        "array first. The pool can still reuse the space for arrays that fit.",
+        start_ns=worst["pin_allocated_ns"],
+        end_ns=tables.info.end_ns,
+        stack_id=worst["pin_stack_id"],
+    )

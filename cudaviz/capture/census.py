@@ -1,0 +1,110 @@
+"""Looking at every Python object without running any of its code.
+
+`isinstance`, `getattr`, `vars`, `==` and `hash` can all call a user's methods, and reading a lazy
+module's attributes imports it. The helpers here go through the built-in types' own descriptors.
+"""
+
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain, compress, repeat, starmap
+from operator import is_not
+from types import GetSetDescriptorType, MemberDescriptorType, NoneType
+from typing import Any
+
+import numpy as np
+
+from cudaviz.trace.columns import Ints
+
+_is_subclass = type.__subclasscheck__
+
+
+class Census:
+    """The objects that the garbage collector tracks, but for tuples. It keeps them all alive."""
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = _tracked_objects()
+        self._type_ids = ids_of(map(type, self.objects)).copy()
+        # Counting itself would make a cycle, which would keep the user's arrays after it.
+        for position in self.positions_of(Census).tolist():
+            self.objects[position] = None
+            self._type_ids[position] = id(NoneType)
+
+    def positions_of(self, *classes: type | None) -> Ints:
+        """Where the instances of `classes` are in `objects`. None stands for a missing class."""
+        if len(self._type_ids) < len(self.objects):
+            added = ids_of(map(type, self.objects[len(self._type_ids) :]))
+            self._type_ids = np.concatenate((self._type_ids, added))
+        family = [each for cls in classes if cls is not None for each in with_subclasses(cls)]
+        return np.flatnonzero(np.isin(self._type_ids, ids_of(family)))
+
+    def of_type(self, *classes: type | None) -> list[Any]:
+        return [self.objects[position] for position in self.positions_of(*classes).tolist()]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection would cost more than the census, and remove the cycles that it should find."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def ids_of(objects: Iterable[Any]) -> Ints:
+    """The `id` of each. An object array holds just these, so no Python integers are made."""
+    array = objects if type(objects) is np.ndarray else np.fromiter(objects, dtype=object)
+    return np.frombuffer(array.tobytes(), dtype=np.int64)
+
+
+def is_a(value: object, *classes: type | None) -> bool:
+    kind = type(value)
+    for cls in classes:  # noqa: SIM110  (a generator would triple the cost of this hot function)
+        if cls is not None and _is_subclass(cls, kind):
+            return True
+    return False
+
+
+def of_class(cls: type, name: str) -> Any:
+    """`__name__`, `__mro__` and the like, whatever the metaclass says."""
+    return type.__dict__[name].__get__(cls)
+
+
+def attributes_of(value: object) -> dict[Any, Any]:
+    """The object's own `__dict__`, or an empty one."""
+    for cls in of_class(type(value), "__mro__"):
+        descriptor = of_class(cls, "__dict__").get("__dict__")
+        if is_a(descriptor, GetSetDescriptorType, MemberDescriptorType):
+            try:
+                found = descriptor.__get__(value)
+            except (AttributeError, TypeError):
+                break
+            return found if type(found) is dict else {}
+    return {}
+
+
+def loaded(module: str, name: str) -> Any:
+    """A module's global, or None if that would take an import."""
+    return attributes_of(sys.modules.get(module)).get(name)
+
+
+def _tracked_objects() -> list[Any]:
+    # Another thread may be filling a tuple, and raises SystemError if it finds a second reference
+    # to it. These iterators list, sift and let go in one native call, which keeps the GIL.
+    everything: list[Any] = []
+    fill = map(everything.extend, starmap(gc.get_objects, [()]))
+    sifted = compress(everything, map(is_not, map(type, everything), repeat(tuple)))
+    let_go = starmap(everything.clear, [()])
+    steps = chain(filter(None, fill), sifted, filter(None, let_go))
+    objects: list[Any] = np.fromiter(steps, dtype=object).tolist()
+    return objects
+
+
+def with_subclasses(cls: type) -> Iterator[type]:
+    yield cls
+    for subclass in type.__subclasses__(cls):
+        yield from with_subclasses(subclass)

@@ -1,0 +1,67 @@
+"""The live blocks in a graph, each with the arrays and pointers that stand for it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cudaviz.capture.census import is_a, loaded
+from cudaviz.capture.cupy_objects import device_blocks, memory_name
+from cudaviz.capture.holders.graph import Graph, array_base
+from cudaviz.trace.schema import HOST_POOL
+
+
+@dataclass
+class LiveBlock:
+    pool: str
+    device: int | None
+    addr: int
+    bytes: int
+    # Its memory, pointers and arrays. A path ends where it meets one of them.
+    nodes: set[int] = field(default_factory=set)
+
+
+def find_device_blocks(graph: Graph) -> list[LiveBlock]:
+    memories = graph.census.positions_of(memory_name("BaseMemory")).tolist()
+    # The memory of a pool's segment has no parent here, as chunks are muted.
+    memories = [node for node in memories if graph.parents(node)]
+    wrappers = (memory_name("MemoryPointer"), loaded("cupy._core.core", "_ndarray_base"))
+    blocks = []
+    for block in device_blocks(graph.objects[node] for node in memories):
+        nodes = [memories[member] for member in block.members]
+        for wrapper, attribute in zip(wrappers, ("mem", "data"), strict=True):
+            nodes += _wrapping(graph, nodes, wrapper, getattr(wrapper, attribute).__get__)
+        blocks.append(LiveBlock(block.pool, block.device, block.addr, block.bytes, set(nodes)))
+    return blocks
+
+
+def find_host_blocks(graph: Graph) -> list[LiveBlock]:
+    blocks = []
+    for node in graph.census.positions_of(np.ndarray).tolist():
+        array = graph.objects[node]
+        plain = np.ndarray.view(array, type=np.ndarray)
+        if plain.nbytes and np.ndarray.flags.__get__(array).owndata:  # type: ignore[attr-defined]
+            nodes = views = [node]
+            while views := _wrapping(graph, views, np.ndarray, array_base):
+                nodes = nodes + views
+            addr = plain.__array_interface__["data"][0]
+            blocks.append(LiveBlock(HOST_POOL, None, addr, plain.nbytes, set(nodes)))
+    return blocks
+
+
+def view_bytes(value: Any) -> int | None:
+    """How many bytes a view shows. None for anything that is not a view."""
+    for cls in (np.ndarray, loaded("cupy._core.core", "_ndarray_base")):
+        if is_a(value, cls) and cls.base.__get__(value) is not None:
+            return int(cls.nbytes.__get__(value))
+    return None
+
+
+def _wrapping(graph: Graph, nodes: list[int], cls: type, wrapped_by: Any) -> list[int]:
+    objects = graph.objects
+    return [
+        parent
+        for node in nodes
+        for parent in graph.parents(node)
+        if is_a(objects[parent], cls) and wrapped_by(objects[parent]) is objects[node]
+    ]

@@ -1,0 +1,33 @@
+"""A real IPython shell for tests, and applying a holder's fix in it."""
+
+import sys
+from contextlib import contextmanager
+
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+
+@contextmanager
+def fresh_shell():
+    main = sys.modules["__main__"]
+    config = Config(HistoryManager={"enabled": False})
+    shell = InteractiveShell.instance(config=config)
+    try:
+        yield shell
+    finally:
+        if "cudaviz" in shell.extension_manager.loaded:
+            shell.extension_manager.unload_extension("cudaviz")
+        shell.reset()
+        InteractiveShell.clear_instance()
+        sys.modules["__main__"] = main
+        for name in ("last_traceback", "last_value", "last_exc", "last_type"):
+            vars(sys).pop(name, None)
+
+
+def run(shell, *cells):
+    for cell in cells:
+        shell.run_cell(cell, store_history=True).raise_error()
+
+
+def run_failing(shell, cell):
+    assert not shell.run_cell(cell, store_history=True).success
