@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import pandas as pd
+
 from cudaviz.analysis import measures
 from cudaviz.analysis.measures import Culprit, Measure
 from cudaviz.errors import ArgumentError
@@ -43,10 +45,8 @@ _TIME = Unit("TIME", _parse_duration, format_duration)
 
 @dataclass(frozen=True)
 class Budget:
-    """`measure` takes the tables, and whether memory older than the recording counts."""
-
     description: str
-    measure: Callable[[Tables, bool], Measure]
+    measure: Callable[[Tables], Measure]
     # A budget with no unit is a switch, and its limit is 0.
     unit: Unit | None = None
 
@@ -54,21 +54,17 @@ class Budget:
 BUDGETS = {
     "max_memory": Budget(
         "peak memory of GPU arrays, or of NumPy's where there was no GPU",
-        lambda t, older: measures.peak_memory(t, measures.array_pool(t), with_older=older),
+        lambda tables: measures.peak_memory(tables, measures.array_pool(tables)),
         _SIZE,
     ),
     "max_host_memory": Budget(
-        "peak memory of NumPy arrays",
-        lambda t, older: measures.peak_memory(t, HOST_POOL, with_older=older),
-        _SIZE,
+        "peak memory of NumPy arrays", lambda tables: measures.peak_memory(tables, HOST_POOL), _SIZE
     ),
-    "max_syncs": Budget(
-        "times that the host waits for the GPU", lambda t, _: measures.host_waits(t), _COUNT
-    ),
-    "max_launches": Budget("kernel launches", lambda t, _: measures.launches(t), _COUNT),
-    "max_gpu_time": Budget("time that the GPU is busy", lambda t, _: measures.gpu_time(t), _TIME),
-    "no_leaks": Budget("no line leaks memory", lambda t, _: measures.leaks(t)),
-    "no_warnings": Budget("no finding is a warning or an error", lambda t, _: measures.warnings(t)),
+    "max_syncs": Budget("times that the host waits for the GPU", measures.host_waits, _COUNT),
+    "max_launches": Budget("kernel launches", measures.launches, _COUNT),
+    "max_gpu_time": Budget("time that the GPU is busy", measures.gpu_time, _TIME),
+    "no_leaks": Budget("no line leaks memory", measures.leaks),
+    "no_warnings": Budget("no finding is a warning or an error", measures.warnings),
 }
 
 
@@ -104,15 +100,30 @@ def parse_limits(given: Mapping[str, Any]) -> dict[str, int]:
     return limits
 
 
-def check(tables: Tables, limits: Mapping[str, int], *, with_older: bool = True) -> list[Verdict]:
-    """A verdict for each limit. `with_older` counts memory that is older than the recording."""
+def check(tables: Tables, limits: Mapping[str, int]) -> list[Verdict]:
+    """A verdict for each limit, on a whole program."""
+    return [_judge(name, limit, BUDGETS[name].measure(tables)) for name, limit in limits.items()]
+
+
+def check_test(
+    tables: Tables, limits: Mapping[str, int], holders: pd.DataFrame | None = None
+) -> list[Verdict]:
+    """A verdict for each limit, on one test among many. `holders` is taken at its end.
+
+    Memory that earlier tests left does not count, and memory that this one leaves is a leak.
+    """
+    own: dict[str, Callable[[Tables], Measure]] = {
+        "max_memory": lambda t: measures.peak_memory(t, measures.array_pool(t), with_older=False),
+        "max_host_memory": lambda t: measures.peak_memory(t, HOST_POOL, with_older=False),
+        "no_leaks": lambda t: measures.leaks_and_leftovers(t, holders),
+    }
     return [
-        judge(name, limit, BUDGETS[name].measure(tables, with_older))
+        _judge(name, limit, own.get(name, BUDGETS[name].measure)(tables))
         for name, limit in limits.items()
     ]
 
 
-def judge(name: str, limit: int, measure: Measure) -> Verdict:
+def _judge(name: str, limit: int, measure: Measure) -> Verdict:
     value, unit = measure.value, BUDGETS[name].unit
     # A figure that may be too low can still prove an excess.
     if value is None or (measure.doubt and value <= limit):

@@ -16,7 +16,8 @@ from cudaviz.trace.tables import Tables
 # The kind of id that each column holds. Threads, devices and addresses keep their values, as they
 # are only ever read together with `process`.
 _KINDS = {
-    **dict.fromkeys(("stack_id", "related_stack_id", "parent", "site"), "stack"),
+    **{name: "stack" for spec in FRAMES.values() for name in spec.columns if "stack_id" in name},
+    **dict.fromkeys(("parent", "site"), "stack"),
     **dict.fromkeys(("context", "source_context", "target_context", "peer"), "context"),
     **dict.fromkeys(("generation", "caller"), "generation"),
     **{name: name for name in ("process", "stream", "correlation", "graph", "event")},

@@ -65,10 +65,14 @@ def summary_text(tables: Tables, most_findings: int | None = None) -> str:
 
 def summary_json(tables: Tables, verdicts: Sequence[Verdict]) -> str:
     """The keys of `Trace.summary()`, with `findings` and `budgets` beside them."""
-    found = findings(tables).astype(object)
-    rows = found.where(found.notna(), None).to_dict("records")
+    rows = records(findings(tables))
     budgets = [asdict(verdict) for verdict in verdicts]
     return json.dumps({**summary(tables), "findings": rows, "budgets": budgets}, indent=2)
+
+
+def records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Rows that JSON can hold."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def verdicts_text(tables: Tables, verdicts: Sequence[Verdict]) -> str:

@@ -46,6 +46,8 @@ def diff(options: Namespace) -> int:
         if output:
             changes.to_html(output)
     print(changes.to_json() if options.json else changes)
+    if output and not options.json:
+        print(f"\nWrote {printable(str(output))}.")
     return 0
 
 

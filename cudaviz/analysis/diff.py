@@ -1,0 +1,183 @@
+"""What changed between two traces."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from cudaviz.analysis.breakdown import by_kernel, by_line
+from cudaviz.analysis.findings import findings
+from cudaviz.analysis.line_matching import Line, Place, lines_of, match_lines
+from cudaviz.analysis.measures import array_pool, bytes_at_peak
+from cudaviz.analysis.summary import summary
+from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.tables import Tables
+
+SIDES = ("before", "after")
+_SUMMARY = (
+    *("peak_used_bytes", "peak_reserved_bytes", "final_used_bytes"),
+    *("peak_host_bytes", "final_host_bytes", "duration_ns", "busy_ns", "kernel_ns", "launches"),
+    *("host_wait_ns", "syncs", "copies", "copy_bytes", "assertions"),
+)
+_KERNEL_FIGURES = ("gpu_ns", "launches", "mean_ns")
+_GPU_FIGURES = ("gpu_ns", "launches", "host_wait_ns", "waits", "copy_bytes")
+_LINE_FIGURES = (*_GPU_FIGURES, "peak_bytes", "allocated_bytes")
+_PLACE = ["file", "line"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """docs/before-and-after.md describes the frames."""
+
+    summary: pd.DataFrame
+    by_kernel: pd.DataFrame
+    by_line: pd.DataFrame
+    findings: pd.DataFrame
+    # Whether some lines were matched without their text.
+    lacks_source: bool
+
+
+class _Side:
+    """One trace's figures. `numbers` gives each of its places a row of the joint table."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
+        self.summary = summary(tables)
+        self.findings = findings(tables)
+        self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in tables.info.lacks else set()
+        pool = array_pool(tables)
+        if pool is None and self.summary["peak_used_bytes"] is None:
+            self.unknown |= {"peak_bytes", "allocated_bytes"}
+        peak = bytes_at_peak(tables, pool)[[*_PLACE, "bytes"]]
+        if peak["bytes"].sum() < (self.summary[f"peak_{'host' if pool else 'used'}_bytes"] or 0):
+            self.unknown.add("peak_bytes")  # The peak lies among the events that were dropped.
+        self.by_line = by_line(tables)
+        self.at_peak = peak.groupby(_PLACE, observed=True, dropna=False, as_index=False).sum()
+        waited = self.by_line["host_wait_ns"].sum(skipna=False)
+        self.summary["host_wait_ns"] = None if "waits" in self.unknown else waited
+        frames = (self.by_line, self.at_peak, self.findings)
+        self.lines = lines_of(tables, (p for frame in frames for p in _places(frame) if p))
+        self.numbers: dict[Line, int] = {}
+
+    def rows(self, frame: pd.DataFrame) -> list[int]:
+        """Where each row of `frame` belongs. Rows with no line share -1."""
+        return [self.numbers[self.lines[place]] if place else -1 for place in _places(frame)]
+
+    def line_figures(self) -> pd.DataFrame:
+        work = self.by_line[[name for name in _LINE_FIGURES if name != "peak_bytes"]]
+        totals = work.groupby(pd.Index(self.rows(self.by_line), "int64")).sum(min_count=1)
+        peak = self.at_peak["bytes"].groupby(pd.Index(self.rows(self.at_peak), "int64")).sum()
+        rows = totals.index.union(peak.index)
+        return totals.reindex(rows, fill_value=0).assign(
+            peak_bytes=peak.reindex(rows, fill_value=0)
+        )
+
+
+def compare(before: Tables, after: Tables) -> Comparison:
+    """Changes are after minus before, and null where either side is unknown."""
+    sides = old, new = _Side(before), _Side(after)
+    lines = _joint_lines(old, new)
+    figures = pd.DataFrame(
+        {
+            name: pd.array([side.summary[figure] for figure in _SUMMARY], "Int64")
+            for name, side in zip(SIDES, sides, strict=True)
+        },
+        index=pd.Index(_SUMMARY, name="figure"),
+    )
+    return Comparison(
+        summary=figures.assign(change=figures["after"] - figures["before"]),
+        by_kernel=_kernels(sides),
+        by_line=_lines(sides, lines),
+        findings=_findings(sides),
+        lacks_source=any(not line.text for side in sides for line in side.lines.values()),
+    )
+
+
+def _places(frame: pd.DataFrame) -> list[Place | None]:
+    return [
+        None if pd.isna(file) or pd.isna(line) else (file, int(line))
+        for file, line in zip(frame["file"], frame["line"], strict=True)
+    ]
+
+
+def _joint_lines(old: _Side, new: _Side) -> pd.DataFrame:
+    """A row for each line of either trace. This also fills in the sides' `numbers`."""
+    pairs: list[tuple[Line | None, Line | None]] = [
+        *match_lines(old.lines.values(), new.lines.values())
+    ]
+    paired_old, paired_new = {line for line, _ in pairs}, {line for _, line in pairs}
+    pairs += [(line, None) for line in dict.fromkeys(old.lines.values()) if line not in paired_old]
+    pairs += [(None, line) for line in dict.fromkeys(new.lines.values()) if line not in paired_new]
+    rows: dict[int, dict[str, Any]] = {-1: {"status": "same"}}
+    for number, pair in enumerate(pairs):
+        row = rows[number] = {"status": _status(*pair)}
+        for name, side, line in zip(SIDES, (old, new), pair, strict=True):
+            if line is not None:
+                side.numbers[line] = number
+                row |= {f"file_{name}": line.file, f"line_{name}": line.number}
+                row |= {"source": line.text or row.get("source")}
+    types = dict(source="string", status="category")
+    types |= dict(file_before="string", line_before="Int64")
+    types |= dict(file_after="string", line_after="Int64")
+    return pd.DataFrame(list(rows.values()), list(rows), list(types)).astype(types)
+
+
+def _status(old: Line | None, new: Line | None) -> str:
+    if old is None or new is None:
+        return "new" if old is None else "gone"
+    if old.text and new.text and old.text != new.text:
+        return "edited"
+    return "same" if old.number == new.number else "moved"
+
+
+def _side_by_side(
+    sides: Sequence[_Side], frames: Sequence[pd.DataFrame], figures: Sequence[str]
+) -> pd.DataFrame:
+    """What a trace never did is 0 there. The greatest share of a total that changed comes first."""
+    rows = frames[0].index.union(frames[1].index)
+    columns, shares = {}, []
+    for figure in figures:
+        for name, side, frame in zip(SIDES, sides, frames, strict=True):
+            values = frame[figure].astype("Int64")
+            values = values.reindex(rows, fill_value=None if figure == "mean_ns" else 0)
+            unknown = pd.Series(pd.NA, rows, "Int64")
+            columns[f"{figure}_{name}"] = unknown if figure in side.unknown else values
+        before, after = (columns[f"{figure}_{name}"] for name in SIDES)
+        change = columns[f"{figure}_change"] = after - before
+        if figure in ("gpu_ns", "host_wait_ns", "peak_bytes", "allocated_bytes"):
+            shares.append(change.abs().fillna(0) / max(before.sum(), after.sum(), 1))
+    order = sum(shares[1:], shares[0]).sort_values(ascending=False, kind="stable").index
+    return pd.DataFrame(columns).loc[order]
+
+
+def _kernels(sides: Sequence[_Side]) -> pd.DataFrame:
+    kernels = [by_kernel(side.tables).astype({"kernel": "string"}) for side in sides]
+    frames = [frame.fillna({"kernel": "(unnamed)"}).set_index("kernel") for frame in kernels]
+    return _side_by_side(sides, frames, _KERNEL_FIGURES).rename_axis("kernel").reset_index()
+
+
+def _lines(sides: Sequence[_Side], lines: pd.DataFrame) -> pd.DataFrame:
+    figures = _side_by_side(sides, [side.line_figures() for side in sides], _LINE_FIGURES)
+    return pd.concat([lines.loc[figures.index], figures], axis=1).reset_index(drop=True)
+
+
+def _findings(sides: Sequence[_Side]) -> pd.DataFrame:
+    """A finding stays the same one while its kind and its line do."""
+    keyed = []
+    for side in sides:
+        found = side.findings.astype({"kind": "string", "file": "string"})
+        found["row"] = pd.array(side.rows(found), "Int64")
+        keyed.append(found.assign(nth=found.groupby(["kind", "row"]).cumcount()))
+    suffixes = ("_before", "_after")
+    both = keyed[0].merge(
+        keyed[1], "outer", ["kind", "row", "nth"], suffixes=suffixes, indicator=True
+    )
+    statuses = {"right_only": "new", "left_only": "gone", "both": "remains"}
+    both["status"] = both["_merge"].cat.reorder_categories(list(statuses)).map(statuses)
+    for name in ("severity", "message", "fix"):
+        both[name] = both[f"{name}_after"].where(both["status"] != "gone", both[f"{name}_before"])
+    paired = [f"{column}_{name}" for name in SIDES for column in _PLACE]
+    paired += [f"{figure}_{name}" for figure in ("bytes", "duration_ns") for name in SIDES]
+    columns = ["status", "kind", "severity", "severity_before", *paired, "message", "fix"]
+    return both.sort_values(["status", "severity"], ignore_index=True)[columns]

@@ -1,0 +1,217 @@
+"""Which line of one trace is which line of another, although edits moved them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Any, TypeAlias
+
+from cudaviz.trace.columns import is_label, to_pandas
+from cudaviz.trace.stacks import source_lines
+from cudaviz.trace.tables import Tables
+
+Place: TypeAlias = tuple[str, int]
+
+# The share of its tokens that an edited line keeps: between the same neighbours, and elsewhere.
+_ALIKE_IN_PLACE, _ALIKE_ELSEWHERE = 0.5, 0.8
+
+
+@dataclass(frozen=True)
+class Line:
+    file: str
+    number: int
+    function: str | None
+    text: str | None
+    # What it called, launched and allocated, which stands in where there is no text.
+    deeds: frozenset[Hashable]
+
+    @property
+    def place(self) -> Place:
+        return self.file, self.number
+
+
+Pair: TypeAlias = tuple[Line, Line]
+
+
+def lines_of(tables: Tables, places: Iterable[Place]) -> dict[Place, Line]:
+    """The user's lines in the stacks, and `places`. Every run of a cell gives its last's lines."""
+    stacks = tables.stored("stacks").to_pylist()
+    frames = {row["id"]: row for row in stacks if row["id"] == row["site"]}
+    functions = dict.fromkeys(places)
+    functions |= {(row["file"], row["line"]): row["function"] for row in frames.values()}
+    functions = {place: name for place, name in functions.items() if None not in place}
+    texts = source_lines(tables)
+    deeds: dict[Place, set[Hashable]] = defaultdict(set)
+    for row in stacks:
+        if caller := frames.get(row["parent"]):
+            deeds[caller["file"], caller["line"]].add(row["function"])
+    for file, number, deed in _work_by_line(tables):
+        deeds[file, number].add(deed)
+
+    lines = {}
+    for place, function in functions.items():
+        text = " ".join((texts.get(place) or "").split()) or None
+        lines[place] = Line(*place, function, text, frozenset(deeds[place]))
+    return _with_reruns_folded(lines, tables.stored("files")["file"].to_pylist())
+
+
+def match_lines(before: Iterable[Line], after: Iterable[Line]) -> list[Pair]:
+    """Each line is in one pair at most."""
+    files = _by_file(before), _by_file(after)
+    pairs = [
+        pair
+        for old, new in _match_files(*files)
+        for pair in _match_in_file(files[0][old], files[1][new])
+    ]
+    # Code that went from one file or cell to another.
+    old_lines, new_lines = ([line for file in side.values() for line in file] for side in files)
+    _pair_equal(pairs, old_lines, new_lines, lambda line: line.text)
+    return pairs
+
+
+def _work_by_line(tables: Tables) -> list[tuple[Any, ...]]:
+    allocator = tables.arrow("allocator")
+    allocations = allocator.select(["file", "line", "bytes"])
+    work = (
+        tables.arrow("launches").select(["file", "line", "kernel"]),
+        allocations.filter(is_label(allocator, "action", "alloc")),
+    )
+    distinct = (to_pandas(rows).dropna().drop_duplicates() for rows in work)
+    return [row for rows in distinct for row in rows.itertuples(index=False, name=None)]
+
+
+def _with_reruns_folded(lines: dict[Place, Line], cells: Sequence[str]) -> dict[Place, Line]:
+    """IPython may give each run of a cell a file name of its own."""
+    files = _by_file(lines.values())
+    contents = {
+        cell: tuple((line.number, line.text) for line in files[cell])
+        for cell in cells
+        if cell in files and all(line.text for line in files[cell])
+    }
+    last_run = {content: cell for cell, content in contents.items()}
+    return {
+        (file, number): lines[last_run[contents[file]], number] if file in contents else line
+        for (file, number), line in lines.items()
+    }
+
+
+def _by_file(lines: Iterable[Line]) -> dict[str, list[Line]]:
+    files: dict[str, list[Line]] = {}
+    for line in sorted(set(lines), key=lambda line: line.place):
+        files.setdefault(line.file, []).append(line)
+    return files
+
+
+def _match_files(
+    before: dict[str, list[Line]], after: dict[str, list[Line]]
+) -> list[tuple[str, str]]:
+    """By path, then by the lines they share, then by name: checkouts and copies differ in path."""
+    matched = {file: file for file in before if file in after}
+    old_files, new_files = (
+        [file for file in side if file not in matched] for side in (before, after)
+    )
+    marks = {file: _marks(before[file]) for file in old_files}
+    marks |= {file: _marks(after[file]) for file in new_files}
+    scores = [
+        (_shared_tail(old, new), (marks[old] & marks[new]).total(), old, new)
+        for old in old_files
+        for new in new_files
+    ]
+    only_choice = len(scores) == 1
+    for tail, shared, old, new in sorted(scores, reverse=True):
+        if (tail or shared or only_choice) and old not in matched and new not in matched.values():
+            matched[old] = new
+    return list(matched.items())
+
+
+def _marks(lines: list[Line]) -> Counter[Hashable]:
+    return Counter(line.text or (line.function, line.deeds) for line in lines)
+
+
+def _shared_tail(old: str, new: str) -> int:
+    """How many trailing parts two paths have in common."""
+    parts = zip(*(reversed(re.split(r"[/\\]", path)) for path in (old, new)), strict=False)
+    same = [ours == theirs for ours, theirs in parts]
+    return [*same, False].index(False)
+
+
+def _match_in_file(before: list[Line], after: list[Line]) -> list[Pair]:
+    with_text = any(line.text for line in before) and any(line.text for line in after)
+
+    def signature(line: Line) -> Hashable:
+        return line.function, line.text if with_text else line.deeds
+
+    signatures = ([signature(line) for line in side] for side in (before, after))
+    pairs: list[Pair] = []
+    gaps = []
+    for tag, *bounds in SequenceMatcher(None, *signatures, autojunk=False).get_opcodes():
+        old, new = before[bounds[0] : bounds[1]], after[bounds[2] : bounds[3]]
+        if tag == "equal":
+            pairs += zip(old, new, strict=True)
+        else:
+            gaps.append((old, new))
+
+    _pair_equal(pairs, before, after, signature)
+    if with_text:
+        _pair_equal(pairs, before, after, lambda line: line.text)
+        for old, new in gaps:
+            _pair_alike(pairs, old, new, _ALIKE_IN_PLACE)
+        _pair_alike(pairs, before, after, _ALIKE_ELSEWHERE)
+    else:
+        for old, new in gaps:
+            _pair_in_order(pairs, old, new)
+        _pair_equal(pairs, before, after, lambda line: (line.function, line.number))
+    return pairs
+
+
+def _unpaired(
+    pairs: list[Pair], before: list[Line], after: list[Line]
+) -> tuple[list[Line], list[Line]]:
+    taken_before, taken_after = {old for old, _ in pairs}, {new for _, new in pairs}
+    return (
+        [line for line in before if line not in taken_before],
+        [line for line in after if line not in taken_after],
+    )
+
+
+def _pair_equal(
+    pairs: list[Pair], before: list[Line], after: list[Line], key: Callable[[Line], Hashable]
+) -> None:
+    before, after = _unpaired(pairs, before, after)
+    waiting = defaultdict(list)
+    for line in reversed(after):
+        waiting[key(line)].append(line)
+    for line in before:
+        if key(line) is not None and waiting[key(line)]:
+            pairs.append((line, waiting[key(line)].pop()))
+
+
+def _pair_in_order(pairs: list[Pair], before: list[Line], after: list[Line]) -> None:
+    """Where a function has as many lines left on each side, they are taken for the same."""
+    before, after = _unpaired(pairs, before, after)
+    for function in dict.fromkeys(line.function for line in before):
+        old, new = (
+            [line for line in side if line.function == function] for side in (before, after)
+        )
+        if len(old) == len(new):
+            pairs += zip(old, new, strict=True)
+
+
+def _pair_alike(pairs: list[Pair], before: list[Line], after: list[Line], least: float) -> None:
+    before, after = _unpaired(pairs, before, after)
+    tokens = {line: re.findall(r"\w+|\S", line.text or "") for line in (*before, *after)}
+    candidates = []
+    for j, new in enumerate(after):
+        matcher = SequenceMatcher(None, b=tokens[new], autojunk=False)
+        for i, old in enumerate(before):
+            matcher.set_seq1(tokens[old])
+            comparable = old.text and new.text and old.function == new.function
+            if comparable and matcher.quick_ratio() >= least and matcher.ratio() >= least:
+                candidates.append((-matcher.ratio(), abs(i - j), i, j))
+    taken_before, taken_after = set(), set()
+    for *_, i, j in sorted(candidates):
+        if i not in taken_before and j not in taken_after:
+            pairs.append((before[i], after[j]))
+            taken_before.add(i)
+            taken_after.add(j)

@@ -1,0 +1,114 @@
+"""The part that runs on each worker."""
+
+import asyncio
+import contextlib
+import uuid
+from collections import deque
+from typing import Any, ClassVar
+
+from distributed import Worker, WorkerPlugin
+
+from cudaviz._recording import record
+from cudaviz.errors import DeviceAssertionError
+from cudaviz.frontends.dask_plugin import messages
+from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
+from cudaviz.frontends.dask_plugin.task_ranges import stop_watching_tasks, watch_tasks
+from cudaviz.trace import clocks
+from cudaviz.trace.tables import Tables
+
+_SEND_EVERY_SECONDS = 0.1
+# A queue that stays full for this long has lost its client, and the recording ends.
+_PATIENCE_SECONDS = 300
+
+
+class RecorderPlugin(WorkerPlugin):
+    """`name` is also that of the queue. `settings` are keywords of `cudaviz.record`."""
+
+    # Workers that are threads of one process share a recording, or every event would come twice.
+    _reporters: ClassVar[dict[str, "_Reporter"]] = {}
+
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        self.name = name
+        self._settings = settings
+
+    async def setup(self, worker: Worker) -> None:
+        if self.name not in self._reporters:
+            self._reporters[self.name] = _Reporter(self.name, self._settings)
+        await self._reporters[self.name].join(worker)
+
+    async def teardown(self, worker: Worker) -> None:
+        reporter = self._reporters[self.name]
+        if reporter.workers == [worker]:
+            del self._reporters[self.name]
+        await reporter.leave(worker)
+
+
+class _Reporter:
+    """One process's recording, sent to the client as it grows."""
+
+    def __init__(self, queue: str, settings: dict[str, Any]) -> None:
+        self.workers: list[Worker] = []
+        self._queue, self._settings = queue, settings
+        self._sender = uuid.uuid4().hex
+        self._batches: deque[bytes] = deque()
+        self._leaving = asyncio.Event()
+        self._reporting: asyncio.Task[None] | None = None
+
+    async def join(self, worker: Worker) -> None:
+        self.workers.append(worker)
+        watch_tasks(worker)
+        if len(self.workers) > 1:
+            return
+        self._name = f"worker {worker.name}"
+        self._clock = await offset_to_scheduler(worker.scheduler)
+        try:
+            self._recording = record(**self._settings)
+        except Exception as error:
+            await self._send(last=True, failure=str(error))
+            raise
+        self._recording.feed.subscribe(self._keep)
+        await self._send()
+        self._reporting = asyncio.create_task(self._report())
+
+    async def leave(self, worker: Worker) -> None:
+        stop_watching_tasks(worker)
+        if self.workers == [worker] and self._reporting is not None:
+            self._leaving.set()
+            await self._reporting
+        self.workers.remove(worker)
+
+    def _keep(self, batch: Tables) -> None:
+        if batch.filled or batch.info.end_ns is not None:
+            self._batches.append(messages.pack(batch))
+
+    async def _report(self) -> None:
+        # The scheduler is gone, the queue is gone (a KeyError there), or nobody reads it.
+        with contextlib.suppress(OSError, KeyError):
+            try:
+                await self._send_until_leaving()
+            finally:
+                unseen = await asyncio.to_thread(self._stop_recording)
+            later = await offset_to_scheduler(self.workers[0].scheduler)
+            self._clock = clocks.widened(self._clock, later)
+            await self._send(last=True, unseen_assertion=unseen)
+
+    async def _send_until_leaving(self) -> None:
+        while not self._leaving.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._leaving.wait(), _SEND_EVERY_SECONDS)
+            if self._batches:
+                await self._send()
+
+    def _stop_recording(self) -> str | None:
+        try:
+            self._recording.stop()
+        except DeviceAssertionError as unseen:
+            return str(unseen)
+        return None
+
+    async def _send(self, **news: Any) -> None:
+        worker = self.workers[0]
+        batches = [self._batches.popleft() for _ in range(len(self._batches))]
+        about = (self._sender, self._name, worker.address, self._clock)
+        content = messages.encode(messages.Message(*about, batches, **news))
+        await worker.scheduler.queue_put(name=self._queue, data=content, timeout=_PATIENCE_SECONDS)

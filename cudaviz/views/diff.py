@@ -1,0 +1,63 @@
+"""The user's `Diff`: a thin face over a comparison, with its renderings."""
+
+import json
+
+import pandas as pd
+
+from cudaviz.analysis.diff import compare
+from cudaviz.trace.atomic import StrPath, atomic_write
+from cudaviz.trace.tables import Tables
+from cudaviz.views.diff_outline import outline
+from cudaviz.views.diff_page import diff_html, diff_page
+from cudaviz.views.text import records
+from cudaviz.views.text_diff import diff_text
+
+_ROWS_IN_TEXT, _ROWS_IN_HTML = 6, 12
+
+
+class Diff:
+    """What changed between two traces. A notebook draws it, and `print` gives it as text."""
+
+    def __init__(self, before: Tables, after: Tables) -> None:
+        self._comparison = compare(before, after)
+        # Made now, so that a Diff keeps neither trace alive.
+        self._for_text = outline(self._comparison, before, after, _ROWS_IN_TEXT)
+        self._for_html = outline(self._comparison, before, after, _ROWS_IN_HTML)
+
+    def summary(self) -> pd.DataFrame:
+        """`before`, `after` and `change` for each key figure."""
+        return self._comparison.summary.copy()
+
+    def by_kernel(self) -> pd.DataFrame:
+        """GPU time and launches of each kernel, the greatest change first."""
+        return self._comparison.by_kernel.copy()
+
+    def by_line(self) -> pd.DataFrame:
+        """Time, waits and memory of each line, matched across edits, the greatest change first."""
+        return self._comparison.by_line.copy()
+
+    def findings(self) -> pd.DataFrame:
+        """The findings that are new, that are gone, and that remain."""
+        return self._comparison.findings.copy()
+
+    def to_html(self, path: StrPath) -> None:
+        """Write the view as one offline page."""
+        with atomic_write(path) as file:
+            file.write(diff_page(self._for_html).encode("utf-8", "replace"))
+
+    def to_json(self) -> str:
+        """The four frames as lists of rows, and the notes."""
+        frames = {
+            "summary": self.summary().reset_index(),
+            "by_kernel": self.by_kernel(),
+            "by_line": self.by_line(),
+            "findings": self.findings(),
+        }
+        rows = {name: records(frame) for name, frame in frames.items()}
+        return json.dumps({**rows, "notes": self._for_text.notes}, indent=2)
+
+    def __repr__(self) -> str:
+        return diff_text(self._for_text)
+
+    def _repr_html_(self) -> str:
+        return diff_html(self._for_html)

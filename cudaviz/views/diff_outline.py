@@ -1,0 +1,183 @@
+"""What a comparison shows, whether as text or as a page."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from cudaviz.analysis.diff import SIDES, Comparison
+from cudaviz.trace.stacks import place
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes, format_duration
+from cudaviz.views.text import caveats
+
+_FIGURES = {
+    "peak_used_bytes": "Peak GPU memory",
+    "peak_reserved_bytes": "Peak reserved",
+    "final_used_bytes": "GPU memory at the end",
+    "peak_host_bytes": "Peak NumPy memory",
+    "final_host_bytes": "NumPy memory at the end",
+    "duration_ns": "Duration",
+    "busy_ns": "GPU busy",
+    "launches": "Launches",
+    "host_wait_ns": "Host waiting",
+    "syncs": "Syncs",
+    "copy_bytes": "Copied",
+    "assertions": "Failed assertions",
+}
+_LINE_SECTIONS = {
+    "peak_bytes": "Memory at the peak, by line",
+    "gpu_ns": "GPU time, by line",
+    "host_wait_ns": "Host waiting, by line",
+    "allocated_bytes": "Allocated in all, by line",
+}
+# A row that changed by less than this share of its section's total is left to the frames.
+_LEAST_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Change:
+    """One figure on both sides. None is unknown."""
+
+    figure: str
+    before: int | None
+    after: int | None
+    label: str
+    detail: str = ""
+
+    @property
+    def difference(self) -> int | None:
+        return None if self.before is None or self.after is None else self.after - self.before
+
+    def say(self, value: int | None) -> str:
+        return "unknown" if value is None else self._format(value)
+
+    def say_difference(self) -> str:
+        if not self.difference:
+            return "" if self.difference is None else "same"
+        amount = f"{'+' if self.difference > 0 else '-'}{self._format(abs(self.difference))}"
+        if not (self.before and self.after):
+            return amount
+        percent = 100 * self.difference / self.before
+        if percent >= 900:
+            return f"{amount} ({self.after / self.before:,.0f}x)"
+        # Rounding must not turn a small change into none, nor a large one into all.
+        decimals = 1 if abs(percent) < 1 or percent < -99 else 0
+        return f"{amount} ({percent:+.{decimals}f}%)"
+
+    @property
+    def _format(self) -> Callable[[int], str]:
+        if self.figure.endswith("bytes"):
+            return format_bytes
+        return format_duration if self.figure.endswith("_ns") else "{:,}".format
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    changes: list[Change]
+    left_out: int = 0
+
+
+@dataclass(frozen=True)
+class FindingChange:
+    status: str
+    severity: str
+    heading: str
+    message: str
+    fix: str
+
+
+@dataclass(frozen=True)
+class Outline:
+    figures: list[Change]
+    notes: list[str]
+    findings: list[FindingChange]
+    sections: list[Section]
+
+
+def outline(comparison: Comparison, before: Tables, after: Tables, most_rows: int) -> Outline:
+    figures = [
+        Change(name, _known(row["before"]), _known(row["after"]), label)
+        for name, label in _FIGURES.items()
+        for row in [comparison.summary.loc[name]]
+    ]
+
+    def name_line(row: Any) -> tuple[str, str]:
+        return _where(row, before, after), "" if pd.isna(row.source) else row.source
+
+    sections = [
+        _section(title, comparison.by_line, figure, name_line, most_rows)
+        for figure, title in _LINE_SECTIONS.items()
+    ]
+    kernels = _section(
+        "GPU time, by kernel", comparison.by_kernel, "gpu_ns", _name_kernel, most_rows
+    )
+    sections.insert(1, kernels)
+    found: list[Any] = list(comparison.findings.itertuples())
+    return Outline(
+        [change for change in figures if change.before or change.after],
+        _notes(comparison, before, after),
+        [_finding(row, before, after) for row in found],
+        [section for section in sections if section.changes],
+    )
+
+
+def _known(value: Any) -> int | None:
+    return None if pd.isna(value) else int(value)
+
+
+def _section(
+    title: str, frame: pd.DataFrame, figure: str, name: Callable[[Any], tuple[str, str]], most: int
+) -> Section:
+    before, after = (f"{figure}_{side}" for side in SIDES)
+    sizes = frame[f"{figure}_change"].abs().fillna(0).sort_values(ascending=False, kind="stable")
+    matters = sizes[sizes > _LEAST_SHARE * max(frame[before].sum(), frame[after].sum())]
+    rows: list[Any] = list(frame.loc[matters.index[:most]].itertuples())
+    changes = [
+        Change(figure, int(getattr(row, before)), int(getattr(row, after)), *name(row))
+        for row in rows
+    ]
+    return Section(title, changes, len(matters) - len(changes))
+
+
+def _name_kernel(row: Any) -> tuple[str, str]:
+    counts = dict.fromkeys(f"{count:,}" for count in (row.launches_before, row.launches_after))
+    noun = "launch" if list(counts) == ["1"] else "launches"
+    return f"{' to '.join(counts)} {noun}", row.kernel
+
+
+def _where(row: Any, before: Tables, after: Tables) -> str:
+    old, new = (
+        place(before, row.file_before, row.line_before),
+        place(after, row.file_after, row.line_after),
+    )
+    if pd.isna(row.file_after):
+        return old if pd.isna(row.file_before) else f"{old} (gone)"
+    if pd.isna(row.file_before):
+        return f"{new} (new)"
+    remarks = ["edited"] if row.status == "edited" else []
+    if row.line_before != row.line_after:
+        remarks.append(f"was {row.line_before}")
+    return f"{new} ({', '.join(remarks)})" if remarks else new
+
+
+def _finding(row: Any, before: Tables, after: Tables) -> FindingChange:
+    tables, file, line = after, row.file_after, row.line_after
+    if row.status == "gone":
+        tables, file, line = before, row.file_before, row.line_before
+    heading = row.kind if pd.isna(file) else f"{row.kind} at {place(tables, file, line)}"
+    if row.status == "remains" and row.severity != row.severity_before:
+        heading += f" (was {row.severity_before})"
+    return FindingChange(row.status, row.severity, heading, row.message, row.fix)
+
+
+def _notes(comparison: Comparison, before: Tables, after: Tables) -> list[str]:
+    old, new = caveats(before.info), caveats(after.info)
+    notes = [sentence for sentence in old if sentence in new]
+    notes += [f"Before: {sentence}" for sentence in old if sentence not in new]
+    notes += [f"After: {sentence}" for sentence in new if sentence not in old]
+    if comparison.lacks_source:
+        notes.append("Lines with no source text were matched by their function and what they did.")
+    return notes
