@@ -5,6 +5,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz.trace.columns import to_pandas
 from cudaviz.trace.schema import FRAMES, INT
 from cudaviz.trace.tables import Tables
 
@@ -27,12 +28,12 @@ def resources(tables: Tables, column: str, *owners: str) -> list[dict[str, Any]]
     for rows in tables.filled.values():
         if column not in rows.column_names:
             continue
-        keys = [column, *(owner for owner in owners if owner in rows.column_names)]
-        for row in rows.select(keys).group_by(keys, use_threads=False).aggregate([]).to_pylist():
-            if (id := row.pop(column)) is not None:
-                found = seen.setdefault(id, {owner: set() for owner in owners})
-                for owner, value in row.items():
-                    found[owner] |= {value} - {None}
+        for id in rows[column].unique().drop_null().to_pylist():
+            seen.setdefault(id, {owner: set() for owner in owners})
+        for owner in set(owners).intersection(rows.column_names):
+            pairs = to_pandas(rows.select([column, owner])).drop_duplicates().dropna()
+            for id, value in pairs.itertuples(index=False):
+                seen[id][owner].add(value)
     return [
         dict(id=id, process=0, **{key: min(ids) for key, ids in found.items() if len(ids) == 1})
         for id, found in sorted(seen.items())

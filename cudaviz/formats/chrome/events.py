@@ -3,7 +3,6 @@
 import codecs
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any, TypeVar
 
 import msgspec
@@ -23,20 +22,21 @@ LONGEST_TEXT = 1 << 26
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_EVENTS = re.compile(rb'.*\}(?=\s*+,\s*+\{\s*+")', re.DOTALL)
 _SEPARATOR = re.compile(rb"\s*+,")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+# The bits that the four brackets share, as do only four other bytes.
+_BRACKET_BITS = 0b11011001
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 
 class Event(msgspec.Struct, gc=False):
-    """`ts` is a Decimal because a float rounds microseconds since the epoch to a quarter."""
+    """`ts` stays text because a float rounds microseconds since the epoch to a quarter."""
 
     ph: str = ""
     cat: str | None = None
     name: str | None = None
     pid: int | str | None = None
     tid: int | str | None = None
-    ts: Decimal | None = None
+    ts: msgspec.Raw = msgspec.Raw(b"null")
     dur: float | None = None
     args: msgspec.Raw = msgspec.Raw(b"{}")
     # Only in what cudaviz exported: the frame of which `args` is a row.
@@ -46,11 +46,14 @@ class Event(msgspec.Struct, gc=False):
 _decode_events = msgspec.json.Decoder(list[Event]).decode
 
 
+def args_text(events: list[Event]) -> bytes:
+    return b"[%b]" % b",".join([event.args for event in events])
+
+
 def decode_args(events: list[Event], kind: type[T]) -> list[T]:
     """The `args` of many events at once. Some writers give numbers as text."""
-    text = b"[%b]" % b",".join([event.args for event in events])
     list_of: Any = list
-    return msgspec.json.decode(text, type=list_of[kind], strict=False)
+    return msgspec.json.decode(args_text(events), type=list_of[kind], strict=False)
 
 
 class EventStream:
@@ -83,7 +86,7 @@ class EventStream:
             blocks.append(block)
             if (size := size + len(block)) >= at_least:
                 break
-        self._text += b"".join(blocks)
+        self._text = b"".join((self._text, *blocks))
         return size > 0
 
     def _read_head(self) -> bytes | None:
@@ -123,25 +126,26 @@ class EventStream:
         """The whole events in the text up to `end`, and whether their list ends there."""
         separator = _SEPARATOR.match(self._text) if self._count else None
         start = separator.end() if separator else 0
-        piece, ended = self._text[start:end], False
+        listed = b"".join((b"[", memoryview(self._text)[start:end], b"]"))
         try:
             # A piece that decodes was cut between two events, so the guess proves itself.
-            events = _decode_events(b"[%b]" % piece)
-            piece.decode()
-            self._text = self._text[end:]
+            events = _decode_events(listed if listed.isascii() else listed.decode())
         except (msgspec.DecodeError, ValueError):
-            piece, repairs = repair(piece)
-            self.repairs += repairs
-            whole, ended = _whole_events(piece)
-            if not (whole or ended):
-                self._check_depth(piece, self._depth)
-                return [], False
-            self._text, piece = piece[whole:] + self._text[end:], piece[:whole]
+            return self._take_with_care(start, end)
+        self._check_depth(listed, self._depth - 1)
+        self._text = self._text[end:]
+        return events, False
+
+    def _take_with_care(self, start: int, end: int) -> tuple[list[Event], bool]:
+        piece, repairs = repair(self._text[start:end])
+        whole, ended = _whole_events(piece)
+        if not (whole or ended):
             self._check_depth(piece, self._depth)
-            events = self._decode(piece)
-        else:
-            self._check_depth(piece, self._depth)
-        return events, ended
+            return [], False
+        self.repairs += repairs
+        self._text, piece = piece[whole:] + self._text[end:], piece[:whole]
+        self._check_depth(piece, self._depth)
+        return self._decode(piece), ended
 
     def _decode(self, piece: bytes) -> list[Event]:
         try:
@@ -168,8 +172,13 @@ class EventStream:
             raise cut_short(self._source.name)
 
     def _check_depth(self, text: bytes, outside: int) -> None:
-        marks = _without_escapes(text).translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-        if _depths(marks).max(initial=0) + outside > self._source.max_depth:
+        allowed = self._source.max_depth - outside
+        # Taking brackets in strings for nesting is quick, and nearly always settles it.
+        codes = np.frombuffer(text, np.uint8)
+        steps = _STEPS[codes[np.flatnonzero(codes & _BRACKET_BITS == ord("[") & _BRACKET_BITS)]]
+        if steps.cumsum(dtype=np.int32).max(initial=0) > allowed and (
+            _depths(text).max(initial=0) > allowed
+        ):
             raise too_deep(self._source.name, self._source.max_depth)
 
 

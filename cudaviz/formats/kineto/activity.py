@@ -49,7 +49,8 @@ class Activity:
         first_nodes = _matching(nodes, calls["correlation"])
         columns = {column: first_nodes[column] for column in shared} | self._origin(calls)
         times = dict(launch_ns=calls["start_ns"], return_ns=calls["end_ns"])
-        return conform("graph_launches", columns | times | {"correlation": calls["correlation"]})
+        rows = conform("graph_launches", columns | times | {"correlation": calls["correlation"]})
+        return _in_order(rows, "graph_launches")
 
     def syncs(self, records: pa.Table) -> pa.Table:
         """Only `cuda_sync` events say what was waited for. Every trace has the host's calls."""
@@ -137,8 +138,11 @@ def _by_name(records: pa.Table, meaning: Callable[[str], Any], kind: pa.DataType
 
 
 def _in_order(rows: pa.Table, frame: str) -> pa.Table:
-    begins = pc.coalesce(*(rows[column] for column in FRAMES[frame].times))
-    return rows.combine_chunks().take(pc.sort_indices(begins))
+    times = [rows[column] for column in FRAMES[frame].times]
+    # The nodes of a graph share their launch's time.
+    keys = pa.table(dict(begins=pc.coalesce(*times), then=times[-1]))
+    order = pc.sort_indices(keys, [("begins", "ascending"), ("then", "ascending")])
+    return rows.combine_chunks().take(order)
 
 
 def _copy_kind(name: str) -> str:

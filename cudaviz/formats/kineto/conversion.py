@@ -26,7 +26,8 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         return records.take(kind, envelope.baseTimeNanoseconds)
 
     python_calls, calls, syncs = take("python"), take("call"), take("sync")
-    annotations, memory = take("annotation"), on_gpus(take("memory"))
+    annotations = take("annotation").sort_by([("start_ns", "ascending"), ("end_ns", "descending")])
+    memory = on_gpus(take("memory")).sort_by("start_ns")
     lines = Lines(python_calls, take("call_stack"))
     activity = Activity(calls, lines)
     launches, copies = activity.launches(take("kernel")), activity.copies(take("copy"))

@@ -1,6 +1,5 @@
 """The events of a Kineto trace that matter, gathered into columns by kind."""
 
-import decimal
 import re
 from collections import defaultdict
 from functools import lru_cache
@@ -8,12 +7,13 @@ from operator import attrgetter
 from typing import Any
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec import field
+from msgspec.structs import replace
 
-from cudaviz.formats.chrome.events import Event, decode_args
+from cudaviz.formats.chrome.events import Event, args_text, decode_args
+from cudaviz.formats.kineto.times import ends, offsets
 from cudaviz.trace.schema import INT, TEXT
 
 Triple = tuple[int, int, int]
@@ -116,13 +116,13 @@ _KINDS = {
     **dict.fromkeys(("cpu_op", "operator"), "operator"),
 }
 # Before Kineto, events had no category and the row told what they were.
-_KINDS_BY_ROW: dict[object, str] = {"CPU functions": "annotation", "CUDA functions": "kernel"}
+_KINDS_BY_ROW = {"CPU functions": "annotation", "CUDA functions": "kernel"}
+# Arrows say again what correlation ids say.
+_FLOWS = ("ac2g", "async", "async_cpu_to_gpu", "fwdbwd", "forward_backward")
 _MEMORY_NAMES = ("[memory]", "[OutOfMemory]")
 # Until 2022, annotations were filed among the operators.
 _OPERATOR_NAME = re.compile(r"::|Backward\d*$|^detach_?$")
 _DIGITS = re.compile(r"-?\d{1,18}")
-# Its own context, because the user's may have any precision.
-_EXACT = decimal.Context(prec=40, Emax=18, traps=[decimal.Overflow, decimal.InvalidOperation])
 
 
 class Records:
@@ -136,56 +136,57 @@ class Records:
         self._batches: defaultdict[str, list[pa.Table]] = defaultdict(list)
 
     def add(self, events: list[Event]) -> None:
-        by_kind: defaultdict[str | None, list[Event]] = defaultdict(list)
+        # This loop alone sees every event, so it does as little as it can.
+        by_category: defaultdict[str | None, list[Event]] = defaultdict(list)
         for event in events:
-            if event.ph == "X":
-                by_kind[_kind(event.cat)].append(event)
-            elif event.ph in ("i", "I") and event.name in _MEMORY_NAMES:
-                by_kind["memory"].append(event)
-            elif event.ph == "M" and event.name in ("thread_name", "process_name"):
-                self._add_name(event)
-        for event in by_kind.pop(None, ()):
-            if kind := _KINDS_BY_ROW.get(event.pid):
-                self.before_kineto = True
-                by_kind[kind].append(event)
-        self.found = self.found or bool(by_kind)
-        self._sort_operators(by_kind.pop("operator", []), by_kind)
-        for kind, chosen in by_kind.items():
-            if kind and chosen:
-                self._batches[kind].append(_table(kind, chosen))
+            by_category[event.cat].append(event)
+        for category, chosen in by_category.items():
+            kind = _KINDS.get((category or "").lower())
+            if kind == "operator":
+                self._add_operators([event for event in chosen if event.ph == "X"], category)
+            elif kind:
+                self._add(kind, [event for event in chosen if event.ph == "X"])
+            elif category not in _FLOWS:
+                self._add_others(chosen)
 
     def take(self, kind: str, base_ns: int) -> pa.Table:
-        """All records of a kind by their start, in ns since the epoch. They leave this object."""
+        """All records of a kind, with times in ns since the epoch. They leave this object."""
         table = pa.concat_tables(self._batches.pop(kind, [_table(kind, [])])).combine_chunks()
-        for column in ("start_ns", "end_ns"):
-            times = pc.add_checked(table[column], pa.scalar(base_ns, INT))
-            table = table.drop_columns(column).append_column(column, times)
-        return table.take(pc.sort_indices(table["start_ns"]))
+        starts = pc.add_checked(table["offset_ns"], pa.scalar(base_ns, INT))
+        return (
+            table.drop_columns(["offset_ns", "duration_us"])
+            .append_column("start_ns", starts)
+            .append_column("end_ns", ends(starts, table["duration_us"], kind))
+        )
 
-    def _add_name(self, event: Event) -> None:
-        name = decode_args([event], _Named)[0].name
-        if event.name == "thread_name":
-            self.thread_names[_number(event.tid)] = name
-        else:
-            self.process_names[_number(event.pid)] = name
+    def _add(self, kind: str, events: list[Event]) -> None:
+        if events:
+            self.found = True
+            self._batches[kind].append(_table(kind, events))
 
-    @staticmethod
-    def _sort_operators(
-        operators: list[Event], by_kind: defaultdict[str | None, list[Event]]
-    ) -> None:
-        for event, args in zip(operators, decode_args(operators, _Operator), strict=True):
-            if args.call_stack:
-                by_kind["call_stack"].append(msgspec.structs.replace(event, name=args.call_stack))
-            if _is_annotation(event.name, event.cat):
-                by_kind["annotation"].append(event)
+    def _add_operators(self, operators: list[Event], category: str | None) -> None:
+        self.found = self.found or bool(operators)
+        names = {event.name for event in operators}
+        if annotations := {name for name in names if _is_annotation(name, category)}:
+            self._add("annotation", [event for event in operators if event.name in annotations])
+        if b'"Call stack"' in args_text(operators):
+            stacks = (args.call_stack for args in decode_args(operators, _Operator))
+            pairs = zip(operators, stacks, strict=True)
+            self._add("call_stack", [replace(event, name=stack) for event, stack in pairs if stack])
+
+    def _add_others(self, events: list[Event]) -> None:
+        self._add("memory", [e for e in events if e.name in _MEMORY_NAMES and e.ph in ("i", "I")])
+        for row, kind in _KINDS_BY_ROW.items():
+            if chosen := [event for event in events if event.pid == row and event.ph == "X"]:
+                self.before_kineto = True
+                self._add(kind, chosen)
+        for event in (event for event in events if event.ph == "M"):
+            if event.name == "thread_name":
+                self.thread_names[_number(event.tid)] = decode_args([event], _Named)[0].name
+            elif event.name == "process_name":
+                self.process_names[_number(event.pid)] = decode_args([event], _Named)[0].name
 
 
-@lru_cache(256)
-def _kind(category: str | None) -> str | None:
-    return _KINDS.get((category or "").lower())
-
-
-@lru_cache(4096)
 def _is_annotation(name: str | None, category: str | None) -> bool:
     return bool(name and not _OPERATOR_NAME.search(name) and ("#" in name or category != "cpu_op"))
 
@@ -199,14 +200,17 @@ def _number(row: int | str | None) -> int | None:
     return int(digits[0]) if digits else None
 
 
+def _numbers(rows: list[int | str | None]) -> pa.Array:
+    return pa.array(list(map(_number, rows)) if str in map(type, set(rows)) else rows, INT)
+
+
 def _table(kind: str, events: list[Event]) -> pa.Table:
-    starts, ends = _spans(events, kind)
     columns = dict(
         name=pa.array([event.name for event in events], TEXT).dictionary_encode(),
-        start_ns=starts,
-        end_ns=ends,
-        pid=pa.array([_number(event.pid) for event in events], INT),
-        tid=pa.array([_number(event.tid) for event in events], INT),
+        offset_ns=offsets(events, kind),
+        duration_us=pa.array([event.dur for event in events], pa.float64()),
+        pid=_numbers([event.pid for event in events]),
+        tid=_numbers([event.tid for event in events]),
     )
     if names := _ARGS[kind].__struct_fields__:
         try:
@@ -222,20 +226,5 @@ def _table(kind: str, events: list[Event]) -> pa.Table:
 def _columns(name: str, values: list[Any]) -> dict[str, pa.Array]:
     if name not in ("grid", "block"):
         return {name: pa.array(values, INT)}
-    return {
-        f"{name}_{axis}": pa.array([triple and triple[index] for triple in values], INT)
-        for index, axis in enumerate("xyz")
-    }
-
-
-def _spans(events: list[Event], kind: str) -> tuple[pa.Array, pa.Array]:
-    """A negative duration marks an event that had not ended."""
-    try:
-        starts = pa.array([round(_EXACT.scaleb(event.ts, 3)) for event in events], INT)  # type: ignore[arg-type]
-    except (TypeError, ValueError, ArithmeticError):
-        raise ValueError(f"a {kind} event has no valid time (ts)") from None
-    durations = np.array([event.dur for event in events], dtype=np.float64)
-    if kind in ("kernel", "copy") and np.isnan(durations).any():
-        raise ValueError(f"a {kind} event has no duration (dur)")
-    nanoseconds = pc.round(pc.multiply(pa.array(durations, mask=~(durations >= 0)), 1000.0))
-    return starts, pc.add_checked(starts, nanoseconds.cast(INT))
+    axes = list(zip(*(triple or (None,) * 3 for triple in values), strict=True)) or [()] * 3
+    return {f"{name}_{axis}": pa.array(sizes, INT) for axis, sizes in zip("xyz", axes, strict=True)}

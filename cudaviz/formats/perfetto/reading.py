@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -52,8 +53,8 @@ class ExportedRows:
 
     def add(self, events: list[Event]) -> None:
         by_frame = defaultdict(list)
-        for event in events:
-            if event.frame is not None and event.frame in FRAMES:
+        for event in filter(attrgetter("frame"), events):
+            if event.frame in FRAMES:
                 by_frame[event.frame].append(event)
         for frame, chosen in by_frame.items():
             rows = map(msgspec.structs.astuple, decode_args(chosen, _row_type(frame)))
