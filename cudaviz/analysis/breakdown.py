@@ -78,7 +78,9 @@ def by_line(tables: Tables) -> pd.DataFrame:
     table = lines.sum().mask(unknown.to_numpy(bool)).reset_index()
     texts = source_lines(tables)
     sources = [texts.get(place) for place in zip(table["file"], table["line"], strict=True)]
-    table.insert(2, "source", pd.array([text and text.strip() for text in sources], dtype="string"))
+    table.insert(
+        2, "source", pd.Series([text and text.strip() for text in sources], dtype="string")
+    )
     table.insert(3, "gpu_ns", table["kernel_ns"] + table["copy_ns"])
     return table.astype({"file": "category"}).sort_values(
         ["gpu_ns", "host_wait_ns", "allocated_bytes"], ascending=False, ignore_index=True

@@ -1,20 +1,58 @@
-"""Questions about time, asked of many streams or threads at once without a loop over them."""
+"""Questions about time, asked of many streams or threads at once without a loop over them.
 
-from collections.abc import Iterator
+On millions of events, touching fresh memory costs more than the arithmetic. So work is done in
+blocks, and a column that holds one value is a `constant`, which takes no memory.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
 
-from cudaviz.trace.columns import Ints
-from cudaviz.trace.intervals import union
+from cudaviz.trace.columns import Ints, Mask
 
 _SCATTER = 0x2545F4914F6CDD1D
-_PAIRS_AT_ONCE = 2**20
+_BLOCK = 2**16
 
 
-def within(process: Ints, ids: Ints) -> Ints:
-    """One number for an id that is unique only within its process."""
-    return process * _SCATTER + ids if process.any() else ids
+def constant(value: int, length: int) -> Ints:
+    return np.broadcast_to(np.int64(value), length)
+
+
+def is_constant(values: Ints) -> bool:
+    return not len(values) or values.strides == (0,) or bool(values.min() == values.max())
+
+
+def pick(values: Ints, indices: Ints) -> Ints:
+    """`values[indices]`, with a constant kept as one."""
+    if len(values) and values.strides == (0,):
+        return constant(values[0], len(indices))
+    return values[indices]
+
+
+def blocks(length: int) -> Iterator[slice]:
+    return (slice(first, min(first + _BLOCK, length)) for first in range(0, length, _BLOCK))
+
+
+def in_blocks(function: Callable[..., Ints], *columns: Ints) -> Ints:
+    """`function(*columns)` for one that works row by row, without its full-length temporaries."""
+    result = np.empty(len(columns[0]), np.int64)
+    for block in blocks(len(result)):
+        result[block] = function(*(column[block] for column in columns))
+    return result
+
+
+def within(outer: Ints, ids: Ints) -> Ints:
+    """One number for an id that is unique only within something else, such as its process."""
+    if not len(ids) or (is_constant(outer) and outer[0] == 0):
+        return ids
+    return in_blocks(lambda a, b: a * _SCATTER + b, outer, ids)
+
+
+def for_each_value(values: Ints, test: Callable[[int], bool]) -> Mask:
+    """`test` of every value, called once for each distinct one."""
+    codes, distinct = pd.factorize(values)
+    return np.array([test(int(value)) for value in distinct], np.bool_)[codes]
 
 
 def sums(groups: Ints, values: Ints, size: int) -> Ints:
@@ -28,9 +66,10 @@ def largest(groups: Ints, values: Ints, size: int) -> Ints:
     """Where in `values` each group has its largest, or -1 if it has none."""
     best = np.full(size, np.iinfo(np.int64).min)
     np.maximum.at(best, groups, values)
-    (winners,) = np.nonzero(values == best[groups])
     where = np.full(size, -1)
-    where[groups[winners]] = winners
+    for block in blocks(len(groups)):
+        winners = np.flatnonzero(values[block] == best[groups[block]]) + block.start
+        where[groups[winners]] = winners
     return where
 
 
@@ -53,18 +92,25 @@ def pairs(firsts: Ints, lasts: Ints) -> Iterator[tuple[Ints, Ints]]:
     begin = 0
     while begin < len(counts):
         done = ends[begin] - counts[begin]
-        stop = max(int(np.searchsorted(ends, done + _PAIRS_AT_ONCE)), begin + 1)
+        stop = max(int(np.searchsorted(ends, done + _BLOCK)), begin + 1)
         owners = np.repeat(np.arange(begin, stop), counts[begin:stop])
-        yield owners, np.arange(done, ends[stop - 1]) - ends[owners] + lasts[owners]
+        if len(owners):
+            yield owners, np.arange(done, ends[stop - 1]) - ends[owners] + lasts[owners]
         begin = stop
+
+
+def _search(keys: Ints, sought: Ints) -> Ints:
+    """`searchsorted` from the right, in only the stretch of `keys` that `sought` can fall in."""
+    first, last = np.searchsorted(keys, [sought.min(), sought.max()], side="right")
+    found: Ints = np.searchsorted(keys[first:last], sought, side="right") + first
+    return found
 
 
 class _Axis:
     """The groups' stretches of time laid end to end, so that one search serves them all."""
 
     def __init__(self, groups: Ints, earliest: Ints, latest: Ints) -> None:
-        alike = not len(groups) or groups.min() == groups.max()
-        self._groups = pd.Index(groups[:1] if alike else pd.unique(groups))
+        self._groups = pd.Index(groups[:1] if is_constant(groups) else pd.unique(groups))
         self._low = int(earliest.min()) - 1 if len(groups) else 0
         self._high = int(latest.max()) + 1 if len(groups) else 0
         # Only a long recording of very many streams has to give up its last bits.
@@ -77,64 +123,97 @@ class _Axis:
         keys -= self._low
         if self._shift:
             keys >>= self._shift
-        if len(self._groups) != 1 or (groups != self._groups[0]).any():
-            # A group that was never seen lands before all the others.
-            keys += self._groups.get_indexer(pd.Index(groups)) * self._stride
+        # A group that was never seen has the index -1, and lands before all the others.
+        distinct = groups[:1] if is_constant(groups) else groups
+        keys += self._groups.get_indexer(pd.Index(distinct, copy=False)) * self._stride
         return keys
 
 
 class Ordering(_Axis):
-    """Events in order of group, then time. `order` holds their indices."""
+    """Events in order of group, then time."""
 
     def __init__(self, groups: Ints, times: Ints) -> None:
         super().__init__(groups, times, times)
-        keys = self._key(groups, times)
-        self.order: Ints = np.argsort(keys, kind="stable")
-        self._keys = keys[self.order]
         self._members = groups
+        self._keys = in_blocks(self._key, groups, times)
+        self._order = None
+        if (self._keys[1:] < self._keys[:-1]).any():
+            self._order = np.argsort(self._keys, kind="stable")
+            self._keys = self._keys[self._order]
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    @property
+    def order(self) -> Ints:
+        """The events' indices."""
+        return np.arange(len(self)) if self._order is None else self._order
+
+    def events_at(self, positions: Ints) -> Ints:
+        return positions if self._order is None else self._order[positions]
 
     def count_until(self, groups: Ints, times: Ints) -> Ints:
-        """The position in `order` just past each group's events at or before each time."""
-        return np.searchsorted(self._keys, self._key(groups, times), side="right")
+        """The position just past each group's events at or before each time."""
+        return in_blocks(self._count_until, groups, times)
 
     def last_until(self, groups: Ints, times: Ints) -> Ints:
         """The group's latest event at or before each time, or -1."""
-        return self._at(self.count_until(groups, times) - 1, groups)
+        return in_blocks(lambda g, t: self._at(self._count_until(g, t) - 1, g), groups, times)
 
     def first_after(self, groups: Ints, times: Ints) -> Ints:
         """The group's earliest event after each time, or -1."""
-        return self._at(self.count_until(groups, times), groups)
+        return in_blocks(lambda g, t: self._at(self._count_until(g, t), g), groups, times)
 
-    def previous(self) -> Ints:
-        """For each event, the one before it in its group, or -1."""
-        members = self._members[self.order]
-        before = np.full(len(members), -1)
-        before[self.order[1:]] = np.where(members[1:] == members[:-1], self.order[:-1], -1)
-        return before
+    def with_previous(self) -> Iterator[tuple[Ints, Ints]]:
+        """Blocks of events in order, each with the one before it in its group, or -1."""
+        for block in blocks(len(self)):
+            positions = np.arange(block.start, block.stop)
+            events = self.events_at(positions)
+            yield events, self._at(positions - 1, self._members[events])
+
+    def _count_until(self, groups: Ints, times: Ints) -> Ints:
+        return _search(self._keys, self._key(groups, times))
 
     def _at(self, positions: Ints, groups: Ints) -> Ints:
-        if not len(self.order):
-            return np.full(len(positions), -1)
-        events = self.order.take(positions, mode="clip")
-        inside = (positions >= 0) & (positions < len(self.order))
-        return np.where(inside & (self._members[events] == groups), events, -1)
+        if not len(self):
+            return constant(-1, len(positions))
+        inside = positions.clip(0, len(self) - 1)
+        events = self.events_at(inside)
+        return np.where((inside == positions) & (self._members[events] == groups), events, -1)
 
 
 class Coverage(_Axis):
     """The time that each group's spans cover, with overlaps counted once."""
 
     def __init__(self, groups: Ints, starts: Ints, ends: Ints) -> None:
+        ordering = Ordering(groups, starts)
         super().__init__(groups, starts, ends)
-        starts, ends = union(self._key(groups, starts), self._key(groups, ends))
-        self._starts = starts
-        self._ends = np.append(np.iinfo(np.int64).min // 2, ends)
-        self._totals = np.append(0, np.cumsum(ends - starts))
+        # Each span is cut to what it adds to those before it, so that none overlap.
+        self._starts = np.empty(len(groups), np.int64)
+        self._totals = np.zeros(len(groups) + 1, np.int64)
+        reach = 0
+        for block in blocks(len(groups)):
+            spans = ordering.events_at(np.arange(block.start, block.stop))
+            owners = pick(groups, spans)
+            reaches = np.maximum.accumulate(np.append(reach, self._key(owners, ends[spans])))
+            self._starts[block] = np.maximum(self._key(owners, starts[spans]), reaches[:-1])
+            self._totals[1:][block] = np.maximum(reaches[1:] - self._starts[block], 0)
+            reach = reaches[-1]
+        np.cumsum(self._totals, out=self._totals)
 
     def between(self, groups: Ints, starts: Ints, ends: Ints) -> Ints:
         """How much of each span is covered."""
-        return np.maximum(self._until(groups, ends) - self._until(groups, starts), 0) << self._shift
+        if not len(self._starts):
+            return constant(0, len(groups))
+        return in_blocks(self._between, groups, starts, ends)
+
+    def _between(self, groups: Ints, starts: Ints, ends: Ints) -> Ints:
+        covered: Ints = np.maximum(self._until(groups, ends) - self._until(groups, starts), 0)
+        return covered << self._shift
 
     def _until(self, groups: Ints, times: Ints) -> Ints:
         keys = self._key(groups, times)
-        begun = np.searchsorted(self._starts, keys, side="right")
-        return self._totals[begun] - np.maximum(self._ends[begun] - keys, 0)
+        latest = np.maximum(_search(self._starts, keys) - 1, 0)
+        before = self._totals[latest]
+        total: Ints = np.clip(before + keys - self._starts[latest], before, self._totals[latest + 1])
+        return total

@@ -1,7 +1,7 @@
 """The figures that budgets limit, each with the lines that make it up."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -18,6 +18,9 @@ from cudaviz.trace.merging import IN_PART
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count, format_duration
+
+# Less than this from one line is a constant or a small cache, such as an import leaves.
+_LEAST_LEFTOVER_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ def bytes_at_peak(tables: Tables, pool: str | None) -> pd.DataFrame:
     return lives.frame(chosen & lives.live_before(int(used.argmax())))
 
 
-def peak_memory(tables: Tables, pool: str | None, *, with_older: bool) -> Measure:
+def peak_memory(tables: Tables, pool: str | None, *, with_older: bool = True) -> Measure:
     subject, figure, lack = (
         ("peak NumPy memory", "peak_host_bytes", HOST_MEMORY)
         if pool
@@ -83,8 +86,8 @@ def blocks_by_line(blocks: pd.DataFrame, when: str) -> list[Culprit]:
 
 
 def host_waits(tables: Tables) -> Measure:
-    # A copy that blocks stalls the host as a synchronisation does. CuPy follows each with one, and
-    # the pair is a single stall.
+    # A copy that blocks stalls the host as a synchronisation does. CuPy follows one with the
+    # other, and the pair is a single stall.
     waits = find_waits(tables).table
     syncs = summary(tables)["syncs"]
     if syncs is None:
@@ -123,6 +126,36 @@ def leaks(tables: Tables) -> Measure:
     found = _serious_findings(tables)
     lack = HOST_MEMORY if array_pool(tables) else DEVICE_MEMORY
     return _counted("leaks", found[found["kind"] == "leak"], _doubt_of_rules(tables, lack))
+
+
+def leftovers(tables: Tables) -> pd.DataFrame:
+    """The blocks that the recording saw allocated and not freed, from lines that left enough."""
+    lives, pool = Lives.of(tables), array_pool(tables)
+    chosen = lives.in_pools(pool) if pool else lives.in_pools()
+    blocks = lives.frame(chosen & lives.live_before(lives.end_row))
+    blocks = blocks[~blocks["older"]]
+    by_place = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"]
+    return blocks[by_place.transform("sum") >= _LEAST_LEFTOVER_BYTES]
+
+
+def leaks_and_leftovers(tables: Tables, holders: pd.DataFrame | None) -> Measure:
+    growing = leaks(tables)
+    blocks = leftovers(tables)
+    paths = {}
+    if holders is not None:
+        # CuPy keeps FFT plans for the next call, within a bound.
+        blocks = blocks[~blocks["addr"].isin(holders.loc[holders["kind"] == "fft_plan", "addr"])]
+        named = holders.dropna(subset=["addr", "path"])
+        held = blocks[["file", "line", "addr"]].merge(named[["addr", "path"]])
+        paths = {(file, line): path for file, line, _, path in held.to_numpy()[::-1]}
+    culprits = {
+        (left.file, left.line): replace(left, cost=f"{left.cost}, held by {path}") if path else left
+        for left in blocks_by_line(blocks, "left behind")
+        for path in [paths.get((left.file, left.line))]
+    }
+    for leak in growing.culprits():
+        culprits.setdefault((leak.file, leak.line), leak)
+    return replace(growing, value=len(culprits), culprits=lambda: list(culprits.values()))
 
 
 def warnings(tables: Tables) -> Measure:

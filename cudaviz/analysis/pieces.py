@@ -84,7 +84,8 @@ def _pair_by_size(rows: pa.Table, first: int, pieces: Pieces, frees: Ints) -> In
 def _take_from_totals(rows: pa.Table, pieces: Pieces, older: Pieces) -> None:
     """Blocks known only from their frees were part of their allocator's total."""
     owner = owners(rows)
-    totals = np.flatnonzero(~known(rows, "addr")[pieces.source] & (pieces.freed > older.freed[-1]))
+    is_total = ~known(rows, "addr")[pieces.source] & ~pieces.guessed
+    totals = np.flatnonzero(is_total & (pieces.freed > older.freed.max(initial=-1)))
     for who in np.unique(owner[older.source]):
         owed = older.bytes[owner[older.source] == who].sum()
         theirs = totals[owner[pieces.source[totals]] == who]

@@ -38,14 +38,14 @@ def by_device(tables: Tables) -> pd.DataFrame:
     table = _with_times(table, work, devices, ends - starts, crowded.between(devices, starts, ends))
     _, one_of_each_lane = np.unique(lanes, return_index=True)
     streams = np.bincount(devices[one_of_each_lane], minlength=len(table))
-    table.insert(2, "streams", pd.array(streams, dtype="Int64"))
+    table.insert(2, "streams", pd.Series(streams, dtype="Int64"))
     return table
 
 
 def _group(**keys: Ints) -> tuple[Ints, pd.DataFrame]:
     groups = pd.DataFrame(keys, copy=False).groupby(list(keys))
     table = groups.size().index.to_frame(index=False).astype("Int64")
-    return groups.ngroup().to_numpy(np.int64), table.mask(table == UNKNOWN)
+    return np.asarray(groups.ngroup(), np.int64), table.mask(table == UNKNOWN)
 
 
 def _reach_before(groups: Ints, starts: Ints, ends: Ints) -> Ints:

@@ -89,7 +89,7 @@ def _blocked_the_host(copies: pa.Table) -> Mask:
     pageable = np.asarray(copies["pageable"].fill_null(False), dtype=bool)
     slow = returned - called >= _PROMPT_NS
     # An upload from pageable memory returns once its last piece is staged, before it has arrived.
-    blocked = np.where(
+    blocked: Mask = np.where(
         pageable,
         slow | is_label(copies, "kind", "device_to_host"),
         slow & (returned + _CLOCK_SKEW_NS // 10 >= ints(copies, "end_ns", never)),

@@ -61,7 +61,7 @@ class Work:
             np.broadcast_to(values, rows.num_rows)
             for values, rows in zip((of_launches, of_copies), self._frames, strict=True)
         ]
-        joined = np.concatenate(parts, dtype=np.int64)
+        joined: Ints = np.concatenate(parts, dtype=np.int64)
         return joined if self._timed is None else joined[self._timed]
 
     def rows(self, items: Ints) -> Ints:

@@ -3,7 +3,7 @@
 import weakref
 from functools import cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from cudaviz.capture import cuda, engine, native
 from cudaviz.capture.handles import (
@@ -43,7 +43,7 @@ class Stream:
     device_id: int
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        stream: Self = object.__new__(_with_cupy_base(cls))
+        stream: Self = object.__new__(_with_cupy_base(cast(type, cls)))
         return stream
 
     def __init__(self, name: str | None = None, priority: int = 0, non_blocking: bool = True):

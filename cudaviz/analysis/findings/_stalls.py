@@ -5,6 +5,7 @@ other streams went without work (`serialised`), or if the GPU then ran dry (`dra
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -59,7 +60,9 @@ class Stalls:
 
     def tally(self, tables: Tables, chosen: Ints, **figures: Ints | Mask) -> Tally:
         """The chosen stalls at their own lines, with their blocked time as the duration."""
-        columns = dict(place=self.place, cell=self.cell, start=self.start, end=self.end)
+        columns: dict[str, Any] = dict(
+            place=self.place, cell=self.cell, start=self.start, end=self.end
+        )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
         return Tally(tables, **{name: each[chosen] for name, each in (columns | figures).items()})
 
@@ -153,7 +156,7 @@ def _serialised(scene: Scene, start: Ints, end: Ints, holder: Ints, resumed: Int
         stall, item = stall[elsewhere], item[elsewhere]
         starved = 2 * busy.between(work.lane[item], start[stall], end[stall]) < length[stall]
         lost += sums(stall[starved], (work.end[item] - work.start[item])[starved], len(lost))
-    return np.minimum(lost, length)
+    return lost.clip(max=length)
 
 
 def _has_one_stream(work: Work) -> bool:

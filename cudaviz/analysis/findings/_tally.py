@@ -132,7 +132,7 @@ class Tally:
         codes, places = pd.factorize(self.place)
         numbers: dict[object, int] = {}
         lookup = []
-        for place in places:
+        for place in places.tolist():
             file, line = self._scene.file_and_line(place)
             source = self._scene.source(place)
             key = (cell_ids[file], line, source) if file in cell_ids and source else place

@@ -66,13 +66,13 @@ def find(tables: Tables) -> Iterator[Finding]:
     taking_turns = held * (alone[own] & alone[last])
 
     barrier = np.where(default[heads], own, last)
+    barriers: Ints = np.unique(barrier[held > 0])
 
     def per_barrier(lost: Ints) -> Ints:
-        worst = np.zeros(phases + 1, np.int64)
+        worst: Ints = np.zeros(phases + 1, np.int64)
         np.maximum.at(worst, barrier, lost)
         return worst[barriers]
 
-    barriers = np.unique(barrier[held > 0])
     culprits = largest(phase, end - ready, phases)[barriers]
     tally = Tally(
         tables,

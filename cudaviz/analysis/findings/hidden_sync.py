@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._stalls import Stalls, stalls_of
 from cudaviz.analysis.findings._tally import Cause, subject, times
 from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.lookups import for_each_value
 from cudaviz.analysis.work import kept_for_latest
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.stacks import stack
@@ -60,8 +60,7 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
 
 
 def _lines_matching(scene: Scene, places: Ints, pattern: re.Pattern[str]) -> Mask:
-    codes, distinct = pd.factorize(places)
-    return np.array([bool(pattern.search(_code(scene.source(p)))) for p in distinct], bool)[codes]
+    return for_each_value(places, lambda place: bool(pattern.search(_code(scene.source(place)))))
 
 
 def _code(source: str) -> str:
@@ -85,8 +84,7 @@ def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
             frame = by_id.get(frame["parent"])
         return False
 
-    codes, stack_ids = pd.factorize(stalls.stack[syncs])
-    by_name = np.array([called_by_name(each) for each in stack_ids], bool)[codes]
+    by_name = for_each_value(stalls.stack[syncs], called_by_name)
     places = stalls.place[syncs]
     readable = _lines_matching(scene, places, re.compile("."))
     return readable & ~by_name & ~_lines_matching(scene, places, _SAYS_IT_WAITS)
@@ -146,7 +144,7 @@ def _library_function(tables: Tables, cause: Cause) -> str | None:
     """The library's function that the line called, if it is written in Python."""
     frames = stack(tables, cause.stack_id)
     (users,) = np.nonzero(frames["user"].to_numpy())
-    called = frames["function"].iloc[users[-1] + 1 :].dropna() if len(users) else []
+    called = frames["function"].iloc[users[-1] + 1 :].dropna().tolist() if len(users) else []
     return next(
         (name for name in called if name.isidentifier() and name[0] != "_" and name != "asnumpy"),
         None,

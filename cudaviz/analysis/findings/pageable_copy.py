@@ -52,7 +52,7 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
         | (slow & (tally["rounds"] >= HABIT))
         | tally.matters(tally.habitual("drained"))
     )
-    found = tally.causes(warning, info=serialises | slow)
+    found = tally.causes(warning, info=serialises | tally.matters(tally["transfer"]))
     return [(cause, chosen[cause.members]) for cause in found]
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import largest, sums, within
+from cudaviz.analysis.lookups import for_each_value, largest, sums, within
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints
 from cudaviz.trace.tables import Tables
@@ -99,12 +99,11 @@ def _fills_the_gpu(scene: Scene) -> Mask:
 def _threads_named(tables: Tables, prefix: str) -> Ints:
     threads = tables.stored("threads")
     named = [(name or "").startswith(prefix) for name in threads["name"].to_pylist()]
-    return within(ints(threads, "process"), ints(threads, "id"))[np.array(named, bool)]
+    return within(ints(threads, "process"), ints(threads, "id"))[np.array(named, np.bool_)]
 
 
 def _is_backward(tables: Tables, scene: Scene, items: Ints) -> Mask:
-    codes, places = pd.factorize(scene.place[items])
-    by_line = np.array([".backward(" in scene.source(place) for place in places], bool)[codes]
+    by_line = for_each_value(scene.place[items], lambda place: ".backward(" in scene.source(place))
     return by_line | np.isin(scene.work.thread[items], _threads_named(tables, "pt_autograd"))
 
 
