@@ -93,6 +93,7 @@ FRAMES: Mapping[str, FrameSpec] = {
             limit_bytes=INT,
             device_free_bytes=INT,
             device_total_bytes=INT,
+            driver_bytes=INT,
             process_bytes=INT,
             other_process_bytes=INT,
             **_ORIGIN,
@@ -189,7 +190,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         ),
         ("time_ns",),
     ),
-    # What the opt-in checks caught. `related_stack_id` is the allocation or the other access.
+    # What the opt-in checks caught. `related_stack_id` is the other access of a race.
     "checks": FrameSpec(
         dict(
             time_ns=INT,
@@ -203,12 +204,15 @@ FRAMES: Mapping[str, FrameSpec] = {
             bytes=INT,
             message=TEXT,
             fix=TEXT,
+            cause=LABEL,
+            occurrences=INT,
+            allocation_stack_id=SMALL,
             related_stack_id=SMALL,
             **_ORIGIN,
         ),
         ("time_ns",),
     ),
-    # `kind` is "legacy" (the default stream), "per_thread", "created", or null if unknown.
+    # `kind` is "legacy" (the default stream), "per_thread", "created", "graph" or null.
     "streams": FrameSpec(dict(**_RESOURCE, context=INT, kind=LABEL), key=("id",)),
     "contexts": FrameSpec(dict(**_RESOURCE, primary=FLAG), key=("id",)),
     "context_events": FrameSpec(

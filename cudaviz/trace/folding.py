@@ -1,0 +1,74 @@
+"""Letting old events go while their totals, peaks and live blocks stay exact."""
+
+from collections.abc import Callable
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.trace.info import Dropped
+from cudaviz.trace.intervals import busy_ns, work_totals
+from cudaviz.trace.memory import live_before, peaks_and_finals
+from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.tables import Tables
+
+# The frames that grow with the length of a run. The others are never dropped.
+BULK_FRAMES = (
+    "allocator",
+    "launches",
+    "copies",
+    "graph_launches",
+    "syncs",
+    "event_records",
+    "compiles",
+    "context_events",
+    "ranges",
+)
+
+
+def fold(
+    lasting: Tables,
+    dropped: Dropped,
+    oldest: Tables,
+    kept_work_starting_before: Callable[[int], list[Tables]],
+) -> tuple[Tables, Dropped]:
+    """The lasting frames and the totals, once the events in `oldest` are gone."""
+    until_ns = max(dropped.until_ns or 0, _last_time(oldest))
+    memory = oldest.replace(baseline=lasting.stored("baseline"))
+    totals = work_totals(oldest)
+    # Time that kept work also covers is counted with that work.
+    kept = [frame for part in kept_work_starting_before(until_ns) for frame in _work(part)]
+    if kept:
+        totals["busy_ns"] = busy_ns(*_work(oldest), *kept) - busy_ns(*kept)
+    totals["events"] = sum(table.num_rows for table in oldest.filled.values())
+
+    figures = {name: getattr(dropped, name) + total for name, total in totals.items()}
+    for name, peak in peaks_and_finals(memory).items():
+        if name.startswith("peak"):
+            figures[name] = max(getattr(dropped, name), peak)
+    streams = lasting.stored("streams")
+    lasting = lasting.replace(
+        baseline=live_before(memory, memory.stored("allocator").num_rows),
+        streams=streams.filter(~_gone_before(dropped.until_ns or 0, lasting)),
+    )
+    return lasting, msgspec.structs.replace(dropped, until_ns=until_ns, **figures)
+
+
+def _gone_before(time_ns: int, lasting: Tables) -> pc.Expression:
+    """Streams that no kept row can refer to."""
+    referring = ("baseline", "assertions", "faults", "checks", "ooms")
+    in_use = pa.concat_tables(lasting.stored(name).select(["stream"]) for name in referring)
+    destroyed = pc.field("destroyed_ns").is_valid() & (pc.field("destroyed_ns") < time_ns)
+    return destroyed & ~pc.field("id").isin(pc.unique(in_use["stream"]))
+
+
+def _work(tables: Tables) -> tuple[pa.Table, pa.Table]:
+    return tables.stored("launches"), tables.stored("copies")
+
+
+def _last_time(tables: Tables) -> int:
+    return max(
+        pc.max(table[column]).as_py() or 0
+        for name, table in tables.filled.items()
+        for column in FRAMES[name].times
+    )

@@ -1,0 +1,151 @@
+"""Holds the batches of a recording within a memory bound, and passes them on to listeners."""
+
+import threading
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.errors import CudavizWarning
+from cudaviz.trace import container
+from cudaviz.trace.feed import Listener
+from cudaviz.trace.folding import BULK_FRAMES, fold
+from cudaviz.trace.info import Dropped, TraceInfo
+from cudaviz.trace.tables import Tables, concat
+from cudaviz.units import format_bytes, format_count
+
+DEFAULT_MAX_BYTES = 256_000_000
+
+_MAX_LOOSE_BYTES = 16 << 20
+# Arrow's own objects for a frame of a batch, which `nbytes` leaves out.
+_BYTES_A_FRAME = 12_000
+# Packing and folding hold a few unpacked copies of a chunk for a moment.
+_CHUNKS_OF_HEADROOM = 8
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """Consecutive events, compressed."""
+
+    frames: tuple[tuple[bytes, int], ...]
+    first_work_ns: int | None
+
+    @classmethod
+    def of(cls, tables: Tables) -> "_Chunk":
+        packed = (container.pack(name, table) for name, table in tables.filled.items())
+        starts = (pc.min(tables.stored(name)["start_ns"]).as_py() for name in ("launches", "copies"))
+        return cls(
+            tuple((pa.compress(content, "zstd", asbytes=True), len(content)) for content in packed),
+            min((start for start in starts if start is not None), default=None),
+        )
+
+    @property
+    def size(self) -> int:
+        return sum(len(payload) for payload, _ in self.frames)
+
+    def open(self) -> Tables:
+        contents = (pa.decompress(payload, size, "zstd") for payload, size in self.frames)
+        return Tables(dict(map(container.unpack, contents)))
+
+
+class Store:
+    """A `Feed`. Past `max_bytes` the oldest events fold into the baseline and the totals."""
+
+    def __init__(self, info: TraceInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        self.max_bytes = max_bytes
+        # What the recorder holds elsewhere and counts against the same bound.
+        self.outside_bytes = 0
+        self._info, self._dropped = info, Dropped()
+        self._lasting = Tables()  # Failures, stacks, streams, the baseline and the like.
+        self._chunks: deque[_Chunk] = deque()
+        self._loose: list[Tables] = []
+        self._chunk_bytes = self._loose_bytes = 0
+        self._listeners: list[Listener] = []
+        self.lock = threading.RLock()
+
+    @property
+    def size(self) -> int:
+        """The bytes held now."""
+        return self._chunk_bytes + self._loose_bytes + _size(self._lasting) + self.outside_bytes
+
+    def add(self, batch: Tables) -> None:
+        with self.lock:
+            is_news = bool(batch.filled) or batch.info != self._info
+            self._info = batch.info
+            if batch.filled:
+                self._loose.append(batch)
+                self._loose_bytes += _size(batch)
+            if self._loose_bytes > self._loose_limit:
+                self._pack_loose()
+                self._make_room()
+            if is_news and self._listeners:
+                self._tell(batch.replace(self._described()))
+
+    def snapshot(self) -> Tables:
+        with self.lock:
+            lasting, chunks, loose = self._lasting, list(self._chunks), list(self._loose)
+            info = self._described()
+        return concat([lasting, *(chunk.open() for chunk in chunks), *loose], info)
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        with self.lock:
+            listener(self.snapshot())
+            self._listeners.append(listener)
+        return lambda: self._unsubscribe(listener)
+
+    def forget_listeners(self) -> None:
+        self._listeners = []
+
+    @property
+    def _loose_limit(self) -> int:
+        return min(_MAX_LOOSE_BYTES, self.max_bytes // (2 * _CHUNKS_OF_HEADROOM))
+
+    def _unsubscribe(self, listener: Listener) -> None:
+        self._listeners = [other for other in self._listeners if other is not listener]
+
+    def _tell(self, batch: Tables) -> None:
+        for listener in list(self._listeners):
+            try:
+                listener(batch)
+            except Exception as error:
+                self._unsubscribe(listener)
+                message = f"A live view stopped following the recording: {error!r}"
+                warnings.warn(message, CudavizWarning, stacklevel=1)
+
+    def _described(self) -> TraceInfo:
+        if not self._dropped.events:
+            return self._info
+        note = (
+            f"The oldest {format_count(self._dropped.events, 'event')} went, to stay within "
+            f"{format_bytes(self.max_bytes)}. Live blocks, peaks, totals and failures are exact."
+        )
+        return self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
+
+    def _pack_loose(self) -> None:
+        frames = concat(self._loose, self._info).filled
+        lasting = {name: table for name, table in frames.items() if name not in BULK_FRAMES}
+        if lasting:
+            self._lasting = concat([self._lasting, Tables(lasting)], self._info)
+        if bulk := {name: table for name, table in frames.items() if name in BULK_FRAMES}:
+            self._chunks.append(_Chunk.of(Tables(bulk)))
+            self._chunk_bytes += self._chunks[-1].size
+        self._loose, self._loose_bytes = [], 0
+
+    def _make_room(self) -> None:
+        room = self.max_bytes - _CHUNKS_OF_HEADROOM * self._loose_limit
+        while self.size > room and len(self._chunks) > 1:
+            oldest = self._chunks.popleft()
+            self._chunk_bytes -= oldest.size
+            self._lasting, self._dropped = fold(
+                self._lasting, self._dropped, oldest.open(), self._work_starting_before
+            )
+
+    def _work_starting_before(self, time_ns: int) -> list[Tables]:
+        return [chunk.open() for chunk in self._chunks if (chunk.first_work_ns or time_ns) < time_ns]
+
+
+def _size(tables: Tables) -> int:
+    return sum(table.get_total_buffer_size() + _BYTES_A_FRAME for table in tables.filled.values())
