@@ -17,7 +17,7 @@ from cudaviz.errors import (
 
 if TYPE_CHECKING:
     from cudaviz._recording import Recording, record
-    from cudaviz._trace import Trace, diff, load, merge
+    from cudaviz._trace import Trace, demo, diff, load, merge
     from cudaviz.capture.assertions.prelude import get_include
     from cudaviz.capture.contexts import Context
     from cudaviz.capture.holders import holders
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from cudaviz.capture.registry import registry
     from cudaviz.capture.streams import Stream
     from cudaviz.frontends.magics import load_ipython_extension, unload_ipython_extension
+    from cudaviz.views.diff import Diff
 
 __version__ = "0.1.0"
 
@@ -35,11 +36,13 @@ __all__ = [
     "CudavizError",
     "CudavizWarning",
     "DeviceAssertionError",
+    "Diff",
     "Recording",
     "RecordingError",
     "Stream",
     "Trace",
     "TraceFormatError",
+    "demo",
     "diff",
     "get_include",
     "holders",
@@ -55,9 +58,11 @@ __all__ = [
 
 _HOMES = {
     "Context": "capture.contexts:Context",
+    "Diff": "views.diff:Diff",
     "Recording": "_recording:Recording",
     "Stream": "capture.streams:Stream",
     "Trace": "_trace:Trace",
+    "demo": "_trace:demo",
     "diff": "_trace:diff",
     "get_include": "capture.assertions.prelude:get_include",
     "holders": "capture.holders:holders",

@@ -4,12 +4,14 @@ The doors import when they are used, so that reading a frame loads no widget or 
 """
 
 from collections.abc import Iterable
+from importlib import resources
 from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.timeline import memory_timeline
+from cudaviz.errors import ArgumentError
 from cudaviz.trace import container, stacks, window
 from cudaviz.trace.atomic import StrPath
 from cudaviz.trace.info import TraceInfo
@@ -19,7 +21,7 @@ from cudaviz.units import format_count
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-    from cudaviz.analysis.diff import Diff
+    from cudaviz.views.diff import Diff
     from cudaviz.views.widget import TraceView
 
 # From pandas 3 on, a shallow copy is enough to keep a caller's edits out of the trace.
@@ -153,6 +155,12 @@ class Trace:
 
         return TraceView.of(self._tables, wrap=Trace)
 
+    def replay(self, seconds: float = 5.0) -> None:
+        """Play the trace in a live view over `seconds`, labelled as a replay."""
+        from cudaviz.views.replay import replay
+
+        replay(self._tables, wrap=Trace, seconds=seconds)
+
     def save(self, path: StrPath) -> None:
         """Write a .cudaviz file. An earlier file at `path` survives a failure."""
         container.save(self._tables, path)
@@ -184,13 +192,28 @@ def load(
 
 def diff(before: Trace, after: Trace) -> "Diff":
     """What changed between two traces, by kernel and by line."""
-    from cudaviz.analysis.diff import compare
+    from cudaviz.views.diff import Diff
 
-    return compare(before._tables, after._tables)
+    return Diff(_tables_of(before), _tables_of(after))
 
 
 def merge(traces: Iterable[Trace]) -> Trace:
     """Traces of several processes as one, with their ids and addresses kept apart."""
     from cudaviz.trace.merging import merge_tables
 
-    return Trace(merge_tables([trace._tables for trace in traces]))
+    return Trace(merge_tables([_tables_of(trace) for trace in traces]))
+
+
+def demo() -> Trace:
+    """A small recording, made on a real GPU, that ships with cudaviz."""
+    with resources.as_file(resources.files("cudaviz") / "data" / "demo.cudaviz") as path:
+        return load(path)
+
+
+def _tables_of(trace: object) -> Tables:
+    if not isinstance(trace, Trace):
+        raise ArgumentError(
+            f"Expected a Trace, but got a {type(trace).__name__}. "
+            "Use `recording.trace`, or `cudaviz.load(path)` for a file."
+        )
+    return trace._tables

@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(cudaviz LANGUAGES CXX)
+
+set(CUDAVIZ_SANITIZER "" CACHE STRING "Build the recorder with -fsanitize=THIS, for tests")
+option(CUDAVIZ_VIEWER "Build the TypeScript viewer and the JupyterLab extension" ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "import pybind11; print(pybind11.get_include())"
+  OUTPUT_VARIABLE pybind11_headers OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+# NVIDIA's wheels hold the headers, so no CUDA toolkit is needed.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "from importlib.metadata import distribution as d; print(d('nvidia-cuda-cupti').locate_file('nvidia/cu13/include'))"
+  OUTPUT_VARIABLE cuda_headers OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB sources CONFIGURE_DEPENDS cudaviz/capture/native/*.cpp)
+Python_add_library(_native MODULE WITH_SOABI ${sources})
+set_target_properties(_native PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
+target_include_directories(_native SYSTEM PRIVATE "${pybind11_headers}" "${cuda_headers}")
+target_compile_options(_native PRIVATE -Wall -Wextra -fno-strict-aliasing)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+if(CUDAVIZ_SANITIZER)
+  target_compile_options(_native PRIVATE -fsanitize=${CUDAVIZ_SANITIZER} -g)
+  target_link_options(_native PRIVATE -fsanitize=${CUDAVIZ_SANITIZER})
+endif()
+install(TARGETS _native LIBRARY DESTINATION cudaviz/capture)
+
+if(CUDAVIZ_VIEWER)
+  add_custom_target(viewer ALL
+    COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/labextension/build.py" VERBATIM)
+  install(DIRECTORY cudaviz/views/static DESTINATION cudaviz/views)
+  install(DIRECTORY labextension/dist/
+    DESTINATION "${SKBUILD_DATA_DIR}/share/jupyter/labextensions/cudaviz" OPTIONAL)
+endif()

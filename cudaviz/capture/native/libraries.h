@@ -1,0 +1,66 @@
+// The driver and CUPTI, found at run time so that one build serves CUDA 12, CUDA 13 and no GPU.
+#pragma once
+
+#include <cupti.h>
+
+#include <string>
+
+namespace cudaviz {
+
+#define CUDAVIZ_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetCurrent)                \
+  X(cuCtxGetDevice)                 \
+  X(cuCtxGetFlags)                  \
+  X(cuCtxGetId)                     \
+  X(cuCtxPopCurrent_v2)             \
+  X(cuCtxPushCurrent_v2)            \
+  X(cuDeviceGetCount)               \
+  X(cuDevicePrimaryCtxGetState)     \
+  X(cuDevicePrimaryCtxRelease_v2)   \
+  X(cuDevicePrimaryCtxRetain)       \
+  X(cuMemHostGetDevicePointer_v2)   \
+  X(cuMemHostRegister_v2)           \
+  X(cuStreamGetCtx)                 \
+  X(cuStreamGetFlags)               \
+  X(cuStreamGetId)                  \
+  X(cuStreamGetPriority)            \
+  X(cuStreamIsCapturing)            \
+  X(cuStreamWriteValue32_v2)        \
+  X(cuThreadExchangeStreamCaptureMode)
+
+#define CUDAVIZ_CUPTI_FUNCTIONS(X)          \
+  X(cuptiActivityDisable)                   \
+  X(cuptiActivityEnable)                    \
+  X(cuptiActivityFlushAll)                  \
+  X(cuptiActivityGetNextRecord)             \
+  X(cuptiActivityGetNumDroppedRecords)      \
+  X(cuptiActivityRegisterCallbacks)         \
+  X(cuptiActivityRegisterTimestampCallback) \
+  X(cuptiEnableCallback)                    \
+  X(cuptiFinalize)                          \
+  X(cuptiGetContextId)                      \
+  X(cuptiGetResultString)                   \
+  X(cuptiGetStreamIdEx)                     \
+  X(cuptiGetVersion)                        \
+  X(cuptiSubscribe)                         \
+  X(cuptiUnsubscribe)
+
+#define CUDAVIZ_POINTER(name) decltype(&::name) name = nullptr;
+struct Driver {
+  CUDAVIZ_DRIVER_FUNCTIONS(CUDAVIZ_POINTER)
+  bool loaded = false;
+};
+struct Cupti {
+  CUDAVIZ_CUPTI_FUNCTIONS(CUDAVIZ_POINTER)
+  bool loaded = false;
+};
+#undef CUDAVIZ_POINTER
+
+extern Driver driver;
+extern Cupti cupti;
+
+// Each throws std::runtime_error with the cause. Neither initialises CUDA.
+void load_driver();
+void load_cupti(const std::string& path);
+
+}  // namespace cudaviz

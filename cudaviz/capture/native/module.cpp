@@ -1,0 +1,286 @@
+// The one binding module. cudaviz/capture/_native.pyi lists what it offers.
+#include <pybind11/native_enum.h>
+#include <pybind11/numpy.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "activity.h"
+#include "alarm.h"
+#include "breadcrumbs.h"
+#include "callbacks.h"
+#include "cupy_hooks.h"
+#include "handles.h"
+#include "journal.h"
+#include "live_memory.h"
+#include "numpy_hooks.h"
+#include "redirects.h"
+#include "stacks.h"
+
+namespace py = pybind11;
+using namespace cudaviz;
+
+namespace {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class Record>
+py::array_t<Record> as_array(const std::vector<Record>& records) {
+  Raised quiet(this_thread().quiet);
+  return py::array_t<Record>(records.size(), records.data());
+}
+
+// Names from C libraries and file systems need not be valid UTF-8.
+py::str as_text(const std::string& bytes) {
+  return py::reinterpret_steal<py::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), bytes.size(), "replace"));
+}
+
+// Each journal is taken after those that refer to it, so that no reference dangles.
+py::dict drain(bool with_live) {
+  py::dict taken;
+  taken["activities"] = as_array(activities.take());
+  taken["calls"] = as_array(calls.take());
+  taken["ranges"] = as_array(ranges.take());
+  live_memory::Taken memory = live_memory::take(with_live);
+  taken["memory"] = as_array(memory.changes);
+  taken["live"] = as_array(memory.live);
+  taken["resources"] = as_array(resources.take());
+  py::list new_names, frames;
+  for (const auto& name : names::take_new()) new_names.append(as_text(name));
+  for (const auto& frame : stacks::take_new()) {
+    frames.append(
+        py::make_tuple(frame.parent, as_text(frame.file), frame.line, as_text(frame.function)));
+  }
+  taken["names"] = new_names;
+  taken["frames"] = frames;
+  taken["lost"] = activity::take_lost_count();
+  return taken;
+}
+
+void clear() {
+  activities.take();
+  calls.take();
+  ranges.take();
+  resources.take();
+  activity::take_lost_count();
+  live_memory::reset();
+  names::reset();
+  handles::reset(false);
+  breadcrumbs::reset();
+  tables_overflowed = false;
+  callbacks::fatal_status = 0;
+}
+
+void start(std::string package, std::string callers) {
+  clear();
+  stacks::start(std::move(package), std::move(callers));
+  ++recording_number;
+  recording = true;
+}
+
+void stop() {
+  recording = false;
+  stacks::stop();
+  clear();
+}
+
+int start_cupti() {
+  handles::reset(true);
+  CUptiResult result = callbacks::subscribe();
+  if (!result && (result = activity::enable())) {
+    activity::disable();
+    callbacks::unsubscribe();
+  }
+  if (result) handles::reset(false);
+  return result;
+}
+
+std::string cupti_error_name(int result) {
+  const char* name = nullptr;
+  cupti.cuptiGetResultString(static_cast<CUptiResult>(result), &name);
+  return name ? name : "an unknown error";
+}
+
+PyObject* order_listener;
+
+void tell_python_order(const char* kind, int64_t stream, int64_t event, CUstream handle) {
+  py::gil_scoped_acquire gil;
+  if (!order_listener) return;
+  py::error_scope pending_exception;
+  auto or_none = [](int64_t id) -> py::object {
+    return id == kUnknown ? py::object(py::none()) : py::int_(id);
+  };
+  try {
+    py::reinterpret_borrow<py::object>(order_listener)(kind, or_none(stream), or_none(event),
+                                                       reinterpret_cast<uintptr_t>(handle));
+  } catch (py::error_already_set& error) {
+    // It cannot cross the driver, but Ctrl-C must still reach the user's code.
+    if (error.matches(PyExc_KeyboardInterrupt)) return PyErr_SetInterrupt();
+    error.discard_as_unraisable("cudaviz's stream checks");
+  }
+}
+
+void set_order_listener(py::object listener) {
+  Py_XSETREF(order_listener, listener.is_none() ? nullptr : listener.release().ptr());
+  callbacks::order_listener = order_listener ? tell_python_order : nullptr;
+}
+
+void adopt(uintptr_t owner, Level level, Pool pool, int64_t addr, int64_t bytes, int16_t device) {
+  MemoryRecord record;
+  record.action = level == Level::block ? Action::alloc : Action::segment_alloc;
+  record.pool = pool;
+  record.addr = addr;
+  record.bytes = bytes;
+  record.device = device;
+  live_memory::adopt(owner, record);
+}
+
+int64_t add_failure(Pool pool, int64_t bytes, int64_t requested_bytes, int16_t device,
+                    int64_t stream) {
+  MemoryRecord record;
+  record.pool = pool;
+  record.bytes = bytes;
+  record.requested_bytes = requested_bytes;
+  record.device = device;
+  record.stream = stream;
+  record.stack = stacks::current().id;
+  return live_memory::add_failure(record);
+}
+
+py::list take_raw_buffers() {
+  py::list buffers;
+  for (const auto& raw : activity::take_raw_buffers()) {
+    buffers.append(py::make_tuple(py::bytes(raw.bytes), raw.record_offsets, raw.names));
+  }
+  return buffers;
+}
+
+void bind_types(py::module_& module) {
+  PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, stack, thread,
+                       device, action, pool, inferred);
+  PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
+                       correlation, stack, name, thread, device, kind, failed, crumb_before,
+                       crumb_after);
+  PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
+                       context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
+                       block_z, shared_bytes, registers, source_device, source_context,
+                       target_device, target_context, kind, copy_kind, source_memory,
+                       target_memory);
+  PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
+                       creation_flags, priority, name, device, kind);
+  PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
+  module.attr("CALL") = py::dtype::of<CallRecord>();
+  module.attr("ACTIVITY") = py::dtype::of<ActivityRecord>();
+
+#define ENUM(Type)   \
+  using Enum = Type; \
+  py::native_enum<Type>(module, #Type, "enum.IntEnum")
+#define VALUE(name) .value(#name, Enum::name)
+  // clang-format off
+  { ENUM(Pool) VALUE(cupy) VALUE(async) VALUE(unpooled) VALUE(custom) VALUE(pinned) VALUE(numpy)
+    VALUE(driver).finalize(); }
+  { ENUM(Level) VALUE(block) VALUE(segment).finalize(); }
+  { ENUM(ActivityKind) VALUE(kernel) VALUE(copy) VALUE(peer_copy) VALUE(memset).finalize(); }
+  { ENUM(ResourceKind) VALUE(legacy) VALUE(per_thread) VALUE(created) VALUE(context)
+    VALUE(primary_context).finalize(); }
+  { ENUM(CallKind) VALUE(launch) VALUE(graph_launch) VALUE(copy) VALUE(own_work) VALUE(event_record)
+    VALUE(device) VALUE(stream) VALUE(event) VALUE(stream_wait_event) VALUE(create) VALUE(destroy)
+    VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
+    VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable).finalize(); }
+  // clang-format on
+#undef ENUM
+#undef VALUE
+}
+
+void bind_recorder(py::module_& module) {
+  module.def("start", start);
+  module.def("stop", stop);
+  module.def("drain", drain);
+  module.def("demangle", names::demangled);
+  module.def("limit_tables", [](size_t bytes) { table_limit_bytes = bytes; });
+  module.def("table_bytes", [] { return names::bytes() + stacks::bytes(); });
+  module.def("tables_overflowed", [] { return tables_overflowed.load(); });
+  module.def("current_stack", [] { return recording ? stacks::current().id : 0; });
+  module.def("add_quiet", [](int change) { this_thread().quiet += change; });
+  module.def("take_generations", take_generations);
+  module.def("announce_generation",
+             [](int64_t generation) { this_thread().announced_generation = generation; });
+  module.def("last_generation", [] { return this_thread().last_generation; });
+}
+
+void bind_cuda(py::module_& module) {
+  module.def("load_driver", load_driver);
+  module.def("cuda_is_initialised", [] {
+    int count;
+    return driver.loaded && driver.cuDeviceGetCount(&count) == CUDA_SUCCESS;
+  });
+  module.def("load_cupti", load_cupti);
+  module.def("cupti_version", [] {
+    uint32_t version = 0;
+    cupti.cuptiGetVersion(&version);
+    return version;
+  });
+  module.def("cupti_error_name", cupti_error_name);
+  module.def("start_cupti", start_cupti, WithoutGil());
+  module.def("enable_activity", [] { return static_cast<int>(activity::enable()); }, WithoutGil());
+  module.def("disable_activity", activity::disable, WithoutGil());
+  module.def("flush_activity", activity::flush, WithoutGil());
+  module.def("unsubscribe", callbacks::unsubscribe, WithoutGil());
+  module.def("finalize_cupti", [] { cupti.cuptiFinalize(); }, WithoutGil());
+  module.def("keep_raw_buffers", activity::keep_raw_buffers);
+  module.def("take_raw_buffers", take_raw_buffers);
+  module.def("decode_activity",
+             [](uintptr_t record) { activity::decode(reinterpret_cast<CUpti_Activity*>(record)); });
+
+  module.def("stream_id", [](uintptr_t handle) {
+    return handles::stream_in_current_context(reinterpret_cast<CUstream>(handle)).id;
+  });
+  module.def("name_stream", [](uintptr_t handle, std::string_view name) {
+    handles::name_stream(reinterpret_cast<CUstream>(handle), names::intern(name));
+  });
+  module.def("name_context", [](uintptr_t handle, std::string_view name) {
+    handles::name_context(reinterpret_cast<CUcontext>(handle), names::intern(name));
+  });
+  module.def("any_capture", handles::any_capture);
+  module.def("hears_driver_calls", callbacks::subscribed);
+  module.def("set_order_listener", set_order_listener);
+  module.def("single_out_all_launches", [](bool on) { callbacks::single_out_all = on; });
+  module.def("fatal_status", [] { return callbacks::fatal_status.load(); });
+  module.def("breadcrumbs", breadcrumbs::progress);
+  module.def("watch_alarms", alarm::watch);
+  module.def("set_alarm_debts", alarm::set_debts);
+}
+
+void bind_memory(py::module_& module) {
+  module.def("configure_cupy", cupy_hooks::configure);
+  module.def("watch_pool", cupy_hooks::watch_pool);
+  module.def("watch_constructor", cupy_hooks::watch_constructor);
+  module.def("watch_destructor", cupy_hooks::watch_destructor);
+  module.def("restore_cupy", cupy_hooks::restore);
+  module.def("watched_allocator", cupy_hooks::watched_allocator);
+  module.def("is_watched_allocator", cupy_hooks::is_watched_allocator);
+  module.def("note_free", cupy_hooks::note_free);
+  module.def("set_padding_handler", cupy_hooks::set_padding_handler);
+  module.def("watch_numpy", numpy_hooks::install);
+  module.def("restore_numpy", numpy_hooks::restore);
+  module.def("adopt", adopt);
+  module.def("holds", live_memory::holds);
+  module.def("set_total", live_memory::set_total);
+  module.def("add_failure", add_failure);
+  module.def("block_origin", [](int64_t address) {
+    MemoryRecord block = live_memory::block_at(address).value_or(MemoryRecord{});
+    return std::pair(block.stack, block.time_ns);
+  });
+  module.def("set_call_handler", redirects::set_call_handler);
+  module.def("set_method_handler", redirects::set_method_handler);
+  module.def("mark_user_kernels", redirects::mark_user_kernels);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  bind_types(module);
+  bind_recorder(module);
+  bind_cuda(module);
+  bind_memory(module);
+}

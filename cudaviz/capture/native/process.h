@@ -1,0 +1,57 @@
+// State that every hook shares: the clock, the on switch, and what the calling thread is doing.
+#pragma once
+
+#include <time.h>
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+
+namespace cudaviz {
+
+inline int64_t now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_REALTIME, &time);
+  return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
+}
+
+// A mutex that a forked child never inherits locked. Never hold two, and never wait for the GIL
+// or call the driver while holding one: hooks run inside both.
+class LeafMutex : public std::mutex {
+ public:
+  LeafMutex();
+};
+
+// Hooks pass straight through while this is false. A forked child starts with it false.
+extern std::atomic<bool> recording;
+// Grows with each start, since the ids of stacks and names begin again.
+extern std::atomic<uint64_t> recording_number;
+
+// Trivially destructible, since hooks still run while a thread's destructors do.
+struct ThreadState {
+  int32_t id;
+  int quiet;                // Inside cudaviz's own work.
+  int in_user_kernel;       // Inside a call of a RawKernel or the like.
+  int in_cupy_driver_call;  // Inside a driver allocation that CuPy's own hook reports.
+  int64_t announced_generation;
+  int64_t last_generation;
+};
+
+ThreadState& this_thread();
+
+// Raises a counter for a scope.
+class Raised {
+ public:
+  explicit Raised(int& counter) : counter_(counter) { ++counter_; }
+  ~Raised() { --counter_; }
+  Raised(const Raised&) = delete;
+  Raised& operator=(const Raised&) = delete;
+
+ private:
+  int& counter_;
+};
+
+// The first of `count` consecutive generations. They start at 1 and never repeat in a process.
+int64_t take_generations(int64_t count);
+
+}  // namespace cudaviz

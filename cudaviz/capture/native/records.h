@@ -1,0 +1,119 @@
+// What the recorder writes down. Python reads these structs as NumPy records and interprets them.
+#pragma once
+
+#include <cstdint>
+
+namespace cudaviz {
+
+// Integer fields hold this where the value is unknown. Ids of stacks and names use 0.
+constexpr int kUnknown = -1;
+
+enum class Pool : uint8_t { cupy, async, unpooled, custom, pinned, numpy, driver };
+enum class Level : uint8_t { block, segment };
+
+// In the order of schema.ACTIONS.
+enum class Action : uint8_t {
+  alloc,
+  free_requested,
+  free_completed,
+  segment_alloc,
+  segment_free,
+  segment_map,
+  segment_unmap,
+  snapshot,
+  oom,
+};
+
+struct MemoryRecord {
+  int64_t time_ns = kUnknown;
+  int64_t addr = kUnknown;
+  int64_t bytes = 0;
+  int64_t requested_bytes = kUnknown;
+  int64_t stream = kUnknown;
+  uint32_t stack = 0;
+  int32_t thread = kUnknown;
+  int16_t device = kUnknown;
+  Action action = Action::alloc;
+  Pool pool = Pool::cupy;
+  bool inferred = false;
+};
+
+enum class CallKind : uint8_t {
+  launch,
+  graph_launch,
+  copy,
+  own_work,
+  event_record,
+  // Waits.
+  device,
+  stream,
+  event,
+  stream_wait_event,
+  // Context events.
+  create,
+  destroy,
+  primary_retain,
+  primary_release,
+  primary_reset,
+  push,
+  pop,
+  set_current,
+  peer_enable,
+  peer_disable,
+};
+
+// One driver call, as the host saw it.
+struct CallRecord {
+  int64_t start_ns = kUnknown;
+  int64_t end_ns = kUnknown;
+  int64_t generation = kUnknown;
+  int64_t stream = kUnknown;
+  int64_t context = kUnknown;
+  int64_t operand = kUnknown;  // An event's handle, or a peer context.
+  uint32_t correlation = 0;
+  uint32_t stack = 0;
+  uint32_t name = 0;
+  int32_t thread = kUnknown;
+  int16_t device = kUnknown;
+  CallKind kind = CallKind::launch;
+  bool failed = false;
+  bool crumb_before = false;
+  bool crumb_after = false;
+};
+
+enum class ActivityKind : uint8_t { kernel, copy, peer_copy, memset };
+
+// One piece of work, as the GPU ran it. Streams and contexts have CUPTI's ids.
+struct ActivityRecord {
+  int64_t start_ns, end_ns, bytes, grid_id;
+  uint32_t correlation, stream, context, device, graph, name;
+  int32_t grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, registers;
+  uint32_t source_device, source_context, target_device, target_context;
+  ActivityKind kind;
+  uint8_t copy_kind, source_memory, target_memory;
+};
+
+enum class ResourceKind : uint8_t { legacy, per_thread, created, context, primary_context };
+
+// The whole state of a stream or context, written again whenever it changes.
+struct ResourceRecord {
+  int64_t id = kUnknown;
+  int64_t cupti_id = kUnknown;
+  int64_t handle = kUnknown;
+  int64_t context = kUnknown;
+  int64_t created_ns = kUnknown;
+  int64_t destroyed_ns = kUnknown;
+  int32_t creation_flags = kUnknown;
+  int32_t priority = 0;
+  uint32_t name = 0;
+  int16_t device = kUnknown;
+  ResourceKind kind = ResourceKind::created;
+};
+
+struct RangeRecord {
+  int64_t start_ns, end_ns;
+  uint32_t stack, name;
+  int32_t thread;
+};
+
+}  // namespace cudaviz
