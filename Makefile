@@ -1,0 +1,93 @@
+# Each target makes the environment that it needs. docs/development.md describes them.
+
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null \
+	&& { echo $$python; break; }; done)
+
+# cu12, cu13, or empty without a GPU. CUDA 13 needs driver 580, and dropped GPUs before Turing.
+ifeq ($(origin CUDA), undefined)
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
+	| awk -F, '/^[0-9]/ { extra = (extra == "cu12" || $$1 + 0 < 580 || $$2 + 0 < 7.5) ? "cu12" : "cu13" } \
+	END { print extra }')
+endif
+
+COMMA := ,
+IS_ROOT := $(filter 0,$(shell id -u))
+# What an install compiles or bundles. Python files are used from the checkout.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cudaviz/capture/native/*.[ch]*) \
+	$(shell find labextension \( -name node_modules -o -name dist -o -name build -o -name tests \
+	-o -name __pycache__ \) -prune -o -type f -print)
+FOR_LAB := $(VENV)/.installed-lab-$(or $(CUDA),no-gpu)
+FOR_TESTS := $(VENV)/.installed-test-$(or $(CUDA),no-gpu)
+
+export PATH := $(BIN):$(PATH)
+
+.NOTPARALLEL:
+.PHONY: help lab test lint format test-gpu test-package benchmark benchmark-gpu dist browser gpu clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
+
+lab: $(FOR_LAB) ## Open the tour in JupyterLab
+	$(BIN)/jupyter lab $(if $(IS_ROOT),--allow-root) $(LAB_FLAGS) notebooks/tour.ipynb
+
+# Hiding the GPU makes these tests the same on every machine.
+test: lint browser ## Run the linters, and every test that needs no GPU
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: $(FOR_TESTS) ## Run ruff, mypy, import-linter and the TypeScript checks
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python labextension/build.py check
+
+format: $(FOR_TESTS) ## Rewrite the sources as the linters want them
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/python labextension/build.py format
+
+test-gpu: gpu $(FOR_TESTS) ## Run the tests that need a GPU. Fails without one
+	$(BIN)/pytest tests/gpu $(PYTEST_FLAGS)
+
+test-package: $(FOR_TESTS) ## Install the wheel, the sdist and the last commit, and try each
+	$(BIN)/pytest tests/packaging $(PYTEST_FLAGS)
+
+benchmark: $(FOR_TESTS) ## Run the benchmarks that need no GPU
+	$(BIN)/python benchmarks/importing.py
+	$(BIN)/python benchmarks/merging.py
+	$(BIN)/python benchmarks/findings.py
+
+benchmark-gpu: gpu $(FOR_TESTS) ## Run the benchmarks that need a GPU
+	$(BIN)/python benchmarks/checks.py
+
+dist: $(FOR_TESTS) ## Build the sdist, and a wheel from it, in dist/
+	$(BIN)/python -m build
+
+clean: ## Remove the environment and all that was built
+	rm -rf $(VENV) build dist cudaviz/views/static $(addprefix labextension/,build dist node_modules)
+
+# Ubuntu's chromium package only points to a snap.
+browser: $(FOR_TESTS)
+	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
+	|| { [ -n "$(IS_ROOT)" ] && ! grep -qs ^ID=ubuntu /etc/os-release \
+		&& apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y chromium; } \
+	|| $(BIN)/playwright install $(if $(IS_ROOT),--with-deps) chromium \
+	|| { echo "The tests need a browser. Install Chromium, so that chromium is on PATH." >&2; false; }
+
+gpu:
+	@[ -n "$(CUDA)" ] || { echo "This needs an NVIDIA GPU, and nvidia-smi lists none." >&2; false; }
+
+$(VENV)/pyvenv.cfg:
+	@[ -n "$(PYTHON)" ] || { echo "cudaviz needs Python 3.11 or later. Name one: make PYTHON=..." >&2; false; }
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; false; }
+
+$(FOR_LAB): $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --editable '.[lab$(addprefix $(COMMA),$(CUDA))]'
+	@touch $@
+
+$(FOR_TESTS): $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --editable '.[test,$(or $(CUDA),test-no-gpu)]'
+	@touch $@ $(FOR_LAB)
