@@ -1,0 +1,19 @@
+"""A trace as ordinary plotly figures, whose size does not grow with the trace's."""
+
+from plotly.graph_objects import Figure
+
+from cudaviz.errors import ArgumentError
+from cudaviz.trace.tables import Tables
+from cudaviz.views.figures.assertions import assertions_figure
+from cudaviz.views.figures.memory import memory_figure
+from cudaviz.views.figures.streams import streams_figure
+from cudaviz.views.interpret import in_event_order
+
+_VIEWS = {"memory": memory_figure, "streams": streams_figure, "assertions": assertions_figure}
+
+
+def figure(tables: Tables, view: str) -> Figure:
+    """The figure of one view. All three of a trace have the same time axis."""
+    if not isinstance(view, str) or view not in _VIEWS:
+        raise ArgumentError(f'There is no view {view!r}. Use "memory", "streams" or "assertions".')
+    return _VIEWS[view](in_event_order(tables))

@@ -1,0 +1,135 @@
+"""What the figures share: the time axis, the frame around it, and safe text."""
+
+import html
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from plotly.graph_objects import Figure
+
+from cudaviz.trace.columns import Ints
+from cudaviz.trace.info import TIMES
+from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.stacks import place
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count
+
+# Okabe and Ito's hues, which colour-blind people can tell apart.
+BLUE, ORANGE, GREEN, PINK, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"
+GREY = "#8a919c"
+
+_UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3))
+_ROW_PIXELS, _NOTE_LINE_PIXELS, _NOTE_WIDTH, _MOST_NOTE_LINES = 30, 16, 100, 6
+
+
+def plain(text: object, most: int = 120) -> str:
+    """Text that plotly shows as typed. It would act on tags, and on TeX between dollars."""
+    text = " ".join(str(text).split())
+    if len(text) > most:
+        text = f"{text[: most - 1]}…"
+    return html.escape(text, quote=False).replace("$", "&#36;")
+
+
+def hover(*lines: object) -> str:
+    return "<br>".join(plain(line) for line in lines if line)
+
+
+class Canvas:
+    """An empty figure over the whole time of a trace."""
+
+    def __init__(self, tables: Tables, title: str) -> None:
+        self._tables = tables
+        self._places: dict[tuple[Any, Any], str] = {}
+        self.start_ns, self.end_ns = _extent(tables)
+        self._span_ns = max(self.end_ns - self.start_ns, 1)
+        if TIMES in tables.info.lacks:
+            axis_title, self.ns_per_unit = "allocator event", 1
+        else:
+            fitting = (unit for unit in _UNITS if self._span_ns >= 2 * unit[1])
+            unit, self.ns_per_unit = next(fitting, _UNITS[-1])
+            axis_title = f"time ({unit})"
+        width = self._span_ns / self.ns_per_unit
+        self.figure = Figure(
+            layout=dict(
+                title=dict(text=title, x=0.01, yref="container", y=1, pad_t=14, yanchor="top"),
+                template="plotly_white",
+                height=380,
+                margin=dict(l=60, r=20, t=70, b=50),
+                xaxis=dict(title=axis_title, range=[-width / 100, width * 1.01], zeroline=False),
+                yaxis=dict(fixedrange=True, automargin=True, zeroline=False),
+                legend=dict(orientation="h", x=1, xanchor="right", y=1, yanchor="bottom"),
+                showlegend=True,
+                hoverlabel=dict(align="left"),
+            )
+        )
+
+    def x(self, times_ns: Any) -> NDArray[np.float64]:
+        return np.asarray((np.asarray(times_ns, np.int64) - self.start_ns) / self.ns_per_unit)
+
+    def columns(self, times_ns: Any, count: int) -> Ints:
+        """In which of `count` equal parts of the axis each time lies."""
+        scaled = (np.asarray(times_ns, np.int64) - self.start_ns) * (count / self._span_ns)
+        return np.asarray(np.clip(scaled, 0, count - 1), np.int64)
+
+    def place(self, file: Any, line: Any) -> str:
+        """The name of a line of code, or nothing if it is unknown."""
+        if pd.isna(file):
+            return ""
+        key = (file, None if pd.isna(line) else int(line))
+        if key not in self._places:
+            self._places[key] = place(self._tables, *key)
+        return self._places[key]
+
+    def name_rows(self, labels: Sequence[str]) -> None:
+        """Label y = 0, 1, … from the top. Two rows may have one name, which categories cannot."""
+        self.figure.update_layout(height=140 + _ROW_PIXELS * max(len(labels), 2))
+        self.figure.update_yaxes(
+            tickvals=list(range(len(labels))),
+            ticktext=[plain(label, 40) for label in labels],
+            range=[len(labels) - 0.5, -0.5],
+            showgrid=False,
+        )
+
+    def empty(self, reason: str) -> Figure:
+        self.figure.update_layout(height=200, xaxis_visible=False, yaxis_visible=False)
+        self._write(_wrapped(reason), x=0.5, y=0.5)
+        return self.finish()
+
+    def finish(self, *notes: str) -> Figure:
+        """The figure, with what it leaves out written underneath."""
+        info = self._tables.info
+        caveats = [*notes, *info.notes]
+        if not info.complete:
+            caveats.append("The recording is incomplete.")
+        if missing := info.lost_events + info.dropped.events:
+            caveats.append(f"Not shown: {format_count(missing, 'dropped event')}.")
+        if lines := _wrapped(" ".join(caveats)):
+            layout, room = self.figure.layout, _NOTE_LINE_PIXELS * len(lines) + 8
+            layout.height += room
+            layout.margin.b += room
+            self._write(lines, x=1, y=0, xanchor="right", yanchor="top", yshift=-50, font_size=11)
+        return self.figure
+
+    def _write(self, lines: list[str], **where: Any) -> None:
+        self.figure.add_annotation(
+            text=hover(*lines), xref="paper", yref="paper", showarrow=False, **where
+        )
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, _NOTE_WIDTH, max_lines=_MOST_NOTE_LINES)
+
+
+def _extent(tables: Tables) -> tuple[int, int]:
+    info = tables.info
+    bounds = [info.dropped.until_ns or info.start_ns, info.end_ns]
+    for name, table in tables.filled.items():
+        # A cell may reach far beyond a window that was cut out of it.
+        for column in FRAMES[name].times if name != "ranges" else ():
+            bounds += pc.min_max(table[column]).as_py().values()
+    times = [bound for bound in bounds if bound is not None]
+    return min(times, default=0), max(times, default=0)

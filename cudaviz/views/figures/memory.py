@@ -1,0 +1,105 @@
+"""Memory over time, reduced to the lowest, highest and last level of each column."""
+
+import numpy as np
+import pyarrow as pa
+from plotly.graph_objects import Figure
+
+from cudaviz.analysis.lookups import largest
+from cudaviz.trace.columns import Ints, ints, is_label
+from cudaviz.trace.info import DEVICE_MEMORY
+from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes
+from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, RED, Canvas, hover
+
+_COLUMNS = 1000
+_SERIES = (
+    ("used", "block", None, dict(line_color=BLUE, fill="tozeroy", fillcolor="rgba(0,114,178,.25)")),
+    ("reserved", "segment", None, dict(line_color=GREY, zorder=-1)),
+    ("pinned", "block", PINNED_POOL, dict(line_color=PINK)),
+    ("NumPy", "block", HOST_POOL, dict(line_color=GREEN)),
+)
+
+
+def memory_figure(tables: Tables) -> Figure:
+    """A step line in bytes for each kind of memory, and a cross at each failed request."""
+    canvas = Canvas(tables, "Memory")
+    baseline, allocator = tables.stored("baseline"), tables.arrow("allocator")
+    # The order of the rows is the truth, even where the clocks of two threads disagree.
+    times = np.maximum.accumulate(np.append(canvas.start_ns, ints(allocator, "time_ns")))
+    most, reduced = 0, False
+    for name, level, pool, style in _SERIES:
+        sizes = running_bytes(baseline, allocator, level, pool)
+        if not sizes.any():
+            continue
+        changes = np.append(0, np.flatnonzero(np.diff(sizes)) + 1)
+        kept = changes[_extremes(canvas.columns(times[changes], _COLUMNS), sizes[changes])]
+        places = ["", *_places(canvas, allocator, kept[1:] - 1), ""]
+        shown = np.append(sizes[kept], sizes[-1])
+        canvas.figure.add_scatter(
+            name=name,
+            x=canvas.x(np.append(times[kept], canvas.end_ns)),
+            y=shown,
+            hovertext=[
+                hover(f"{format_bytes(size)} {name}", place)
+                for size, place in zip(shown.tolist(), places, strict=True)
+            ],
+            hoverinfo="text",
+            mode="lines",
+            line=dict(shape="hv", width=1.5, simplify=False),
+            **style,
+        )
+        most, reduced = max(most, int(sizes.max())), reduced or len(kept) < len(changes)
+    _mark_failed_requests(canvas, tables, times)
+    if not canvas.figure.data:
+        return canvas.empty(tables.info.lacks.get(DEVICE_MEMORY, "No memory was allocated."))
+    ticks = _ticks(most)
+    canvas.figure.update_yaxes(
+        tickvals=ticks, ticktext=[format_bytes(tick) for tick in ticks], rangemode="tozero"
+    )
+    note = f"Reduced to the lowest and highest level in each of {_COLUMNS:,} steps."
+    return canvas.finish(note if reduced else "")
+
+
+def _extremes(columns: Ints, sizes: Ints) -> Ints:
+    """The positions of the first size, and of each column's lowest, highest and last."""
+    if len(sizes) <= 3 * _COLUMNS:
+        return np.arange(len(sizes))
+    scores = (sizes, -sizes, np.arange(len(sizes)))
+    kept = np.unique([largest(columns, score, _COLUMNS) for score in scores])
+    return np.append(0, kept[kept > 0])
+
+
+def _places(canvas: Canvas, allocator: pa.Table, rows: Ints) -> list[str]:
+    chosen = allocator.select(["file", "line"]).take(rows).to_pylist()
+    return [canvas.place(row["file"], row["line"]) for row in chosen]
+
+
+def _mark_failed_requests(canvas: Canvas, tables: Tables, times: Ints) -> None:
+    allocator = tables.arrow("allocator")
+    rows = np.flatnonzero(is_label(allocator, "action", "oom"))
+    if not len(rows):
+        return
+    requests = ints(allocator, "bytes")
+    biggest = largest(canvas.columns(times[rows + 1], _COLUMNS), requests[rows], _COLUMNS)
+    rows = rows[biggest[biggest >= 0]]
+    canvas.figure.add_scatter(
+        name="out of memory",
+        x=canvas.x(times[rows + 1]),
+        y=running_bytes(tables.stored("baseline"), allocator, "block", None)[rows],
+        hovertext=[
+            hover(f"A request for {format_bytes(size)} failed", place)
+            for size, place in zip(requests[rows], _places(canvas, allocator, rows), strict=True)
+        ],
+        hoverinfo="text",
+        mode="markers",
+        marker=dict(symbol="x", size=11, color=RED),
+        cliponaxis=False,
+    )
+
+
+def _ticks(most: int) -> list[int]:
+    """Up to eight steps of a power of two, which are round in binary units."""
+    step = 1 << max(most.bit_length() - 3, 0)
+    return list(range(0, most + step, step))

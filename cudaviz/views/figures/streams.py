@@ -1,0 +1,134 @@
+"""A lane for each stream, with its kernels, copies and failures."""
+
+import numpy as np
+import pandas as pd
+from plotly.graph_objects import Figure
+
+from cudaviz.analysis.lookups import largest, sums
+from cudaviz.analysis.work import UNKNOWN, Work, gpu_work
+from cudaviz.trace.columns import Ints
+from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_bytes, format_count, format_duration
+from cudaviz.views.figures.canvas import BLUE, ORANGE, RED, Canvas, hover
+from cudaviz.views.figures.failures import failures, worst_of_each
+
+_MOST_LANES, _MOST_BARS, _MOST_COLUMNS, _MOST_MARKS = 32, 4000, 1000, 2000
+_KINDS = (("kernel", "kernels", BLUE), ("copy", "copies", ORANGE))
+_FAINTEST = 0.35
+
+
+def streams_figure(tables: Tables) -> Figure:
+    """A bar for each kernel and copy, or for each run of them where they are too many."""
+    canvas = Canvas(tables, "Streams")
+    work, failed = gpu_work(tables), failures(tables)
+    if not len(work) and failed.empty:
+        return canvas.empty(tables.info.lacks.get(GPU_ACTIVITY, "No kernel or copy ran."))
+    streams = np.append(work.stream, failed["stream"].to_numpy(np.int64, na_value=UNKNOWN))
+    weights = np.append(work.end - work.start, np.zeros(len(failed), np.int64))
+    lanes, labels = _lanes(tables, streams, weights, failed=streams[len(work) :])
+    canvas.name_rows(labels)
+    bars = _bars(canvas, work, lanes[: len(work)])
+    for kind, (_, plural, colour) in enumerate(_KINDS):
+        if len(own := bars[bars["kind"] == kind]):
+            canvas.figure.add_bar(
+                name=plural,
+                orientation="h",
+                base=canvas.x(own["start"]),
+                x=(own["end"] - own["start"]).to_numpy() / canvas.ns_per_unit,
+                y=own["lane"].to_numpy(),
+                width=0.7,
+                # The outline keeps a bar visible however brief it is.
+                marker=dict(color=colour, line=dict(color=colour, width=1), opacity=_opacity(own)),
+                hovertext=_describe(canvas, tables, own, kind),
+                hoverinfo="text",
+            )
+    canvas.figure.update_layout(barmode="overlay")
+    if len(failed):
+        _mark(canvas, failed.assign(row=lanes[len(work) :]), len(labels))
+    note = f"{len(work):,} kernels and copies are drawn as {len(bars):,} bars, paler if less busy."
+    return canvas.finish(note if len(bars) < len(work) else "")
+
+
+def _lanes(tables: Tables, streams: Ints, busy: Ints, failed: Ints) -> tuple[Ints, list[str]]:
+    """The lane of each of `streams`, and the labels. Quiet, healthy streams may share the last."""
+    codes, ids = pd.factorize(streams, sort=True)
+    ranked = np.lexsort((-sums(codes, busy, len(ids)), ~np.isin(ids, failed)))
+    alone = np.sort(ranked if len(ids) <= _MOST_LANES else ranked[: _MOST_LANES - 1])
+    lane_of = np.full(len(ids), len(alone))
+    lane_of[alone] = np.arange(len(alone))
+    labels = _labels(tables, ids[alone].tolist())
+    if len(alone) < len(ids):
+        labels.append(f"{len(ids) - len(alone):,} more streams")
+    return lane_of[codes], labels
+
+
+def _labels(tables: Tables, ids: list[int]) -> list[str]:
+    described = {row["id"]: row for row in tables.stored("streams").to_pylist()}
+    processes = {row["id"]: row["name"] for row in tables.stored("processes").to_pylist()}
+    rows = [described.get(stream, {}) for stream in ids]
+    labels = []
+    for stream, row in zip(ids, rows, strict=True):
+        unnamed = "unknown stream" if stream == UNKNOWN else f"stream {stream}"
+        parts = [row.get("name") or ("default stream" if row.get("kind") == "legacy" else unnamed)]
+        if row and len({other["device"] for other in rows if other}) > 1:
+            parts.append(f"GPU {row['device']}")
+        if row and len({other["process"] for other in rows if other}) > 1:
+            parts.append(processes.get(row["process"]) or f"process {row['process']}")
+        labels.append(", ".join(parts))
+    return labels
+
+
+def _bars(canvas: Canvas, work: Work, lanes: Ints) -> pd.DataFrame:
+    """Work of one kind that starts in one column of a lane is one bar, if there is too much."""
+    items = np.arange(len(work))
+    rows = 2 * lanes + (items >= work.kernels)
+    bar = items
+    if len(work) > _MOST_BARS:
+        columns = min(_MOST_BARS // len(pd.unique(rows)), _MOST_COLUMNS)
+        bar = pd.factorize(rows * columns + canvas.columns(work.start, columns))[0]
+    size, durations = int(bar.max(initial=-1)) + 1, work.end - work.start
+    longest = largest(bar, durations, size)
+    return pd.DataFrame(
+        dict(
+            lane=lanes[longest],
+            kind=rows[longest] % 2,
+            start=work.start[largest(bar, -work.start, size)],
+            end=work.end[largest(bar, work.end, size)],
+            items=np.bincount(bar, minlength=size),
+            busy=sums(bar, durations, size),
+            longest_row=work.rows(longest),
+        )
+    )
+
+
+def _opacity(bars: pd.DataFrame) -> list[float]:
+    share = (bars["busy"].clip(lower=1) / (bars["end"] - bars["start"]).clip(lower=1)).clip(upper=1)
+    return (_FAINTEST + (1 - _FAINTEST) * share).round(2).tolist()
+
+
+def _describe(canvas: Canvas, tables: Tables, bars: pd.DataFrame, kind: int) -> list[str]:
+    frame = tables.arrow(("launches", "copies")[kind]).take(bars["longest_row"].to_numpy())
+    texts = []
+    for row, items, busy in zip(frame.to_pylist(), bars["items"], bars["busy"], strict=True):
+        name = row.get("kernel") or (row.get("kind") or "unnamed").replace("_", " ")
+        cost = format_duration(row["end_ns"] - row["start_ns"])
+        if row.get("bytes"):
+            cost += f", {format_bytes(row['bytes'])}"
+        many = f"{format_count(items, *_KINDS[kind][:2])}, {format_duration(busy)} in all."
+        where = canvas.place(row["file"], row["line"])
+        texts.append(hover(items > 1 and f"{many} The longest:", name, cost, where))
+    return texts
+
+
+def _mark(canvas: Canvas, failed: pd.DataFrame, lanes: int) -> None:
+    marks = worst_of_each(canvas, failed, _MOST_MARKS // lanes)
+    canvas.figure.add_scatter(
+        name="failures",
+        x=canvas.x(marks["at_ns"]),
+        y=marks["row"].to_numpy(),
+        hovertext=marks["hover"].tolist(),
+        hoverinfo="text",
+        mode="markers",
+        marker=dict(symbol="x", size=12, color=RED, line=dict(color="white", width=1)),
+    )
