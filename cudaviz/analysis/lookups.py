@@ -164,12 +164,14 @@ class Ordering(_Axis):
         """The group's earliest event after each time, or -1."""
         return in_blocks(lambda g, t: self._at(self._count_until(g, t), g), groups, times)
 
-    def with_previous(self) -> Iterator[tuple[Ints, Ints]]:
-        """Blocks of events in order, each with the one before it in its group, or -1."""
+    def previous(self) -> Ints:
+        """For each event, the one before it in its group, or -1."""
+        previous = np.empty(len(self), np.int64)
         for block in blocks(len(self)):
             positions = np.arange(block.start, block.stop)
             events = self.events_at(positions)
-            yield events, self._at(positions - 1, self._members[events])
+            previous[events] = self._at(positions - 1, self._members[events])
+        return previous
 
     def _count_until(self, groups: Ints, times: Ints) -> Ints:
         return _search(self._keys, self._key(groups, times))
@@ -214,6 +216,6 @@ class Coverage(_Axis):
     def _until(self, groups: Ints, times: Ints) -> Ints:
         keys = self._key(groups, times)
         latest = np.maximum(_search(self._starts, keys) - 1, 0)
-        before = self._totals[latest]
-        total: Ints = np.clip(before + keys - self._starts[latest], before, self._totals[latest + 1])
+        before, after = self._totals[latest], self._totals[latest + 1]
+        total: Ints = np.clip(before + keys - self._starts[latest], before, after)
         return total

@@ -94,10 +94,9 @@ def _blocked_the_host(copies: pa.Table) -> Mask:
         slow | is_label(copies, "kind", "device_to_host"),
         slow & (returned + _CLOCK_SKEW_NS // 10 >= ints(copies, "end_ns", never)),
     )
-    own_call = (
-        known(copies, "launch_ns") & known(copies, "return_ns") & (ints(copies, "graph") == 0)
-    )
-    return blocked & own_call & is_label(copies, "kind", *HOST_COPIES)
+    blocked &= known(copies, "launch_ns") & known(copies, "return_ns")
+    blocked &= ints(copies, "graph") == 0
+    return blocked & is_label(copies, "kind", *HOST_COPIES)
 
 
 def _targets_of_syncs(syncs: pa.Table, records: pa.Table) -> tuple[Ints, Ints]:

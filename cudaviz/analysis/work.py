@@ -71,7 +71,7 @@ class Work:
 
     def copy_items(self, rows: Ints) -> Ints:
         """The items of these rows of `copies`, or -1 for a row without times."""
-        joined = rows + self._frames[0].num_rows
+        joined: Ints = rows + self._frames[0].num_rows
         if self._timed is None:
             return joined
         return np.where(self._timed[joined], np.cumsum(self._timed)[joined] - 1, -1)

@@ -4,11 +4,11 @@ import cupy as cp
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from cudaviz.capture.cuda import checked
 from gpu.cases import _ms, _spinner
 from gpu.nvtx_names import name_with_nvtx
 
 import cudaviz
+from cudaviz.capture.cuda import checked
 
 Context = cudaviz.Context
 IDLE = b"""

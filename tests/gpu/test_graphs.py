@@ -6,10 +6,10 @@ import cupy as cp
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from cudaviz.capture.cuda import checked
 from gpu.cases import _kernel
 
 import cudaviz
+from cudaviz.capture.cuda import checked
 
 MODES = ["streamCaptureModeRelaxed", "streamCaptureModeGlobal", "streamCaptureModeThreadLocal"]
 COUNT_DOWN = r"""

@@ -8,10 +8,10 @@ import cupy as cp
 import numpy as np
 import pytest
 from cuda.bindings import driver
-from cudaviz.capture.cuda import checked
 from gpu.cases import _kernel, _ms, _spinner
 
 import cudaviz
+from cudaviz.capture.cuda import checked
 
 
 def test_a_stream_works_wherever_cupys_does():

@@ -5,7 +5,7 @@ import traceback
 from functools import partial
 
 import pytest
-from gpu import cases, time_cases
+from gpu import cases, healthy_programs, time_cases
 from gpu.cases import MiB
 
 import cudaviz
@@ -99,7 +99,7 @@ HEALTHY = {
     "constant_as_argument": partial(time_cases.recompiles, as_argument=True),
     "non_blocking_streams": partial(time_cases.default_stream_barrier, non_blocking=True),
     "batched": time_cases.batched,
-    "ordinary_program": time_cases.ordinary_program,
+    "masks_after_all_launches": time_cases.masks_after_all_launches,
     "ordered_streams": partial(cases.cross_stream_race, wait=True),
 }
 
@@ -121,22 +121,47 @@ ALONE = {
     "waiting_for_kernel": (time_cases.waiting_for_kernel, "waiting_for_kernel", 5),
     "pipelined": (partial(time_cases.waiting_for_kernel, pipelined=True), None, None),
     "fork_and_join": (time_cases.fork_and_join, None, None),
+    "graph_replay": (time_cases.graph_replay, None, None),
+    "rare_convergence_check": (partial(time_cases.convergence_check, every=100), None, None),
+    "scalar_after_each_kernel": (time_cases.scalar_after_each_kernel, "hidden_sync", 8),
+    "element_by_element": (time_cases.element_by_element, "hidden_sync", 2000),
+    "downloads": (time_cases.downloads, "pageable_copy", 8),
+    "tiny_stencil": (time_cases.tiny_stencil, "launch_bound", 5000),
+    "thread_pool": (time_cases.thread_pool, "shared_stream", None),
 }
 
 
-@pytest.mark.exclusive
-def test_cases_that_need_the_card_alone(keep):
+def check_all(keep, programs):
     failures = []
-    for name, (case, kind, occurrences) in ALONE.items():
+    for name, (case, kind, occurrences) in programs.items():
         try:
             found = run(keep, name, case)
             if kind is None:
                 assert warnings_in(found).empty
             else:
-                assert the_warning(found, kind, case).occurrences == occurrences
-        except (AssertionError, ValueError):
+                row = the_warning(found, kind, case)
+                assert occurrences is None or row.occurrences == occurrences
+        except Exception:
             failures.append(f"{name}: {traceback.format_exc()}")
     assert not failures, "\n".join(failures)
+
+
+@pytest.mark.exclusive
+def test_cases_that_need_the_card_alone(keep):
+    check_all(keep, ALONE)
+
+
+@pytest.mark.slow
+@pytest.mark.exclusive
+def test_ordinary_programs_get_no_warning_on_their_first_run_or_later(keep):
+    programs = {
+        f"{name}_{turn}": (program, None, None)
+        for name, program in inspect.getmembers(healthy_programs, inspect.isfunction)
+        if program.__module__ == healthy_programs.__name__
+        for turn in ("first", "again")
+    }
+    assert len(programs) > 10
+    check_all(keep, programs)
 
 
 @pytest.mark.exclusive

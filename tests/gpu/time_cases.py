@@ -47,7 +47,7 @@ def where_instead(values):
 
 def convergence_check(every=1):
     """A loop of short kernels that asks the host whether it is done."""
-    field = cp.ones(4 * MiB, dtype=cp.float32)
+    field = cp.ones(8 * MiB, dtype=cp.float32)
     for step in range(1500):
         field *= 0.999
         if step % every == 0 and field[0] < 0:  # <- cause
@@ -174,10 +174,85 @@ def batched():
     return cp.sin(field * 0.5 + 1.0).sum().get()
 
 
-def ordinary_program():
-    """Healthy: uploads, libraries, CuPy's own kernels, and results read at the end."""
-    image = cp.asarray(np.ones((2048, 2048), np.float32))
-    for _ in range(10):
-        image = cp.fft.irfft2(cp.fft.rfft2(image) * 0.5)
-        image = cp.tanh(image @ image)
-    return float(image.mean()), float(image.max()), float(image.min()), image.get()
+def graph_replay():
+    """The other fix for many tiny kernels."""
+    field = cp.ones((128, 128), dtype=cp.float32)
+
+    def steps(count):
+        for _ in range(count):
+            cp.sin(cp.add(cp.multiply(field, 0.5, out=field), 1.0, out=field), out=field)
+
+    steps(1)
+    _sync()
+    with cp.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        steps(20)
+        graph = stream.end_capture()
+        for _ in range(100):
+            graph.launch()
+    _sync()
+
+
+def masks_after_all_launches():
+    """The other fix for a boolean mask."""
+    spin = _spinner()
+    values = cp.arange(4096, dtype=cp.float32)
+    mask = values > 100
+    values[mask]
+    streams = [cp.cuda.Stream(non_blocking=True) for _ in range(4)]
+    _sync()
+    for stream in streams:
+        with stream:
+            spin((1,), (1,), _ms(20))
+    for stream in streams:
+        with stream:
+            values[mask]
+    _sync()
+
+
+def scalar_after_each_kernel():
+    """One stream, with the host's own work after each read."""
+    spin = _spinner()
+    values = cp.ones(256, dtype=cp.float32)
+    float(values.sum())
+    for _ in range(8):
+        spin((1,), (1,), _ms(10))
+        float(values.sum())  # <- cause
+        time.sleep(0.005)
+    _sync()
+
+
+def element_by_element():
+    values = cp.arange(2000, dtype=cp.float32)
+    return [values[index].item() for index in range(2000)]  # <- cause
+
+
+def downloads():
+    spin = _spinner()
+    frame = cp.zeros(16 * MiB, dtype=cp.float32)
+    for _ in range(8):
+        spin((1,), (1,), _ms(1))
+        cp.asnumpy(frame)  # <- cause
+
+
+def tiny_stencil():
+    grid = cp.ones((64, 64), dtype=cp.float32)
+    for _ in range(1000):
+        rows = grid[2:, 1:-1] + grid[:-2, 1:-1]
+        grid[1:-1, 1:-1] = 0.25 * (rows + grid[1:-1, 2:] + grid[1:-1, :-2])  # <- cause
+    _sync()
+
+
+def thread_pool():
+    """Each worker launches several kernels and waits for its own result."""
+    spin = _spinner()
+    values = cp.ones(256, dtype=cp.float32)
+    float(values.sum())
+
+    def work(_):
+        for _ in range(2):
+            spin((1,), (1,), _ms(10))  # <- cause
+        return float(values.sum())
+
+    with ThreadPoolExecutor(max_workers=4) as pool:
+        return list(pool.map(work, range(8)))

@@ -15,7 +15,7 @@ import pandas as pd
 from cudaviz.analysis.findings.finding import Finding, Severity
 from cudaviz.trace.tables import Tables
 
-_SEVERITIES = get_args(Severity)
+_SEVERITIES = list(get_args(Severity))
 _DTYPES = {
     "kind": "category",
     "severity": pd.CategoricalDtype(_SEVERITIES),

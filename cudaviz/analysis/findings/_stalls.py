@@ -64,7 +64,8 @@ class Stalls:
             place=self.place, cell=self.cell, start=self.start, end=self.end
         )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
-        return Tally(tables, **{name: each[chosen] for name, each in (columns | figures).items()})
+        columns |= figures
+        return Tally(tables, **{name: each[chosen] for name, each in columns.items()})
 
 
 @kept_for_latest

@@ -53,7 +53,8 @@ def args_text(events: list[Event]) -> bytes:
 def decode_args(events: list[Event], kind: type[T]) -> list[T]:
     """The `args` of many events at once. Some writers give numbers as text."""
     list_of: Any = list
-    return msgspec.json.decode(args_text(events), type=list_of[kind], strict=False)
+    decoded: list[T] = msgspec.json.decode(args_text(events), type=list_of[kind], strict=False)
+    return decoded
 
 
 class EventStream:

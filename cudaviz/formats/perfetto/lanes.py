@@ -1,6 +1,6 @@
 """Numbers and names for the tracks of an export."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from cudaviz.trace.tables import Tables
@@ -17,12 +17,12 @@ class Lanes:
     """A Chrome process for each host process and each of its GPUs, a thread for each lane."""
 
     def __init__(self, tables: Tables) -> None:
-        def names(frame: str) -> dict[Hashable, str | None]:
+        def names(frame: str) -> dict[tuple[int, int | None], str | None]:
             rows = tables.stored(frame).to_pylist()
             return {(row.get("process") or 0, row["id"]): row["name"] for row in rows}
 
         self._streams, self._threads = names("streams"), names("threads")
-        self._processes = {id: name for (_, id), name in names("processes").items()}  # type: ignore[misc]
+        self._processes = {id: name for (_, id), name in names("processes").items()}
         self._pids: dict[tuple[int, str], int] = {}
         self._lanes: dict[tuple[int, str, int], Lane] = {}
         self._open_ends: dict[Lane, list[int]] = {}

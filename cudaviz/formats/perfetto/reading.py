@@ -52,7 +52,7 @@ class ExportedRows:
         return bool(self._pieces)
 
     def add(self, events: list[Event]) -> None:
-        by_frame = defaultdict(list)
+        by_frame: defaultdict[str, list[Event]] = defaultdict(list)
         for event in filter(attrgetter("frame"), events):
             if event.frame in FRAMES:
                 by_frame[event.frame].append(event)

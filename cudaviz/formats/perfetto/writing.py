@@ -11,7 +11,7 @@ from cudaviz.formats.perfetto.lanes import Lane, Lanes, Row
 from cudaviz.formats.perfetto.reading import VERSION, Description
 from cudaviz.formats.resources import time_span
 from cudaviz.trace.atomic import StrPath, atomic_write
-from cudaviz.trace.columns import ints, is_label, known, label_codes, map_labels
+from cudaviz.trace.columns import ints, known, label_codes, map_labels
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
@@ -103,7 +103,7 @@ class _Export:
         lane = self._lanes.thread(row, frame if frame in ("ranges", "compiles", "syncs") else "")
         times = [row[column] for column in FRAMES[frame].times if column in row]
         if frame == "ranges" and times:
-            return self._slice(name, category, lane, times[0], row.get("end_ns", self._end_ns))
+            return self._slice(name, category, lane, times[0], row.get("end_ns") or self._end_ns)
         if len(times) == len(FRAMES[frame].times) == 2:
             return self._slice(name, category, lane, *times)
         # Without times, a microsecond stands for each row.
@@ -133,7 +133,7 @@ class _Export:
         steps = np.where(known(allocator, "time_ns"), elapsed, np.arange(len(elapsed)) + 1)
         times = np.concatenate((np.zeros(baseline.num_rows), steps))
         for level, title in _COUNTERS.items():
-            at_start = is_label(baseline, "level", level)
+            at_start = map_labels(baseline, "level", {level: 1})
             signs = np.concatenate((at_start, map_labels(allocator, "action", SIGNS[level])))
             changes = signs * ints(rows, "bytes")
             for owner in np.unique(owners[signs != 0]):
