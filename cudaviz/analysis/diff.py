@@ -28,7 +28,7 @@ _PLACE = ["file", "line"]
 
 @dataclass(frozen=True)
 class Comparison:
-    """docs/before-and-after.md describes the frames."""
+    """docs/comparing.md describes the frames."""
 
     summary: pd.DataFrame
     by_kernel: pd.DataFrame

@@ -59,7 +59,9 @@ def why_no_gpu() -> str | None:
 def cuda_major() -> int:
     """The CUDA release whose wheels suit this machine."""
     cuda = machine().cuda
-    return 12 if cuda is not None and cuda[0] < 13 else 13
+    # CUDA 13 dropped the GPUs before Turing, which its driver still runs.
+    has_old_gpu = any(gpu.compute_capability < (7, 5) for gpu in machine().gpus)
+    return 12 if has_old_gpu or (cuda is not None and cuda[0] < 13) else 13
 
 
 def _describe(index: int) -> Gpu:

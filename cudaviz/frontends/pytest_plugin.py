@@ -1,4 +1,4 @@
-"""The `cudaviz` marker and the `cudaviz_recording` fixture. docs/testing-budgets.md has both.
+"""The `cudaviz` marker and the `cudaviz_recording` fixture. docs/budgets.md has both.
 
 pytest loads this module for every project in the environment, so it imports nothing more, and
 hooks into no test, until one of them is used.

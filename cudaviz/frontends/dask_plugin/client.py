@@ -19,7 +19,7 @@ from cudaviz.trace import clocks
 from cudaviz.trace.feed import Feed
 from cudaviz.trace.joint_feed import JointFeed
 from cudaviz.trace.store import DEFAULT_MAX_BYTES
-from cudaviz.trace.tables import Tables
+from cudaviz.trace.tables import Tables, concat
 from cudaviz.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -73,6 +73,7 @@ class ClusterRecording:
         # The address of each sender that has more to send.
         self._sending: dict[str, str] = {}
         self._unseen_assertions: list[str] = []
+        self._described: set[tuple[str, int]] = set()
         self._reading = threading.Lock()
         self._stopped = threading.Event()
         self._reader = threading.Thread(target=self._keep_reading, name="cudaviz dask", daemon=True)
@@ -152,7 +153,7 @@ class ClusterRecording:
                 return False
             earlier = dict(self._sending)
             try:
-                # The roll call comes first: a worker that leaves in good order sends before it goes.
+                # The roll call comes first: a worker that leaves in good order has sent by then.
                 present = self._client.nthreads() if roll_call else None
                 contents = self._queue.get(batch=True)
             except Exception:
@@ -167,7 +168,8 @@ class ClusterRecording:
         return True
 
     def _take(self, message: messages.Message) -> None:
-        batches = [_with_source(messages.unpack(batch, message.name)) for batch in message.batches]
+        unpacked = (messages.unpack(batch, message.name) for batch in message.batches)
+        batches = [self._with_source(batch) for batch in unpacked]
         offset = clocks.between(message.clock, self._clock)
         self._feed.add(message.sender, message.name, offset, batches)
         self._sending[message.sender] = message.address
@@ -180,7 +182,11 @@ class ClusterRecording:
             else:
                 self._feed.end(message.sender)
 
-
-def _with_source(batch: Tables) -> Tables:
-    """Tasks reach a worker without their source, which is here, in a notebook's cells or a script."""
-    return batch
+    def _with_source(self, batch: Tables) -> Tables:
+        """Tasks reach a worker without their source, which is here, in cells or in a script."""
+        stacks, sources = batch.stored("stacks").to_pylist(), batch.stored("sources").to_pylist()
+        self._described |= {(row["file"], row["line"]) for row in sources}
+        places = {(row["file"], row["line"]) for row in stacks if row["id"] == row["site"]}
+        missing = sorted(place for place in places - self._described if None not in place)
+        self._described.update(missing)
+        return concat([batch, Tables(describe_places(missing))], batch.info) if missing else batch

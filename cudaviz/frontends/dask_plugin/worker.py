@@ -18,7 +18,7 @@ from cudaviz.trace.tables import Tables
 
 _SEND_EVERY_SECONDS = 0.1
 # A queue that stays full for this long has lost its client, and the recording ends.
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 60
 
 
 class RecorderPlugin(WorkerPlugin):
@@ -67,7 +67,6 @@ class _Reporter:
             await self._send(last=True, failure=str(error))
             raise
         self._recording.feed.subscribe(self._keep)
-        await self._send()
         self._reporting = asyncio.create_task(self._report())
 
     async def leave(self, worker: Worker) -> None:
@@ -93,6 +92,7 @@ class _Reporter:
             await self._send(last=True, unseen_assertion=unseen)
 
     async def _send_until_leaving(self) -> None:
+        await self._send()
         while not self._leaving.is_set():
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._leaving.wait(), _SEND_EVERY_SECONDS)
