@@ -1,0 +1,96 @@
+"""The right findings for the programs of tests/gpu, on a GPU and on their saved recordings."""
+
+from typing import NamedTuple
+
+MiB = 2**20
+GiB = 2**30
+
+
+class Diagnosis(NamedTuple):
+    kind: str
+    # The line to blame ends in `# <- tag`.
+    tag: str
+    # None where it depends on the card.
+    bytes: int | None = None
+    occurrences: int = 1
+    words: tuple[str, ...] = ()
+    # Other lines that the message must name.
+    named_tags: tuple[str, ...] = ()
+
+
+# These fill the card, so nothing else may run on it meanwhile.
+WHOLE_CARD = {
+    "another_allocator": Diagnosis("oom_outside_pool", "seen", named_tags=("alloc",)),
+    "another_pool_has_it_cached": Diagnosis("oom_outside_pool", "seen", named_tags=("alloc",)),
+    "another_process": Diagnosis("oom_other_process", "seen"),
+    "full_card": Diagnosis("oom_full", "seen", 4 * GiB, named_tags=("alloc",)),
+    "full_card_without_a_pool": Diagnosis("oom_full", "seen", 4 * GiB),
+    "fragmented_card": Diagnosis("oom_fragmentation", "seen", named_tags=("alloc", "pin")),
+}
+DIAGNOSES = {
+    "small_array_pins_block": Diagnosis("split_segment", "pin", 536_870_400, 1, (), ("alloc",)),
+    "results_pin_their_scratch": Diagnosis("split_segment", "pin", 128 * MiB * 3 - 1536, 3),
+    "fragmentation": Diagnosis(
+        "oom_fragmentation", "seen", 768 * MiB, 1, ("640 MiB", "1 GiB"), ("alloc", "pin")
+    ),
+    "every_other_block_freed": Diagnosis("oom_fragmentation", "seen", 128 * MiB, 1, ("32 MiB",)),
+    "broadcast_temporary": Diagnosis("oom_too_large", "seen", 4 * GiB, 1, ("4 times",)),
+    "larger_than_the_card": Diagnosis("oom_too_large", "seen", 2**40),
+    "larger_than_the_card_with_an_async_pool": Diagnosis("oom_too_large", "seen", 2**40),
+    "pool_limit": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 3, ("256 MiB",), ("alloc",)),
+    "limit_of_an_own_pool": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 1, ("128 MiB",)),
+    "limit_of_an_async_pool": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 1, ("256 MiB",)),
+    "history_of_results": Diagnosis("leak", "cause", 96 * MiB, 6),
+    "history_of_views": Diagnosis("leak", "cause", 96 * MiB, 6),
+    "history_on_a_thread": Diagnosis("leak", "cause", 96 * MiB, 6),
+    "history_of_errors": Diagnosis("leak", "cause", 80 * MiB, 5),
+    "checkpoints": Diagnosis("leak", "cause", 64 * MiB, 4),
+    "results_of_many_sizes": Diagnosis("leak", "cause", 84 * MiB, 6),
+    "growing_by_concatenation": Diagnosis("leak", "cause", 48 * MiB),
+    "a_stream_for_each_batch": Diagnosis("stream_cache", "cause", 320 * MiB, 5),
+}
+HEALTHY = (
+    "pinned_pool",
+    "context_overhead",
+    "cached_blocks",
+    "cublas_workspace",
+    "fft_plan_cache",
+    "small_array_first",
+    "cache_emptied_on_retry",
+    "history_of_copies",
+    "bounded_history",
+    "building_a_model",
+    "training",
+    "sizes_that_double",
+    "one_stream_for_all_batches",
+    "streams_side_by_side",
+)
+
+
+def memory_findings(trace):
+    found = trace.findings()
+    found = found[found["kind"].astype(str).str.match("leak|oom_|split_segment|stream_cache")]
+    print(found.drop(columns=["file", "start_ns", "end_ns"]).to_string())
+    return found
+
+
+def memory_warnings(trace):
+    found = memory_findings(trace)
+    return list(found[found["severity"] != "info"].itertuples())
+
+
+def tagged_lines(trace, tag):
+    sources = trace._tables["sources"]
+    return list(sources["line"][sources["text"].str.rstrip().str.endswith(f"# <- {tag}")])
+
+
+def check_diagnosis(trace, expected):
+    """The diagnosis is there, and nothing else is worse than info."""
+    (row,) = memory_warnings(trace)
+    assert row.kind == expected.kind
+    assert row.line in tagged_lines(trace, expected.tag)
+    assert expected.bytes in (None, row.bytes)
+    assert row.occurrences == expected.occurrences
+    assert [words for words in expected.words if words not in row.message] == []
+    for tag in expected.named_tags:
+        assert any(f"line {line}" in row.message for line in tagged_lines(trace, tag)), tag
