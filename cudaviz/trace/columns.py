@@ -94,16 +94,22 @@ def label_codes(table: pa.Table, column: str) -> tuple[Ints, list[str]]:
     return np.asarray(labels.indices.fill_null(-1), dtype=np.int64), labels.dictionary.to_pylist()
 
 
-def map_labels(table: pa.Table, column: str, values: Mapping[str, int], default: int = 0) -> Ints:
+def map_labels(
+    table: pa.Table, column: str, values: Mapping[str, int], default: int = 0, dtype: Any = np.int64
+) -> NDArray[Any]:
     """The number that `values` gives to each row's label."""
-    codes, labels = label_codes(table, column)
-    lookup = np.array([*(values.get(label, default) for label in labels), default], dtype=np.int64)
-    return lookup[codes]
+    parts = [np.empty(0, dtype)]
+    for chunk in table[column].chunks:
+        labels = chunk.dictionary.to_pylist()
+        lookup = pa.array(np.array([values.get(label, default) for label in labels], dtype))
+        mapped = lookup.take(chunk.indices)
+        parts.append(np.asarray(mapped.fill_null(default) if mapped.null_count else mapped))
+    return np.concatenate(parts)
 
 
 def is_label(table: pa.Table, column: str, *labels: str) -> Mask:
     """Which rows have one of `labels`."""
-    return map_labels(table, column, dict.fromkeys(labels, 1)).astype(bool)
+    return map_labels(table, column, dict.fromkeys(labels, 1), dtype=np.int8).view(bool)
 
 
 def labels_from(codes: NDArray[np.integer], labels: Sequence[str]) -> pa.Array:

@@ -1,10 +1,12 @@
 """What allocator rows mean: running totals, and allocations paired with their frees."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cudaviz.trace.columns import (
     Ints,
@@ -77,30 +79,56 @@ class Pairing:
 def pair(tables: Tables, level: str) -> Pairing:
     """Addresses are reused, so a free belongs to the latest allocation at its address."""
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
-    signs = np.concatenate(
-        (is_label(baseline, "level", level), map_labels(allocator, "action", SIGNS[level]))
+    signs = np.append(
+        is_label(baseline, "level", level),
+        map_labels(allocator, "action", SIGNS[level], dtype=np.int8),
     )
+    events = np.flatnonzero(signs)
     rows = pa.concat_tables(table.select([*_OWNER, "addr"]) for table in (baseline, allocator))
-    relevant = np.flatnonzero((signs != 0) & known(rows, "addr"))
-    keys = [ints(rows, "addr"), label_codes(rows, "pool")[0]]
-    keys += [ints(rows, "device", -1), ints(rows, "process", -1)]
-    # Most traces have one owner, and every key left out saves a sort.
-    keys = [key for key in (key[relevant] for key in keys) if len(key) and np.ptp(key)]
-    order = np.lexsort(keys) if keys else np.arange(len(relevant))
-    ordered = relevant[order]
-    closes = (signs[ordered[:-1]] > 0) & (signs[ordered[1:]] < 0)
-    for key in keys:
-        closes &= np.diff(key[order]) == 0
+    if len(events) < rows.num_rows:
+        rows = rows.filter(signs != 0)
+    places = _places(rows)
+    order = _stable_order(places)[(places < 0).sum() :]
+    ordered, places = events[order], places[order]
+    opens = signs[ordered] > 0
+    closes = np.flatnonzero(opens[:-1] & ~opens[1:] & (places[:-1] == places[1:]))
 
     freed_by = np.full(len(signs), len(signs))
-    freed_by[ordered[:-1][closes]] = ordered[1:][closes]
+    frees = ordered[closes + 1]
+    freed_by[ordered[closes]] = frees
     unmatched = signs < 0
-    unmatched[ordered[1:][closes]] = False
+    unmatched[frees] = False
     allocated = np.flatnonzero(signs > 0)
     first = baseline.num_rows
     return Pairing(
         allocated - first, freed_by[allocated] - first, np.flatnonzero(unmatched) - first
     )
+
+
+def _places(rows: pa.Table) -> Ints:
+    """A small number for each address of each owner, or -1 where the address is unknown."""
+    places = _codes(rows["addr"])
+    for column in _OWNER:
+        # Most traces have one owner.
+        if len(rows[column].unique()) > 1:
+            codes = label_codes(rows, column)[0] if column == "pool" else _codes(rows[column])
+            joint = (codes.astype(np.int64) + 1) * rows.num_rows + places
+            places = np.where(places < 0, -1, pd.factorize(joint)[0])
+    return places
+
+
+def _codes(values: pa.ChunkedArray) -> NDArray[Any]:
+    indices = [chunk.indices for chunk in values.dictionary_encode().chunks]
+    return np.asarray(pa.chunked_array(indices, pa.int32()).fill_null(-1))
+
+
+def _stable_order(numbers: Ints) -> Ints:
+    """Of numbers from -1 up. NumPy sorts 16-bit digits in linear time, and wider ones not."""
+    numbers = numbers + 1
+    order = np.argsort(numbers.astype(np.uint16), kind="stable")
+    if numbers.max(initial=0) >> 16:
+        order = order[np.argsort((numbers[order] >> 16).astype(np.uint16), kind="stable")]
+    return order
 
 
 def live_before(tables: Tables, row: int) -> pa.Table:
