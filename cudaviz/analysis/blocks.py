@@ -17,6 +17,7 @@ from cudaviz.trace.schema import FRAMES, HOST_POOL
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import allocator_rows_until
 
+_FRAMES = ("baseline", "allocator")
 _SHARED_COLUMNS = [name for name in FRAMES["baseline"].columns if name != "level"]
 _COLUMNS = [
     *("addr", "bytes", "requested_bytes", "allocated_ns", "freed_ns", "older", "file", "line"),
@@ -39,8 +40,7 @@ class Lives:
     def of(cls, tables: Tables, level: str = "block") -> "Lives":
         if level not in SIGNS:
             raise ArgumentError(f"There is no level {level!r}. Choose 'block' or 'segment'.")
-        frames = (tables.stored("baseline"), tables.stored("allocator"))
-        rows = pa.concat_tables(frame.select(_SHARED_COLUMNS) for frame in frames)
+        rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
         # Pairing sorts the whole trace, and every memory rule and view starts from it.
         paired = _pieces.setdefault(tables, {})
         if level not in paired:
@@ -51,8 +51,12 @@ class Lives:
     def end_row(self) -> int:
         return int(self.tables.stored("allocator").num_rows)
 
-    def column(self, name: str, null: int = -1) -> Ints:
-        return ints(self.rows, name, null)[self.pieces.source]
+    def column(self, name: str, chosen: Mask | Ints | slice = slice(None)) -> Ints:
+        """An integer column, with -1 for what is unknown."""
+        return ints(self._take(self.pieces.source[chosen], [name]), name, -1)
+
+    def has_address(self) -> Mask:
+        return known(self.rows, "addr")[self.pieces.source]
 
     def in_pools(self, *pools: str) -> Mask:
         """Which belong to one of `pools`. None given means the allocators of device arrays."""
@@ -74,7 +78,7 @@ class Lives:
         source, allocated, freed = (
             values[chosen] for values in (pieces.source, pieces.allocated, pieces.freed)
         )
-        rows = self.rows.take(source)
+        rows = self._take(source, _SHARED_COLUMNS)
         # Of such a piece only the free was seen, whose time and stack are not the allocation's.
         unseen = (allocated < 0) & (source >= self.tables.stored("baseline").num_rows)
         if unseen.any():
@@ -100,6 +104,23 @@ class Lives:
         return to_pandas(
             pa.table({name: added[name] if name in added else rows[name] for name in _COLUMNS})
         )
+
+    def _take(self, source: Ints, columns: list[str]) -> pa.Table:
+        """As `rows.take`, which would first copy the whole trace into one piece."""
+        older, newer = (self.tables.stored(name).select(columns) for name in _FRAMES)
+        if not older.num_rows:
+            return newer.take(source)
+        is_older = source < older.num_rows
+        parts = older.take(source[is_older]), newer.take(source[~is_older] - older.num_rows)
+        taken = pa.concat_tables(parts)
+        if is_older[: parts[0].num_rows].all():
+            return taken
+        return taken.take(np.where(is_older, 0, parts[0].num_rows) + _ranks(is_older))
+
+
+def _ranks(flags: Mask) -> Ints:
+    """How many of the same value come before each."""
+    return np.where(flags, np.cumsum(flags), np.cumsum(~flags)) - 1
 
 
 def lifetimes(tables: Tables, level: str = "block") -> pd.DataFrame:

@@ -1,14 +1,17 @@
-"""Finding the statements whose live blocks pile up, round after round."""
+"""Finding the statements whose live bytes pile up, round after round."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
+from cudaviz.analysis.history import History
 from cudaviz.analysis.statements import Statements
-from cudaviz.trace.columns import Ints, Mask, ints, is_label
+from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
 
 FEWEST_ROUNDS = 3
@@ -16,129 +19,180 @@ FEWEST_ROUNDS = 3
 SMALLEST_OTHER_ARRAY = 1024
 
 
-class Growth(NamedTuple):
-    # Numbers that tell kinds of memory and processes apart, and lines.
-    memory: int
-    line: int
-    # Positions in `Lives` of the blocks that stayed, and in how many rounds they were made.
-    kept: Ints
+class Pile(NamedTuple):
+    # The blocks that stayed, and in how many rounds they came about.
+    kept: History
     rounds: int
     by_cell: bool
-    # False where it may as well be plain accumulation: only the line's own temporaries were freed.
+    # False where it may as well be plain accumulation.
     is_clear: bool
+    # It is one array, which each round replaces with a longer one.
+    is_joined: bool = False
+
+
+class Growth(NamedTuple):
+    # Tells kinds of memory, processes and lines apart.
+    place: tuple[str, int, int]
+    pile: Pile
     all_live_bytes: int
 
 
 def growths(lives: Lives, row: int, smallest_bytes: int) -> Iterator[Growth]:
     """What had piled up once `row` allocator rows had happened."""
     live = lives.live_before(row)
-    if live.sum() < FEWEST_ROUNDS or lives.pieces.bytes[live].sum() < smallest_bytes:
+    if lives.pieces.bytes[live].sum() < smallest_bytes:
         return
-    blocks = _blocks(lives, row)
-    for memory, same_memory in blocks.groupby("memory"):
-        survivors = same_memory[same_memory["live"] & (same_memory["statement"] >= 0)]
-        totals = survivors.groupby("statement")["bytes"].agg(["size", "sum"])
-        piling = totals[totals["size"] >= FEWEST_ROUNDS]
-        suspects = piling.index[piling["sum"] >= smallest_bytes]
-        if suspects.empty:
-            continue
-        others = _OtherArrays(same_memory, piling.index.to_numpy())
-        all_live_bytes = int(same_memory["bytes"][same_memory["live"]].sum())
-        for _, own in same_memory[same_memory["statement"].isin(suspects)].groupby("statement"):
-            if verdict := _judge(own, others):
-                kept = own.index[own["live"]].to_numpy()
-                yield Growth(int(memory), own["line"].iloc[0], kept, *verdict, all_live_bytes)  # type: ignore[call-overload]
+    statements = Statements(lives.tables)
+    followed = (lives.pieces.allocated < row) & lives.has_address()
+    for pools in ((), (HOST_POOL,), (PINNED_POOL,)):
+        chosen = followed & lives.in_pools(*pools)
+        processes = lives.column("process", np.flatnonzero(chosen & live))
+        for process in np.unique(processes).tolist():
+            blocks = History(lives, statements, row, np.flatnonzero(chosen))
+            if lives.tables.stored("processes").num_rows > 1 or np.ptp(processes):
+                blocks = blocks.only(blocks.column("process") == process)
+            memory = _Memory(blocks)
+            for pile in memory.piles(smallest_bytes):
+                place = ("".join(pools), process, int(pile.kept.trait("line")[0]))
+                yield Growth(place, pile, int(memory.survivors.bytes.sum()))
 
 
-def _blocks(lives: Lives, row: int) -> pd.DataFrame:
-    """Those allocated before `row` that can be followed, oldest first, by position in `lives`."""
-    pieces, stacks = lives.pieces, lives.column("stack_id")
-    statement, line, cell_file, in_constructor = Statements(lives.tables).of(stacks)
-    ranges = lives.tables.stored("ranges")
-    cell_starts = np.sort(ints(ranges, "start_ns")[is_label(ranges, "kind", "cell")])
-    cell_run = np.searchsorted(cell_starts, lives.column("time_ns"), side="right")
-    kind = lives.in_pools(HOST_POOL) + 2 * lives.in_pools(PINNED_POOL)
-    columns = dict(
-        memory=3 * lives.column("process") + kind,
-        thread=lives.column("thread"),
-        stack=stacks,
-        statement=statement,
-        line=line,
-        # Without ranges, or where they were dropped, a new file name still shows a new run.
-        run=np.where(cell_run > 0, cell_run, -2 - cell_file),
-        in_constructor=in_constructor,
-        bytes=pieces.bytes,
-        allocated=pieces.allocated,
-        freed=pieces.freed,
-        live=pieces.freed >= row,
-    )
-    chosen = np.flatnonzero((pieces.allocated < row) & (lives.column("addr") >= 0))
-    return pd.DataFrame({name: values[chosen] for name, values in columns.items()}, index=chosen)
+class _Memory:
+    """One process's device arrays, NumPy arrays or pinned blocks."""
+
+    def __init__(self, blocks: History) -> None:
+        self.blocks, self.survivors = blocks, blocks.only(blocks.live)
+        frame = pd.DataFrame(
+            {"bytes": self.survivors.bytes, "joins": self.survivors.trait("joins")}
+        )
+        self._totals = (
+            frame.groupby(self.survivors.statement)
+            .agg(blocks=("bytes", "size"), bytes=("bytes", "sum"), joins=("joins", "max"))
+            .drop(-1, errors="ignore")
+        )
+        self._others: dict[tuple[int, int], History] = {}
+
+    def piles(self, smallest_bytes: int) -> Iterator[Pile]:
+        totals = self._totals[self._totals["bytes"] >= smallest_bytes]
+        totals = totals[(totals["blocks"] >= FEWEST_ROUNDS) | (totals["joins"] > 0)]
+        if totals.empty:
+            return
+        suspects = self.blocks.only(_among(self.blocks.statement, totals.index.to_numpy()))
+        order = np.argsort(suspects.statement, kind="stable")
+        for part in np.split(order, np.flatnonzero(np.diff(suspects.statement[order])) + 1):
+            own = suspects.only(part)
+            pile = self._of_many_blocks(own) or self._of_one_array(own)
+            if pile and pile.kept.bytes.sum() >= smallest_bytes:
+                yield pile
+
+    def _of_many_blocks(self, own: History) -> Pile | None:
+        # A statement may reach many places: a model's activations live their own lives, and a
+        # library makes its workspace once.
+        paths = own.trait("path")
+        kept_paths, counts = np.unique(paths[own.live], return_counts=True)
+        alike = own.only(_among(paths, kept_paths[counts > 1]))
+        kept = alike.only(alike.live)
+        if len(kept) < FEWEST_ROUNDS:
+            return None
+        if rounds := _growing_rounds(alike, _changes(alike.cell_runs())):
+            return Pile(kept, rounds, by_cell=True, is_clear=True)
+
+        others = self._others_beside(kept)
+        passed = np.searchsorted(others.allocated, alike.allocated)
+        starts = _changes(passed)
+        is_clear = starts.sum() >= FEWEST_ROUNDS
+        if is_clear:
+            rounds = _growing_rounds(alike, starts)
+        elif not own.live.all() and (kept.trait("constructor") < 0).all():
+            # Only its own temporaries were freed. Each round ends with the block that stays.
+            rounds = _growing_rounds(own, np.append(True, own.live[:-1] & ~own.live[1:]))
+        if not rounds or _loop_went_on(passed[alike.live], others) or self._replaces(kept, rounds):
+            return None
+        return Pile(kept, rounds, by_cell=False, is_clear=is_clear and not self._mirrors(kept))
+
+    def _of_one_array(self, own: History) -> Pile | None:
+        """As in `log = concatenate([log, batch])`: each is the largest yet, and ends the last."""
+        own = own.only(own.trait("joins") > 0)
+        if not own.live.any():
+            return None
+        chain = own.only(_changes(np.maximum.accumulate(own.bytes)))
+        is_link = (chain.freed[:-1] > chain.allocated[1:]) & ~chain.live[:-1]
+        chain = chain.only(slice(np.flatnonzero(~is_link).max(initial=-1) + 1, None))
+        if len(chain) < FEWEST_ROUNDS or not chain.live[-1]:
+            return None
+        kept = chain.only(slice(-1, None))
+        if (runs := int(_changes(chain.cell_runs()).sum())) >= FEWEST_ROUNDS:
+            return Pile(kept, runs, by_cell=True, is_clear=True, is_joined=True)
+        others = self._others_beside(kept)
+        passed = np.searchsorted(others.allocated, chain.allocated)
+        if _loop_went_on(passed, others):
+            return None
+        is_clear = _changes(passed).sum() >= FEWEST_ROUNDS
+        return Pile(kept, len(chain), by_cell=False, is_clear=is_clear, is_joined=True)
+
+    @cached_property
+    def _passing(self) -> History:
+        """Freed arrays from statements that keep next to nothing."""
+        blocks, totals = self.blocks, self._totals
+        piling = totals.index[(totals["blocks"] >= FEWEST_ROUNDS) | (totals["joins"] > 0)]
+        is_other = ~blocks.live & ~_among(blocks.statement, piling.to_numpy())
+        return blocks.only(is_other & (blocks.bytes >= SMALLEST_OTHER_ARRAY))
+
+    def _others_beside(self, kept: History) -> History:
+        """The passing arrays that mark the rounds of the loop around `kept`.
+
+        A constructor's temporaries do not count against what it makes: it builds, not works.
+        """
+        newest = kept.only(slice(-1, None))
+        key = thread, constructor = newest.column("thread")[0], newest.trait("constructor")[0]
+        if key not in self._others:
+            chosen = self._passing.column("thread") == thread
+            if constructor >= 0:
+                chosen &= self._passing.trait("constructor") != constructor
+            self._others[key] = self._passing.only(chosen)
+        return self._others[key]
+
+    def _replaces(self, kept: History, rounds: int) -> bool:
+        """Whether older arrays went as these came, as when an optimiser updates each weight."""
+        # What the first round used is freed during the second, so those two show nothing.
+        second = -(-2 * len(kept) // rounds) - 1
+        older = self.blocks.allocated < kept.allocated[0]
+        freed, sizes = self.blocks.freed[older], self.blocks.bytes[older]
+        went = sizes[(freed > kept.allocated[second]) & (freed < kept.allocated[-1])]
+        came = kept.bytes[second + 1 :]
+        return bool(2 * len(went) >= rounds - 2 and 2 * went.sum() >= came.sum())
+
+    def _mirrors(self, kept: History) -> bool:
+        """Whether each has an older twin in size, as an optimiser's state has in the weights."""
+        older = self.survivors.bytes[self.survivors.allocated < kept.allocated[0]]
+        sizes = Counter(kept.bytes.tolist())
+        return len(sizes) > 1 and sizes <= Counter(older.tolist())
 
 
-class _OtherArrays:
-    """Freed arrays from statements that keep nothing. They mark where one round of a loop ends.
-
-    A constructor's temporaries are left out: it is building something, not working.
-    """
-
-    def __init__(self, blocks: pd.DataFrame, piling: Ints) -> None:
-        is_other = ~blocks["live"] & ~blocks["in_constructor"] & ~blocks["statement"].isin(piling)
-        others = blocks.loc[
-            is_other & (blocks["bytes"] >= SMALLEST_OTHER_ARRAY), ["thread", "allocated", "statement"]
-        ]
-        self._by_thread = dict(iter(others.groupby("thread")))
-
-    def of_thread(self, thread: int) -> tuple[Ints, Ints]:
-        """Their allocation rows in order, and their statements."""
-        if (others := self._by_thread.get(thread)) is None:
-            return np.empty(0, np.int64), np.empty(0, np.int64)
-        return others["allocated"].to_numpy(), others["statement"].to_numpy()
-
-
-def _judge(own: pd.DataFrame, others: _OtherArrays) -> tuple[int, bool, bool] | None:
-    """The rounds of growth, whether they are runs of a cell, and whether the case is clear."""
-    live = own["live"].to_numpy()
-    # Blocks from other places inside the statement, such as a model's activations, live their own
-    # lives. A rerun may have new stacks, so its blocks are told by size.
-    alike = own[own["stack"].isin(own["stack"][live]) | own["bytes"].isin(own["bytes"][live])]
-    if rounds := _growing_rounds(alike, _changes(alike["run"].to_numpy())):
-        return rounds, True, True
-
-    alike = own[own["stack"].isin(own["stack"][live])]
-    other_rows, other_statements = others.of_thread(own["thread"].iloc[-1])
-    passed = np.searchsorted(other_rows, alike["allocated"].to_numpy())
-    starts = _changes(passed)
-    if starts.sum() >= FEWEST_ROUNDS:
-        rounds = _growing_rounds(alike, starts)
-        if rounds and not _loop_went_on(passed[alike["live"].to_numpy()], other_statements):
-            return rounds, False, True
-        return None
-
-    if live.all() or own["in_constructor"].any():
-        return None
-    # Each round ends with the block that stays, after its temporaries.
-    starts = np.append(True, live[:-1] & ~live[1:])
-    rounds = _growing_rounds(own, starts)
-    return (rounds, False, False) if rounds else None
+def _among(numbers: Ints, chosen: Ints) -> Mask:
+    """`np.isin` for the small numbers of traits, which is several times quicker."""
+    table = np.zeros(max(numbers.max(initial=0), chosen.max(initial=0)) + 2, dtype=bool)
+    table[chosen] = True
+    return table[numbers]
 
 
 def _changes(values: Ints) -> Mask:
     return np.append(True, values[1:] != values[:-1])
 
 
-def _growing_rounds(blocks: pd.DataFrame, starts: Mask) -> int:
+def _growing_rounds(blocks: History, starts: Mask) -> int:
     """In how many rounds the live blocks were made, or 0 if they are not piling up.
 
     `starts` marks each round's first block.
     """
-    allocated, freed, live = (blocks[name].to_numpy() for name in ("allocated", "freed", "live"))
     round_of = np.cumsum(starts) - 1
-    kept = np.unique(round_of[live])
+    kept, gone = np.unique(round_of[blocks.live]), ~blocks.live
+    if len(kept) < FEWEST_ROUNDS:
+        return 0
     # A queue or a forward pass also has blocks of many rounds, but has freed some as old before.
-    ages = np.searchsorted(allocated[starts], freed[~live]) - 1 - round_of[~live]
+    ages = np.searchsorted(blocks.allocated[starts], blocks.freed[gone]) - 1 - round_of[gone]
     longest = ages.max(initial=0)
-    if len(kept) < FEWEST_ROUNDS or len(kept) <= longest + 1:
+    if len(kept) <= longest + 1:
         return 0
     # A cache that has filled up: the statement ran on for long, and kept nothing more.
     settled = kept[kept <= round_of[-1] - longest]
@@ -147,11 +201,10 @@ def _growing_rounds(blocks: pd.DataFrame, starts: Mask) -> int:
     return len(kept)
 
 
-def _loop_went_on(passed: Ints, other_statements: Ints) -> bool:
-    """Whether the same loop ran as long again without this statement, as after filling a cache.
+def _loop_went_on(passed: Ints, others: History) -> bool:
+    """Whether the same loop ran twice as long again without growing, as after filling a cache.
 
-    `passed` is how many other arrays came before each kept block.
+    `passed` is how many of `others` came before each round's growth.
     """
-    during = other_statements[passed[0] : passed[-1]]
-    after = other_statements[passed[-1] :]
-    return bool(np.isin(after, during).sum() > 2 * len(during))
+    during, after = others.statement[passed[0] : passed[-1]], others.statement[passed[-1] :]
+    return bool(_among(after, during).sum() > 2 * len(during))

@@ -112,7 +112,9 @@ def _fragmentation(failure: Failure, tables: Tables) -> Words:
         "smaller ones"
     )
     if segments.empty:
-        return Words(f"{cause}, but not in one piece.", f"Allocate large arrays first, or {remedy}.")
+        return Words(
+            f"{cause}, but not in one piece.", f"Allocate large arrays first, or {remedy}."
+        )
     worst = segments.iloc[0]
     gap = segments["largest_gap"].max()
     cause += f", but the largest free piece is {format_bytes(gap)}"
@@ -202,7 +204,9 @@ def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
     if level == "segment":
         chosen = (chosen | lives.in_pools(DRIVER_POOL)) & ~lives.in_pools(failure.facts["pool"])
     frame = lives.frame(chosen & lives.live_before(failure.row))
-    grouped = frame[_on_device(frame, failure)].groupby(["file", "line"], observed=True, dropna=False)
+    grouped = frame[_on_device(frame, failure)].groupby(
+        ["file", "line"], observed=True, dropna=False
+    )
     sizes = grouped["bytes"].sum().nlargest(_MOST_HOLDERS)
     return [
         f"{format_bytes(size)} from {place(tables, file, line)}"
@@ -228,7 +232,9 @@ def _holder_lines(failure: Failure, tables: Tables) -> list[str]:
     for name, size in grouped["bytes"].sum().nlargest(_MOST_HOLDERS).items():
         members = grouped.get_group(name)
         first = members.iloc[0]
-        notes = [] if first["kind"] in ("variable", "unknown") else [first["kind"].replace("_", " ")]
+        notes = (
+            [] if first["kind"] in ("variable", "unknown") else [first["kind"].replace("_", " ")]
+        )
         if len(members) > 1:
             notes.append(format_count(len(members), "block"))
         if pd.notna(first["file"]):

@@ -20,7 +20,7 @@ def split_segments(tables: Tables, row: int) -> pd.DataFrame:
     """
     blocks, segments = (Lives.of(tables, level) for level in ("block", "segment"))
     live = blocks.live_before(row) & blocks.in_pools(*SPLITTING_POOLS)
-    inside = blocks.frame(live & (blocks.column("addr") >= 0))
+    inside = blocks.frame(live & blocks.has_address())
     whole = segments.frame(_mappable(segments, row, blocks, live))
     pairs = _locate(inside, whole)
 
@@ -29,7 +29,10 @@ def split_segments(tables: Tables, row: int) -> pd.DataFrame:
     grouped = pairs.assign(gap=pairs["addr"] - previous_end, end=end).groupby("segment")
     found = whole.join(
         grouped.agg(
-            used_bytes=("bytes", "sum"), blocks=("bytes", "size"), gap=("gap", "max"), end=("end", "max")
+            used_bytes=("bytes", "sum"),
+            blocks=("bytes", "size"),
+            gap=("gap", "max"),
+            end=("end", "max"),
         ),
         how="inner",
     )
@@ -45,15 +48,12 @@ def split_segments(tables: Tables, row: int) -> pd.DataFrame:
 
 def _mappable(segments: Lives, row: int, blocks: Lives, live: Mask) -> Mask:
     """A gap may be no gap where some of an allocator's blocks are known only as a total."""
-    owner = owners(segments.rows)
-    unmapped = owner[blocks.pieces.source[live & (blocks.column("addr") < 0)]]
-    return (
-        segments.live_before(row)
-        & segments.in_pools(*SPLITTING_POOLS)
-        & (segments.column("addr") >= 0)
-        & ~np.isin(owner[segments.pieces.source], unmapped)
-        & ~segments.is_expandable()
-    )
+    chosen = segments.live_before(row) & segments.in_pools(*SPLITTING_POOLS)
+    chosen &= segments.has_address() & ~segments.is_expandable()
+    if (totals := live & ~blocks.has_address()).any():
+        owner = owners(segments.rows)
+        chosen &= ~np.isin(owner[segments.pieces.source], owner[blocks.pieces.source[totals]])
+    return chosen
 
 
 def _locate(blocks: pd.DataFrame, segments: pd.DataFrame) -> pd.DataFrame:

@@ -1,63 +1,78 @@
 """Telling when two stacks are the same statement of the user's, run again."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaviz.trace.columns import Ints, Mask
+from cudaviz.trace.columns import Ints
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
 
 _CELL_FILE = re.compile(r"^<ipython-input-|[/\\]ipykernel_\d+[/\\]|[/\\]ipython-input-")
-_CONSTRUCTORS = ("__init__", "__post_init__")
+_CONSTRUCTOR = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
+_JOINING_CALL = re.compile(r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(")
+_JOINING_FUNCTIONS = ("concatenate", "append", "vstack", "hstack", "dstack")
 
 
 class Traits(NamedTuple):
-    # The same for stacks whose frames of the user's are the same lines. -1 if there are none.
+    """Numbers that are equal for stacks that are alike in one way, and -1 where none applies."""
+
+    # All frames are the same lines.
+    path: int = -1
+    # The user's frames are the same lines.
     statement: int = -1
-    # The same for stacks whose innermost frame of the user's is the same line.
+    # The user's innermost frame is the same line.
     line: int = -1
     # The file of the cell that is running, which some shells name anew for each run.
     cell_file: int = -1
-    in_constructor: bool = False
+    # The path of the outermost frame that, by its name, builds something.
+    constructor: int = -1
+    # 1 if the statement makes one array of several.
+    joins: int = 0
 
 
 class Statements:
     """The traits of stacks. A cell's lines are told by their text, as a rerun renames its file."""
 
     def __init__(self, tables: Tables) -> None:
-        texts = source_lines(tables)
-        labelled = set(tables.stored("files")["file"].to_pylist())
-        frames = tables.stored("stacks").sort_by("id").to_pylist()
-        numbers: dict[object, int] = {}
-        traits: dict[int | None, Traits] = {}
+        self._texts = source_lines(tables)
+        self._labelled = set(tables.stored("files")["file"].to_pylist())
+        self._numbers: dict[object, int] = {}
+        traits: dict[int, Traits] = {}
         # Callers are interned before their callees.
-        for frame in frames:
-            found = traits.get(frame["parent"], Traits())
-            if frame["function"] in _CONSTRUCTORS:
-                found = found._replace(in_constructor=True)
-            if frame["site"] == frame["id"]:
-                file, line = frame["file"], frame["line"]
-                is_cell = file in labelled or _CELL_FILE.search(file or "") is not None
-                text = texts.get((file, line)) if is_cell else None
-                key = (file, line) if text is None else (frame["function"], text.strip())
-                if is_cell and frame["function"] in ("<module>", f"<cell line: {line}>"):
-                    # What called the shell is no part of the user's statement.
-                    found = Traits(cell_file=numbers.setdefault(file, len(numbers)))
-                    key = key if text is None else ("<module>", text.strip())
-                found = found._replace(
-                    statement=numbers.setdefault((found.statement, key), len(numbers)),
-                    line=numbers.setdefault(key, len(numbers)),
-                )
-            traits[frame["id"]] = found
-        self._ids = np.array([frame["id"] for frame in frames], dtype=np.int64)
-        rows = [*(traits[frame["id"]] for frame in frames), Traits()]
-        self._traits = np.array(rows, dtype=np.int64).T
+        for frame in tables.stored("stacks").sort_by("id").to_pylist():
+            traits[frame["id"]] = self._called_from(traits.get(frame["parent"], Traits()), frame)
+        self._rows = np.full(max(traits, default=0) + 2, -1)
+        self._rows[list(traits)] = np.arange(len(traits))
+        self._traits = np.array([*traits.values(), Traits()], dtype=np.int32)
 
-    def of(self, stack_ids: Ints) -> tuple[Ints, Ints, Ints, Mask]:
-        """Each of the traits, for each stack. Unknown stacks have the defaults."""
-        lookup = np.full(max(self._ids.max(initial=0), stack_ids.max(initial=0)) + 2, -1)
-        lookup[self._ids] = np.arange(len(self._ids))
-        statement, line, cell_file, in_constructor = self._traits[:, lookup[stack_ids]]
-        return statement, line, cell_file, in_constructor.astype(bool)
+    def trait(self, name: str, stack_ids: Ints) -> Ints:
+        """One of `Traits` for each stack. An unknown stack has the default."""
+        by_id = self._traits[self._rows, Traits._fields.index(name)]
+        found: Ints = by_id[np.minimum(stack_ids, len(by_id) - 1)]
+        return found
+
+    def _called_from(self, caller: Traits, frame: dict[str, Any]) -> Traits:
+        file, line, function = frame["file"], frame["line"], frame["function"] or ""
+        key: tuple[object, ...] = (file, line)
+        if frame["site"] == frame["id"]:
+            text = self._texts.get((file, line))
+            if file in self._labelled or _CELL_FILE.search(file or ""):
+                if function in ("<module>", f"<cell line: {line}>"):
+                    # What called the shell is no part of the user's statement.
+                    caller, function = Traits(cell_file=self._number(file)), "<module>"
+                key = key if text is None else (function, text.strip())
+            caller = caller._replace(
+                statement=self._number(("statement", caller.statement, key)),
+                line=self._number(key),
+                joins=_JOINING_CALL.search(text or "") is not None,
+            )
+        elif function in _JOINING_FUNCTIONS:
+            caller = caller._replace(joins=1)
+        if caller.constructor < 0 and _CONSTRUCTOR.match(function):
+            caller = caller._replace(constructor=self._number((caller.path, function)))
+        return caller._replace(path=self._number(("path", caller.path, key)))
+
+    def _number(self, key: object) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))

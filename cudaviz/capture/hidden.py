@@ -39,7 +39,9 @@ def find_shell(census: Census) -> Any:
     shell_type = loaded("IPython.core.interactiveshell", "InteractiveShell")
     if shell_type is not None and shell_type.initialized():
         return shell_type.instance()
-    shells = [shell for shell in census.of_type(shell_type) if "displayhook" in attributes_of(shell)]
+    shells = [
+        shell for shell in census.of_type(shell_type) if "displayhook" in attributes_of(shell)
+    ]
     return shells[-1] if shells else None
 
 

@@ -51,7 +51,9 @@ def assert_fix_frees(shell, made, row):
 
 
 def test_variables_are_named_by_paths_that_can_be_typed_and_their_fixes_free(shell, made):
-    check_variables(shell, VARIABLES | HOST_VARIABLES, lambda: sum(ref() is not None for ref in made))
+    check_variables(
+        shell, VARIABLES | HOST_VARIABLES, lambda: sum(ref() is not None for ref in made)
+    )
 
 
 def test_a_small_view_is_blamed_and_its_fix_keeps_the_values(shell, made):

@@ -1,15 +1,16 @@
 """A line whose live bytes grow with each rerun of its cell, or each round of its loop."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.growth import Growth, growths
-from cudaviz.trace.columns import is_label
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.analysis.growth import Growth, Pile, growths
+from cudaviz.analysis.oom_causes import failures
+from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
 from cudaviz.trace.stacks import place, stack
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
@@ -24,26 +25,29 @@ WARNING_SHARE = 1 / 100
 def find(tables: Tables) -> Iterator[Finding]:
     lives = Lives.of(tables)
     # The arrays that led to a failed request are often freed as its exception unwinds.
-    failed = np.flatnonzero(is_label(tables.stored("allocator"), "action", "oom"))
-    reported: set[tuple[int, int]] = set()
-    for row in (lives.end_row, *failed[-1:].tolist()):
-        by_line: dict[tuple[int, int], list[Growth]] = {}
+    failed = [failure.row for failure in failures(tables)[-1:]]
+    reported: set[object] = set()
+    for row in (lives.end_row, *failed):
+        by_line: dict[object, list[Growth]] = {}
         for growth in growths(lives, row, SMALLEST_LEAK):
-            by_line.setdefault((growth.memory, growth.line), []).append(growth)
-        for line, found in by_line.items():
-            if line not in reported:
-                reported.add(line)
-                yield _finding([each for each in found if each.is_clear] or found, lives)
+            if growth.place not in reported:
+                by_line.setdefault(growth.place, []).append(growth)
+        reported.update(by_line)
+        for found in by_line.values():
+            piles = [growth.pile for growth in found]
+            clear = [pile for pile in piles if pile.is_clear]
+            yield _finding(clear or piles, found[0].all_live_bytes, lives)
 
 
-def _finding(found: list[Growth], lives: Lives) -> Finding:
+def _finding(piles: list[Pile], all_live_bytes: int, lives: Lives) -> Finding:
     tables = lives.tables
-    worst = max(found, key=lambda growth: lives.pieces.bytes[growth.kept].sum())
-    kept = lives.frame(np.sort(np.concatenate([growth.kept for growth in found])))
-    newest, size = kept.iloc[-1], int(kept["bytes"].sum())
-    is_costly = size >= max(WARNING_BYTES, worst.all_live_bytes * WARNING_SHARE)
-    rounds = format_count(worst.rounds, *_ROUND_NAMES[worst.by_cell])
-    memory = " of host memory" if newest["pool"] in (HOST_POOL, "pinned") else ""
+    worst = max(piles, key=lambda pile: pile.kept.bytes.sum())
+    kept = np.concatenate([pile.kept.positions for pile in piles])
+    ends = lives.frame(np.array([kept.min(), kept.max()]))
+    newest, size = ends.iloc[-1], int(lives.pieces.bytes[kept].sum())
+    is_costly = size >= max(WARNING_BYTES, all_live_bytes * WARNING_SHARE)
+    unit = "runs of its cell" if worst.by_cell else "rounds of its loop"
+    memory = " of host memory" if newest["pool"] in (HOST_POOL, PINNED_POOL) else ""
     return Finding(
         kind="leak",
         severity="warning" if worst.is_clear and is_costly else "info",
@@ -53,28 +57,27 @@ def _finding(found: list[Growth], lives: Lives) -> Finding:
         occurrences=len(kept),
         message=f"{place(tables, newest['file'], newest['line'])} keeps more each time: "
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
-        f"{rounds}, about {format_bytes(size / worst.rounds)} from each."
+        f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each."
         + ("" if worst.is_clear else " This may be meant."),
         fix=_fix(newest, worst, tables),
-        start_ns=kept["allocated_ns"].min(),
-        end_ns=kept["allocated_ns"].max(),
+        start_ns=ends["allocated_ns"].min(),
+        end_ns=ends["allocated_ns"].max(),
         stack_id=newest["stack_id"],
     )
 
 
-_ROUND_NAMES = {
-    True: ("run of its cell", "runs of its cell"),
-    False: ("round of its loop", "rounds of its loop"),
-}
-
-
-def _fix(block: pd.Series, growth: Growth, tables: Tables) -> str:  # type: ignore[type-arg]
+def _fix(block: "pd.Series[Any]", pile: Pile, tables: Tables) -> str:
+    if pile.is_joined:
+        return (
+            "Each round copies the whole array into a longer one. Keep only what you need, or "
+            "allocate it once at its final size and fill it."
+        )
     if block["pool"] == "torch":
-        return "Keep only what you need from each step: a number with .item(), or a copy with .cpu()."
+        return "Keep only what you need from each step: a number by .item(), or a copy by .cpu()."
     fix = "cudaviz.holders() names what keeps them. "
     if stack(tables, block["stack_id"])["file"].astype("string").str.contains("/fft/").any():
         fix += "FFT plans are cached for each size: cupy.fft.config.get_plan_cache().clear(). "
-    if growth.by_cell:
+    if pile.by_cell:
         return f"{fix}If that is an old output or traceback, run %cudaviz release."
-    host = "" if block["pool"] == HOST_POOL else ", move it to the host with .get()"
+    host = "" if block["pool"] in (HOST_POOL, PINNED_POOL) else ", move it to the host with .get()"
     return f"{fix}Keep only what you need: reduce it{host}, or .copy() a slice of it."

@@ -9,7 +9,7 @@ import pyarrow as pa
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.pieces import owners
 from cudaviz.analysis.segments import SPLITTING_POOLS
-from cudaviz.trace.columns import Ints, ints, is_label, known, map_labels
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
@@ -22,7 +22,9 @@ SMALLEST_WASTE = 32 * 2**20
 # finished and never allocate again. Streams that run side by side each need their own.
 WARNING_BYTES = 128 * 2**20
 WARNING_SHARE = 1 / 3
-_COLUMNS = ["process", "device", "pool", "stream", "bytes"]
+_OWNER = ["process", "device", "pool"]
+# Rows are summed this many at a time, which bounds the memory that a long trace takes.
+_BATCH = 2**18
 
 
 def find(tables: Tables) -> Iterator[Finding]:
@@ -30,30 +32,62 @@ def find(tables: Tables) -> Iterator[Finding]:
     growth = is_label(allocator, "action", "segment_alloc", "segment_map")
     growth &= is_label(allocator, "pool", *SPLITTING_POOLS) & known(allocator, "stream")
     growth &= ints(allocator, "bytes") >= SMALLEST_SEGMENT
-    rows = pa.concat_tables(frame.select(_COLUMNS) for frame in (baseline, allocator))
-    streams = ints(rows, "stream", -1)
-    if not growth.any() or np.ptp(streams[is_label(rows, "pool", *SPLITTING_POOLS)]) == 0:
+    grown, older = allocator.filter(growth), baseline.filter(is_label(baseline, "level", "segment"))
+    if len({*grown["stream"].drop_null().unique(), *older["stream"].drop_null().unique()}) < 2:
         return
-    used, reserved = (
-        ints(rows, "bytes")
-        * np.append(is_label(baseline, "level", level), map_labels(allocator, "action", signs))
-        for level, signs in SIGNS.items()
-    )
-    growth = np.append(np.zeros(baseline.num_rows, dtype=bool), growth)
-    owner = owners(rows)
-    for who in np.unique(owner[growth]):
-        mine = np.flatnonzero(owner == who)
-        events = pd.DataFrame(
-            dict(stream=streams[mine], used=used[mine], reserved=reserved[mine], growth=growth[mine]),
-            index=mine - baseline.num_rows,
+    _, firsts = np.unique(owners(grown), return_index=True)
+    for owner in grown.select(_OWNER).take(firsts).to_pylist():
+        yield from _of_one_pool(_stretches(tables, owner, growth), tables)
+
+
+def _stretches(tables: Tables, owner: dict[str, object], growth: Mask) -> pd.DataFrame:
+    """A pool's changes, summed for each stream between one growth and the next.
+
+    The index is the first allocator row of the stretch. A growth is a stretch of its own.
+    """
+    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+    used, reserved = (ints(baseline, "bytes") * is_label(baseline, "level", each) for each in SIGNS)
+    parts = [_summed(baseline, owner, used, reserved, np.zeros(len(used), bool), -len(used))]
+    for first in range(0, allocator.num_rows, _BATCH):
+        rows = allocator.slice(first, _BATCH)
+        used, reserved = (
+            ints(rows, "bytes") * map_labels(rows, "action", signs) for signs in SIGNS.values()
         )
-        yield from _of_one_pool(events, tables)
+        parts.append(_summed(rows, owner, used, reserved, growth[first : first + _BATCH], first))
+    return pd.concat(parts)
+
+
+def _summed(
+    rows: pa.Table, owner: dict[str, object], used: Ints, reserved: Ints, growth: Mask, first: int
+) -> pd.DataFrame:
+    is_mine = is_label(rows, "pool", str(owner["pool"]))
+    for column in ("process", "device"):
+        is_mine &= ints(rows, column, -1) == (-1 if owner[column] is None else owner[column])
+    mine = np.flatnonzero(is_mine)
+    used, reserved, growth = used[mine], reserved[mine], growth[mine]
+    begins = growth | np.append(True, growth[:-1])[: len(mine)]
+    starts, stretch = np.flatnonzero(begins), np.cumsum(begins) - 1
+    codes, streams = pd.factorize(ints(rows, "stream", -1)[mine])
+    group, keys = pd.factorize(stretch * len(streams) + codes)
+    stretch_of, stream_of = np.divmod(keys, max(1, len(streams)))
+    running = np.cumsum(used)
+    rise = np.maximum.reduceat(running, starts) - (running - used)[starts]
+    columns = dict(
+        stream=streams[stream_of],
+        used=np.bincount(group, used).astype(np.int64),
+        reserved=np.bincount(group, reserved).astype(np.int64),
+        allocates=np.bincount(group, used > 0) > 0,
+        growth=growth[starts][stretch_of],
+        # How far the live bytes rose above those at the stretch's start.
+        rise=rise[stretch_of],
+    )
+    return pd.DataFrame(columns, index=mine[starts][stretch_of] + first)
 
 
 def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
     # Cached bytes whose stream is unknown may be the requester's own, or not cached at all.
-    cached = (events["reserved"] - events["used"]).where(events["stream"] >= 0, 0)
-    elsewhere = cached.cumsum() - cached.groupby(events["stream"]).cumsum()
+    events["cached"] = (events["reserved"] - events["used"]).where(events["stream"] >= 0, 0)
+    elsewhere = events["cached"].cumsum() - events.groupby("stream")["cached"].cumsum()
     needless = events[events["growth"] & (elsewhere >= events["reserved"])]
     if needless.empty:
         return
@@ -61,13 +95,15 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
     before, after = events.loc[:last], events.loc[last:]
     reserved = before["reserved"].sum()
     # Whatever the streams, the pool needed as much as was ever live at once.
-    waste = min(needless["reserved"].sum(), reserved - _peak_used(events, last))
+    waste = min(needless["reserved"].sum(), reserved - _peak_used(before))
     if waste < SMALLEST_WASTE:
         return
-    caches = cached.loc[:last].groupby(before["stream"]).sum()
-    caches = caches[caches >= SMALLEST_SEGMENT].drop(events["stream"].loc[last], errors="ignore")
+    caches = before.groupby("stream")["cached"].sum()
+    caches = caches[caches >= SMALLEST_SEGMENT].drop(before["stream"].iloc[-1], errors="ignore")
     (cause,) = tables.arrow("allocator").slice(last, 1).to_pylist()
-    in_use = np.union1d(after["stream"][after["used"] > 0], _busy_streams(tables, cause["time_ns"]))
+    in_use = np.union1d(
+        after["stream"][after["allocates"]], _busy_streams(tables, cause["time_ns"])
+    )
     stranded = min(waste, caches[~caches.index.isin(in_use)].sum())
     call = "torch.cuda.empty_cache()" if cause["pool"] == "torch" else "free_all_blocks(stream)"
     yield Finding(
@@ -78,9 +114,9 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
         bytes=int(waste),
         occurrences=len(needless),
         message=f"The pool took {format_bytes(waste)} more from the driver than its arrays needed, "
-        f"last at {place(tables, cause['file'], cause['line'])}, while {format_bytes(caches.sum())} "
-        f"lay cached for {format_count(len(caches), 'other stream')}. A freed block serves only "
-        "the stream that allocated it.",
+        f"last at {place(tables, cause['file'], cause['line'])}, while "
+        f"{format_bytes(caches.sum())} lay cached for {format_count(len(caches), 'other stream')}. "
+        "A freed block serves only the stream that allocated it.",
         fix="Reuse a few streams instead of making new ones, allocate buffers on one stream, or "
         f"call {call} when a stream's work is done.",
         start_ns=tables.stored("allocator")["time_ns"][int(needless.index[0])].as_py(),
@@ -89,10 +125,12 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
     )
 
 
-def _peak_used(events: pd.DataFrame, last: int) -> int:
-    """Up to and including the allocation for which the pool grew at row `last`."""
-    used = events["used"].loc[:last].cumsum()
-    return int(max(used.max(), used.iloc[-1] + events["reserved"].loc[last]))
+def _peak_used(events: pd.DataFrame) -> int:
+    """Up to and including the allocation for which the pool grew in the last of `events`."""
+    stretches = events.groupby(level=0).agg(used=("used", "sum"), rise=("rise", "first"))
+    at_start = stretches["used"].cumsum() - stretches["used"]
+    request = events["reserved"].iloc[-1]
+    return int(max((at_start + stretches["rise"]).max(), at_start.iloc[-1] + request))
 
 
 def _busy_streams(tables: Tables, time_ns: int | None) -> Ints:

@@ -51,7 +51,9 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
 
     held = {node for _, node in reached}
     shown = {node: view_bytes(graph.objects[node]) for node in held}
-    small = {n for n, size in shown.items() if size is not None and size <= block.bytes * _SMALL_VIEW}
+    small = {
+        n for n, size in shown.items() if size is not None and size <= block.bytes * _SMALL_VIEW
+    }
     exposed = sum(size or 0 for size in shown.values())
     only_views = small == held and exposed <= block.bytes * _SMALL_VIEW
 
@@ -79,7 +81,9 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
     return Explanation(kind, best.path, _fix(holding, copies), detail, not best.scope.library)
 
 
-def _explain_stray(block: LiveBlock, holding: Holding, edge: tuple[int, int], graph: Graph) -> Explanation:
+def _explain_stray(
+    block: LiveBlock, holding: Holding, edge: tuple[int, int], graph: Graph
+) -> Explanation:
     if any(map(graph.is_held_unseen, holding.strays | block.nodes)):
         return UNEXPLAINED
     types = {of_class(type(graph.objects[node]), "__name__") for node in holding.strays}
@@ -111,7 +115,9 @@ def _remarks(best: Place, places: Iterable[Place]) -> list[str | None]:
         best.scope.remark,
         f"Inside that {best.inside}." if best.inside and best.scope.kind != "fft_plan" else None,
         best.function and f"A finished call of {best.function}() still has it.",
-        f"Also held by {listed}{' and more' * (len(others) > _MOST_OTHER_PATHS)}." if others else None,
+        f"Also held by {listed}{' and more' * (len(others) > _MOST_OTHER_PATHS)}."
+        if others
+        else None,
     ]
 
 

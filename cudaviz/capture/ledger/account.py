@@ -79,7 +79,8 @@ def _array_blocks(census: Census) -> list[DeviceBlock]:
     return device_blocks(
         memory
         for memory in memories
-        if memory is not None and getattr(memory, "identity", type(memory).__name__) not in _OFF_DEVICE
+        if memory is not None
+        and getattr(memory, "identity", type(memory).__name__) not in _OFF_DEVICE
     )
 
 
