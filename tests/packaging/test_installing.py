@@ -1,0 +1,125 @@
+"""Each way to install, in a clean environment outside the checkout, with no Node and no CUDA."""
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from uv import find_uv_bin
+
+pytestmark = pytest.mark.timeout(1800)
+
+CHECKOUT = Path(__file__).parents[2]
+OLDEST_SUPPORTED = (3, 11)
+NOT_THE_USERS_TO_HAVE = re.compile(r"(node|nodejs|np[mx]|yarn|jlpm|nvcc|cmake|ninja|jupyter.*)")
+NOT_INHERITED = ("PYTHONPATH", "VIRTUAL_ENV", "CUDA_HOME", "CUDA_PATH", "JUPYTER_PATH")
+
+
+@pytest.fixture(scope="module")
+def pythons():
+    """The oldest and the newest supported Python on PATH or in pyenv."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    candidates = [
+        *filter(None, (shutil.which(f"python3.{minor}") for minor in range(11, 20))),
+        *pyenv.glob("versions/3.*[0-9]/bin/python"),
+        sys.executable,
+    ]
+    found = {}
+    for python in candidates:
+        question = "import sys, ensurepip; print(*sys.version_info[:2])"
+        answer = subprocess.run([python, "-c", question], capture_output=True, text=True)
+        if (version := tuple(map(int, answer.stdout.split()))) >= OLDEST_SUPPORTED:
+            found[version] = python
+    return {"oldest": found[min(found)], "newest": found[max(found)]}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Runs a command outside the checkout, with the system's programs but for Node and the like."""
+    programs, folder = tmp_path_factory.mktemp("bin"), tmp_path_factory.mktemp("elsewhere")
+    system = {path.name: path for top in ("/bin", "/usr/bin") for path in Path(top).iterdir()}
+    for name, path in system.items():
+        if not NOT_THE_USERS_TO_HAVE.fullmatch(name):
+            (programs / name).symlink_to(path)
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+
+    def run(*command):
+        subprocess.run(command, cwd=folder, env=inherited | {"PATH": str(programs)}, check=True)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def environment(run, pythons, tmp_path_factory):
+    """Makes an empty environment, and gives its Python."""
+    made = []
+
+    def make(age):
+        made.append(tmp_path_factory.mktemp(age))
+        run(pythons[age], "-m", "venv", made[-1])
+        run(made[-1] / "bin" / "python", "--version")
+        return made[-1] / "bin" / "python"
+
+    yield make
+    for folder in made:
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def sdist(run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", folder, CHECKOUT)
+    return next(folder.glob("*.tar.gz"))
+
+
+@pytest.fixture(scope="module")
+def wheel(run, environment, sdist, tmp_path_factory):
+    @functools.cache
+    def build(age):
+        folder = tmp_path_factory.mktemp("wheel")
+        run(environment(age), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, sdist)
+        return next(folder.glob("*.whl"))
+
+    return build
+
+
+@pytest.fixture
+def first_steps(run, tmp_path):
+    script = shutil.copy(Path(__file__).with_name("first_steps.py"), tmp_path)
+    return lambda python: run(python, script)
+
+
+@pytest.fixture
+def install(run, environment):
+    def install(age, *requirements):
+        python = environment(age)
+        options = ("--quiet", "--no-compile", "--no-cache-dir")
+        run(python, "-m", "pip", "install", *options, *requirements)
+        return python
+
+    return install
+
+
+@pytest.mark.parametrize("age", ["oldest", "newest"])
+def test_the_wheel(age, wheel, install, first_steps):
+    first_steps(install(age, f"{wheel(age)}[lab,dask]", "pytest"))
+
+
+def test_the_wheel_with_the_oldest_dependencies_it_declares(wheel, environment, run, first_steps):
+    python = environment("oldest")
+    requirements = ("-r", CHECKOUT / "pyproject.toml", "--extra=lab", "--extra=dask", "pytest>=8")
+    options = ("--quiet", "--python", python, "--resolution=lowest-direct")
+    run(find_uv_bin(), "pip", "install", *options, *requirements, wheel("oldest"))
+    first_steps(python)
+
+
+def test_the_sdist(sdist, install, first_steps):
+    first_steps(install("newest", f"{sdist}[lab]"))
+
+
+def test_the_last_commit(install, first_steps):
+    first_steps(install("oldest", f"git+{CHECKOUT.as_uri()}", "jupyterlab"))
