@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from cudaviz.capture import _native, native
+from cudaviz.capture import _native, gpus, native
 from cudaviz.errors import CudavizError
 
 __all__ = ["CudaError", "checked", "driver", "own_calls", "wait_for_contexts"]
@@ -81,6 +81,14 @@ def wait_for_contexts(contexts: Iterable[int], timeout_s: float | None = None) -
     else:
         waiter.join(timeout_s)
     return statuses[0] if statuses else None
+
+
+def current_device() -> int | None:
+    """The device of this thread's context, if it has one. Initialises nothing."""
+    if gpus.machine().problem:
+        return None
+    status, device = driver.cuCtxGetDevice()
+    return None if status else int(device)
 
 
 def describe_devices() -> tuple[dict[str, Any], ...]:

@@ -57,6 +57,7 @@ class Attachment:
         if result := _native.start_cupti():
             raise RecordingError(_why_refused(result))
         _attached_in = os.getpid()
+        self.version = version()
         self._note = note
         self._was_shared = self._lent = False
         self._patches = ExitStack()

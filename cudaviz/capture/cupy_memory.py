@@ -131,7 +131,9 @@ def _note_failure(
             row["stream"] = stream
         failed_pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
         if hasattr(failed_pool, "used_bytes"):
-            row |= dict(used_bytes=failed_pool.used_bytes(), reserved_bytes=failed_pool.total_bytes())
+            row |= dict(
+                used_bytes=failed_pool.used_bytes(), reserved_bytes=failed_pool.total_bytes()
+            )
         # An async pool with no limit reports the largest 64-bit number.
         if 0 < (limit := getattr(error, "_limit", 0)) < 2**63:
             row["limit_bytes"] = limit

@@ -77,7 +77,9 @@ def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int
     for device, address in sorted(places, key=lambda place: place[1]):
         if address >= end:
             with suppress(cuda.CudaError):
-                start = int(cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address)))
+                start = int(
+                    cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address))
+                )
                 size = int(cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
                 segments[device, start], end = size, start + size
     return segments
@@ -86,11 +88,8 @@ def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int
 def _adopt_pinned(census: Census) -> None:
     module = "cupy.cuda.pinned_memory"
     pointers = census.of_type(loaded(module, "PinnedMemoryPointer"))
-    owners = [
-        memory
-        for memory in census.of_type(plain := loaded(module, "PinnedMemory"))
-        if type(memory) is plain
-    ]
+    plain = loaded(module, "PinnedMemory")
+    owners = [memory for memory in census.of_type(plain) if type(memory) is plain]
     for level, memories in ((Level.segment, owners), (Level.block, [p.mem for p in pointers])):
         for memory in memories:
             if isinstance(memory, plain) and attributes_of(memory).get("ptr"):

@@ -60,7 +60,8 @@ def _as_arrow(values: Any, kind: pa.DataType) -> pa.Array:
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
     """Nullable integers, categoricals for labels, and tuples for lists."""
-    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE.get)
+    # Arrays made on Arrow's threads have no stack, so a recording would take them for the user's.
+    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE.get, use_threads=False)
     for field in table.schema:
         if field.type == INTS:
             tuples = [None if row is None else tuple(row) for row in table[field.name].to_pylist()]

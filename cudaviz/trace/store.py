@@ -36,7 +36,9 @@ class _Chunk:
     @classmethod
     def of(cls, tables: Tables) -> "_Chunk":
         packed = (container.pack(name, table) for name, table in tables.filled.items())
-        starts = (pc.min(tables.stored(name)["start_ns"]).as_py() for name in ("launches", "copies"))
+        starts = (
+            pc.min(tables.stored(name)["start_ns"]).as_py() for name in ("launches", "copies")
+        )
         return cls(
             tuple((pa.compress(content, "zstd", asbytes=True), len(content)) for content in packed),
             min((start for start in starts if start is not None), default=None),
@@ -85,10 +87,21 @@ class Store:
                 self._tell(batch.replace(self._described()))
 
     def snapshot(self) -> Tables:
+        return self.frozen()()
+
+    def frozen(self) -> Callable[[], Tables]:
+        """Fixes a snapshot at once, and leaves the slow unpacking for later."""
         with self.lock:
             lasting, chunks, loose = self._lasting, list(self._chunks), list(self._loose)
             info = self._described()
-        return concat([lasting, *(chunk.open() for chunk in chunks), *loose], info)
+        return lambda: concat([lasting, *(chunk.open() for chunk in chunks), *loose], info)
+
+    def lasting(self) -> Tables:
+        """The frames that are never dropped, which is quick however long the recording is."""
+        with self.lock:
+            parts, info = [self._lasting, *self._loose], self._described()
+        kept = ({n: t for n, t in part.filled.items() if n not in BULK_FRAMES} for part in parts)
+        return concat(map(Tables, kept), info)
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         with self.lock:
@@ -144,7 +157,9 @@ class Store:
             )
 
     def _work_starting_before(self, time_ns: int) -> list[Tables]:
-        return [chunk.open() for chunk in self._chunks if (chunk.first_work_ns or time_ns) < time_ns]
+        return [
+            chunk.open() for chunk in self._chunks if (chunk.first_work_ns or time_ns) < time_ns
+        ]
 
 
 def _size(tables: Tables) -> int:

@@ -51,6 +51,14 @@ class Tables:
     def replace(self, info: TraceInfo | None = None, **frames: Rows) -> "Tables":
         return Tables({**self._stored, **frames}, info or self.info)
 
+    def extended(self, frames: Mapping[str, Rows]) -> "Tables":
+        """With more rows after those that it has."""
+        added = Tables({name: rows for name, rows in frames.items() if len(rows)})
+        joined = {
+            name: join_rows(name, [self.stored(name), rows]) for name, rows in added.filled.items()
+        }
+        return self.replace(**joined) if joined else self
+
 
 def concat(parts: Iterable[Tables], info: TraceInfo) -> Tables:
     """Consecutive batches of one recording as a whole."""

@@ -1,9 +1,10 @@
 """Turns each drain of the native journals into one batch of frames."""
 
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from cudaviz.capture import _native
 from cudaviz.capture._native import CallKind
@@ -12,7 +13,8 @@ from cudaviz.capture.decoding.rows import RowMaker
 from cudaviz.capture.decoding.work import Records, Work, WorkJoiner
 from cudaviz.capture.native import UNKNOWN
 from cudaviz.capture.stack_book import StackBook
-from cudaviz.trace.columns import Rows
+from cudaviz.trace.columns import Rows, conform
+from cudaviz.trace.tables import Tables
 
 if TYPE_CHECKING:
     from cudaviz.capture._native import Drained
@@ -42,7 +44,7 @@ class Decoder:
         self._blank_impossible_times(drained["activities"], now_ns)
         work = self.joiner.add(calls, drained["activities"])
         _number_kernels(work)
-        frames |= self.work_frames(work)
+        frames |= self._work_frames(work)
         if len(calls):
             frames |= self.rows.host_calls(calls)
         if len(memory):
@@ -54,9 +56,25 @@ class Decoder:
         self.cuda_threads |= (callers := _threads_in(calls))
         frames["threads"] = self.new_threads(callers | _threads_in(memory) | _threads_in(ranges))
         is_kernel = work.is_kernel
+        frames = {name: rows for name, rows in frames.items() if len(rows)}
         return frames, work if is_kernel.all() else work[is_kernel]
 
-    def work_frames(self, work: Work) -> dict[str, Rows]:
+    def outstanding(self) -> Tables:
+        """The launches that the GPU has not yet reported, without their times."""
+        return Tables(self._work_frames(self.joiner.outstanding()))
+
+    def launch_table(self, kernels: Work) -> pa.Table:
+        return conform("launches", self.rows.launches(kernels))
+
+    def standing_rows(self) -> dict[str, Rows]:
+        """The streams, contexts and threads that a recording which starts now would not hear of."""
+        names = self.thread_names.items()
+        return {
+            **{frame: list(rows.values()) for frame, rows in self.resources.live.items()},
+            "threads": [dict(id=id, process=self._process, name=name) for id, name in names],
+        }
+
+    def _work_frames(self, work: Work) -> dict[str, Rows]:
         is_kernel = work.is_kernel
         if is_kernel.all():
             return {"launches": self.rows.launches(work)} if len(work) else {}
@@ -65,7 +83,7 @@ class Decoder:
             "copies": self.rows.copies(work[~is_kernel]),
         }
 
-    def new_threads(self, threads: set[int]) -> Rows:
+    def new_threads(self, threads: set[int]) -> list[dict[str, Any]]:
         """Rows for those of `threads` that have none yet."""
         if not (new := threads - self.thread_names.keys()):
             return []

@@ -92,7 +92,11 @@ class RowMaker:
                 kinds == CallKind.graph_launch,
                 dict(launch_ns="start_ns", return_ns="end_ns", correlation="correlation"),
             ),
-            ("event_records", kinds == CallKind.event_record, dict(time_ns="end_ns", event="operand")),
+            (
+                "event_records",
+                kinds == CallKind.event_record,
+                dict(time_ns="end_ns", event="operand"),
+            ),
             ("syncs", is_wait, dict(start_ns="start_ns", end_ns="end_ns", event="operand")),
             ("context_events", kinds >= CallKind.create, dict(time_ns="end_ns", peer="operand")),
         ):

@@ -1,6 +1,7 @@
 #include "alarm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "process.h"
 
@@ -14,6 +15,7 @@ struct State {
   bool everyone = false;
 };
 State& state = *new State;
+thread_local bool rang;
 
 bool is_set(uintptr_t flag) { return *reinterpret_cast<const volatile uint32_t*>(flag); }
 
@@ -32,8 +34,10 @@ void set_debts(bool everyone, std::vector<int32_t> threads) {
 
 bool rings_for(int32_t thread) {
   std::lock_guard lock(state.mutex);
-  return state.everyone || std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
-         std::count(state.threads.begin(), state.threads.end(), thread);
+  return rang = state.everyone || std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
+                std::count(state.threads.begin(), state.threads.end(), thread);
 }
+
+bool take_rang() { return std::exchange(rang, false); }
 
 }  // namespace cudaviz::alarm

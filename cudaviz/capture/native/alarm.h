@@ -12,5 +12,7 @@ void watch(std::vector<uintptr_t> flags);
 // For failures that Python has already read: every thread must report them, or only these threads.
 void set_debts(bool everyone, std::vector<int32_t> threads);
 bool rings_for(int32_t thread);
+// Whether it has rung for the calling thread since that thread last asked.
+bool take_rang();
 
 }  // namespace cudaviz::alarm

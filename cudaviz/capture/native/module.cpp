@@ -249,6 +249,7 @@ void bind_cuda(py::module_& module) {
   module.def("breadcrumbs", breadcrumbs::progress);
   module.def("watch_alarms", alarm::watch);
   module.def("set_alarm_debts", alarm::set_debts);
+  module.def("alarm_rang", alarm::take_rang);
 }
 
 void bind_memory(py::module_& module) {

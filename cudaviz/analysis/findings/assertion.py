@@ -1,0 +1,53 @@
+"""assertion: a kernel's `assert` failed. One finding for each site and launching line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cudaviz.analysis.fault_verdict import RESTART
+from cudaviz.analysis.findings.finding import Finding
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count
+
+_CAUSE = ("filename", "line_number", "assertion_msg", "file", "line")
+_FIX = (
+    "Correct the launch's inputs or the kernel, then compute its outputs again: they, and all "
+    "computed from them, are invalid."
+)
+
+
+def find(tables: Tables) -> Iterator[Finding]:
+    causes: dict[object, list[dict[str, Any]]] = {}
+    for row in tables.arrow("assertions").drop_columns(["grid_map", "source"]).to_pylist():
+        causes.setdefault(tuple(row[column] for column in _CAUSE), []).append(row)
+    for rows in causes.values():
+        first = rows[0]
+        times = [row["time_ns"] for row in rows if row["time_ns"] is not None]
+        yield Finding(
+            kind="assertion",
+            severity="error",
+            file=first["file"],
+            line=first["line"],
+            occurrences=len(rows),
+            message=_message(rows),
+            fix=f"{_FIX} {RESTART}" if any(row["trapped"] for row in rows) else _FIX,
+            start_ns=min(times, default=None),
+            end_ns=max(times, default=None),
+            stack_id=first["stack_id"],
+        )
+
+
+def _message(rows: list[dict[str, Any]]) -> str:
+    first = rows[0]
+    message = f"`{first['assertion_msg']}` failed in {first['function_name']}"
+    if first["kernel"] not in (None, first["function_name"]):
+        message += f" (kernel {first['kernel']})"
+    message += f", at line {first['line_number']} of its source"
+    if all(row["failed_threads"] for row in rows):
+        message += f", in {format_count(sum(row['failed_threads'] for row in rows), 'thread')}"
+    if len(rows) > 1:
+        message += f" over {len(rows):,} launches"
+    if first["block_id"] and first["thread_id"]:
+        message += (
+            f". The first was block {tuple(first['block_id'])}, thread {tuple(first['thread_id'])}"
+        )
+    return f"{message}."

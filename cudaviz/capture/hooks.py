@@ -1,0 +1,114 @@
+"""Everything that a recording attaches to other libraries, and takes off again."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from cudaviz.capture import _native, checks, cupti, cupy_memory, gpus
+from cudaviz.capture.assertions.mailbox import Mode
+from cudaviz.capture.assertions.monitor import monitor
+from cudaviz.capture.compiles import CompileHook
+from cudaviz.capture.older_memory import adopt_older_memory
+from cudaviz.capture.patching import when_imported
+from cudaviz.capture.settings import Settings
+from cudaviz.errors import CudavizWarning, RecordingError
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
+
+if TYPE_CHECKING:
+    from cudaviz.capture.checks.interception import Checks
+    from cudaviz.capture.engine import Engine
+
+_NVTX_VARIABLE = "NVTX_INJECTION64_PATH"
+_USER_KERNEL_TYPES = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
+
+
+class Hooks:
+    def __init__(self, engine: "Engine") -> None:
+        self.lacks: dict[str, str] = {}
+        self.no_gpu = gpus.why_no_gpu()
+        self.cupti: cupti.Attachment | None = None
+        self.checks: Checks | None = None
+        self.compiles = CompileHook(engine.emit)
+        self._engine = engine
+        self._undo = ExitStack()
+        self._wants_checks = self._has_cupy = False
+
+    def install(self) -> None:
+        # With the GPUs only hidden, the user may yet show one before CUDA starts.
+        if gpus.machine().problem:
+            return
+        self._attach_to_cuda()
+        had_cupy = "cupy" in sys.modules
+        self._undo.callback(when_imported("cupy", lambda: self._attach_to_cupy(had_cupy)))
+
+    def adjust(self, running: Sequence[Settings]) -> None:
+        """Serve these recordings, of which the last is the innermost."""
+        if any(settings.host for settings in running):
+            core = sys.modules.get("numpy._core._multiarray_umath")
+            _native.watch_numpy((core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API)
+        else:
+            _native.restore_numpy()
+        assertions = running[-1].assertions if running else "off"
+        # Without CUPTI no wait can be made to raise, and a failure must not pass unseen.
+        recover = Mode.recover if self.cupti else Mode.trap
+        monitor.set_mode({"recover": recover, "trap": Mode.trap, "off": Mode.plain}[assertions])
+        self._wants_checks = any(settings.checks for settings in running)
+        self._adjust_checks()
+
+    def remove(self) -> None:
+        """All but CUPTI, which only the process that took it can give back."""
+        try:
+            self.adjust([])
+        finally:
+            monitor.set_mode(None)
+            self._undo.close()
+
+    def _attach_to_cuda(self) -> None:
+        try:
+            _native.load_driver()
+            self.cupti = cupti.Attachment(self._engine.note)
+        except (RecordingError, RuntimeError) as error:
+            self.lacks[GPU_ACTIVITY] = f"Launches, copies and waits were not recorded. {error}"
+        # Another tool's injection library must keep its place.
+        if _NVTX_VARIABLE not in os.environ:
+            os.environ[_NVTX_VARIABLE] = str(_native.__file__)
+            self._undo.callback(os.environ.pop, _NVTX_VARIABLE, None)
+
+    def _attach_to_cupy(self, may_hold_memory: bool) -> None:
+        """This may run inside the user's `import cupy`, which it must not break."""
+        from cudaviz.capture.assertions import raising
+
+        try:
+            with ExitStack() as undo:
+                cupy_memory.install(undo, self._engine.emit)
+                if may_hold_memory:
+                    adopt_older_memory()
+                self._mark_user_kernels(undo)
+                self.compiles.install(undo)
+                raising.install(undo, self._engine.settle_failures)
+                self._undo.enter_context(undo.pop_all())
+            self._has_cupy = True
+            self._adjust_checks()
+        except Exception as error:
+            version = getattr(sys.modules["cupy"], "__version__", "")
+            why = f"cudaviz cannot follow CuPy {version}: {error}. It knows CuPy 13 and 14."
+            self.lacks[DEVICE_MEMORY] = why
+            with suppress(CudavizWarning):
+                warnings.warn(why, CudavizWarning, stacklevel=1)
+
+    def _mark_user_kernels(self, undo: ExitStack) -> None:
+        cupy = sys.modules["cupy"]
+        for kind in (*(getattr(cupy, name) for name in _USER_KERNEL_TYPES), cupy.cuda.Function):
+            _native.mark_user_kernels(kind, True)
+            undo.callback(_native.mark_user_kernels, kind, False)
+
+    def _adjust_checks(self) -> None:
+        _native.single_out_all_launches(self._wants_checks)
+        if self._wants_checks and self._has_cupy and self.checks is None:
+            self.checks = checks.install(self._engine)
+        elif not self._wants_checks and self.checks is not None:
+            installed, self.checks = self.checks, None
+            installed.remove()

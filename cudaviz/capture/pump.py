@@ -1,0 +1,73 @@
+"""The one thread that empties the native journals.
+
+Other threads hand it their requests, so a Ctrl-C in the user's code cannot lose half a batch.
+"""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_PERIOD_S = 0.1
+
+Result = TypeVar("Result")
+
+
+class Pump:
+    def __init__(self, tick: Callable[[], object]) -> None:
+        self._tick = tick
+        self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+        self._requests = queue.SimpleQueue()
+        self._accepting = threading.RLock()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="cudaviz recorder", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_current(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def call(self, function: Callable[[], Result]) -> Result | None:
+        """Run `function` on the pump's thread. None if the pump has stopped."""
+        if self.is_current:
+            return function()
+        answer: Future[Result] = Future()
+        with self._accepting:
+            if self._stopped:
+                return None
+            self._requests.put((function, answer))
+        return answer.result()
+
+    def stop(self) -> None:
+        with self._accepting:
+            self._stopped = True
+            self._requests.put(None)
+        if not self.is_current:
+            self._thread.join()
+
+    def abandon(self) -> None:
+        """For a forked child, which has no such thread."""
+        self._accepting, self._stopped = threading.RLock(), True
+
+    def _run(self) -> None:
+        due = time.monotonic() + _PERIOD_S
+        while True:
+            try:
+                request = self._requests.get(timeout=max(0, due - time.monotonic()))
+            except queue.Empty:
+                due = time.monotonic() + _PERIOD_S
+                self._tick()
+                continue
+            if request is None:
+                return
+            _answer(*request)
+            del request
+
+
+def _answer(function: Callable[[], Result], answer: Future[Result]) -> None:
+    try:
+        answer.set_result(function())
+    except BaseException as error:
+        answer.set_exception(error)

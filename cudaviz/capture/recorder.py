@@ -1,0 +1,107 @@
+"""One recording's share of what the engine collects."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import pyarrow.compute as pc
+
+from cudaviz.capture import _native, gpus
+from cudaviz.capture.settings import Settings
+from cudaviz.trace.atomic import WriteError
+from cudaviz.trace.columns import ints, is_label, with_columns
+from cudaviz.trace.info import HOST_MEMORY, TraceInfo
+from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.spool import Spool
+from cudaviz.trace.store import Store
+from cudaviz.trace.tables import Tables
+from cudaviz.units import format_count
+
+_NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
+_TABLES_FULL = (
+    "There were too many distinct stacks or names for max_bytes, so some later events have none."
+)
+# A stack or name is held by the native recorder, the decoder and the store.
+_COPIES_OF_A_TABLE = 3
+
+
+class Recorder:
+    def __init__(self, settings: Settings, on_full_disk: Callable[["Recorder", str], None]) -> None:
+        self.settings = settings
+        self.notes: dict[str, None] = {}
+        self.store = Store(TraceInfo(), settings.max_bytes)
+        self.has_ended = False
+        self._on_full_disk = on_full_disk
+        self._start_ns = time.time_ns()
+        self._shared_info = TraceInfo()
+        self._lost = self._untimed = 0
+        self._spool = None if settings.path is None else Spool(settings.path, TraceInfo())
+        if settings.host and (why := gpus.why_no_gpu()):
+            self.notes[f"There is no GPU ({why}), so NumPy's allocations are recorded."] = None
+
+    def begin(self, start_ns: int, state: Tables) -> None:
+        self._start_ns = start_ns
+        self.add(state)
+
+    def add(self, batch: Tables, lost: int = 0) -> None:
+        if self.has_ended:
+            return
+        self._shared_info, self._lost = batch.info, self._lost + lost
+        self.store.outside_bytes = _COPIES_OF_A_TABLE * _native.table_bytes()
+        if _native.tables_overflowed():
+            self.notes[_TABLES_FULL] = None
+        self._keep(self.own_share(batch))
+
+    def end(self, outstanding: Tables) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = True
+        self._keep(self.own_share(outstanding), end_ns=time.time_ns())
+        self.store.forget_listeners()
+
+    def abandon(self) -> None:
+        """For a forked child, where the file and the listeners are the parent's."""
+        self.has_ended, self._spool = True, None
+        self.store.lock = threading.RLock()
+        self.store.forget_listeners()
+
+    def own_share(self, batch: Tables) -> Tables:
+        """`batch` without what only another recording, or an earlier time, should have."""
+        frames = dict(batch.filled)
+        for name in frames.keys() & {"launches", "copies"}:
+            if (is_older := ints(frames[name], "launch_ns", self._start_ns) < self._start_ns).any():
+                frames[name] = frames[name].filter(~is_older)
+        for name in () if self.settings.host else frames.keys() & {"allocator", "baseline"}:
+            if (is_host := is_label(frames[name], "pool", HOST_POOL)).any():
+                frames[name] = frames[name].filter(~is_host)
+        if ranges := frames.get("ranges"):
+            starts = pc.max_element_wise(ranges["start_ns"], self._start_ns)
+            frames["ranges"] = with_columns(ranges, start_ns=starts)
+        return Tables(frames)
+
+    def _keep(self, batch: Tables, end_ns: int | None = None) -> None:
+        self._untimed += batch.stored("launches")["end_ns"].null_count
+        batch = batch.replace(self._info(end_ns))
+        self.store.add(batch)
+        if self._spool is None:
+            return
+        try:
+            self._spool.add(batch)
+            if end_ns:
+                self._spool.close()
+        except WriteError as error:
+            self._spool = None
+            self._on_full_disk(self, str(error))
+
+    def _info(self, end_ns: int | None) -> TraceInfo:
+        notes = list(self.notes)
+        if self._untimed:
+            launches = format_count(self._untimed, "launch", "launches")
+            notes.append(f"The GPU gave no times for {launches}, which GPU time leaves out.")
+        return self._shared_info.replace(
+            start_ns=self._start_ns,
+            end_ns=end_ns,
+            lacks=self._shared_info.lacks | ({} if self.settings.host else {HOST_MEMORY: _NO_HOST}),
+            notes=tuple(notes),
+            lost_events=self._lost,
+        )
