@@ -3,7 +3,9 @@
 A busy kernel answers no request, so nothing here waits for the browser.
 """
 
+import math
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -15,6 +17,8 @@ from cudaviz.views.packet import Digest, encode_batch, encode_trace, origin_of
 
 # Takes a JSON message and its binary buffers, as a widget's `send` does.
 Send: TypeAlias = Callable[[dict[str, Any], list[bytes]], None]
+# Takes each whole trace that is sent, and whether it is the last.
+OnDigest: TypeAlias = Callable[[Digest, bool], None]
 
 # Jupyter's server refuses a websocket message of more than 10 MiB.
 _MESSAGE_BYTES = 4 << 20
@@ -22,13 +26,16 @@ _MESSAGE_BYTES = 4 << 20
 _ROWS_BETWEEN_RESYNCS = 4_000_000
 # How long `refresh` holds up the next cell. A longer resync ends in the background.
 _PATIENCE_SECONDS = 0.5
+# Findings and memory by line need a resync. During a long cell they get this much of a core.
+_SHARE_FOR_RESYNCS = 0.02
+_SECONDS_BETWEEN_RESYNCS = 5.0
 
 
 class Publisher:
     """Sends a whole trace, then each new batch, with numbers that reveal a missed message."""
 
     def __init__(
-        self, send: Send, *, replay: bool = False, on_digest: Callable[[Digest], None] | None = None
+        self, send: Send, *, replay: bool = False, on_digest: OnDigest | None = None
     ) -> None:
         self.origin_ns: int | None = None
         self._send = send
@@ -38,22 +45,32 @@ class Publisher:
         self._subscription: _Subscription | None = None
         self._sequence = 0
         self._rows_since_resync = 0
+        self._resync_due = math.inf
         self._resync_queued = False
+        self._final_packet: bytes | None = None
         self._sending = threading.RLock()
         self._resyncing = threading.RLock()
 
     def show(self, digest: Digest) -> None:
         """Send a trace that will not grow."""
-        self._publish(self._encode(digest), whole=True, live=False)
+        self._final_packet = self._encode(digest, final=True)
+        self.resend()
+
+    def resend(self) -> None:
+        """Send everything again, to a page that was reloaded or that missed a batch."""
+        if self._final_packet is None:
+            self._in_background(wait_seconds=_PATIENCE_SECONDS)
+        else:
+            self._publish(self._final_packet, whole=True, live=False)
 
     def follow(self, feed: Feed) -> None:
         """Send all that `feed` has, and keep sending."""
         self._feed = feed
         self._in_background(wait_seconds=None)
 
-    def refresh(self, *, force: bool = False) -> None:
+    def refresh(self) -> None:
         """Send the recording anew, with its findings and its blocks paired."""
-        if force or self._rows_since_resync:
+        if self._rows_since_resync:
             self._in_background(wait_seconds=_PATIENCE_SECONDS)
 
     def finish(self) -> None:
@@ -61,8 +78,12 @@ class Publisher:
         with self._resyncing:
             feed = self._feed
             self.close()
-            if feed is not None:
-                self.show(Digest.of(feed.snapshot()))
+            try:
+                if feed is not None:
+                    self.show(Digest.of(feed.snapshot()))
+            except Exception as error:
+                # The user's cell is ending, perhaps with an error of its own that must show.
+                _warn(error)
 
     def close(self) -> None:
         with self._resyncing:
@@ -84,28 +105,36 @@ class Publisher:
             self._resync_queued = False
             if self._feed is None:
                 return
-            fresh = None
+            fresh, began = None, time.thread_time()
+            self._resync_due = math.inf
             try:
                 # The old subscription keeps the view moving while the new start is worked out.
                 fresh = _Subscription(self._feed)
                 tables = fresh.everything_so_far()
-                packet = self._encode(Digest.of(tables))
+                if tables.info.end_ns is not None:
+                    fresh.close()
+                    self.close()
+                    self.show(Digest.of(tables))
+                    return
+                packet = self._encode(Digest.of(tables), final=False)
                 if self._subscription is not None:
                     self._subscription.close()
                 self._subscription = fresh
                 self._rows_since_resync = 0
-                self._publish(packet, whole=True, live=tables.info.end_ns is None)
+                rest = (time.thread_time() - began) / _SHARE_FOR_RESYNCS
+                self._resync_due = time.monotonic() + max(rest, _SECONDS_BETWEEN_RESYNCS)
+                self._publish(packet, whole=True, live=True)
                 fresh.pass_on(self._push)
             except Exception as error:
                 if fresh is not None:
                     fresh.close()
                 _warn(error)
 
-    def _encode(self, digest: Digest) -> bytes:
+    def _encode(self, digest: Digest, *, final: bool) -> bytes:
         if self.origin_ns is None:
             self.origin_ns = origin_of(digest.tables)
         if self._on_digest is not None:
-            self._on_digest(digest)
+            self._on_digest(digest, final)
         return encode_trace(digest, self.origin_ns)
 
     def _push(self, batch: Tables) -> None:
@@ -114,8 +143,9 @@ class Publisher:
             return
         self._publish(encode_batch(batch, self.origin_ns or 0), whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
-        if self._rows_since_resync > _ROWS_BETWEEN_RESYNCS:
-            self._rows_since_resync = 1
+        due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or time.monotonic() > self._resync_due
+        if due or not live:
+            self._rows_since_resync, self._resync_due = 1, math.inf
             self._in_background(wait_seconds=0)
 
     def _publish(self, packet: bytes, *, whole: bool, live: bool) -> None:

@@ -4,6 +4,7 @@ import base64
 import html
 
 from cudaviz.trace.atomic import StrPath, atomic_write
+from cudaviz.trace.scrub import without_folders, without_source
 from cudaviz.trace.tables import Tables
 from cudaviz.views.assets import bundle
 from cudaviz.views.packet import Digest, encode_trace
@@ -34,8 +35,6 @@ _PAGE = """<!doctype html>
 def render_report(tables: Tables, source: bool = True) -> str:
     """The report's HTML. `source=False` leaves out source text and folder names."""
     if not source:
-        from cudaviz.trace.scrub import without_folders, without_source
-
         tables = without_source(without_folders(tables))
     digest = Digest.of(tables)
     return _PAGE.format(

@@ -1,6 +1,8 @@
 """The viewer as a notebook widget."""
 
+import io
 import secrets
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +11,10 @@ import ipywidgets
 import traitlets
 from IPython.display import display, update_display
 
+from cudaviz.trace import container
 from cudaviz.trace.feed import Feed
 from cudaviz.trace.info import TIMES
+from cudaviz.trace.memory import live_before
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import between
 from cudaviz.views.assets import bundle
@@ -41,6 +45,22 @@ class _Library(anywidget.AnyWidget):  # type: ignore[misc]
         return cls._shared
 
 
+def _shelved(tables: Tables) -> Callable[[], Tables]:
+    """Keeps a trace compressed, as a widget lives on after its cell is cleared or run again."""
+    in_use, file = weakref.ref(tables), io.BytesIO()
+    container.write(tables, file)
+    content = file.getvalue()
+    return lambda: in_use() or container.read(io.BytesIO(content), "this view")
+
+
+def _numbered(tables: Tables, first: int, last: int) -> Tables:
+    """The allocator's events `first` to `last`, counted from 1, of a trace with no times."""
+    allocator = tables.stored("allocator")
+    before = min(max(first - 1, 0), allocator.num_rows)
+    events = allocator.slice(before, max(last - before, 0))
+    return tables.replace(allocator=events, baseline=live_before(tables, before))
+
+
 def _span_to_json(span: Span, view: "TraceView") -> list[int] | None:
     return None if span is None else [at_ns - view._origin_ns for at_ns in span]
 
@@ -59,7 +79,7 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         traitlets.CInt(),
         default_value=None,
         allow_none=True,
-        help="(start_ns, end_ns) since the epoch, or None.",
+        help="(start_ns, end_ns) since the epoch, or None. Event numbers if there are no times.",
     ).tag(sync=True, to_json=_span_to_json, from_json=_span_from_json)
     _library = traitlets.Instance(_Library).tag(sync=True, **ipywidgets.widget_serialization)
     _still_id = traitlets.Unicode().tag(sync=True)
@@ -70,10 +90,8 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         self._esm = bundle("widget.js")
         self._snapshot = snapshot
         self._wrap = wrap
-        self._digest: Digest | None = None
         self._still: dict[str, str] = {}
         self._displayed = False
-        self._following = False
         self._publisher = Publisher(self.send, replay=replay, on_digest=self._take_digest)
         super().__init__(
             _library=_Library.shared(), _still_id=f"cudaviz-still-{secrets.token_hex(6)}"
@@ -91,7 +109,6 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def live(cls, feed: Feed, wrap: Callable[[Tables], Any], replay: bool = False) -> "TraceView":
         """A view that grows with a recording, also while a cell is busy."""
         view = cls(feed.snapshot, wrap, replay)
-        view._following = True
         view._publisher.follow(feed)
         return view
 
@@ -99,9 +116,15 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def selected(self) -> Any:
         """The Trace of the selected range, or of everything while nothing is selected."""
         tables = self._snapshot()
-        if self.selection is None or TIMES in tables.info.lacks:
+        if self.selection is None:
             return self._wrap(tables)
-        return self._wrap(between(tables, *self.selection))
+        cut = _numbered if TIMES in tables.info.lacks else between
+        return self._wrap(cut(tables, *self.selection))
+
+    @traitlets.validate("selection")
+    def _in_order(self, proposal: dict[str, Span]) -> Span:
+        span = proposal["value"]
+        return span and (min(span), max(span))
 
     def refresh(self) -> None:
         """Bring a live view's findings and memory by line up to date."""
@@ -109,7 +132,6 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
 
     def finish(self) -> None:
         """Stop following the recording, and show it as it stands."""
-        self._following = False
         self._publisher.finish()
 
     def close(self) -> None:
@@ -129,20 +151,14 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def _origin_ns(self) -> int:
         return self._publisher.origin_ns or 0
 
-    def _take_digest(self, digest: Digest) -> None:
-        if not self._following:
-            self._digest = digest
-            self._snapshot = lambda: digest.tables
+    def _take_digest(self, digest: Digest, final: bool) -> None:
+        if final:
+            self._snapshot = _shelved(digest.tables)
         picture = f'<div class="cudaviz-still {self._still_id}">{still_html(digest)}</div>'
         self._still = {"text/html": _HIDE_DEAD_WIDGET + picture, "text/plain": still_text(digest)}
         if self._displayed:
             update_display(self._still, raw=True, display_id=self._still_id)
 
     def _answer(self, _: object, message: Any, buffers: object) -> None:
-        """A page that was reloaded, or that missed a batch, asks for everything again."""
-        if message != {"type": "resync"}:
-            return
-        if self._digest is None:
-            self._publisher.refresh(force=True)
-        else:
-            self._publisher.show(self._digest)
+        if message == {"type": "resync"}:
+            self._publisher.resend()

@@ -1,11 +1,11 @@
 /** What one viewer is showing: its zoom, selection and search. */
 
 import { Model } from "./data/model.ts";
+import { carried, type Picks } from "./data/picks.ts";
 import type { Place } from "./data/places.ts";
 import type { Receiver } from "./data/receiver.ts";
-import type { Finding } from "./data/rows.ts";
 import { Search } from "./data/search.ts";
-import type { Item, Span, Trace } from "./data/trace.ts";
+import type { Span, Trace } from "./data/trace.ts";
 import { PALETTES, type Palette, type Theme } from "./theme.ts";
 
 export interface Options {
@@ -17,15 +17,11 @@ export interface Options {
   jump?: { can(place: Place): boolean; to(place: Place): void };
 }
 
-export interface State {
+export interface State extends Picks {
   theme: Theme;
   /** Null shows everything, or the newest events of a long live recording. */
   zoom: Span | null;
   selection: Span | null;
-  item: Item | null;
-  finding: Finding | null;
-  /** How many allocator rows have happened at the chosen moment. Null is the peak. */
-  moment: number | null;
   space: string | null;
   query: string;
   tab: string | null;
@@ -71,8 +67,7 @@ export class Session {
     if (!trace) return false;
     const replaced = trace !== this.#model?.trace;
     if (replaced) {
-      // Row numbers mean nothing in the new trace.
-      this.state = { ...this.state, item: null, finding: null, moment: null };
+      if (this.#model) this.state = { ...this.state, ...carried(this.state, this.trace, trace) };
       this.#model = models.get(trace) ?? new Model(trace);
       models.set(trace, this.#model);
       this.#search = undefined;
@@ -151,7 +146,7 @@ export class Session {
   /** Zooms to a span with some of its surroundings. */
   reveal([from, to]: Span): void {
     const [first, last] = this.trace.extent;
-    const around = to > from ? (to - from) / 4 : (last - first) / 40;
+    const around = to > from ? (to - from) / 4 : (last - first) / 8;
     this.zoomTo([from - around, to + around]);
   }
 }

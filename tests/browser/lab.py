@@ -15,24 +15,25 @@ from playwright.sync_api import expect
 
 BUILT_EXTENSION = Path(__file__).parents[2] / "labextension" / "dist"
 SETTINGS = {
-    "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
-    "notebook-extension/tracker": {"windowingMode": "none"},
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
 
 
 class LabServer:
     """JupyterLab on a free local port, with settings of its own. It serves the folder `root`."""
 
-    def __init__(self, folder, python=sys.executable, extension=True):
+    def __init__(self, folder, python=sys.executable, extension=True, settings=None):
         self.root = folder / "notebooks"
         self.token = secrets.token_hex(16)
         self._folder, self._python, self._extension = folder, python, extension
+        self._settings = SETTINGS | (settings or {})
 
     def __enter__(self):
         folder = self._folder
         self.root.mkdir()
-        for name, values in SETTINGS.items():
-            self._write(f"settings/@jupyterlab/{name}.jupyterlab-settings", values)
+        for name, values in self._settings.items():
+            self._write(f"settings/{name}.jupyterlab-settings", values)
         if not self._extension:
             self._write(
                 "config/labconfig/page_config.json", {"disabledExtensions": {"cudaviz": True}}
@@ -40,6 +41,8 @@ class LabServer:
         elif BUILT_EXTENSION.is_dir():
             (folder / "data" / "labextensions").mkdir(parents=True)
             (folder / "data" / "labextensions" / "cudaviz").symlink_to(BUILT_EXTENSION)
+            config = json.loads((BUILT_EXTENSION.parent / "lab" / "server-config.json").read_text())
+            self._write("config/jupyter_server_config.d/cudaviz.json", config)
         homes = {
             "JUPYTER_CONFIG_DIR": "config",
             "JUPYTER_PATH": "data",
@@ -74,6 +77,11 @@ class LabServer:
         self._process.terminate()
         self._process.wait(60)
 
+    def add_kernel(self, name, python, python_path):
+        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = dict(argv=argv, display_name=name, env={"PYTHONPATH": str(python_path)})
+        self._write(f"data/kernels/{name}/kernel.json", dict(spec, language="python"))
+
     def stop_kernels(self):
         for session in json.loads(self._request("api/sessions")):
             self._request(f"api/sessions/{session['id']}", "DELETE")
@@ -107,10 +115,10 @@ class Lab:
     def __init__(self, page, server):
         self.page, self.server = page, server
 
-    def new_notebook(self, *cells):
+    def new_notebook(self, *cells, kernel="python3"):
         """Opens a notebook of these cells, none of them run, and returns its path."""
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
-        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        notebook.metadata.kernelspec = {"name": kernel, "display_name": kernel}
         path = self.server.root / f"{secrets.token_hex(4)}.ipynb"
         nbformat.write(notebook, path)
         self.open(path.name)

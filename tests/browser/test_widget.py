@@ -1,31 +1,190 @@
-"""The widget in a real JupyterLab, without the cudaviz extension."""
+"""The widget in a real JupyterLab. It needs no cudaviz extension, so this server has none."""
 
+import json
+import subprocess
+import sys
 from pathlib import Path
 
+import nbformat
+import pytest
+from browser import samples
+from browser.lab import LabServer
+from browser.samples import EPOCH, MS
 from playwright.sync_api import expect
 
-PROFILE = Path(__file__).parents[1] / "data" / "pytorch" / "profile.json.gz"
+import cudaviz
+
+COLAB = (
+    *("ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1", "anywidget==0.9.21"),
+    *("pandas==2.2.3", "numpy==2.1.3", "pyarrow", "msgspec", "nvidia-ml-py", "cuda-pathfinder"),
+)
+# Each step waits for the test, so whatever the page shows by then came during the busy cell.
+GROWING = """%%cudaviz
+import os
+import numpy as np
+kept = []
+for step in ("first", "second"):
+    kept.append(np.ones(2**23))
+    while not os.path.exists({folder!r} + "/" + step):
+        sum(range(10_000))
+"""
 
 
-def test_scratch(lab):
-    lab.page.on("pageerror", lambda e: print("ERR", e))
-    lab.page.on("console", lambda e: e.type == "error" and print("con", e.text))
-    path = lab.new_notebook(
-        f"import cudaviz; t = cudaviz.load({str(PROFILE)!r}); v = t.show(); v",
-        "from cudaviz.views.replay import replay; replay(t._tables, cudaviz.Trace, 8);",
+@pytest.fixture(scope="module")
+def lab_server(tmp_path_factory):
+    saving = {"@jupyter-widgets/jupyterlab-manager/plugin": {"saveState": True}}
+    with LabServer(tmp_path_factory.mktemp("lab"), extension=False, settings=saving) as server:
+        cudaviz.Trace(samples.solver()).save(server.root / "solver.cudaviz")
+        yield server
+
+
+def showing(path="solver.cudaviz"):
+    return f"import cudaviz\ntrace = cudaviz.load({str(path)!r})\nview = trace.show()\nview"
+
+
+def grow_in_a_busy_cell(lab, folder, kernel="python3"):
+    """Leaves the second cell busy, with both of its arrays drawn."""
+    lab.new_notebook("%load_ext cudaviz", GROWING.format(folder=str(folder)), kernel=kernel)
+    lab.run(0)
+    lab.start(1)
+    viewer = lab.viewer(1)
+    expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
+    assert "128 MiB" not in viewer.memory_ticks()
+    before, outline = viewer.span, viewer.memory_outline()
+    (folder / "first").touch()
+    expect(viewer.figure("Peak in NumPy")).to_have_text("128 MiB")
+    assert "128 MiB" in viewer.memory_ticks()
+    assert viewer.span[1] > before[1]
+    assert viewer.memory_outline() != outline
+    assert lab.is_busy(1)
+    return viewer
+
+
+def end_the_cell(lab, viewer, folder):
+    (folder / "second").touch()
+    lab.wait_for_cell(1)
+    expect(viewer.root.locator(".status")).to_be_hidden()
+    expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line")
+    assert "kept.append(np.ones(2**23))" in viewer.table("Live blocks")[0]["Allocated by"]
+
+
+def test_the_plot_grows_during_a_busy_cell(lab, tmp_path):
+    viewer = grow_in_a_busy_cell(lab, tmp_path)
+    expect(viewer.root.locator(".status")).to_have_text("Live")
+    end_the_cell(lab, viewer, tmp_path)
+
+
+def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):
+    lab.new_notebook("%load_ext cudaviz", GROWING.format(folder=str(tmp_path)))
+    lab.run(0)
+    lab.start(1)
+    viewer = lab.viewer(1)
+    expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
+    whole = viewer.span
+    viewer.click(viewer.time_at(0.5))
+    # To the notebook, D D would delete the cell and A would add one.
+    lab.page.keyboard.type("wwdda")
+    zoomed = viewer.span
+    assert zoomed[1] - zoomed[0] < (whole[1] - whole[0]) / 2
+    expect(lab.page.locator(".jp-NotebookPanel:visible .jp-Cell")).to_have_count(2)
+
+    (tmp_path / "first").touch()
+    expect(viewer.figure("Peak in NumPy")).to_have_text("128 MiB")
+    assert viewer.span == zoomed
+    viewer.button("Follow").click()
+    assert viewer.span[1] > whole[1]
+    assert lab.is_busy(1)
+
+
+def test_it_works_on_colabs_versions(lab, tmp_path):
+    python = tmp_path / "colab" / "bin" / "python"
+    uv = [sys.executable, "-m", "uv", "--quiet"]
+    subprocess.run([*uv, "venv", "--python", sys.executable, python.parents[1]], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", python, *COLAB], check=True)
+    lab.server.add_kernel("colab", python, link_package(tmp_path / "path"))
+    viewer = grow_in_a_busy_cell(lab, tmp_path, kernel="colab")
+    end_the_cell(lab, viewer, tmp_path)
+
+
+def link_package(folder):
+    """A folder with cudaviz alone, built files included, wherever its installation keeps them."""
+    for source in map(Path, cudaviz.__path__):
+        for file in filter(Path.is_file, source.rglob("*")):
+            link = folder / "cudaviz" / file.relative_to(source)
+            if file.suffix != ".pyc" and not link.exists():
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file)
+    return folder
+
+
+def test_the_selection_goes_both_ways(lab):
+    lab.new_notebook(
+        showing(),
+        "print(*view.selected.launches.kernel)",
+        f"view.selection = ({EPOCH + 10 * MS}, {EPOCH + 30 * MS})",
     )
     lab.run(0)
-    lab.page.wait_for_timeout(3000)
-    lab.page.screenshot(path="/tmp/v/0.png")
-    lab.start(1)
-    lab.page.wait_for_timeout(6000)
-    lab.cell(1).screenshot(path="/tmp/v/1.png")
-    lab.wait_for_cell(1)
+    viewer = lab.viewer(0).wait()
+    viewer.drag(43 * MS, 56 * MS)
+    lab.run(1)
+    expect(lab.cell(1).locator(".jp-OutputArea-output")).to_have_text("smooth gather gather")
+    lab.run(2)
+    expect(viewer.root).to_contain_text("Selected from 10 ms to 30 ms")
+
+    viewer.root.get_by_role("searchbox").click()
+    lab.page.keyboard.type("gather")
+    expect(viewer.root.get_by_role("status")).to_have_text("4 launches match")
+
+
+def test_the_theme_follows_jupyterlab(lab):
+    lab.new_notebook(showing())
+    lab.run(0)
+    for theme, colour in (("Dark", "rgb(20, 23, 28)"), ("Light", "rgb(255, 255, 255)")):
+        lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+        expect(lab.viewer(0).root).to_have_css("background-color", colour)
+
+
+def test_a_replay_is_live_and_labelled(lab):
+    lab.new_notebook("import cudaviz; cudaviz.load('solver.cudaviz').replay(seconds=1)")
+    lab.run(0)
+    viewer = lab.viewer(0)
+    expect(viewer.figure("GPU busy")).to_have_text("49 ms")
+    expect(viewer.root.locator(".status")).to_have_text("Replay")
+
+
+def test_a_view_survives_a_reload_and_leaves_a_picture_without_a_kernel(lab):
+    path = lab.new_notebook(showing(samples.PYTORCH / "leak.pickle"))
+    lab.run(0)
+    viewer, still = lab.viewer(0).wait(), lab.cell(0).locator(".cudaviz-still")
+    expect(still).to_be_hidden()
     lab.save()
     lab.page.reload()
-    expect(lab.viewer(1).charts).to_be_visible()
+    expect(viewer.figure("Peak used")).to_have_text("894 MiB")
+    expect(still).to_be_hidden()
+
     lab.page.goto("about:blank")
     lab.server.stop_kernels()
-    lab.open(path.name)
-    lab.page.wait_for_timeout(5000)
-    lab.page.screenshot(path="/tmp/v/2.png")
+    # As it was saved, then as a stranger would open it: untrusted, and without the widgets' state.
+    stranger = nbformat.read(path, 4)
+    del stranger.metadata["widgets"]
+    nbformat.write(stranger, path.with_name("stranger.ipynb"))
+    for name in (path.name, "stranger.ipynb"):
+        lab.open(name)
+        lab.wait_until_idle()
+        expect(still).to_contain_text("warning: leak at record_torch.py line 19")
+        expect(still.locator("img")).to_be_visible()
+        assert (
+            still.locator("img").evaluate("image => image.decode().then(() => image.width)") > 500
+        )
+
+
+def test_twenty_views_share_one_copy_of_the_javascript(lab):
+    received = []
+    lab.page.on("websocket", lambda ws: ws.on("framereceived", lambda f: received.append(len(f))))
+    path = lab.new_notebook(f"{showing()}\nfor _ in range(20):\n    display(trace.show())")
+    lab.run(0)
+    expect(lab.cell(0).locator(".cudaviz-view .charts")).to_have_count(20)
+    lab.save()
+    assert "widgets" in json.loads(path.read_text())["metadata"]
+    assert path.stat().st_size < 3_000_000
+    assert sum(size > 500_000 for size in received) == 1

@@ -1,5 +1,7 @@
 """Driving one viewer as a user does, and reading what it drew."""
 
+import json
+
 from playwright.sync_api import expect
 
 _TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
@@ -14,6 +16,19 @@ _LANE_COLOURS = """async (row) => {
   const { data } = context.getImageData(0, index, image.width, 1);
   const hex = (at) => [0, 1, 2].map((i) => data[at + i].toString(16).padStart(2, "0")).join("");
   return Array.from({ length: image.width }, (_, x) => (data[4 * x + 3] ? `#${hex(4 * x)}` : null));
+}"""
+
+# Text that leaves the viewer, and figures and lines' names that are cut short.
+_CLIPPED = """(root) => {
+  const { right } = root.getBoundingClientRect();
+  const leaves = (node) => !node.children.length && node.textContent && node.tagName !== "STYLE";
+  const cut = (node) => node.scrollWidth > node.clientWidth + 1;
+  const shown = (query) => [...root.querySelectorAll(query)].filter((n) => n.checkVisibility());
+  return [
+    ...shown(":not(.flame *, .wide *)").filter(
+      (node) => leaves(node) && node.getBoundingClientRect().right > right),
+    ...shown(".table, .figures dd, .place, .hint").filter(cut),
+  ].map((node) => node.textContent);
 }"""
 
 
@@ -40,6 +55,24 @@ class Viewer:
         self.settle()
         return tuple(self.charts.evaluate("({dataset}) => [+dataset.from, +dataset.to]"))
 
+    def time_at(self, share):
+        """The moment at a share of the axis's width."""
+        start, end = self.span
+        return start + share * (end - start)
+
+    def facts(self, within):
+        pairs = within.locator(".facts > div").evaluate_all(
+            "facts => facts.map(fact => [...fact.children].map(part => part.innerText))"
+        )
+        return dict(pairs)
+
+    def clipped(self):
+        return self.root.evaluate(_CLIPPED)
+
+    def search(self, query):
+        self.root.get_by_role("searchbox").fill(query)
+        self.settle()
+
     def figure(self, label):
         tile = self.root.locator(".figures > div").filter(
             has=self.page.get_by_text(label, exact=True)
@@ -49,11 +82,19 @@ class Viewer:
     def button(self, name):
         return self.root.get_by_role("button", name=name, exact=True)
 
+    def memory_ticks(self):
+        return self.root.locator(".memory .tick").all_inner_texts()
+
+    def memory_outline(self):
+        return self.settle().memory.locator("path.js-line").last.get_attribute("d")
+
     def lane_labels(self):
         return self.root.locator(".lane .label").all_inner_texts()
 
     def lane(self, label):
-        return self.root.locator(".lane").filter(has=self.page.get_by_title(label, exact=True))
+        """The last lane of that name."""
+        labelled = self.page.locator(f".label[title={json.dumps(label, ensure_ascii=False)}]")
+        return self.root.locator(".lane").filter(has=labelled).last
 
     def lane_colours(self, label):
         self.settle()
@@ -61,7 +102,7 @@ class Viewer:
 
     def point(self, time_ns, lane=None):
         """Where a moment is on the page, in a lane or else in the memory chart."""
-        area = self.lane(lane).locator(".area") if lane else self.memory
+        area = self.lane(lane).locator(".area") if lane is not None else self.memory
         area.scroll_into_view_if_needed()
         (start, end), box = self.span, area.bounding_box()
         x = box["x"] + box["width"] * (time_ns - start) / (end - start)

@@ -16,6 +16,20 @@ export interface Envelope {
   lows: Float64Array;
 }
 
+/** Pointing this close to a spike counts, as it may be a single pixel wide. */
+const SPIKE_PIXELS = 3;
+
+/** The pixel of a spike beside `x`, or else `x`. A spike falls away on both sides. */
+export function spikeNear({ highs }: Envelope, x: number): number {
+  const at = (pixel: number) => highs[Math.min(Math.max(pixel, 0), highs.length - 1)];
+  let best = x;
+  for (let near = x - SPIKE_PIXELS; near <= x + SPIKE_PIXELS; near++) {
+    const isSpike = highs[near] > Math.max(at(near - 2), at(near + 2));
+    if (isSpike && highs[near] > highs[best]) best = near;
+  }
+  return best;
+}
+
 /** Step 0 is the start. Step n is the state after the nth change. */
 export class Steps {
   changes = 0;

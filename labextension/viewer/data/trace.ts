@@ -73,6 +73,11 @@ export class Trace {
     return this.#whole?.frames[name]?.length ?? 0;
   }
 
+  /** False once a live batch has come that Python has not interpreted. */
+  get whole(): boolean {
+    return this.#whole !== undefined && this.version === 1;
+  }
+
   /** False if the axis counts allocator events because the source has no times. */
   get timed(): boolean {
     return !this.info.lacks.times;

@@ -27,8 +27,7 @@ export function AddressMap({ session, memory, rows, blocks }: MomentProps) {
     <>
       <p>
         {bytes(sum((layout) => layout.segment.bytes))} in {count(layouts.length, "segment")}, of
-        which {bytes(sum((layout) => layout.free))} is free (hatched). The largest free piece is{" "}
-        {bytes(largestGap)}.
+        which {bytes(free)} is free (hatched). The largest free piece is {bytes(largestGap)}.
       </p>
       <div class="segments">
         {shown.map((layout, index) => (

@@ -15,7 +15,7 @@ export function Findings({ session }: { session: Session }) {
   const { trace, receiver } = session;
   const [shown, more] = useFirst(trace.rows.findings, 3);
   if (!shown.length) {
-    if (trace.empty || receiver.live) return null;
+    if (trace.empty || receiver.live || !trace.whole) return null;
     return <p class="all-clear">No findings.</p>;
   }
   return (
@@ -59,7 +59,9 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
       </button>
       {open && (
         <div class="evidence">
-          <SourceLine session={session} place={place} />
+          {place && (place.source || session.options.jump?.can(place)) && (
+            <SourceLine session={session} place={place} />
+          )}
           <p>
             <b>Fix</b> {finding.fix}
           </p>

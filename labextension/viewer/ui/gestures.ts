@@ -2,6 +2,7 @@
 
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Span } from "../data/trace.ts";
+import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { type Cursor, MEMORY, NOWHERE, type Scale } from "./scale.ts";
 
@@ -10,6 +11,7 @@ export const KEYS: [keys: string, effect: string][] = [
   ["Shift + drag, A, D, ←, →", "pan"],
   ["Ctrl + wheel, W, S, +, −", "zoom"],
   ["Z", "zoom to the selection"],
+  ["Double click a cell or range", "zoom to it"],
   ["Double click, F", "show everything, or follow"],
   [", . ↑ ↓", "move the cursor"],
   ["Click, Enter", "pick an event or a moment"],
@@ -126,6 +128,13 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
     event.stopPropagation();
   }
 
+  function onDblClick() {
+    const { item } = session.state;
+    if (cursor && cursor.lane >= 0 && item?.frame === "ranges") {
+      session.reveal(describe(session.model, item).span);
+    } else session.set({ zoom: null });
+  }
+
   function clear() {
     setCursor(null);
     session.set({ item: null, moment: null, finding: null });
@@ -139,7 +148,7 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
     onPointerUp,
     onPointerCancel,
     onPointerLeave: () => setCursor(null),
-    onDblClick: () => session.set({ zoom: null }),
+    onDblClick,
     onKeyDown,
   };
   return { cursor: cursor && { ...cursor, x: clamp(cursor.x) }, dragged, handlers };

@@ -2,6 +2,8 @@
 
 import { useMemo } from "preact/hooks";
 import { keyFigures } from "../data/figures.ts";
+import { timeInCells } from "../data/ranges.ts";
+import type { Trace } from "../data/trace.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, percent } from "../units.ts";
 
@@ -35,9 +37,17 @@ export function Header({ session }: { session: Session }) {
 
 type Tile = [label: string, value: string, detail?: string];
 
+/** In a notebook the time between cells is the user's own, and says nothing about the program. */
+function busyShare(trace: Trace, busy: number): string {
+  if (trace.info.dropped_events) return "";
+  const inCells = timeInCells(trace);
+  if (inCells >= busy && inCells > 0) return `${percent(busy / inCells)} of cell time`;
+  return `${percent(Math.min(busy / (trace.extent[1] - trace.extent[0]), 1))} of the time`;
+}
+
 function tiles(session: Session): Tile[] {
   const figures = keyFigures(session.model);
-  const { extent, rows } = session.trace;
+  const { rows } = session.trace;
   const end = session.receiver.live ? "now" : "at the end";
   const shown: Tile[] = [];
   const { peak_used_bytes: used, peak_reserved_bytes: reserved, peak_host_bytes: host } = figures;
@@ -65,12 +75,7 @@ function tiles(session: Session): Tile[] {
       kernel_ns === null ? "" : `${duration(kernel_ns)} in kernels`,
     ]);
     if (busy_ns !== null) {
-      const share = percent(Math.min(busy_ns / (extent[1] - extent[0]), 1));
-      shown.push([
-        "GPU busy",
-        duration(busy_ns),
-        session.trace.info.dropped_events ? "" : `${share} of the time`,
-      ]);
+      shown.push(["GPU busy", duration(busy_ns), busyShare(session.trace, busy_ns)]);
     }
     shown.push([
       "Copies",
@@ -108,17 +113,20 @@ export function KeyFigures({ session }: { session: Session }) {
 export function Notes({ session }: { session: Session }) {
   const { info } = session.trace;
   const said = (pattern: RegExp) => info.notes.some((note) => pattern.test(note));
+  // Nobody misses NumPy's arrays in a trace of a GPU.
+  const { host_memory, ...lacks } = info.lacks;
   const notes = [
-    ...Object.values(info.lacks),
+    ...Object.values(lacks),
+    lacks.gpu_activity && lacks.device_memory && host_memory,
     ...info.notes,
     !info.complete && !said(/incomplete/i) && "This recording is incomplete: its end is missing.",
     info.dropped_events &&
-      !said(/dropped/i) &&
+      !said(/dropped|oldest/i) &&
       `${count(info.dropped_events, "early event")} went to keep within max_bytes. The key figures still count them.`,
     info.lost_events &&
       !said(/\blost\b/i) &&
       `${count(info.lost_events, "event")} never reached the recorder, and are in no figure.`,
-    session.receiver.gap && "This page missed some events. They come when the cell ends.",
+    session.receiver.gap && "This page missed some events. They come by the end of the cell.",
   ];
   const text = [...new Set(notes.filter(Boolean))].join(" ");
   return text ? <p class="note">{text}</p> : null;

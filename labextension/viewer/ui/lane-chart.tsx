@@ -48,16 +48,18 @@ function colours(palette: Palette): string[] {
   return full.flatMap((colour) => [colour, mix(colour, palette.background, 0.62)]);
 }
 
+/** Which of the palette's kernel colours a launch has. */
+export function kernelHue({ trace, palette }: Session, row: number): number {
+  return Math.max(trace.frame("launches").small("kernel")[row], 0) % palette.kernels.length;
+}
+
 function colourOf(session: Session, { frame, row, track }: Run): number {
   const role = (name: (typeof ROLES)[number]) => ROLES.indexOf(name);
   if (track.role === "failure") return role("failure");
-  const { search, trace, palette } = session;
+  const { search } = session;
   if (search && !search.matcher(frame)?.(row)) return role("faded");
   if (track.role === "call" || track.role === "range") return role(track.role);
-  if (frame === "launches") {
-    const kernel = Math.max(trace.frame(frame).small("kernel")[row], 0);
-    return ROLES.length + (kernel % palette.kernels.length);
-  }
+  if (frame === "launches") return ROLES.length + kernelHue(session, row);
   return role(frame === "copies" ? "copy" : frame === "compiles" ? "compile" : "wait");
 }
 

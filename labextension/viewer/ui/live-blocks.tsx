@@ -29,7 +29,7 @@ export function atMoment(View: ComponentType<MomentProps>) {
       () => (known ? new Lifetimes(trace, "blocks").liveAfter(rows, memory.space) : []),
       [memory, known && rows],
     );
-    if (!known) return <p class="empty">The blocks of this moment come when the cell ends.</p>;
+    if (!known) return <p class="empty">The blocks of this moment come by the end of the cell.</p>;
     const time = rows ? trace.frame("allocator").wide("time_ns")[rows - 1] : trace.extent[0];
     const when = moment(time, (session.span[1] - session.span[0]) / 1000, trace.timed);
     const size = blocks.reduce((sum, block) => sum + block.bytes, 0);

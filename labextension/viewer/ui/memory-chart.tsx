@@ -42,7 +42,7 @@ function stairs(values: ArrayLike<number>, unit: number, style: object): PlotDat
 }
 
 function shapes(session: Session, { memory, used, reserved }: Reduced, unit: number): PlotData {
-  const { palette } = session;
+  const { palette, trace } = session;
   const { bands } = memory;
   const area = (fillcolor: string) => ({ fill: "tozeroy", fillcolor });
   const tops = bands.places.map(() => new Float64Array(used.peaks.length));
@@ -63,7 +63,10 @@ function shapes(session: Session, { memory, used, reserved }: Reduced, unit: num
   if (bands.hasRest) data.push(stairs(used.highs, unit, area(palette.rest)));
   if (memory.used.changes > bands.lastStep)
     data.push(stairs(unpaired, unit, area(unpairedColour(session))));
-  data.push(...tops.map((top, band) => stairs(top, unit, area(palette.bands[band]))).reverse());
+  const found = bands.places.map((id) => session.search?.matchesPlace(trace.places.byId(id)));
+  const colour = (band: number) =>
+    mix(palette.bands[band], palette.background, found[band] || !found.includes(true) ? 1 : 0.25);
+  data.push(...tops.map((top, band) => stairs(top, unit, area(colour(band)))).reverse());
   if (!memory.used.highest) return data;
   // What was used for only part of a pixel's time is paler, so dips show as well as spikes.
   const outline = { line: { width: 1, color: mix(palette.ink, palette.background, 0.6) } };
@@ -86,7 +89,10 @@ export function MemoryChart({ session, reduced, scale }: Props) {
   const height = session.options.compact ? 96 : 150;
   const top = Math.max(...used.highs, ...reserved.highs, 1) * 1.08;
   const unit = top / height;
-  const data = useMemo(() => shapes(session, reduced, unit), [reduced, session.palette]);
+  const data = useMemo(
+    () => shapes(session, reduced, unit),
+    [reduced, session.palette, session.search],
+  );
   const { moment } = session.state;
   const step = moment === null ? memory.used.peak : memory.used.after(moment);
   const marker = scale.x(memory.used.timeOf(step));
@@ -163,7 +169,7 @@ export function MemoryLegend({ session, memory }: { session: Session; memory: Me
         {memory.used.changes > bands.lastStep && (
           <span>
             <Swatch colour={unpairedColour(session)} />
-            used (split by line when the cell ends)
+            used, not yet split by line
           </span>
         )}
         {memory.reserved.highest > 0 && (

@@ -1,6 +1,7 @@
 /** Memory and lanes on one time axis, with the cursor and the selection over both. */
 
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { spikeNear } from "../data/steps.ts";
 import type { Item } from "../data/trace.ts";
 import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
@@ -54,7 +55,10 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
   const pick = (at: Cursor) => {
     if (at.lane !== MEMORY || !reduced) return session.set({ item: itemAt(at) ?? null });
     const { used } = reduced.memory;
-    session.set({ moment: used.rows[reduced.used.peaks[at.x]] + 1, item: null });
+    session.set({
+      moment: used.rows[reduced.used.peaks[spikeNear(reduced.used, at.x)]] + 1,
+      item: null,
+    });
     if (!["flame", "addresses"].includes(state.tab ?? "")) session.set({ tab: "blocks" });
   };
   const { cursor, dragged, handlers } = useGestures({
@@ -131,7 +135,7 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
         </div>
         {cursor?.lane === MEMORY && reduced && (
           <Tip x={gutter + cursor.x} lane="memory">
-            <MemoryTip session={session} reduced={reduced} x={cursor.x} />
+            <MemoryTip session={session} reduced={reduced} x={spikeNear(reduced.used, cursor.x)} />
           </Tip>
         )}
         {item && (

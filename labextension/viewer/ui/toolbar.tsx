@@ -3,6 +3,8 @@ import type { Session } from "../session.ts";
 import { count } from "../units.ts";
 import { KEYS } from "./gestures.ts";
 
+const HINTS = ["Drag to select", "Ctrl + wheel to zoom", "Shift + drag to pan"];
+
 export function Toolbar({ session }: { session: Session }) {
   const { state, search, receiver, trace, options } = session;
   const { selection } = state;
@@ -22,7 +24,7 @@ export function Toolbar({ session }: { session: Session }) {
       <span class="muted hint" role="status">
         {matches !== undefined && launches
           ? `${count(matches, "launch matches", "launches match")}`
-          : !options.compact && "Drag to select · Ctrl + wheel to zoom · Shift + drag to pan"}
+          : !options.compact && HINTS.map((hint) => <span key={hint}>{hint}</span>)}
       </span>
       {selection && (
         <button type="button" onClick={() => session.zoomTo(selection)}>

@@ -5,7 +5,8 @@ import { byKernel, byLine, type KernelTotal, type LineTotal } from "../data/tota
 import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration, integer, moment } from "../units.ts";
-import { PlaceName, SourceLine } from "./parts.tsx";
+import { kernelHue } from "./lane-chart.tsx";
+import { PlaceName, SourceLine, Swatch } from "./parts.tsx";
 import { type Column, Table } from "./table.tsx";
 
 function Scope({ session, rows }: { session: Session; rows: unknown[] }) {
@@ -33,7 +34,17 @@ export function Kernels({ session }: { session: Session }) {
   const ifTimed = (value: (row: KernelTotal) => number) => (row: KernelTotal) =>
     row.timed ? value(row) : undefined;
   const columns: Column<KernelTotal>[] = [
-    { title: "Kernel", value: (row) => row.kernel, wide: true },
+    {
+      title: "Kernel",
+      value: (row) => row.kernel,
+      cell: (row) => (
+        <>
+          <Swatch colour={session.palette.kernels[kernelHue(session, row.longest.row)]} />
+          {row.kernel}
+        </>
+      ),
+      wide: true,
+    },
     { title: "Launches", value: (row) => row.launches, format: integer },
     { title: "GPU time", value: ifTimed((row) => row.gpuNs), format: duration, bar: true },
     { title: "Mean", value: ifTimed((row) => row.gpuNs / row.timed), format: duration },

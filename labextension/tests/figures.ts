@@ -1,0 +1,44 @@
+/** Prints what the viewer works out from the packets in these files. tests/views compares it. */
+
+import { readFileSync } from "node:fs";
+import { Lifetimes } from "../viewer/data/blocks.ts";
+import { keyFigures } from "../viewer/data/figures.ts";
+import { Model } from "../viewer/data/model.ts";
+import { readPacket } from "../viewer/data/packet.ts";
+import { byKernel, byLine } from "../viewer/data/totals.ts";
+import { type Span, Trace } from "../viewer/data/trace.ts";
+import { bytes, duration } from "../viewer/units.ts";
+
+interface Question {
+  /** A whole trace, then any batches. */
+  packets: string[];
+  span: Span | null;
+  numbers: number[];
+}
+
+const { packets, span, numbers }: Question = JSON.parse(process.argv[2]);
+const [first, ...batches] = await Promise.all(
+  packets.map((path) => readPacket(readFileSync(path))),
+);
+const trace = new Trace(first);
+const model = new Model(trace);
+for (const batch of batches) {
+  keyFigures(model);
+  trace.append(batch);
+}
+
+const memory = model.memory("gpu");
+const peakRows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
+const blocks = memory ? new Lifetimes(trace, "blocks").liveAfter(peakRows, memory.space) : [];
+const lineOf = (place: number) => [trace.places.byId(place)?.file, trace.places.byId(place)?.line];
+console.log(
+  JSON.stringify({
+    summary: keyFigures(model),
+    kernels: byKernel(trace, span),
+    lines: byLine(trace, span).map((total) => ({ ...total, place: lineOf(total.place) })),
+    blocks: blocks.map((block) => [block.bytes, block.addr, ...lineOf(block.place)]),
+    bands: [...(memory?.bands.at(memory.used.peak) ?? [])],
+    bandPlaces: memory?.bands.places.map((place) => place >= 0 && lineOf(place)),
+    units: numbers.map((number) => [bytes(number), duration(number)]),
+  }),
+);

@@ -1,0 +1,295 @@
+"""The viewer in a report, opened from file:// with the network off."""
+
+import re
+
+import pytest
+from browser import samples
+from browser.samples import MS, US
+from playwright.sync_api import expect
+
+from cudaviz.trace.tables import Tables
+
+FAILURE_RED = "#c4231b"
+
+
+@pytest.fixture
+def solver(open_report):
+    return open_report(samples.solver())
+
+
+def column(rows, title):
+    return [row[title] for row in rows]
+
+
+def test_it_opens_on_key_figures_and_draws_every_view(solver):
+    figures = {
+        "Peak used": "224 MiB",
+        "Peak reserved": "256 MiB",
+        "Launches": "6",
+        "GPU busy": "49 ms",
+        "Copies": "1",
+        "Failed assertions": "1",
+    }
+    assert {label: solver.figure(label).inner_text() for label in figures} == figures
+    assert solver.memory.locator("path.js-fill").count() >= 4
+    assert solver.lane_labels() == [
+        *("Failures", "gather line 3"),
+        *("Host", "cells", "ranges", "", "MainThread", "loader"),
+        *("GPU 0 · primary context", "compute", "upload", "GPU 0 · side", "stream 3"),
+    ]
+    upload = solver.lane_colours("upload")
+    drawn = [solver.time_at(x / len(upload)) for x, colour in enumerate(upload) if colour]
+    assert (min(drawn), max(drawn)) == pytest.approx((32 * MS, 38 * MS), abs=200 * US)
+
+
+@pytest.mark.parametrize(
+    ("time", "lane", "words"),
+    [
+        (20 * MS, None, ["192 MiB", "solve.py line 5", "scratch = cp.empty(2**24)"]),
+        (20 * MS, "compute", ["smooth", "28 ms", "solve.py line 7"]),
+        (35 * MS, "upload", ["copy host to device", "32 MiB", "solve.py line 8"]),
+        (5 * MS, "MainThread", ["compile smooth", "7 ms", "solve.py line 7"]),
+        (75 * MS, "gather line 3", ["index[i] < n", "1,200 threads", "solve.py line 9"]),
+    ],
+)
+def test_hovering_names_the_users_line(solver, time, lane, words):
+    tip = solver.hover(time, lane).inner_text()
+    assert [word for word in words if word not in tip] == []
+
+
+def test_a_kernel_shows_its_launch_stack_and_time_in_the_queue(solver):
+    solver.click(20 * MS, "compute")
+    facts = solver.facts(solver.details)
+    assert (facts["In the queue"], facts["Grid"]) == ("2 ms", "4,096 × 1 × 1")
+    assert solver.details.locator(".stack code").all_inner_texts() == [
+        samples.SOURCE[7],
+        samples.SOURCE[20],
+    ]
+
+
+def test_a_wait_shows_what_it_waited_for(solver):
+    solver.click(30 * MS, "MainThread")
+    assert solver.facts(solver.details)["Waited for"] == "smooth from solve.py line 7"
+    solver.details.get_by_role("button", name="smooth").click()
+    expect(solver.details.locator(".name")).to_have_text("smooth")
+
+
+def test_an_assertion_shows_its_source_and_where_in_the_grid_it_failed(solver):
+    card = solver.root.get_by_role("region", name="Failed assertion")
+    expect(card.locator(".guilty")).to_contain_text("assert(index[i] < n);")
+    assert solver.facts(card)["First block"] == "(3584, 0, 0)"
+    parts = card.locator(".grid-map i").evaluate_all("parts => parts.map(part => part.title)")
+    assert [part for part in parts if not part.endswith(": 0 threads")] == [
+        "blockIdx.x 3,584 to 3,839: 200 threads",
+        "blockIdx.x 3,840 to 4,095: 1,000 threads",
+    ]
+
+
+def test_a_finding_zooms_to_its_evidence_and_shows_its_source(open_report):
+    leak = samples.pytorch("leak.pickle")
+    file = next(name for name in leak["stacks"]["file"].unique() if "record_torch" in name)
+    viewer = open_report(leak.replace(sources=[dict(file=file, line=19, text="keep(logits)")]))
+    start, end = viewer.span
+    viewer.root.locator(".finding.warning > button").click()
+    expect(viewer.root.locator(".evidence code")).to_have_text("keep(logits)")
+    assert viewer.span[1] - viewer.span[0] < (end - start) / 4
+    expect(viewer.root.get_by_role("tab", selected=True)).to_have_text("Live blocks")
+
+
+def test_the_address_map_shows_fragmentation(open_report):
+    viewer = open_report(samples.pytorch("fragmented_oom.pickle"))
+    viewer.root.locator(".finding.error > button").click()
+    panel = viewer.root.get_by_role("tabpanel")
+    expect(panel).to_contain_text("1 GiB is free (hatched). The largest free piece is 128 MiB.")
+    expect(panel.locator(".hatched i")).to_have_count(8)
+
+
+def test_blocks_and_flames_are_of_the_peak_or_of_a_clicked_moment(solver):
+    assert column(solver.table("Live blocks"), "Size") == ["128 MiB", "64 MiB", "32 MiB"]
+    solver.click(80 * MS)
+    assert column(solver.table("Live blocks"), "Size") == ["64 MiB", "32 MiB"]
+    assert solver.tab("Flame graph").locator(".flame > button").all_inner_texts() == [
+        "96 MiB all",
+        "96 MiB solve.py line 20",
+        "64 MiB solve · solve.py line 3",
+        "32 MiB solve · solve.py line 8",
+    ]
+
+
+def test_it_holds_holders_the_ledger_and_versions(solver):
+    (holder,) = solver.table("Holders")
+    assert (holder["Held by"], holder["To free it"]) == ('model["w"]', 'del model["w"]')
+    bars = solver.tab("Ledger").locator(".ledger i")
+    widths = bars.evaluate_all("bars => bars.map(bar => bar.offsetWidth)")
+    shares = [1024 * width / sum(widths) for width in widths]
+    assert shares == pytest.approx([96, 160, 512, 256], abs=2)
+    assert solver.facts(solver.tab("About")) == {"GPU": "Sketched GPU, 1 GiB", "CuPy": "14.2.0"}
+
+
+def test_the_mouse_zooms_about_the_pointer_and_pans(solver, page):
+    whole = solver.span
+    x, y = solver.point(30 * MS)
+    page.mouse.move(x, y)
+    page.keyboard.down("Control")
+    for _ in range(4):
+        page.mouse.wheel(0, -100)
+    page.keyboard.up("Control")
+    start, end = solver.span
+    assert end - start < 40 * MS
+    assert solver.point(30 * MS)[0] == pytest.approx(x, abs=6)
+
+    page.keyboard.down("Shift")
+    solver.drag(30 * MS, 25 * MS)
+    page.keyboard.up("Shift")
+    assert solver.span == pytest.approx((start + 5 * MS, end + 5 * MS), abs=200 * US)
+    solver.button("Show all").click()
+    assert solver.span == whole
+
+
+def test_a_double_click_on_a_range_zooms_to_it(solver, page):
+    whole = solver.span
+    page.mouse.dblclick(*solver.point(20 * MS, ""))
+    assert solver.span == pytest.approx((0, 50 * MS), abs=2 * MS)
+    page.mouse.dblclick(*solver.point(20 * MS))
+    assert solver.span == whole
+
+
+def test_the_keyboard_zooms_pans_moves_the_cursor_and_picks(solver):
+    whole = solver.span
+    solver.press("w", "w")
+    start, end = solver.span
+    assert end - start == pytest.approx((whole[1] - whole[0]) / 2.25)
+    solver.press("d")
+    assert solver.span[0] == pytest.approx(start + (end - start) / 5)
+    solver.press("f", *["ArrowDown"] * 4, "Enter")
+    assert solver.span == whole
+    expect(solver.details.locator(".name")).to_have_text("In[1]")
+    solver.press("Escape")
+    expect(solver.details).to_be_hidden()
+
+
+def test_a_dragged_range_fills_the_tables(solver):
+    solver.drag(43 * MS, 56 * MS)
+    kernels = [(row["Kernel"], row["Launches"], row["GPU time"]) for row in solver.table("Kernels")]
+    assert kernels == [("gather", "2", "6 ms"), ("smooth", "1", "2 ms")]
+    solver.button("Clear selection").click()
+    assert column(solver.table("Kernels"), "Launches") == ["2", "4"]
+
+
+def test_tables_sort(solver):
+    assert column(solver.table("Kernels"), "Kernel") == ["smooth", "gather"]
+    for expected in (["4", "2"], ["2", "4"]):
+        solver.root.locator("th button", has_text="Launches").click()
+        assert column(solver.table("Kernels"), "Launches") == expected
+
+
+@pytest.mark.parametrize("query", ["GATH", "solve.py:9", "line 9"])
+def test_a_search_highlights_its_matches(solver, query):
+    def colours():
+        lane, (start, end) = solver.lane_colours("compute"), solver.span
+        return [lane[int((at * MS - start) / (end - start) * len(lane))] for at in (20, 51)]
+
+    smooth, gather = colours()
+    solver.search(query)
+    expect(solver.root.get_by_role("status")).to_have_text("4 launches match")
+    assert colours()[0] != smooth
+    assert colours()[1] == gather
+
+
+def test_a_reduction_hides_no_extreme(open_report):
+    viewer = open_report(samples.haystack())
+    tallest = viewer.memory.locator("path.js-line").evaluate_all(
+        "paths => Math.max(...paths.map(path => path.getBBox().height))"
+    )
+    assert tallest > 0.85 * viewer.memory.bounding_box()["height"]
+    lane = viewer.lane_colours("stream 1")
+    assert viewer.time_at(lane.index(FAILURE_RED) / len(lane)) == pytest.approx(70e9, rel=0.01)
+
+    viewer.search("rare")
+    lane = viewer.lane_colours("stream 1")
+    faded = lane[len(lane) // 2]
+    found = [x for x, colour in enumerate(lane) if colour not in (None, faded, FAILURE_RED)]
+    assert [viewer.time_at(x / len(lane)) for x in found] == [pytest.approx(30e9, rel=0.01)]
+
+
+def test_pointing_near_a_spike_names_it(open_report, page):
+    viewer = open_report(samples.haystack())
+    x, y = viewer.point(30e9)
+    page.mouse.move(x + 2, y)
+    assert viewer.facts(viewer.settle().tip)["Used"] == "1 GiB"
+
+
+def test_hundreds_of_streams_scroll_under_one_summary(open_report):
+    viewer = open_report(samples.many_streams(300))
+    assert viewer.charts.bounding_box()["height"] < 600
+    assert "GPU 0 · 300 streams" in viewer.lane_labels()
+    viewer.root.locator(".lanes").evaluate("lanes => lanes.scrollTo(0, lanes.scrollHeight)")
+    expect(viewer.lane("stream 300")).to_be_visible()
+    expect(viewer.hover(310 * MS, "stream 300")).to_contain_text("part_300")
+
+
+def test_lanes_group_by_process_and_device(open_report):
+    viewer = open_report(samples.cluster())
+    headings = viewer.root.locator(".lane.heading").all_inner_texts()
+    groups = ("Host", "GPU 0", "GPU 1")
+    assert headings == [f"rank {rank} · {group}" for rank in (0, 1) for group in groups]
+    viewer.root.get_by_label("Kind of memory").select_option(label="rank 1 · GPU 0")
+    assert column(viewer.table("Live blocks"), "Size") == ["128 MiB"]
+
+
+def test_a_trace_with_no_times_counts_events(open_report):
+    viewer = open_report(samples.untimed())
+    expect(viewer.root.locator(".ruler .label")).to_have_text("event number")
+    expect(viewer.tab("Live blocks")).to_contain_text("At the peak (event 2): 2 MiB in 2 blocks")
+
+
+def test_an_empty_trace_says_so(open_report):
+    expect(open_report(Tables()).root).to_contain_text("Nothing was recorded")
+
+
+@pytest.mark.parametrize("text", samples.MARKUP)
+def test_names_stay_text(open_report, page, text):
+    page.on("dialog", lambda dialog: pytest.fail("A script in a name ran."))
+    viewer = open_report(samples.named(text))
+    assert page.title() == f"{text} · cudaviz report"
+    assert viewer.root.locator("h1").inner_text() == text
+    assert viewer.lane_labels().count(text) == 2
+    viewer.page.mouse.move(*viewer.point(7 * MS, text))
+    viewer.click(7 * MS, text)
+    assert viewer.tip.locator(".name").inner_text() == text
+    assert viewer.details.locator("code").all_inner_texts() == [text, text]
+    for tab in ("Kernels", "Lines", "Live blocks", "Holders", "Ledger", "About"):
+        assert text in viewer.tab(tab).inner_text()
+        assert viewer.root.locator("a, script, b b").count() == 0
+
+
+def test_the_theme_follows_the_system(solver, page):
+    expect(solver.root).to_have_css("background-color", "rgb(255, 255, 255)")
+    page.emulate_media(color_scheme="dark")
+    expect(solver.root).to_have_css("background-color", "rgb(20, 23, 28)")
+    assert FAILURE_RED not in solver.lane_colours("compute")
+
+
+@pytest.mark.parametrize("sample", ["solver", "leak.pickle", "profile.json.gz"])
+def test_nothing_is_clipped_at_700_pixels(open_report, page, sample):
+    page.set_viewport_size({"width": 700, "height": 1400})
+    viewer = open_report(samples.solver() if sample == "solver" else samples.pytorch(sample))
+    for tab in viewer.root.get_by_role("tab").all_inner_texts():
+        viewer.tab(tab)
+        assert viewer.clipped() == [], tab
+
+
+def test_a_report_for_sharing_shows_lines_without_their_text(open_report):
+    viewer = open_report(samples.solver(), source=False)
+    assert viewer.hover(20 * MS, "compute").locator(".source-line").inner_text() == (
+        "solve.py line 7"
+    )
+    assert not re.search(r"private|blockDim|cp\.empty", viewer.root.inner_html())
+
+
+def test_a_damaged_report_says_so(open_report, page, tmp_path):
+    open_report(samples.solver())
+    report = tmp_path / "report.html"
+    report.write_text(re.sub(r'(octet-stream">.{40}).{40}', r"\1", report.read_text()))
+    page.reload()
+    expect(page.get_by_text("This trace cannot be shown")).to_be_visible()

@@ -1,0 +1,135 @@
+"""What a live view is sent, and what a widget keeps."""
+
+import gc
+import json
+import queue
+import struct
+import weakref
+import zlib
+
+import pytest
+from browser import samples
+from browser.samples import EPOCH, MS, MiB
+
+from cudaviz import Trace
+from cudaviz.errors import ArgumentError, CudavizWarning
+from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.store import Store
+from cudaviz.trace.tables import Tables
+from cudaviz.views import publisher
+from cudaviz.views.packet import Digest
+from cudaviz.views.publisher import Publisher
+
+RUNNING = TraceInfo(start_ns=EPOCH)
+
+
+def launches(count, info=RUNNING):
+    row = dict(kernel="step", start_ns=EPOCH + MS, end_ns=EPOCH + 2 * MS, stream=1)
+    return Tables({"launches": [row] * count}, info)
+
+
+class Page:
+    """Stands where the browser does."""
+
+    def __init__(self):
+        self.messages = queue.Queue()
+
+    def send(self, message, buffers):
+        self.messages.put((message, buffers[0]))
+
+    def next(self):
+        """(whole, live, launches) of the next packet."""
+        message, packet = self.messages.get(timeout=60)
+        for _ in range(message["parts"] - 1):
+            packet += self.messages.get(timeout=60)[1]
+        (size,) = struct.unpack_from("<I", packet)
+        frames = json.loads(zlib.decompress(packet[8:])[:size])["frames"]
+        return message["whole"], message["live"], frames.get("launches", {}).get("length", 0)
+
+
+@pytest.fixture
+def live():
+    store, page = Store(RUNNING), Page()
+    store.add(launches(2))
+    sender = Publisher(page.send)
+    sender.follow(store)
+    assert page.next() == (True, True, 2)
+    yield store, page, sender
+    sender.close()
+
+
+def test_everything_so_far_then_batches_then_everything_again(live):
+    store, page, sender = live
+    store.add(launches(3))
+    assert page.next() == (False, True, 3)
+    sender.finish()
+    assert page.next() == (True, False, 5)
+    store.add(launches(1))
+    assert page.messages.empty()
+    sender.resend()
+    assert page.next() == (True, False, 5)
+
+
+def test_a_recording_that_stops_ends_its_view_with_findings_once(live):
+    store, page, sender = live
+    store.add(launches(1, RUNNING.replace(end_ns=EPOCH + 3 * MS)))
+    assert [page.next(), page.next()] == [(False, False, 1), (True, False, 3)]
+    sender.finish()
+    assert page.messages.empty()
+
+
+def test_a_long_cell_gets_fresh_findings_now_and_then(live, monkeypatch):
+    store, page, _ = live
+    an_hour_on = publisher.time.monotonic() + 3600
+    with monkeypatch.context() as patch:
+        patch.setattr(publisher.time, "monotonic", lambda: an_hour_on)
+        store.add(launches(1))
+    assert [page.next(), page.next()] == [(False, True, 1), (True, True, 3)]
+
+
+def test_a_large_trace_goes_in_parts(monkeypatch):
+    monkeypatch.setattr(publisher, "_MESSAGE_BYTES", 100)
+    page = Page()
+    Publisher(page.send).show(Digest.of(launches(7)))
+    assert page.messages.qsize() > 3
+    assert page.next() == (True, False, 7)
+
+
+def test_a_broken_view_leaves_the_recording_alone(live, monkeypatch):
+    store, page, _ = live
+    monkeypatch.setattr(page.messages, "put", lambda message: 1 / 0)
+    with pytest.warns(CudavizWarning, match="The recording goes on"):
+        store.add(launches(1))
+    store.add(launches(1))
+    assert store.snapshot().stored("launches").num_rows == 4
+
+
+def test_the_selection_is_a_trait_and_selected_is_its_trace():
+    view = Trace(samples.solver()).show()
+    assert len(view.selected.launches) == 6
+    view.set_state({"selection": [43 * MS, 56 * MS]})
+    assert view.selection == (EPOCH + 43 * MS, EPOCH + 56 * MS)
+    assert list(view.selected.launches["kernel"]) == ["smooth", "gather", "gather"]
+    view.selection = (EPOCH + 80 * MS, EPOCH + 70 * MS)
+    assert view.get_state("selection") == {"selection": [70 * MS, 80 * MS]}
+
+
+def test_without_times_the_selection_counts_events():
+    view = Trace(samples.untimed()).show()
+    view.selection = (2, 2)
+    assert list(view.selected.allocator["addr"]) == [MiB]
+    assert view.selected.summary()["final_used_bytes"] == 2 * MiB
+
+
+def test_a_widget_does_not_keep_the_unpacked_trace_alive():
+    tables = samples.solver()
+    view, remaining = Trace(tables).show(), weakref.ref(tables)
+    del tables
+    gc.collect()
+    assert remaining() is None
+    assert view.selected.summary() == Trace(samples.solver()).summary()
+
+
+def test_a_trace_with_no_times_cannot_be_replayed():
+    with pytest.raises(ArgumentError, match="show"):
+        Trace(samples.untimed()).replay()

@@ -1,0 +1,74 @@
+"""What a report's file holds, and the picture for where no viewer runs."""
+
+import base64
+import html
+import re
+import zlib
+from xml.etree import ElementTree
+
+import pytest
+from browser import samples
+
+from cudaviz import Trace
+from cudaviz.trace.tables import Tables
+from cudaviz.views.packet import Digest
+from cudaviz.views.report import render_report
+from cudaviz.views.still import still_html, still_text
+
+PRIVATE = ("/srv/private", "cp.empty(2**24)", "blockIdx.x * blockDim.x")
+
+
+def unpacked(report):
+    """The page without the viewer's code, and with its trace inflated."""
+    packet = base64.b64decode(re.search(r'octet-stream">([^<]*)', report)[1])
+    return report.partition("<script>")[0] + zlib.decompress(packet[8:]).decode("latin-1")
+
+
+def picture_texts(still):
+    svg = base64.b64decode(re.search(r'base64,([^"]*)', still)[1])
+    return [node.text for node in ElementTree.fromstring(svg).findall("{*}text")]
+
+
+@pytest.mark.parametrize("source", [True, False])
+def test_source_text_and_folders_can_be_left_out(source):
+    content = unpacked(render_report(samples.solver(), source))
+    assert [text in content for text in PRIVATE] == [source] * len(PRIVATE)
+    assert "solve.py" in content
+
+
+def test_it_carries_the_licences_of_its_javascript():
+    report = render_report(Tables())
+    for package in ("plotly.js", "preact"):
+        assert re.search(rf"^{package} [\d.]+\n\n.*MIT", report, re.MULTILINE)
+
+
+def test_an_earlier_report_survives_a_failure(tmp_path, monkeypatch):
+    path = tmp_path / "run.html"
+    path.write_text("earlier")
+    monkeypatch.setattr("cudaviz.views.report.encode_trace", lambda digest: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        Trace(samples.solver()).to_html(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_the_still_has_the_findings_and_a_picture():
+    digest = Digest.of(samples.pytorch("leak.pickle"))
+    for still in (still_html(digest), still_text(digest)):
+        assert "warning: leak at record_torch.py line 19" in still
+    labels = picture_texts(still_html(Digest.of(samples.solver())))
+    assert labels[:6] == ["256 MiB", "GPU memory", "compute", "upload", "stream 3", "assertions"]
+
+
+@pytest.mark.parametrize(
+    "make", [Tables, samples.untimed, samples.many_streams, samples.haystack, samples.cluster]
+)
+def test_the_still_is_small_whatever_the_trace(make):
+    assert len(still_html(Digest.of(make()))) < 30_000
+
+
+@pytest.mark.parametrize("text", samples.MARKUP)
+def test_names_stay_text_in_the_still(text):
+    still = still_html(Digest.of(samples.named(text)))
+    assert text not in still
+    assert text in html.unescape(still)
+    assert text[:16] in picture_texts(still)
