@@ -31,5 +31,7 @@ if(CUDAVIZ_VIEWER)
     COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/labextension/build.py" VERBATIM)
   install(DIRECTORY cudaviz/views/static DESTINATION cudaviz/views)
   install(DIRECTORY labextension/dist/
-    DESTINATION "${SKBUILD_DATA_DIR}/share/jupyter/labextensions/cudaviz" OPTIONAL)
+    DESTINATION "${SKBUILD_DATA_DIR}/share/jupyter/labextensions/cudaviz")
+  install(FILES labextension/lab/server-config.json RENAME cudaviz.json
+    DESTINATION "${SKBUILD_DATA_DIR}/etc/jupyter/jupyter_server_config.d")
 endif()

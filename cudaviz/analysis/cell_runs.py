@@ -1,0 +1,170 @@
+"""What each run of a notebook cell cost, kept up batch by batch so that no trace is rescanned."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz.analysis.findings import findings
+from cudaviz.trace.columns import Ints, ints, is_label, known
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
+from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.stacks import place, source_lines
+from cudaviz.trace.store import Store
+from cudaviz.trace.tables import Tables
+
+# Warnings come from the newest events that fit in this much, compressed.
+RECENT_BYTES = 4_000_000
+
+_POOLS = {DEVICE_MEMORY: None, HOST_MEMORY: HOST_POOL}
+_NEVER = np.iinfo(np.int64).max
+
+
+@dataclass
+class CellRun:
+    """The latest run of a cell. What the recording cannot know is None."""
+
+    cell_id: str
+    start_ns: int
+    end_ns: int | None = None
+    peak_used_bytes: int | None = None
+    peak_host_bytes: int | None = None
+    # The durations of the kernels, copies and memsets that it launched, added up.
+    gpu_ns: int | None = None
+    events: int = 0
+    # Its errors and warnings, as rows of the findings.
+    warnings: list[dict[str, Any]] = field(default_factory=list)
+    # False if it made more events than were kept to look for warnings in.
+    judged_whole: bool = True
+
+
+class CellRuns:
+    """Takes a feed's batches in order, the first of which holds everything so far."""
+
+    def __init__(self, recent_bytes: int = RECENT_BYTES) -> None:
+        self.latest: dict[str, CellRun] = {}
+        self._recent_bytes = recent_bytes
+        self._recent: Store | None = None
+        self._levels = dict.fromkeys(_POOLS, 0)
+
+    def add(self, batch: Tables) -> list[CellRun]:
+        """Returns the finished runs whose figures changed. GPU work may end after its cell."""
+        if self._recent is None:
+            self._recent = Store(batch.info, self._recent_bytes)
+        self._recent.add(batch)
+        mentioned = self._take_ranges(batch)
+        changed = mentioned | self._add_memory(batch, mentioned) | self._add_work(batch)
+        if batch.info.end_ns is not None:
+            # The recording was stopped inside these cells.
+            for cell in [cell for cell, run in self.latest.items() if run.end_ns is None]:
+                self.latest[cell].end_ns = batch.info.end_ns
+                changed.add(cell)
+        return [self.latest[cell] for cell in changed if self.latest[cell].end_ns is not None]
+
+    def judge(self, runs: list[CellRun]) -> None:
+        """Give each run the errors and warnings whose evidence ends in it."""
+        runs = [run for run in runs if run.events]
+        if not runs or self._recent is None:
+            return
+        tables = self._recent.snapshot()
+        found = findings(tables)
+        found = found[found["severity"] != "info"]
+        starts = np.sort([*(run.start_ns for run in self.latest.values()), _NEVER])
+        for run in runs:
+            # Work that was still queued when the cell ended is the cell's too.
+            until_ns = starts[np.searchsorted(starts, run.start_ns, side="right")]
+            own = found[found["end_ns"].between(run.start_ns, until_ns - 1).fillna(False)]
+            run.warnings = [_warning(row, tables) for row in own.to_dict("records")]
+            run.judged_whole = (tables.info.dropped.until_ns or 0) < run.start_ns
+
+    def _take_ranges(self, batch: Tables) -> set[str]:
+        ranges = batch.stored("ranges")
+        cells = ranges.filter(is_label(ranges, "kind", "cell") & known(ranges, "cell_id"))
+        rows = cells.select(["cell_id", "start_ns", "end_ns"]).to_pylist()
+        for row in sorted(rows, key=lambda row: row["start_ns"]):
+            run = self.latest.get(row["cell_id"])
+            if run is None or run.start_ns < row["start_ns"]:
+                gpu_ns = None if GPU_ACTIVITY in batch.info.lacks else 0
+                self.latest[row["cell_id"]] = CellRun(**row, gpu_ns=gpu_ns)
+            elif run.start_ns == row["start_ns"]:
+                run.end_ns = run.end_ns or row["end_ns"]
+        return {row["cell_id"] for row in rows}
+
+    def _add_memory(self, batch: Tables, mentioned: set[str]) -> set[str]:
+        baseline, allocator = batch.stored("baseline"), batch.stored("allocator")
+        times = np.maximum.accumulate(ints(allocator, "time_ns"))
+        rows = {}
+        for cell, run in self.latest.items():
+            first, last = _rows_during(run, times)
+            if last > first or cell in mentioned:
+                rows[cell] = first, last
+                run.events += last - first
+        for memory, name in ((DEVICE_MEMORY, "peak_used_bytes"), (HOST_MEMORY, "peak_host_bytes")):
+            levels = self._levels[memory] + running_bytes(
+                baseline, allocator, "block", _POOLS[memory]
+            )
+            self._levels[memory] = int(levels[-1])
+            if memory in batch.info.lacks:
+                continue
+            for cell, (first, last) in rows.items():
+                run = self.latest[cell]
+                peak = int(levels[first : last + 1].max())
+                setattr(run, name, max(peak, getattr(run, name) or 0))
+        return set(rows)
+
+    def _add_work(self, batch: Tables) -> set[str]:
+        work = [batch.stored(name) for name in ("launches", "copies")]
+        failures = [batch.stored(name) for name in ("assertions", "faults", "checks")]
+        times = np.concatenate(
+            [*map(_launch_times, work), *(ints(rows, "time_ns") for rows in failures)]
+        )
+        if not len(times):
+            return set()
+        durations = np.zeros(len(times), np.int64)
+        timed = np.concatenate([_durations(rows) for rows in work])
+        durations[: len(timed)] = timed
+        order = np.argsort(times, kind="stable")
+        times, totals = times[order], np.append(0, np.cumsum(durations[order]))
+        changed = set()
+        for cell, run in self.latest.items():
+            first, last = _rows_during(run, times)
+            if last > first:
+                changed.add(cell)
+                run.events += last - first
+                if run.gpu_ns is not None:
+                    run.gpu_ns += int(totals[last] - totals[first])
+        return changed
+
+
+def _rows_during(run: CellRun, times: Ints) -> tuple[int, int]:
+    first = np.searchsorted(times, run.start_ns)
+    return int(first), int(np.searchsorted(times, run.end_ns or _NEVER, side="right"))
+
+
+def _launch_times(work: pa.Table) -> Ints:
+    return np.asarray(pc.coalesce(work["launch_ns"], work["start_ns"]).fill_null(0), np.int64)
+
+
+def _durations(work: pa.Table) -> Ints:
+    return np.asarray(pc.subtract(work["end_ns"], work["start_ns"]).fill_null(0), np.int64)
+
+
+def _warning(finding: dict[Any, Any], tables: Tables) -> dict[str, Any]:
+    """A finding as JSON can hold it, with its line as a viewer's place."""
+    warning = {name: finding[name] for name in ("kind", "severity", "message", "fix")}
+    file, line = finding["file"], finding["line"]
+    if pd.isna(file) or pd.isna(line):
+        return warning
+    cell_ids = {row["file"]: row["cell_id"] for row in tables.stored("files").to_pylist()}
+    where = dict(
+        file=file,
+        line=int(line),
+        label=place(tables, file, line),
+        source=source_lines(tables).get((file, line)),
+        cellId=cell_ids.get(file),
+    )
+    return warning | {"place": where}

@@ -1,0 +1,180 @@
+"""Keeps the side panel and the lines under cells up to date, from a thread of its own."""
+
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from cudaviz.analysis.cell_runs import CellRun, CellRuns
+from cudaviz.errors import CudavizWarning
+from cudaviz.trace.feed import Feed
+from cudaviz.trace.tables import Tables, concat
+from cudaviz.views.publisher import Publisher, Send
+
+# A busy kernel cannot hear that the panel was opened, so a hidden one is fed too, this far.
+ROWS_FOR_A_HIDDEN_PANEL = 200_000
+
+_PAUSE_SECONDS = 0.15
+# The panel's findings need the whole trace, so the longer it is the more rarely they are renewed.
+_SECONDS_BETWEEN_REFRESHES_A_ROW = 20e-6
+# Looking for warnings takes at most this share of the time, however quickly cells end.
+_SHARE_FOR_JUDGING = 0.1
+
+
+class Follower:
+    """Its methods only leave word for the thread, so neither a cell nor the recorder waits."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._followed: _Followed | None = None
+        self._count = 0
+        # None until the browser has said.
+        self._shown: bool | None = None
+        self._thread = threading.Thread(target=self._run, name="cudaviz lab", daemon=True)
+        self._thread.start()
+
+    def follow(self, feed: Feed | None) -> None:
+        self._orders.put(lambda: self._follow(feed))
+
+    def watch(self, *, shown: bool, resend: bool) -> None:
+        """The panel was shown or hidden. A page that was reloaded wants everything again."""
+        self._orders.put(lambda: self._watch(shown, resend))
+
+    def close(self) -> None:
+        self._orders.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while (order := self._next_order()) is not None:
+                order()
+                if self._followed is not None:
+                    self._followed.catch_up(self._shown)
+        except Exception as error:
+            message = f"JupyterLab stopped following ({error!r}). The recording goes on."
+            warnings.warn(message, CudavizWarning, stacklevel=1)
+        finally:
+            if self._followed is not None:
+                self._followed.close()
+
+    def _next_order(self) -> Callable[[], None] | None:
+        has_work = self._followed is not None and self._followed.has_work
+        try:
+            return self._orders.get(timeout=_PAUSE_SECONDS if has_work else None)
+        except Empty:
+            return lambda: None
+
+    def _follow(self, feed: Feed | None) -> None:
+        if self._followed is not None:
+            self._followed.catch_up(self._shown)
+            self._followed.close()
+        self._followed = None
+        self._count += 1
+        if feed is None:
+            self._send({"type": "state", "recording": None}, [])
+        else:
+            self._followed = _Followed(feed, self._count, self._send)
+
+    def _watch(self, shown: bool, resend: bool) -> None:
+        was_shown, self._shown = self._shown, shown
+        if self._followed is not None and (resend or (shown and not was_shown)):
+            self._followed.resend(shown)
+
+
+class _Followed:
+    """One recording."""
+
+    def __init__(self, feed: Feed, number: int, send: Send) -> None:
+        self._feed = feed
+        self._number, self._send = number, send
+        self._runs = CellRuns()
+        self._unjudged: dict[str, CellRun] = {}
+        self._publisher: Publisher | None = None
+        self._rows = self._rows_unseen = 0
+        self._active, self._stale, self._paused = True, False, False
+        self._refreshed_at = self._judge_at = 0.0
+        self._batches: SimpleQueue[Tables] = SimpleQueue()
+        self._unsubscribe = feed.subscribe(self._batches.put)
+        self._send_state()
+
+    @property
+    def has_work(self) -> bool:
+        return self._active or self._stale or bool(self._unjudged)
+
+    def catch_up(self, shown: bool | None) -> None:
+        if batches := [self._batches.get() for _ in range(self._batches.qsize())]:
+            self._take(concat(batches, batches[-1].info))
+        if self._unjudged and time.monotonic() >= self._judge_at:
+            self._judge()
+        self._feed_the_panel(shown)
+
+    def resend(self, shown: bool) -> None:
+        self._stop_publishing()
+        self._paused = self._paused and not shown
+        self._rows_unseen = self._rows
+        self._send_state()
+        self._send_cells(self._runs.latest.values())
+
+    def close(self) -> None:
+        self._unsubscribe()
+        self._stop_publishing()
+
+    def _take(self, batch: Tables) -> None:
+        rows = sum(table.num_rows for table in batch.filled.values())
+        self._rows += rows
+        self._rows_unseen += rows
+        if runs := self._runs.add(batch):
+            self._send_cells(runs)
+            self._unjudged |= {run.cell_id: run for run in runs}
+            self._stale = True
+        if self._active and batch.info.end_ns is not None:
+            self._active, self._stale = False, True
+            self._send_state()
+
+    def _judge(self) -> None:
+        runs = [self._runs.latest[cell] for cell in self._unjudged]
+        self._unjudged = {}
+        began = time.thread_time()
+        self._runs.judge(runs)
+        self._judge_at = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_JUDGING
+        self._send_cells(runs)
+
+    def _feed_the_panel(self, shown: bool | None) -> None:
+        if shown:
+            self._rows_unseen = 0
+        if self._paused:
+            return
+        due_at = self._refreshed_at + self._rows * _SECONDS_BETWEEN_REFRESHES_A_ROW
+        if self._rows_unseen > ROWS_FOR_A_HIDDEN_PANEL:
+            self._stop_publishing()
+            self._paused = True
+            self._send_state()
+        elif self._publisher is None:
+            self._publisher = Publisher(self._send)
+            self._publisher.follow(self._feed)
+            self._refreshed_at, self._stale = time.monotonic(), False
+        elif self._stale and shown is not False and time.monotonic() >= due_at:
+            self._publisher.refresh()
+            self._refreshed_at, self._stale = time.monotonic(), False
+
+    def _stop_publishing(self) -> None:
+        publisher, self._publisher = self._publisher, None
+        if publisher is not None:
+            publisher.close()
+
+    def _send_state(self) -> None:
+        state = dict(recording=self._number, active=self._active, paused=self._paused)
+        self._send({"type": "state", **state}, [])
+
+    def _send_cells(self, runs: Iterable[CellRun]) -> None:
+        cells = [_as_json(run) for run in runs if run.end_ns is not None]
+        self._send({"type": "cells", "cells": cells}, [])
+
+
+def _as_json(run: CellRun) -> dict[str, Any]:
+    # Nanoseconds since the epoch do not fit a JavaScript number, and here they only name the run.
+    return asdict(run) | {"start_ns": str(run.start_ns), "end_ns": str(run.end_ns)}
