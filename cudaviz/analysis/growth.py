@@ -124,6 +124,7 @@ class _Memory:
         if (runs := int(_changes(chain.cell_runs()).sum())) >= FEWEST_ROUNDS:
             return Pile(kept, runs, by_cell=True, is_clear=True, is_joined=True)
         others = self._others_beside(kept)
+        others = others.only(others.statement != kept.statement[0])
         passed = np.searchsorted(others.allocated, chain.allocated)
         if _loop_went_on(passed, others):
             return None
@@ -132,10 +133,11 @@ class _Memory:
 
     @cached_property
     def _passing(self) -> History:
-        """Freed arrays from statements that keep next to nothing."""
+        """The arrays of statements that free what they make, but for the last one or two."""
         blocks, totals = self.blocks, self._totals
-        piling = totals.index[(totals["blocks"] >= FEWEST_ROUNDS) | (totals["joins"] > 0)]
-        is_other = ~blocks.live & ~_among(blocks.statement, piling.to_numpy())
+        piling = totals.index[totals["blocks"] >= FEWEST_ROUNDS]
+        is_other = _among(blocks.statement, blocks.statement[~blocks.live])
+        is_other &= ~_among(blocks.statement, piling.to_numpy())
         return blocks.only(is_other & (blocks.bytes >= SMALLEST_OTHER_ARRAY))
 
     def _others_beside(self, kept: History) -> History:

@@ -127,14 +127,15 @@ def _failure(facts: dict[str, Any], index: int, figures: _Figures) -> Failure:
     used = figure("used_bytes", "block")
     reserved = max(used, figure("reserved_bytes", "segment"))
     free, total = facts["device_free_bytes"], facts["device_total_bytes"]
-    # Custom blocks may lie inside driver segments, so the two are not added.
-    custom = figures.at(index, facts, "segment", "custom")
-    recorded = figures.at(index, facts, "segment", None) - custom
-    recorded += max(custom, figures.at(index, facts, "segment", DRIVER_POOL))
-    allocated = facts.get("driver_bytes")
+    arrays, custom, driver = (
+        figures.at(index, facts, "segment", pool) for pool in (None, "custom", DRIVER_POOL)
+    )
+    allocated = facts["driver_bytes"]
     if allocated is None:
-        allocated = (facts["process_bytes"] or 0) - CONTEXT_ALLOWANCE
-    allocated = max(allocated, recorded, reserved)
+        # Custom blocks may lie inside driver segments, so the two are not added.
+        recorded = arrays - custom + max(custom, driver)
+        allocated = max(recorded, (facts["process_bytes"] or 0) - CONTEXT_ALLOWANCE)
+    allocated = max(allocated, arrays, driver, reserved)
     others = facts["other_process_bytes"]
     if others is None and free is not None and total is not None:
         others = total - free - (facts["process_bytes"] or allocated + CONTEXT_ALLOWANCE)

@@ -136,9 +136,9 @@ def _outside_pool(failure: Failure, tables: Tables) -> Words:
     return Words(
         f"{_shortage(failure)} This process holds {format_bytes(failure.outside)} outside the "
         f"pool{origin}, against {format_bytes(failure.used)} live in it.",
-        f"Have the other allocator give back {format_bytes(failure.shortfall or 0)} (such as "
-        "torch.cuda.empty_cache(), or XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX), or let both "
-        "libraries share one pool.",
+        f"Have the other allocator give back {format_bytes(failure.shortfall or 0)} (another CuPy "
+        "pool's free_all_blocks(), torch.cuda.empty_cache(), XLA_PYTHON_CLIENT_PREALLOCATE=false "
+        "for JAX), or let both share one pool.",
     )
 
 
@@ -202,7 +202,10 @@ def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
     lives = Lives.of(tables, level)
     chosen: Mask = lives.in_pools()
     if level == "segment":
-        chosen = (chosen | lives.in_pools(DRIVER_POOL)) & ~lives.in_pools(failure.facts["pool"])
+        # A second pool of the same kind shows only by segments too large to be this one's.
+        may_be_own = lives.pieces.bytes <= failure.used + failure.cached
+        may_be_own &= lives.in_pools(failure.facts["pool"])
+        chosen = (chosen | lives.in_pools(DRIVER_POOL)) & ~may_be_own
     frame = lives.frame(chosen & lives.live_before(failure.row))
     grouped = frame[_on_device(frame, failure)].groupby(
         ["file", "line"], observed=True, dropna=False

@@ -26,6 +26,7 @@ WHOLE_CARD = {
     "full_card": Diagnosis("oom_full", "seen", 4 * GiB, named_tags=("alloc",)),
     "full_card_without_a_pool": Diagnosis("oom_full", "seen", 4 * GiB),
     "fragmented_card": Diagnosis("oom_fragmentation", "seen", named_tags=("alloc", "pin")),
+    "larger_than_the_card_with_an_async_pool": Diagnosis("oom_too_large", "seen", 2**40),
 }
 DIAGNOSES = {
     "small_array_pins_block": Diagnosis("split_segment", "pin", 536_870_400, 1, (), ("alloc",)),
@@ -36,7 +37,6 @@ DIAGNOSES = {
     "every_other_block_freed": Diagnosis("oom_fragmentation", "seen", 128 * MiB, 1, ("32 MiB",)),
     "broadcast_temporary": Diagnosis("oom_too_large", "seen", 4 * GiB, 1, ("4 times",)),
     "larger_than_the_card": Diagnosis("oom_too_large", "seen", 2**40),
-    "larger_than_the_card_with_an_async_pool": Diagnosis("oom_too_large", "seen", 2**40),
     "pool_limit": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 3, ("256 MiB",), ("alloc",)),
     "limit_of_an_own_pool": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 1, ("128 MiB",)),
     "limit_of_an_async_pool": Diagnosis("oom_pool_limit", "seen", 100 * MiB, 1, ("256 MiB",)),

@@ -1,7 +1,8 @@
 """Ways to hold an array, for NumPy and CuPy alike. `make()` allocates one block of SIZE bytes."""
 
-import cudaviz
 from memory.shells import run
+
+import cudaviz
 
 SIZE = 1_234_944
 PRELUDE = """
@@ -58,7 +59,7 @@ def check_variables(shell, cases, live_blocks):
     run(shell, "\n".join([*cases.values(), "pass"]))
     frame = cudaviz.holders()
     frame = frame[frame["bytes"] == SIZE]
-    assert sorted(frame["path"]) == sorted(cases)
+    assert sorted(frame["path"]) == sorted(cases), set(frame["path"]) ^ set(cases)
     assert set(frame["kind"]) == {"variable"}
     for row in frame.itertuples():
         assert shell.ev(f"({row.path}) is not None")

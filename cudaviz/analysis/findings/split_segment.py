@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.oom_causes import failures
 from cudaviz.analysis.segments import SPLITTING_POOLS, split_segments
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
@@ -34,7 +36,9 @@ def find(tables: Tables) -> Iterator[Finding]:
     ]
     if split.empty:
         return
-    idle = _idle(split, Lives.of(tables))
+    # A refused request's finding has already told of the segments that were split by then.
+    told = max((f.row for f in failures(tables) if f.kind == "oom_fragmentation"), default=-1)
+    idle = _idle(split, Lives.of(tables)) & (split["pin_allocated_row"].fillna(-1) > told)
     for _, pinned in split.groupby(["pin_file", "pin_line"], observed=True, dropna=False):
         wasted = pinned["free_bytes"][idle[pinned.index]].sum()
         yield _finding(pinned, wasted >= max(WARNING_BYTES, sizes.sum() * WARNING_SHARE), tables)
@@ -47,8 +51,9 @@ def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
     """
     pieces, stacks = blocks.pieces, blocks.column("stack_id")
     large = (pieces.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (pieces.freed < blocks.end_row)
-    addr, freed = blocks.column("addr")[large], pieces.freed[large]
-    first_rows = pd.Series(pieces.allocated).groupby(stacks).min()
+    addr, freed = blocks.column("addr", large), pieces.freed[large]
+    of_pins = np.isin(stacks, split["pin_stack_id"].fillna(-1).to_numpy(np.int64))
+    first_rows = pd.Series(pieces.allocated[of_pins]).groupby(stacks[of_pins]).min()
 
     def is_idle(segment: Any) -> bool:
         if pd.isna(segment.pin_allocated_row):
