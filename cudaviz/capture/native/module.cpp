@@ -10,6 +10,7 @@
 #include "callbacks.h"
 #include "cupy_hooks.h"
 #include "handles.h"
+#include "heap.h"
 #include "journal.h"
 #include "live_memory.h"
 #include "numpy_hooks.h"
@@ -272,6 +273,9 @@ void bind_memory(py::module_& module) {
     MemoryRecord block = live_memory::block_at(address).value_or(MemoryRecord{});
     return std::pair(block.stack, block.time_ns);
   });
+  module.def("heap_references", heap::references);
+  module.def("group_edges", heap::group_edges);
+  module.def("spread", heap::spread);
   module.def("set_call_handler", redirects::set_call_handler);
   module.def("set_method_handler", redirects::set_method_handler);
   module.def("mark_user_kernels", redirects::mark_user_kernels);
