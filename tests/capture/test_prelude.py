@@ -94,7 +94,10 @@ def test_it_compiles_beside_cupys_headers():
         ("for (;;) { if (!atomicCAS(x, 0, 1)) break; } atomicExch(x, 0);", True),
         ("while (*(volatile int*)flag == 0) {}", True),
         ('asm("bar.sync 1, 64;");', True),
-        ("int old, seen; do { seen = old; old = atomicCAS(x, seen, 2); } while (seen != old);", False),
+        (
+            "int old, seen; do { seen = old; old = atomicCAS(x, seen, 2); } while (seen != old);",
+            False,
+        ),
         ('do { asm volatile("nop;"); } while (x[0]);', False),
         ("__syncthreads(); atomicAdd(x, 1); // while (atomicCAS(", False),
     ],
@@ -106,7 +109,10 @@ def test_a_kernel_whose_threads_wait_for_each_other_traps(body, may_hang):
 
 def test_the_header_and_python_agree_on_the_layout():
     sizes = dict(
-        Report=mailbox.REPORT, HostBox=mailbox.HOST_BOX, Tally=mailbox.TALLY, Mailbox=mailbox.DEVICE_BOX
+        Report=mailbox.REPORT,
+        HostBox=mailbox.HOST_BOX,
+        Tally=mailbox.TALLY,
+        Mailbox=mailbox.DEVICE_BOX,
     )
     source = "#include <cudaviz/assertions.cuh>\n" + "".join(
         f'static_assert(sizeof(cudaviz_device::{name}) == {kind.itemsize}, "");\n'

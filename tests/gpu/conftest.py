@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-CASE_TIMEOUT_S = 90
+CASE_TIMEOUT_S = int(os.environ.get("CASE_TIMEOUT_S", 90))
 
 
 def pytest_configure(config):
@@ -27,13 +27,14 @@ def pytest_pyfunc_call(pyfuncitem):
     import cudaviz._recording  # noqa: F401  (once here, not again in every child)
 
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    timeout_s = getattr(pyfuncitem.obj, "timeout_s", CASE_TIMEOUT_S)
     forking = multiprocessing.get_context("fork")
     receiver, sender = forking.Pipe(duplex=False)
-    child = forking.Process(target=_run_case, args=(pyfuncitem.obj, arguments, sender))
+    child = forking.Process(target=_run_case, args=(pyfuncitem.obj, arguments, sender, timeout_s))
     child.start()
     sender.close()
     try:
-        failure = receiver.recv() if receiver.poll(CASE_TIMEOUT_S) else "timed out"
+        failure = receiver.recv() if receiver.poll(timeout_s) else "timed out"
     except EOFError:
         child.join()
         failure = f"the process died with status {child.exitcode}"
@@ -44,8 +45,8 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def _run_case(test, arguments, sender):
-    faulthandler.dump_traceback_later(CASE_TIMEOUT_S - 2, file=sys.__stderr__)
+def _run_case(test, arguments, sender, timeout_s):
+    faulthandler.dump_traceback_later(timeout_s - 2, file=sys.__stderr__)
     failure = None
     try:
         test(**arguments)
