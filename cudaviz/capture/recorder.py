@@ -10,7 +10,7 @@ from cudaviz.capture import _native, gpus
 from cudaviz.capture.settings import Settings
 from cudaviz.trace.atomic import WriteError
 from cudaviz.trace.columns import ints, is_label, with_columns
-from cudaviz.trace.info import HOST_MEMORY, TraceInfo
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.spool import Spool
 from cudaviz.trace.store import Store
@@ -36,8 +36,8 @@ class Recorder:
         self._shared_info = TraceInfo()
         self._lost = self._untimed = 0
         self._spool = None if settings.path is None else Spool(settings.path, TraceInfo())
-        if settings.host and (why := gpus.why_no_gpu()):
-            self.notes[f"There is no GPU ({why}), so NumPy's allocations are recorded."] = None
+        instead = ", so NumPy's allocations are recorded" if settings.host else ""
+        self._no_gpu = f"There is no GPU ({gpus.why_no_gpu()}){instead}."
 
     def begin(self, start_ns: int, state: Tables) -> None:
         self._start_ns = start_ns
@@ -98,10 +98,13 @@ class Recorder:
         if self._untimed:
             launches = format_count(self._untimed, "launch", "launches")
             notes.append(f"The GPU gave no times for {launches}, which GPU time leaves out.")
+        lacks = self._shared_info.lacks | ({} if self.settings.host else {HOST_MEMORY: _NO_HOST})
+        if self._shared_info.source == "numpy":
+            lacks |= dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), self._no_gpu)
         return self._shared_info.replace(
             start_ns=self._start_ns,
             end_ns=end_ns,
-            lacks=self._shared_info.lacks | ({} if self.settings.host else {HOST_MEMORY: _NO_HOST}),
+            lacks=lacks,
             notes=tuple(notes),
             lost_events=self._lost,
         )

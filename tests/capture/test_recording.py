@@ -46,7 +46,7 @@ def test_each_event_has_its_bytes_and_its_line():
         8000,
     )
     assert trace.stack(trace.allocator.stack_id[1]).source.iloc[-1].strip() == "np.empty(3000)"
-    assert "no GPU" in trace.summary()["notes"]
+    assert "no GPU" in trace.summary()["lacks"]
 
 
 def test_cudavizs_own_arrays_are_left_out():

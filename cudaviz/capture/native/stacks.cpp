@@ -89,7 +89,8 @@ const Code& describe(PyCodeObject* code) {
     entry->second = {
         tables.texts.intern(file, table_limit_bytes / 2),
         tables.texts.intern(to_utf8(code->co_name), table_limit_bytes / 2),
-        file.rfind(tables.package, 0) == 0 && file.rfind(tables.callers, 0) != 0,
+        file.rfind(tables.package, 0) == 0 && file.rfind(tables.callers, 0) != 0 &&
+            file != tables.package + "__main__.py",
     };
   }
   return entry->second;
