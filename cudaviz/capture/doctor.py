@@ -160,7 +160,8 @@ def _check_running_recording(no_gpu: str | None) -> list[Check]:
     running = engine.current()
     if running is None or no_gpu:
         return []
-    reason = running.lacks.get(DEVICE_MEMORY) or running.lacks.get(GPU_ACTIVITY)
+    lacks = running.hooks.lacks
+    reason = lacks.get(DEVICE_MEMORY) or lacks.get(GPU_ACTIVITY)
     if reason is None:
         return [Check("Recording", "running")]
     return [Check("Recording", "running, but incomplete", reason)]

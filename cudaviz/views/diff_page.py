@@ -11,7 +11,7 @@ _STYLE = """
 .cudaviz-diff h3 { font-size: 14px !important; margin: 20px 0 6px !important; font-weight: 600 }
 .cudaviz-diff p { margin: 4px 0 !important }
 .cudaviz-diff .figures { display: grid; gap: 8px; margin-bottom: 8px;
-  grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)) }
+  grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)) }
 .cudaviz-diff .figures > div { border: 1px solid var(--faint); border-radius: 6px;
   padding: 8px 10px }
 .cudaviz-diff .figures b { font-size: 15px }

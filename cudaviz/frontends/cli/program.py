@@ -1,5 +1,6 @@
 """Running a script or a module in this process, as `python` would."""
 
+import atexit
 import builtins
 import importlib
 import importlib.util
@@ -10,6 +11,8 @@ import re
 import sys
 import threading
 import types
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -99,11 +102,25 @@ def exit_status(error: BaseException | None) -> int:
     return 1
 
 
-def wait_for_threads(earlier: list[threading.Thread]) -> None:
-    """Python waits for a program's threads before it exits, so their work is part of the run."""
-    if any(not thread.daemon and thread not in earlier for thread in threading.enumerate()):
-        # Joining them would hang on an idle executor, which only this tells to finish.
-        threading._shutdown()  # type: ignore[attr-defined]
+class Ending:
+    """What Python does after a program's last line. Make one before the program starts."""
+
+    def __init__(self) -> None:
+        self._earlier_threads = threading.enumerate()
+        self._afterwards = ExitStack()
+        # Handlers run last first: this one after the program's, and before those of our imports.
+        atexit.register(self._afterwards.close)
+
+    def play(self, then: Callable[[], str | None]) -> str | None:
+        """Wait for the program's threads and run its exit handlers. Returns what `then` does."""
+        threads = set(threading.enumerate()).difference(self._earlier_threads)
+        if not all(thread.daemon for thread in threads):
+            # Joining them would hang on an idle executor, which only this tells to finish.
+            threading._shutdown()  # type: ignore[attr-defined]
+        results: list[str | None] = []
+        self._afterwards.callback(lambda: results.append(then()))
+        atexit._run_exitfuncs()
+        return results[0] if results else then()
 
 
 def _put_first_on_path(folder: str) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shlex
 import sys
-import threading
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from cudaviz.frontends.cli import program as programs
 from cudaviz.frontends.cli.outputs import writable
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.trace.launcher import launcher_rank
+from cudaviz.trace.store import DEFAULT_MAX_BYTES
 from cudaviz.views.text import summary_text
 from cudaviz.views.text_layout import printable
 
@@ -34,9 +34,9 @@ def run(options: Namespace) -> int:
         checks=options.checks,
         assertions=options.assertions,
         host=options.host,
-        **({"max_bytes": options.max_bytes} if options.max_bytes else {}),
+        max_bytes=options.max_bytes or DEFAULT_MAX_BYTES,
     )
-    own_threads = threading.enumerate()
+    ending = programs.Ending()
     error = None
     try:
         program.execute()
@@ -45,10 +45,14 @@ def run(options: Namespace) -> int:
     status = programs.exit_status(error)
     if os.getpid() != own_process:
         return status  # A forked child that ran on to the program's end.
-    programs.wait_for_threads(own_threads)
+    with contextlib.redirect_stderr(own_stderr):
+        if isinstance(error, Exception) and (verdict := explain(recording, error)):
+            _say(f"\n{verdict}")
+    unseen = ending.play(then=lambda: _stop(recording, error))
 
     with contextlib.redirect_stderr(own_stderr):
-        if not _stop(recording, error):
+        if unseen:
+            _say(f"DeviceAssertionError: {unseen}")
             status = status or 1
         if not options.quiet:
             _print_summary(recording, output)
@@ -77,16 +81,13 @@ def _output_path(pattern: str | None, program: programs.Program) -> Path:
     return writable(output, [program.file])
 
 
-def _stop(recording: Recording, error: BaseException | None) -> bool:
-    """False if a kernel's assertion failed and the program never saw it."""
-    if isinstance(error, Exception) and (verdict := explain(recording, error)):
-        _say(f"\n{verdict}")
+def _stop(recording: Recording, error: BaseException | None) -> str | None:
+    """The report of a kernel's assertion that failed and that the program never saw."""
     try:
-        recording.stop()
+        recording._stop(is_interrupted=isinstance(error, KeyboardInterrupt))
     except DeviceAssertionError as unseen:
-        _say(f"{type(unseen).__name__}: {unseen}")
-        return False
-    return True
+        return str(unseen)
+    return None
 
 
 def _print_summary(recording: Recording, output: Path) -> None:
