@@ -37,6 +37,7 @@ HEAPS = {
     "tuples": lambda n, array: [(i, str(i)) for i in range(n)] + [(array(),)],
     "many_arrays": lambda n, array: [[[i] for i in range(n)], [array() for _ in range(10_000)]],
     "one_shared_array": lambda n, array: list(map(Record, [array()] * n)),
+    "views_of_one_array": lambda n, array: [[[i] for i in range(n)], list(array()[:, None])],
     "one_long_chain": chain,
 }
 

@@ -44,6 +44,9 @@ VARIABLES = {
     "knot": "knot = threading.local(); knot.me = knot; knot.w = make()",
     "tied": "tied = make(); users = [Box(tied) for i in range(99)]",
     "chain" + "[0]" * 119: "chain = make()\nfor i in range(3000): chain = [chain]",
+    "crowd[0].w": "crowd = dict(enumerate(map(Box, [make()] * 60_000)))",
+    "repeats[0]": "repeats = [make()] * 30",
+    "rope" + "[0]" * 119: "rope = make()\nfor i in range(30_000): rope = [rope]",
     "_": "_ = make()",
     "kept": "kept = make(); junk = [kept]; junk.append(junk); del junk",
 }

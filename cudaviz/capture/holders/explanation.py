@@ -6,7 +6,7 @@ from typing import NamedTuple
 from cudaviz.capture.census import is_a, of_class
 from cudaviz.capture.holders.graph import Graph
 from cudaviz.capture.holders.owners import LiveBlock, view_bytes
-from cudaviz.capture.holders.paths import Holding, Paths, Place
+from cudaviz.capture.holders.paths import MOST_REFERENCES, Holding, Paths, Place
 from cudaviz.capture.holders.steps import steps_from
 from cudaviz.units import format_bytes, format_count
 
@@ -37,14 +37,7 @@ UNEXPLAINED = Explanation(
 
 
 def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
-    edges = [
-        (parent, node)
-        for node in sorted(block.nodes)
-        for parent in graph.parents(node)
-        if parent not in block.nodes
-    ]
-    named, above = paths.split(edges)
-    holding = Holding(tuple(named)) | paths.holding_above(above)
+    edges, holding = _references_to(block, graph, paths)
     reached = [(parent, node) for parent, node in edges if paths.is_reached(parent)]
     if not reached:
         return _explain_stray(block, holding, edges[0], graph) if edges else UNEXPLAINED
@@ -64,7 +57,7 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
         for parent, node in reached[:_MOST_WAYS]
         for place in paths.places_through(parent, node)
     ]
-    ways.sort(key=lambda way: (way[0].rank, way[1] in small, way[0].depth))
+    ways.sort(key=lambda way: (way[0].rank, way[1] in small, *_plainness(way[0])))
     best = ways[0][0]
     kind = best.scope.kind
     if kind == "variable":
@@ -79,6 +72,36 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
     ]
     detail = " ".join(filter(None, remarks)) or None
     return Explanation(kind, best.path, _fix(holding, copies), detail, not best.scope.library)
+
+
+def _plainness(place: Place) -> tuple[int, int, str]:
+    """Names keep their order. Among items, `rows[2]` comes before `rows[3]` and `rows[10]`."""
+    path = place.path if place.depth > 1 else ""
+    return place.depth, len(path), path
+
+
+def _references_to(
+    block: LiveBlock, graph: Graph, paths: Paths
+) -> tuple[list[tuple[int, int]], Holding]:
+    """The edges into the block from outside, and all that must let go of it."""
+    parents = {node: graph.parents(node) for node in sorted(block.nodes)}
+    is_crowded = sum(map(len, parents.values())) > MOST_REFERENCES
+    if is_crowded:
+        # The best way to each array has to stand for all.
+        parents = {
+            node: paths.came_from(node) if paths.is_reached(node) else each[:1]
+            for node, each in parents.items()
+        }
+    edges = [
+        (parent, node)
+        for node, each in parents.items()
+        for parent in each.tolist()
+        if parent not in block.nodes
+    ]
+    if is_crowded:
+        return edges, paths.holding_above(block.nodes)
+    named, above = paths.split(edges)
+    return edges, Holding(tuple(named)) | paths.holding_above(above)
 
 
 def _explain_stray(
@@ -98,9 +121,9 @@ def _stray_path(parent: int, child: int, graph: Graph) -> str:
         owner = graph.objects[parent]
         steps = (step for _, step in steps_from(owner, {id(graph.objects[child])}))
         way = next((step.suffix or "" for step in steps if not step.opening), "") + way
-        if not is_a(owner, list, tuple, dict) or not graph.parents(parent):
+        if not is_a(owner, list, tuple, dict) or not len(graph.parents(parent)):
             break
-        parent, child = graph.parents(parent)[0], parent
+        parent, child = int(graph.parents(parent)[0]), parent
     return f"<{of_class(type(owner), '__name__')}>{way}"
 
 

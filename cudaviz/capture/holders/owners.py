@@ -7,7 +7,7 @@ import numpy as np
 
 from cudaviz.capture.census import is_a, loaded
 from cudaviz.capture.cupy_objects import device_blocks, memory_name
-from cudaviz.capture.holders.graph import Graph, array_base
+from cudaviz.capture.holders.graph import Graph
 from cudaviz.trace.schema import HOST_POOL
 
 
@@ -24,25 +24,28 @@ class LiveBlock:
 def find_device_blocks(graph: Graph) -> list[LiveBlock]:
     memories = graph.census.positions_of(memory_name("BaseMemory")).tolist()
     # The memory of a pool's segment has no parent here, as chunks are muted.
-    memories = [node for node in memories if graph.parents(node)]
-    wrappers = (memory_name("MemoryPointer"), loaded("cupy._core.core", "_ndarray_base"))
+    memories = [node for node in memories if len(graph.parents(node))]
+    wrappers = [
+        _Wrappers(graph, memory_name("MemoryPointer"), "mem"),
+        _Wrappers(graph, loaded("cupy._core.core", "_ndarray_base"), "data"),
+    ]
     blocks = []
     for block in device_blocks(graph.objects[node] for node in memories):
         nodes = [memories[member] for member in block.members]
-        for wrapper, attribute in zip(wrappers, ("mem", "data"), strict=True):
-            nodes += _wrapping(graph, nodes, wrapper, getattr(wrapper, attribute).__get__)
+        for wrapper in wrappers:
+            nodes += wrapper.around(nodes)
         blocks.append(LiveBlock(block.pool, block.device, block.addr, block.bytes, set(nodes)))
     return blocks
 
 
 def find_host_blocks(graph: Graph) -> list[LiveBlock]:
-    blocks = []
+    blocks, viewers = [], _Wrappers(graph, np.ndarray, "base")
     for node in graph.census.positions_of(np.ndarray).tolist():
         array = graph.objects[node]
         plain = np.ndarray.view(array, type=np.ndarray)
         if plain.nbytes and np.ndarray.flags.__get__(array).owndata:  # type: ignore[attr-defined]
             nodes = views = [node]
-            while views := _wrapping(graph, views, np.ndarray, array_base):
+            while views := viewers.around(views):
                 nodes = nodes + views
             addr = plain.__array_interface__["data"][0]
             blocks.append(LiveBlock(HOST_POOL, None, addr, plain.nbytes, set(nodes)))
@@ -57,11 +60,15 @@ def view_bytes(value: Any) -> int | None:
     return None
 
 
-def _wrapping(graph: Graph, nodes: list[int], cls: type, wrapped_by: Any) -> list[int]:
-    objects = graph.objects
-    return [
-        parent
-        for node in nodes
-        for parent in graph.parents(node)
-        if is_a(objects[parent], cls) and wrapped_by(objects[parent]) is objects[node]
-    ]
+class _Wrappers:
+    """The instances of a class, each of which stands for what one of its attributes holds."""
+
+    def __init__(self, graph: Graph, cls: type | None, attribute: str) -> None:
+        self._around: dict[int, list[int]] = {}
+        self._objects = graph.objects
+        for node in graph.census.positions_of(cls).tolist():
+            wrapped = getattr(cls, attribute).__get__(self._objects[node])
+            self._around.setdefault(id(wrapped), []).append(node)
+
+    def around(self, nodes: list[int]) -> list[int]:
+        return [each for node in nodes for each in self._around.get(id(self._objects[node]), ())]

@@ -1,6 +1,8 @@
 """From the graph to words: the path to an object, and the statements that let go of it."""
 
+from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
@@ -17,11 +19,17 @@ from cudaviz.capture.holders.steps import (
     is_name,
     steps_from,
 )
+from cudaviz.trace.columns import Ints
 
 # A path of more steps ends early. Nobody could read it, and Python could hardly compile it.
 _LONGEST_PATH = 120
 # With more references than this, a fix drops their containers instead.
 _MOST_STATEMENTS = 12
+# Beyond this many references above a block, its fix drops the variables that lead there.
+MOST_REFERENCES = 20_000
+# Naming every item of a container pays only if many are asked for.
+_LARGE_CONTAINER = 50_000
+_FEW_ITEMS = 3
 
 
 class Place(NamedTuple):
@@ -61,11 +69,13 @@ class Paths:
 
     def __init__(self, graph: Graph, ranks: list[list[Scope]], targets: list[int]) -> None:
         self._graph = graph
-        leads, self._children = graph.leading_to(targets)
+        leads = graph.leading_to(targets)
+        self._children = graph.children_among(leads)
         self._reached = np.zeros(len(leads), dtype=bool)
         self._came_from = np.full(len(leads), -1)
         self._places: dict[int, Place] = {}
         self._steps: dict[int, dict[int, list[Step]]] = {}
+        self._single_lookups: Counter[int] = Counter()
         self._holdings: dict[frozenset[int], Holding] = {}
         roots = iter(graph.roots.tolist())
         for rank, scopes in enumerate(ranks):
@@ -77,32 +87,45 @@ class Paths:
     def is_reached(self, node: int) -> bool:
         return bool(self._reached[node])
 
+    def came_from(self, node: int) -> Ints:
+        """The one parent on the best way to a node that a scope reaches."""
+        return self._came_from[node : node + 1]
+
     def place(self, node: int) -> Place:
         """The best way to a node that a scope reaches."""
-        way = [node]
+        way, came_from = [node], self._came_from.item
         while way[-1] not in self._places:
-            way.append(int(self._came_from[way[-1]]))
-        for parent, child in zip(way[:0:-1], way[-2::-1], strict=True):
+            way.append(came_from(way[-1]))
+        way.reverse()
+        for parent, child in pairwise(way[:MOST_REFERENCES]):
             self._places[child] = self.places_through(parent, child)[0]
+        # Further down a long chain the path has ended, and nothing more changes.
+        if rest := way[MOST_REFERENCES:]:
+            self._places |= dict.fromkeys(rest, self._places[way[MOST_REFERENCES - 1]])
         return self._places[node]
 
     def places_through(self, parent: int, child: int) -> list[Place]:
         """One for each reference that `parent` has to `child`."""
         start = self._places.get(parent) or self.place(parent)
-        steps = [OPAQUE] if start.inside else self._steps_of(parent, start).get(child, [OPAQUE])
+        steps = [OPAQUE] if start.inside else self._steps_to(child, parent, start)
         return [self._follow(start, parent, step) for step in steps]
 
     def holding_above(self, nodes: Iterable[int]) -> Holding:
         """What keeps these containers, climbing until each reference can be dropped."""
         first = level = frozenset(nodes)
         seen, places, strays = set(level), [], set()
-        known, has_cycle = Holding(), False
+        known, has_cycle, references = Holding(), False, 0
         while level:
             if level in self._holdings:
                 known = self._holdings[level]
                 break
+            parents = {node: self._graph.parents(node) for node in level}
+            references += sum(map(len, parents.values()))
+            if references > MOST_REFERENCES:
+                known = self._holding_by_scopes(level)
+                break
             strays |= {node for node in level if not self._reached[node]}
-            edges = [(parent, node) for node in level for parent in self._graph.parents(node)]
+            edges = [(parent, node) for node, each in parents.items() for parent in each.tolist()]
             named, above = self.split(edges)
             places += named
             has_cycle |= not above.isdisjoint(seen)
@@ -125,23 +148,46 @@ class Paths:
             above.add(parent)
         return places, above
 
-    def _steps_of(self, parent: int, start: Place) -> dict[int, list[Step]]:
-        if parent not in self._steps:
-            objects = self._graph.objects
-            children = {id(objects[child]): child for child in self._children.of(parent)}
-            found: Iterable[tuple[int, Step]]
-            if start.depth and start.namespace_of is None:
-                found = steps_from(objects[parent], children)
+    def _holding_by_scopes(self, nodes: frozenset[int]) -> Holding:
+        leads = self._graph.leading_to(list(nodes))
+        roots = self._graph.roots[leads[self._graph.roots]].tolist()
+        places = [
+            place
+            for root in roots
+            for child in self._children.of(root).tolist()
+            if leads[child]
+            for place in self.places_through(root, child)
+        ]
+        strays = np.flatnonzero(leads & ~self._reached)[:MOST_REFERENCES]
+        return Holding(tuple(places), frozenset(strays.tolist()), has_cycle=True)
+
+    def _steps_to(self, child: int, parent: int, start: Place) -> list[Step]:
+        steps = self._steps.get(parent)
+        if steps is None:
+            children = self._children.of(parent)
+            self._single_lookups[parent] += 1
+            if len(children) > _LARGE_CONTAINER and self._single_lookups[parent] <= _FEW_ITEMS:
+                steps = self._steps_among([child], parent, start)
             else:
-                found = [
-                    (id(value), self._name_step(start, name))
-                    for name, value in list(objects[parent].items())
-                    if id(value) in children
-                ]
-            self._steps[parent] = {}
-            for key, step in found:
-                self._steps[parent].setdefault(children[key], []).append(step)
-        return self._steps[parent]
+                steps = self._steps[parent] = self._steps_among(children.tolist(), parent, start)
+        return steps.get(child, [OPAQUE])
+
+    def _steps_among(self, nodes: list[int], parent: int, start: Place) -> dict[int, list[Step]]:
+        objects = self._graph.objects
+        children = {id(objects[child]): child for child in nodes}
+        found: Iterable[tuple[int, Step]]
+        if start.depth and start.namespace_of is None:
+            found = steps_from(objects[parent], children)
+        else:
+            found = [
+                (id(value), self._name_step(start, name))
+                for name, value in list(objects[parent].items())
+                if id(value) in children
+            ]
+        steps: dict[int, list[Step]] = {}
+        for key, step in found:
+            steps.setdefault(children[key], []).append(step)
+        return steps
 
     def _name_step(self, start: Place, name: object) -> Step:
         if start.namespace_of is not None:

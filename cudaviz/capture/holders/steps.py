@@ -5,9 +5,9 @@ import gc
 import json
 import keyword
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
-from itertools import compress
+from itertools import compress, count
 from operator import itemgetter
 from types import (
     AsyncGeneratorType,
@@ -32,6 +32,8 @@ from cudaviz.capture.holders.graph import object_elements
 from cudaviz.capture.holders.scopes import is_user_module
 
 _LONGEST_KEY = 200
+# A container that has one object more often than this is dropped whole, not item by item.
+_MOST_REPEATS = 16
 _CACHED_FUNCTION = type(functools.cache(len))
 _FIELDS: dict[type, tuple[str, ...]] = {
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__", "__globals__"),
@@ -89,8 +91,11 @@ def is_name(name: object) -> bool:
 
 def _items(parent: Any, wanted: Container[int]) -> Iterator[tuple[int, Step]]:
     def found(values: Iterable[Any]) -> Iterator[tuple[int, int]]:
-        ids = list(map(id, values))
-        return compress(enumerate(ids), map(wanted.__contains__, ids))
+        ids, met = list(map(id, values)), Counter[int]()
+        for index in compress(count(), map(wanted.__contains__, ids)):
+            met[ids[index]] += 1
+            if met[ids[index]] <= _MOST_REPEATS:
+                yield index, ids[index]
 
     if is_a(parent, dict):
         items = list(dict.items(parent))
