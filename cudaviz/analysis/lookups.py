@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from cudaviz.trace.columns import Ints, Mask
+from cudaviz.trace.columns import Ints, Mask, ints
 
 _SCATTER = 0x2545F4914F6CDD1D
 _BLOCK = 2**16
@@ -20,7 +21,19 @@ def constant(value: int, length: int) -> Ints:
 
 
 def is_constant(values: Ints) -> bool:
-    return not len(values) or values.strides == (0,) or bool(values.min() == values.max())
+    if not len(values) or values.strides == (0,):
+        return True
+    return bool(values[0] == values[-1] and values.min() == values.max())
+
+
+def compact(rows: pa.Table, column: str, null: int = 0) -> Ints:
+    """An integer column, as a constant if it is one. It may be read-only."""
+    values = rows[column]
+    if values.null_count == len(values):
+        return constant(null, len(values))
+    if not values.null_count and is_constant(plain := values.to_numpy()):
+        return constant(plain[0], len(values))
+    return ints(rows, column, null)
 
 
 def pick(values: Ints, indices: Ints) -> Ints:
@@ -28,6 +41,16 @@ def pick(values: Ints, indices: Ints) -> Ints:
     if len(values) and values.strides == (0,):
         return constant(values[0], len(indices))
     return values[indices]
+
+
+def joined(*parts: Ints) -> Ints:
+    """The parts end to end, without a copy where that can be helped."""
+    filled = [part for part in parts if len(part)] or [parts[0]]
+    if len(filled) == 1:
+        return filled[0]
+    if all(part.strides == (0,) and part[0] == filled[0][0] for part in filled):
+        return constant(filled[0][0], sum(map(len, filled)))
+    return np.concatenate(filled)
 
 
 def blocks(length: int) -> Iterator[slice]:
@@ -49,14 +72,24 @@ def within(outer: Ints, ids: Ints) -> Ints:
     return in_blocks(lambda a, b: a * _SCATTER + b, outer, ids)
 
 
+def numbered(values: Ints) -> tuple[Ints, Ints]:
+    """Each value's place among the distinct ones, and those."""
+    if is_constant(values):
+        return constant(0, len(values)), values[:1]
+    codes, distinct = pd.factorize(values)
+    return codes, distinct
+
+
 def for_each_value(values: Ints, test: Callable[[int], bool]) -> Mask:
     """`test` of every value, called once for each distinct one."""
-    codes, distinct = pd.factorize(values)
+    codes, distinct = numbered(values)
     return np.array([test(int(value)) for value in distinct], np.bool_)[codes]
 
 
 def sums(groups: Ints, values: Ints, size: int) -> Ints:
     """The exact total of `values` in each of `size` groups."""
+    if size == 1:
+        return np.array([values.sum(dtype=np.int64)])
     totals = np.zeros(size, np.int64)
     np.add.at(totals, groups, values)
     return totals
@@ -64,6 +97,8 @@ def sums(groups: Ints, values: Ints, size: int) -> Ints:
 
 def largest(groups: Ints, values: Ints, size: int) -> Ints:
     """Where in `values` each group has its largest, or -1 if it has none."""
+    if size == 1 and len(values):
+        return np.array([len(values) - 1 - values[::-1].argmax()])
     best = np.full(size, np.iinfo(np.int64).min)
     np.maximum.at(best, groups, values)
     where = np.full(size, -1)
@@ -102,6 +137,8 @@ def pairs(firsts: Ints, lasts: Ints) -> Iterator[tuple[Ints, Ints]]:
 def _search(keys: Ints, sought: Ints) -> Ints:
     """`searchsorted` from the right, in only the stretch of `keys` that `sought` can fall in."""
     first, last = np.searchsorted(keys, [sought.min(), sought.max()], side="right")
+    if first == last:
+        return constant(first, len(sought))
     found: Ints = np.searchsorted(keys[first:last], sought, side="right") + first
     return found
 
@@ -119,7 +156,8 @@ class _Axis:
         self._stride = ((self._high - self._low) >> self._shift) + 1
 
     def _key(self, groups: Ints, times: Ints) -> Ints:
-        keys: Ints = np.clip(times, self._low, self._high)
+        keys: Ints = np.maximum(times, self._low)
+        np.minimum(keys, self._high, out=keys)
         keys -= self._low
         if self._shift:
             keys >>= self._shift
@@ -151,6 +189,10 @@ class Ordering(_Axis):
 
     def events_at(self, positions: Ints) -> Ints:
         return positions if self._order is None else self._order[positions]
+
+    def arranged(self, values: Ints) -> Ints:
+        """A value for each event, in the events' order."""
+        return values if self._order is None else pick(values, self._order)
 
     def count_until(self, groups: Ints, times: Ints) -> Ints:
         """The position just past each group's events at or before each time."""

@@ -1,15 +1,14 @@
 """When host threads were blocked, and by what."""
 
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.analysis.lookups import Ordering, largest, pairs, sums, within
+from cudaviz.analysis.lookups import Ordering, compact, joined, largest, pairs, pick, sums, within
 from cudaviz.analysis.work import UNKNOWN, Work, gpu_work, kept_for_latest
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, labels_from, to_pandas
-from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 
 HOST_COPIES = ("host_to_device", "device_to_host")
@@ -18,18 +17,40 @@ _CLOCK_SKEW_NS = 100_000
 # A call that returns sooner than this was not held up by anything.
 _PROMPT_NS = 100_000
 _ORIGIN = ("stream", "process", "thread", "device", "stack_id", "file", "line")
+_COLUMNS = ["kind", "start_ns", "end_ns", *_ORIGIN]
 
 
-@dataclass(frozen=True)
 class Waits:
     """The host's syncs, then its blocking copies."""
 
-    sync_rows: Ints
-    copy_rows: Ints
-    # `kind`, `start_ns`, `end_ns` and the columns of _ORIGIN.
-    table: pa.Table
-    # The item of `Work` that filled most of each wait, or -1.
-    awaited: Ints
+    def __init__(self, tables: Tables) -> None:
+        syncs, copies = tables.arrow("syncs"), tables.arrow("copies")
+        by_host = ~is_label(syncs, "kind", "stream_wait_event")
+        self.sync_rows = np.flatnonzero(by_host & known(syncs, "start_ns") & known(syncs, "end_ns"))
+        self.copy_rows = np.flatnonzero(_blocked_the_host(copies))
+        self._syncs = _taken(syncs.select([*_COLUMNS, "event"]), self.sync_rows)
+        calls = _taken(copies.select(["launch_ns", "return_ns", *_ORIGIN]), self.copy_rows)
+        kinds = labels_from(np.zeros(calls.num_rows, np.int8), ["copy"])
+        calls = calls.add_column(0, "kind", kinds).rename_columns(_COLUMNS)
+        self.table: pa.Table = pa.concat_tables([self._syncs.select(_COLUMNS), calls])
+        self._records, self._work = tables.stored("event_records"), gpu_work(tables)
+
+    def awaited(self, waits: Ints) -> Ints:
+        """The item of `Work` that filled most of each of these waits, or -1."""
+        if not len(waits):
+            return waits
+        return _awaited(self._work, *(pick(column, waits) for column in self._questions))
+
+    @cached_property
+    def _questions(self) -> list[Ints]:
+        rows, calls = self.table, self.table.slice(self._syncs.num_rows)
+        streams, cutoffs = _targets_of_syncs(self._syncs, self._records)
+        return [
+            *(compact(rows, name) for name in ("start_ns", "end_ns", "process")),
+            compact(rows, "device", UNKNOWN),
+            joined(streams, compact(calls, "stream", UNKNOWN)),
+            joined(cutoffs, ints(calls, "start_ns")),
+        ]
 
 
 def host_waits(tables: Tables) -> pd.DataFrame:
@@ -41,16 +62,17 @@ def host_waits(tables: Tables) -> pd.DataFrame:
     """
     waits, work = find_waits(tables), gpu_work(tables)
     is_copy = np.arange(waits.table.num_rows) >= len(waits.sync_rows)
-    idle = waits.awaited < 0
+    awaited = waits.awaited(np.arange(len(is_copy)))
+    idle = awaited < 0
     waited_rows = np.zeros(len(idle), np.int64)
-    waited_rows[~idle] = work.rows(waits.awaited[~idle])
+    waited_rows[~idle] = work.rows(awaited[~idle])
     table = pa.table(
         {
             **{name: waits.table[name] for name in ("start_ns", "end_ns", "kind")},
             "frame": labels_from(is_copy.astype(np.int8), ["syncs", "copies"]),
             "row": np.concatenate([waits.sync_rows, waits.copy_rows]),
             "waited_frame": labels_from(
-                np.where(idle, -1, waits.awaited >= work.kernels), ["launches", "copies"]
+                np.where(idle, -1, awaited >= work.kernels), ["launches", "copies"]
             ),
             "waited_row": pa.array(waited_rows, mask=idle),
             **{name: waits.table[name] for name in _ORIGIN},
@@ -61,26 +83,11 @@ def host_waits(tables: Tables) -> pd.DataFrame:
 
 @kept_for_latest
 def find_waits(tables: Tables) -> Waits:
-    syncs, copies = tables.arrow("syncs"), tables.arrow("copies")
-    by_host = ~is_label(syncs, "kind", "stream_wait_event")
-    sync_rows = np.flatnonzero(by_host & known(syncs, "start_ns") & known(syncs, "end_ns"))
-    copy_rows = np.flatnonzero(_blocked_the_host(copies))
-    syncs, copies = syncs.take(sync_rows), copies.take(copy_rows)
-    columns = ("kind", "start_ns", "end_ns", *_ORIGIN)
-    calls = {
-        "kind": labels_from(np.zeros(len(copy_rows), np.int8), ["copy"]),
-        "start_ns": copies["launch_ns"],
-        "end_ns": copies["return_ns"],
-        **{name: copies[name] for name in _ORIGIN},
-    }
-    schema = pa.schema(FRAMES["syncs"].arrow.field(name) for name in columns)
-    table = pa.concat_tables([syncs.select(columns), pa.table(calls, schema=schema)])
-    table = table.combine_chunks()
+    return Waits(tables)
 
-    streams, cutoffs = _targets_of_syncs(syncs, tables.stored("event_records"))
-    streams = np.append(streams, ints(copies, "stream", UNKNOWN))
-    cutoffs = np.append(cutoffs, ints(copies, "launch_ns"))
-    return Waits(sync_rows, copy_rows, table, _awaited(gpu_work(tables), table, streams, cutoffs))
+
+def _taken(table: pa.Table, rows: Ints) -> pa.Table:
+    return table if len(rows) == table.num_rows else table.take(rows)
 
 
 def _blocked_the_host(copies: pa.Table) -> Mask:
@@ -115,17 +122,18 @@ def _targets_of_syncs(syncs: pa.Table, records: pa.Table) -> tuple[Ints, Ints]:
     return streams, cutoffs
 
 
-def _awaited(work: Work, waits: pa.Table, streams: Ints, cutoffs: Ints) -> Ints:
-    starts, ends = ints(waits, "start_ns"), ints(waits, "end_ns")
-    process, device = ints(waits, "process"), ints(waits, "device", UNKNOWN)
+def _awaited(
+    work: Work, starts: Ints, ends: Ints, process: Ints, device: Ints, streams: Ints, cutoffs: Ints
+) -> Ints:
     awaited = np.full(len(starts), -1)
     explained = np.zeros(len(starts), np.int64)
 
     def search(asking: Ints, their_groups: Ints, finishing: Ordering) -> None:
-        firsts = finishing.count_until(their_groups[asking], starts[asking])
-        lasts = finishing.count_until(their_groups[asking], ends[asking] + _CLOCK_SKEW_NS)
+        groups = pick(their_groups, asking)
+        firsts = finishing.count_until(groups, starts[asking])
+        lasts = finishing.count_until(groups, ends[asking] + _CLOCK_SKEW_NS)
         for owners, positions in pairs(firsts, lasts):
-            wait, item = asking[owners], finishing.order[positions]
+            wait, item = asking[owners], finishing.events_at(positions)
             pending = work.launch[item] <= cutoffs[wait]
             pending &= (device[wait] == UNKNOWN) | (work.device[item] == device[wait])
             if not pending.any():
@@ -143,5 +151,5 @@ def _awaited(work: Work, waits: pa.Table, streams: Ints, cutoffs: Ints) -> Ints:
     # A stream that mostly stood still was itself waiting, for an event or for the default stream.
     held_up = (ends - starts >= _PROMPT_NS) & (2 * explained < ends - starts)
     if (anywhere := ~on_stream | held_up).any():
-        search(np.flatnonzero(anywhere), process, Ordering(work.process, work.end))
+        search(np.flatnonzero(anywhere), process, work.by_process)
     return awaited

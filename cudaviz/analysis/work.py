@@ -8,8 +8,8 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from cudaviz.analysis.lookups import Ordering, within
-from cudaviz.trace.columns import Ints, Mask, ints, known
+from cudaviz.analysis.lookups import Ordering, compact, joined, pick, within
+from cudaviz.trace.columns import Ints, Mask, known
 from cudaviz.trace.tables import Tables
 
 _Result = TypeVar("_Result")
@@ -40,12 +40,15 @@ class Work:
     def __init__(self, launches: pa.Table, copies: pa.Table) -> None:
         self._frames = launches, copies
         timed = [known(rows, "start_ns") & known(rows, "end_ns") for rows in self._frames]
-        self._timed = None if all(mask.all() for mask in timed) else np.concatenate(timed)
+        # Each item's place among the rows of both frames, unless every row is an item.
+        self._timed = None if all(map(np.all, timed)) else np.flatnonzero(np.concatenate(timed))
         self.kernels = int(timed[0].sum())
         self.start = self.column("start_ns")
-        self.end = np.maximum(self.column("end_ns"), self.start)
-        launch = self.column("launch_ns")
-        self.launch = np.where(launch == UNKNOWN, self.start, launch)
+        self.end, self.launch = self.column("end_ns"), self.column("launch_ns")
+        if (self.end < self.start).any():
+            self.end = np.maximum(self.end, self.start)
+        if (uncalled := self.launch == UNKNOWN).any():
+            self.launch = np.where(uncalled, self.start, self.launch)
         self.process = self.column("process", null=0)
 
     def __len__(self) -> int:
@@ -53,28 +56,28 @@ class Work:
 
     def column(self, name: str, null: int = UNKNOWN) -> Ints:
         """An integer column that both frames have."""
-        return self.join(*(ints(rows, name, null) for rows in self._frames))
+        return self.join(*(compact(rows, name, null) for rows in self._frames))
 
     def join(self, of_launches: Ints | Mask | int, of_copies: Ints | Mask | int) -> Ints:
         """Values for the rows of each frame, as values for the items."""
         parts = [
-            np.broadcast_to(values, rows.num_rows)
+            np.broadcast_to(np.asarray(values, np.int64), rows.num_rows)
             for values, rows in zip((of_launches, of_copies), self._frames, strict=True)
         ]
-        joined: Ints = np.concatenate(parts, dtype=np.int64)
-        return joined if self._timed is None else joined[self._timed]
+        return joined(*parts) if self._timed is None else pick(joined(*parts), self._timed)
 
     def rows(self, items: Ints) -> Ints:
         """Each item's row in its own frame."""
-        joined = items if self._timed is None else np.flatnonzero(self._timed)[items]
-        return np.where(items < self.kernels, joined, joined - self._frames[0].num_rows)
+        places = items if self._timed is None else self._timed[items]
+        return np.where(items < self.kernels, places, places - self._frames[0].num_rows)
 
     def copy_items(self, rows: Ints) -> Ints:
         """The items of these rows of `copies`, or -1 for a row without times."""
-        joined: Ints = rows + self._frames[0].num_rows
+        places: Ints = rows + self._frames[0].num_rows
         if self._timed is None:
-            return joined
-        return np.where(self._timed[joined], np.cumsum(self._timed)[joined] - 1, -1)
+            return places
+        items = np.searchsorted(self._timed, places)
+        return np.where(np.append(self._timed, -1)[items] == places, items, -1)
 
     @cached_property
     def stream(self) -> Ints:
@@ -98,6 +101,11 @@ class Work:
     def by_lane(self) -> Ordering:
         """Each stream's work in the order that it ended."""
         return Ordering(self.lane, self.end)
+
+    @cached_property
+    def by_process(self) -> Ordering:
+        """Each process's work in the order that it ended."""
+        return Ordering(self.process, self.end)
 
     @cached_property
     def by_thread(self) -> Ordering:

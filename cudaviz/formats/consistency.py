@@ -12,7 +12,11 @@ from cudaviz.trace.tables import Tables
 # Within this, differences of times and ends of address ranges stay inside 64 bits.
 _LARGEST = (1 << 62) - 1
 
-_REQUIRED_LABELS = {("allocator", "action"): ACTIONS, ("baseline", "level"): ("block", "segment")}
+REQUIRED_LABELS = {
+    ("allocator", "action"): ACTIONS,
+    ("baseline", "level"): ("block", "segment"),
+    ("checks", "severity"): ("error", "warning", "info"),
+}
 
 
 def checked(tables: Tables, name: str) -> Tables:
@@ -45,7 +49,7 @@ def _check_labels(frame: str, table: pa.Table) -> None:
         for labels in (chunk.dictionary for chunk in column.chunks):
             if labels.null_count or len(labels.unique()) < len(labels):
                 raise ValueError(f"the labels of {frame}.{field.name} are not distinct")
-        if allowed := _REQUIRED_LABELS.get((frame, field.name)):
+        if allowed := REQUIRED_LABELS.get((frame, field.name)):
             for label in column.unique().to_pylist():
                 if label not in allowed:
                     raise ValueError(f"{frame}.{field.name} has the unknown value {label!r}")

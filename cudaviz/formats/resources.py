@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import to_pandas
+from cudaviz.trace.columns import ints, known
 from cudaviz.trace.schema import FRAMES, INT
 from cudaviz.trace.tables import Tables
 
@@ -31,9 +32,11 @@ def resources(tables: Tables, column: str, *owners: str) -> list[dict[str, Any]]
         for id in rows[column].unique().drop_null().to_pylist():
             seen.setdefault(id, {owner: set() for owner in owners})
         for owner in set(owners).intersection(rows.column_names):
-            pairs = to_pandas(rows.select([column, owner])).drop_duplicates().dropna()
-            for id, value in pairs.itertuples(index=False):
-                seen[id][owner].add(value)
+            both = known(rows, column) & known(rows, owner)
+            ids, values = ints(rows, column)[both], ints(rows, owner)[both]
+            for value in np.unique(values).tolist():
+                for id in np.unique(ids[values == value]).tolist():
+                    seen[id][owner].add(value)
     return [
         dict(id=id, process=0, **{key: min(ids) for key, ids in found.items() if len(ids) == 1})
         for id, found in sorted(seen.items())

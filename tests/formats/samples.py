@@ -9,8 +9,9 @@ import pandas as pd
 import pytest
 
 import cudaviz
+from cudaviz.formats.consistency import REQUIRED_LABELS
 from cudaviz.trace.info import Dropped, TraceInfo
-from cudaviz.trace.schema import ACTIONS, FLAG, FRAMES, INTS, LABEL, TEXT
+from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT
 from cudaviz.trace.tables import Tables
 
 DATA = Path(__file__).parents[1] / "data"
@@ -59,9 +60,9 @@ def random_tables(seed):
     """Every frame, in no order, with nulls and awkward text."""
     rng = random.Random(seed)
 
-    def value(column, kind):
-        if column in ("action", "level"):
-            return rng.choice(ACTIONS if column == "action" else ("block", "segment"))
+    def value(frame, column, kind):
+        if labels := REQUIRED_LABELS.get((frame, column)):
+            return rng.choice(labels)
         if rng.random() < 0.15:
             return None
         if column.endswith("stack_id"):
@@ -76,9 +77,9 @@ def random_tables(seed):
 
     frames = {}
     for name, spec in FRAMES.items():
-        filled = [c for c in spec.columns if c in ("action", "level") or rng.random() < 0.9]
+        filled = [c for c in spec.columns if (name, c) in REQUIRED_LABELS or rng.random() < 0.9]
         frames[name] = [
-            {column: value(column, spec.columns[column]) for column in filled}
+            {column: value(name, column, spec.columns[column]) for column in filled}
             for _ in range(rng.choice((0, 1, 12)))
         ]
     frames["stacks"] = [

@@ -63,6 +63,7 @@ def test_a_mutated_file_opens_or_is_refused_by_name(tmp_path, good_files, kind):
         else:
             json.dumps(trace.summary())
             trace.memory_timeline()
+            trace.findings()
     assert refused > 30
 
 

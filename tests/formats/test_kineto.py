@@ -2,6 +2,7 @@ import codecs
 import decimal
 import gzip
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -42,6 +43,9 @@ def test_public_traces(name):
         kernel_names=trace.launches["kernel"].nunique(),
         kernels_without_launch_event=trace.launches["launch_ns"].isna().sum(),
         devices=sorted(set(work["device"])),
+        kernel_streams=sorted(set(trace.launches["stream"])),
+        zero_dur_kernels=(trace.launches["end_ns"] == trace.launches["start_ns"]).sum(),
+        gpu_idle_us=trace.by_device()["idle_ns"].sum() / 1000,
         all_streams=sorted(set(work["stream"])),
         memcpys=summary["copies"],
         memcpy_bytes=summary["copy_bytes"],
@@ -56,6 +60,7 @@ def test_public_traces(name):
     )
     shared = found.keys() & expected.keys()
     assert {key: found[key] for key in shared} == {key: expected[key] for key in shared}
+    assert set(trace.findings()["severity"]) <= {"info"}
 
 
 def test_every_kernel_has_a_launch_and_those_from_python_a_line():
@@ -86,6 +91,8 @@ def test_the_timeline_follows_pytorchs_totals():
     [
         lambda text: codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n"),
         lambda text: text.decode().encode("utf-16"),
+        lambda text: re.sub(rb'("[pt]id": \d+)', rb"\1.0", text),
+        lambda text: re.sub(rb'("(?:ts|dur|stream)": )([\d.]+)', rb'\1"\2"', text),
         lambda text: json.dumps(json.loads(text), separators=(",", ":"), sort_keys=True).encode(),
         lambda text: (
             b" " * 100_000 + json.dumps(json.loads(text), indent=1).encode() + b"\n" * 100_000

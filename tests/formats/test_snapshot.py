@@ -66,6 +66,8 @@ def test_public_snapshots(name):
     assert start == (expected["start_requested"], expected["start_reserved"])
     assert trace.allocator["action"].value_counts().to_dict() == expected["actions"]
     assert trace.info.devices[0]["allocated_bytes"] == expected["final_allocated"]
+    changes = trace.allocator["action"].map({"alloc": 1, "free_completed": -1}).sum()
+    assert (trace.baseline["level"] == "block").sum() + changes == expected["live_blocks"]
 
 
 def test_an_oom_has_its_facts_and_no_address():

@@ -6,7 +6,18 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.analysis.lookups import Coverage, Ordering, reach_in_order, sums, within
+from cudaviz.analysis.lookups import (
+    Coverage,
+    Ordering,
+    compact,
+    constant,
+    in_blocks,
+    is_constant,
+    pick,
+    reach_in_order,
+    sums,
+    within,
+)
 from cudaviz.analysis.work import UNKNOWN, gpu_work, kept_for_latest
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 from cudaviz.trace.stacks import source_lines
@@ -39,7 +50,11 @@ class Scene:
         codes, files = label_codes(rows, "file")
         numbers = [self._files.setdefault(file, len(self._files)) for file in files]
         lookup = np.array([*numbers, 0], np.int64) << _LINE_BITS
-        return np.where(codes < 0, UNKNOWN, lookup[codes] + ints(rows, "line").clip(0))
+        return in_blocks(
+            lambda code, line: np.where(code < 0, UNKNOWN, lookup[code] + np.maximum(line, 0)),
+            codes,
+            compact(rows, "line"),
+        )
 
     def file_and_line(self, place: int) -> tuple[str | None, int | None]:
         if place == UNKNOWN:
@@ -82,6 +97,8 @@ class Scene:
 
     def cells(self, process: Ints, times: Ints) -> Ints:
         edges, processes = self._cell_edges
+        if not len(edges) and len(processes) == 1:
+            return constant(0, len(times))
         rank = np.searchsorted(processes, process) if len(processes) > 1 else 0
         return edges.count_until(process, times) * len(processes) + rank
 
@@ -94,9 +111,9 @@ class Scene:
             np.append(process, process[closed]), np.append(starts, ints(cells, "end_ns")[closed])
         )
         seen = (np.zeros(1, np.int64), ints(self.compiles, "process"))
-        if self.work.process.any():
-            return edges, np.unique(np.concatenate([*seen, pd.unique(self.work.process)]))
-        return edges, np.unique(np.concatenate(seen))
+        process = self.work.process
+        working = process[:1] if is_constant(process) else pd.unique(process)
+        return edges, np.unique(np.concatenate([*seen, working]))
 
     @cached_property
     def cell(self) -> Ints:
@@ -106,33 +123,31 @@ class Scene:
     @property
     def cell_count(self) -> int:
         edges, processes = self._cell_edges
-        return (len(edges.order) + 1) * len(processes) + 1
+        return (len(edges) + 1) * len(processes) + 1
 
     @cached_property
     def working_ns(self) -> Ints:
         """Each cell's time from its first GPU work to its last, less compiles and long pauses."""
         work = self.work
-        order = Ordering(self.cell, work.start).order
-        cell, starts, ends = self.cell[order], work.start[order], work.end[order]
+        ordering = Ordering(self.cell, work.start)
+        cell, starts, ends = map(ordering.arranged, (self.cell, work.start, work.end))
         reach = reach_in_order(cell, starts, ends)
         pauses = np.maximum(starts - reach, 0)
         (long,) = np.nonzero(pauses > _SHORTEST_COMPILE_NS)
-        compiling = self._compiling.between(work.process[order[long]], reach[long], starts[long])
+        process = pick(work.process, ordering.events_at(long))
+        compiling = self._compiling.between(process, reach[long], starts[long])
         pauses[long] = np.where(compiling, 0, np.minimum(pauses[long], LONGEST_PAUSE_NS))
         running = np.maximum(ends - np.maximum(starts, reach), 0)
         return sums(cell, pauses + running, self.cell_count)
 
     def idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
         """How long each item's device did nothing in a span, compiles apart."""
-        process = self.work.process[items]
-        idle = (
-            ends
-            - starts
-            - self._busy.between(within(process, self.work.device[items]), starts, ends)
-        )
-        if self.compiles.num_rows:
-            idle -= self._compiling.between(process, starts, ends)
-        return np.maximum(idle, 0)
+        return in_blocks(self._idle_ns, items, starts, ends)
+
+    def _idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
+        process, device = pick(self.work.process, items), pick(self.work.device, items)
+        idle = ends - starts - self._busy.between(within(process, device), starts, ends)
+        return np.maximum(idle - self._compiling.between(process, starts, ends), 0)
 
     @cached_property
     def _busy(self) -> Coverage:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import Tally
-from cudaviz.analysis.lookups import Coverage, pairs, sums, within
+from cudaviz.analysis.lookups import Coverage, compact, constant, is_constant, pairs, pick, within
 from cudaviz.analysis.waits import HOST_COPIES, find_waits
-from cudaviz.analysis.work import UNKNOWN, Work, kept_for_latest
+from cudaviz.analysis.work import UNKNOWN, kept_for_latest
 from cudaviz.trace.columns import Ints, Mask, ints, is_label
 from cudaviz.trace.tables import Tables
 
@@ -36,9 +37,10 @@ class Stalls:
     place: Ints
     cell: Ints
     stack: Ints
-    # Items of work, or -1: the stall's own copy, what filled it, and the thread's next launch.
+    # The one of the `Waits` in which the host was held up.
+    wait: Ints
+    # Items of work, or -1: the stall's own copy, and the thread's next launch.
     copy: Ints
-    awaited: Ints
     resumed: Ints
     synced: Mask
     on_event: Mask
@@ -65,7 +67,7 @@ class Stalls:
         )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
         columns |= figures
-        return Tally(tables, **{name: each[chosen] for name, each in columns.items()})
+        return Tally(tables, **{name: pick(each, chosen) for name, each in columns.items()})
 
 
 @kept_for_latest
@@ -73,23 +75,25 @@ def stalls_of(tables: Tables) -> Stalls:
     scene, waits = scene_of(tables), find_waits(tables)
     work, rows, syncs = scene.work, waits.table, len(waits.sync_rows)
     start, end = ints(rows, "start_ns").copy(), ints(rows, "end_ns")
-    process, place = ints(rows, "process"), scene.places(rows)
-    thread = within(process, ints(rows, "thread", UNKNOWN))
+    process, place = compact(rows, "process"), scene.places(rows)
+    thread = within(process, compact(rows, "thread", UNKNOWN))
     copy = np.append(np.full(syncs, -1), work.copy_items(waits.copy_rows))
-    awaited = waits.awaited.copy()
+    wait = np.arange(len(copy))
 
     # Each sync takes over the copy that it ends.
     closers, closed = _syncs_that_end_copies(scene, thread[:syncs], start[:syncs], place[:syncs])
     copy[closers], start[closers] = closed, work.launch[closed]
-    wait_of_item = np.full(len(work) + 1, -1)
-    wait_of_item[copy[syncs:]] = np.arange(syncs, len(copy))
-    absorbed = wait_of_item[closed]
-    awaited[closers[absorbed >= 0]] = awaited[absorbed[absorbed >= 0]]
-    keep = np.ones(len(copy), bool)
-    keep[absorbed[absorbed >= 0]] = False
+    wait_of_copy = np.full(len(work) - work.kernels, -1)
+    timed = syncs + np.flatnonzero(copy[syncs:] >= 0)
+    wait_of_copy[copy[timed] - work.kernels] = timed
+    absorbed = wait_of_copy[closed - work.kernels]
+    wait[closers[absorbed >= 0]] = absorbed[absorbed >= 0]
+    kept = np.delete(np.arange(len(copy)), absorbed[absorbed >= 0])
 
-    start, end, process, thread, copy = (a[keep] for a in (start, end, process, thread, copy))
-    cell, awaited = scene.cells(process, start), awaited[keep]
+    start, end, process, thread, copy, wait = (
+        pick(column, kept) for column in (start, end, process, thread, copy, wait)
+    )
+    cell = scene.cells(process, start)
     resumed = work.by_thread.first_after(thread, end - 1)
     (going_on,) = np.nonzero(resumed >= 0)
     later = resumed[going_on]
@@ -98,26 +102,29 @@ def stalls_of(tables: Tables) -> Stalls:
     )
     resumed[going_on[stopped]] = -1
 
-    def of_copy(values: Ints | Mask) -> Ints:
-        result = np.zeros(len(copy), np.int64)
-        result[copy >= 0] = values[work.rows(copy[copy >= 0])]
+    (copying,) = np.nonzero(copy >= 0)
+    copy_rows = work.rows(copy[copying])
+
+    def of_copy(values: NDArray[Any]) -> NDArray[Any]:
+        result = np.zeros(len(copy), values.dtype)
+        result[copying] = values[copy_rows]
         return result
 
     return Stalls(
         start=start,
         end=end,
-        place=place[keep],
+        place=pick(place, kept),
         cell=cell,
-        stack=ints(rows, "stack_id", UNKNOWN)[keep],
+        stack=pick(compact(rows, "stack_id", UNKNOWN), kept),
         copy=copy,
-        awaited=awaited,
+        wait=wait,
         resumed=resumed,
-        synced=np.flatnonzero(keep) < syncs,
-        on_event=is_label(rows, "kind", "event")[keep],
+        synced=kept < syncs,
+        on_event=is_label(rows, "kind", "event")[kept],
         bytes=of_copy(ints(scene.copies, "bytes")),
-        pageable=of_copy(np.asarray(scene.copies["pageable"].fill_null(False))).astype(bool),
-        download=of_copy(is_label(scene.copies, "kind", "device_to_host")).astype(bool),
-        serialised=_serialised(scene, start, end, np.where(awaited >= 0, awaited, copy), resumed),
+        pageable=of_copy(np.asarray(scene.copies["pageable"].fill_null(False))),
+        download=of_copy(is_label(scene.copies, "kind", "device_to_host")),
+        serialised=_serialised(tables, start, end, wait, copy, resumed),
         drained=_drained(scene, start, end, resumed),
     )
 
@@ -139,29 +146,33 @@ def _syncs_that_end_copies(
     return syncs[same_call][first], items
 
 
-def _serialised(scene: Scene, start: Ints, end: Ints, holder: Ints, resumed: Ints) -> Ints:
+def _serialised(
+    tables: Tables, start: Ints, end: Ints, wait: Ints, copy: Ints, resumed: Ints
+) -> Ints:
     """Kernel time that other streams were given soon after a stall, having sat idle through it."""
+    scene = scene_of(tables)
     work = scene.work
-    lost = np.zeros(len(start), np.int64)
-    (stalls,) = np.nonzero((holder >= 0) & (resumed >= 0))
-    if not len(stalls) or _has_one_stream(work):
+    if is_constant(work.lane):
+        return constant(0, len(start))
+    lost, length = np.zeros(len(start), np.int64), end - start
+    (stalls,) = np.nonzero(resumed >= 0)
+    holder = find_waits(tables).awaited(wait[stalls])
+    holder = np.where(holder >= 0, holder, copy[stalls])
+    stalls, held_lane = stalls[holder >= 0], work.lane[holder[holder >= 0]]
+    if not len(stalls):
         return lost
-    thread, length = work.thread[resumed[stalls]], end - start
+    thread = pick(work.thread, resumed[stalls])
     firsts = work.by_thread.count_until(thread, end[stalls] - 1)
     lasts = work.by_thread.count_until(thread, (end + length)[stalls])
     busy = Coverage(work.lane, work.start, work.end)
     for owners, positions in pairs(firsts, lasts):
-        stall, item = stalls[owners], work.by_thread.order[positions]
-        elsewhere = (item < work.kernels) & (work.lane[item] != work.lane[holder[stall]])
+        stall, item = stalls[owners], work.by_thread.events_at(positions)
+        elsewhere = (item < work.kernels) & (work.lane[item] != held_lane[owners])
         elsewhere &= scene.cell[item] == scene.cell[resumed[stall]]
         stall, item = stall[elsewhere], item[elsewhere]
         starved = 2 * busy.between(work.lane[item], start[stall], end[stall]) < length[stall]
-        lost += sums(stall[starved], (work.end[item] - work.start[item])[starved], len(lost))
+        np.add.at(lost, stall[starved], (work.end[item] - work.start[item])[starved])
     return lost.clip(max=length)
-
-
-def _has_one_stream(work: Work) -> bool:
-    return bool(work.lane.min() == work.lane.max())
 
 
 def _drained(scene: Scene, start: Ints, end: Ints, resumed: Ints) -> Ints:

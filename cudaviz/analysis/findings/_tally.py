@@ -4,11 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings.finding import Finding, Severity
-from cudaviz.analysis.lookups import largest, sums, within
+from cudaviz.analysis.lookups import constant, largest, numbered, sums, within
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.tables import Tables
@@ -75,11 +74,12 @@ class Tally:
     ) -> None:
         self._tables, self._scene = tables, scene_of(tables)
         self._start, self._end, self._stack = start, end, stack
-        self._figures = {"occurrences": np.ones(len(place), np.int64)} | {
+        self._figures = {"occurrences": constant(1, len(place))} | {
             name: np.asarray(values, np.int64) for name, values in figures.items()
         }
-        self._pair, distinct = pd.factorize(within(cell, place))
+        self._pair, distinct = numbered(within(cell, place))
         self._size = len(distinct)
+        self._losses = sums(self._pair, constant(1, len(place)), self._size)
         self._worst = largest(self._pair, self._figures["duration"], self._size)
         self.place, self.cell = place[self._worst], cell[self._worst]
 
@@ -112,9 +112,10 @@ class Tally:
         # The evidence is the latest cell in which the line earned its severity.
         earned = np.where(warned[line], warning, info)
         shown = largest(line, np.where(earned, self._start[self._worst], UNKNOWN), size)
-        line_of_loss = line[self._pair]
+        # A stable sort of small integers takes linear time.
+        line_of_loss = line.astype(np.min_scalar_type(size))[self._pair]
         order = np.argsort(line_of_loss, kind="stable")
-        bounds = np.searchsorted(line_of_loss[order], np.arange(size + 1))
+        bounds = np.append(0, np.cumsum(sums(line, self._losses, size)))
         return [
             self._cause(
                 "warning" if warned[each] else "info",
@@ -129,7 +130,7 @@ class Tally:
         """A number for each pair's line. A rerun cell has a new file name, but the same text."""
         files = self._tables.stored("files").to_pylist()
         cell_ids = {row["file"]: row["cell_id"] for row in files}
-        codes, places = pd.factorize(self.place)
+        codes, places = numbered(self.place)
         numbers: dict[object, int] = {}
         lookup = []
         for place in places.tolist():

@@ -30,7 +30,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     for repeats in causes.values():
         worst = max(repeats, key=lambda row: row["bytes"] or 0)
         times = [row["time_ns"] for row in repeats if row["time_ns"] is not None]
-        message = worst["message"]
+        message = worst["message"] or ""
         if worst["kind"] == "stream_race":
             earlier, later = name(worst["related_stack_id"]), name(worst["stack_id"])
             message += f" The first to be queued is at {earlier}, the second at {later}."

@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings._tally import Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import Ordering, largest, sums, within
+from cudaviz.analysis.lookups import Ordering, largest, numbered, sums, within
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_duration
@@ -54,7 +53,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     # A share is one stream's work in one phase. Only its first item can be held up.
     previous = Ordering(lane, launch).previous()
     ready = np.where(previous < 0, launch, np.maximum(launch, end[previous]))
-    share, shares = pd.factorize(within(phase, lane))
+    share, shares = numbered(within(phase, lane))
     heads = largest(share, -np.arange(len(items)), len(shares))
     running = sums(share, end - start, len(shares))
     own, last, before_last = phase[heads], before[phase[heads]], before[before[phase[heads]]]

@@ -8,7 +8,7 @@ import pandas as pd
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import Coverage, largest, reach_in_order, sums, within
+from cudaviz.analysis.lookups import Coverage, largest, numbered, reach_in_order, sums, within
 from cudaviz.analysis.waits import find_waits
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, ints
@@ -95,7 +95,7 @@ def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
     since = np.where(
         (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels), launch, since
     )
-    line, distinct = pd.factorize(within(scene.cell[kernels], scene.place[kernels]))
+    line, distinct = numbered(within(scene.cell[kernels], scene.place[kernels]))
     size = len(distinct)
     sample = kernels[largest(line, -launch, size)]
     lines = pd.DataFrame(

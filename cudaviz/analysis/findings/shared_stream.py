@@ -8,7 +8,15 @@ import pandas as pd
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import for_each_value, largest, sums, within
+from cudaviz.analysis.lookups import (
+    compact,
+    for_each_value,
+    is_constant,
+    largest,
+    numbered,
+    sums,
+    within,
+)
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints
 from cudaviz.trace.tables import Tables
@@ -21,11 +29,11 @@ FULL_GPU_THREADS = 2**18
 def find(tables: Tables) -> Iterator[Finding]:
     scene = scene_of(tables)
     work = scene.work
-    if not len(work) or work.thread.min() == work.thread.max():
+    if is_constant(work.thread):
         return
     # A turn is a stretch of one thread's work on a stream.
     items = work.by_lane.order
-    lane, thread = work.lane[items], work.thread[items]
+    lane, thread = map(work.by_lane.arranged, (work.lane, work.thread))
     opens = np.append(True, (lane[1:] != lane[:-1]) | (thread[1:] != thread[:-1]))
     (firsts,) = np.nonzero(opens)
     running = (work.end - work.start)[items]
@@ -50,8 +58,8 @@ def find(tables: Tables) -> Iterator[Finding]:
     blocker, blocked = longest[turns], longest[turns + 1]
     queued = queued[turns]
     # All of a stream's queueing in a cell is one cause: its costliest line stands for it.
-    queue, queues = pd.factorize(within(scene.cell[blocked], work.lane[blocked]))
-    line, lines = pd.factorize(within(queue, scene.place[blocker]))
+    queue, queues = numbered(within(scene.cell[blocked], work.lane[blocked]))
+    line, lines = numbered(within(queue, scene.place[blocker]))
     of_line = largest(line, queued, len(lines))
     leader = blocker[of_line[largest(queue[of_line], sums(line, queued, len(lines)), len(queues))]]
     sizes = np.diff(np.append(firsts, len(items)))
@@ -73,7 +81,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     for cause in tally.causes(warning, info=tally.matters(tally["duration"])):
         involved = np.append(blocker[cause.members], blocked[cause.members])
         message = (
-            f"{format_count(len(np.unique(work.thread[involved])), 'thread')} launch on one "
+            f"{format_count(len(pd.unique(work.thread[involved])), 'thread')} launch on one "
             f"stream, {_stream_name(tables, int(work.stream[blocked[cause.worst]]))}, so their "
             f"work runs in turn. It queued for {format_duration(cause['duration'])} behind that "
             "of another thread."
@@ -92,7 +100,7 @@ def _fills_the_gpu(scene: Scene) -> Mask:
     threads = np.ones(scene.launches.num_rows)
     for part in ("grid", "block"):
         for axis in "xyz":
-            threads *= ints(scene.launches, f"{part}_{axis}", null=1)
+            threads *= compact(scene.launches, f"{part}_{axis}", null=1)
     return scene.work.join(threads >= FULL_GPU_THREADS, 0).astype(bool)
 
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cudaviz.analysis.findings import hidden_sync, pageable_copy
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._stalls import stalls_of
 from cudaviz.analysis.findings._tally import Tally, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import largest, pairs, sums, within
+from cudaviz.analysis.lookups import largest, numbered, pairs, sums, within
+from cudaviz.analysis.waits import find_waits
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
@@ -23,7 +23,7 @@ _MOSTLY_WAITING = 0.75
 def find(tables: Tables) -> Iterator[Finding]:
     scene, stalls = scene_of(tables), stalls_of(tables)
     work = scene.work
-    candidate = (stalls.copy >= 0) & (stalls.awaited >= 0) & (stalls.awaited < work.kernels)
+    candidate = stalls.copy >= 0
     for cause, explained in (*hidden_sync.causes(tables), *pageable_copy.causes(tables)):
         if cause.severity == "warning":
             candidate[explained] = False
@@ -32,10 +32,13 @@ def find(tables: Tables) -> Iterator[Finding]:
     length = stalls.end[chosen] - stalls.start[chosen]
     mostly = queued >= _MOSTLY_WAITING * length
     chosen, queued, length = chosen[mostly], np.minimum(queued, length)[mostly], length[mostly]
+    awaited = find_waits(tables).awaited(stalls.wait[chosen])
+    on_kernels = (awaited >= 0) & (awaited < work.kernels)
+    chosen, queued, length, awaited = (a[on_kernels] for a in (chosen, queued, length, awaited))
     if not len(chosen):
         return
     start = stalls.start[chosen]
-    kernels = _slowest_lines(scene, stalls.awaited[chosen], start, start + queued)
+    kernels = _slowest_lines(scene, awaited, start, start + queued)
     tally = Tally(
         tables,
         place=scene.place[kernels],
@@ -81,11 +84,12 @@ def _slowest_lines(scene: Scene, longest: Ints, start: Ints, end: Ints) -> Ints:
     lanes = work.lane[longest[open_cases]]
     firsts = work.by_lane.count_until(lanes, start[open_cases])
     for owners, positions in pairs(firsts, work.by_lane.count_until(lanes, end[open_cases])):
-        spans, items = open_cases[owners], work.by_lane.order[positions]
+        spans, items = open_cases[owners], work.by_lane.events_at(positions)
         spans, items = spans[items < work.kernels], items[items < work.kernels]
         running = work.end[items] - np.maximum(work.start[items], start[spans])
-        lines, distinct = pd.factorize(within(spans, scene.place[items]))
+        lines, distinct = numbered(within(spans, scene.place[items]))
         leaders = largest(lines, running, len(distinct))
-        best = largest(spans[leaders], sums(lines, running, len(distinct)), len(blamed))
-        blamed[best >= 0] = items[leaders[best[best >= 0]]]
+        cases, each = numbered(spans[leaders])
+        best = largest(cases, sums(lines, running, len(distinct)), len(each))
+        blamed[each] = items[leaders[best]]
     return blamed

@@ -43,7 +43,8 @@ class Event(msgspec.Struct, gc=False):
     frame: str | None = None
 
 
-_decode_events = msgspec.json.Decoder(list[Event]).decode
+# Not strict, as tools that rewrite traces give 7.0 or "7" for 7.
+_decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 
 
 def args_text(events: list[Event]) -> bytes:
@@ -70,6 +71,9 @@ class EventStream:
         self._count = 0
 
     def __iter__(self) -> Iterator[list[Event]]:
+        # Once glibc has seen a large buffer freed, it keeps each batch's memory for the next,
+        # and does not fault it in anew. That saves an eighth of the time.
+        np.empty(8 * BLOCK_BYTES, np.uint8)
         try:
             head = self._read_head()
             yield from self._read_events()
@@ -176,7 +180,9 @@ class EventStream:
         allowed = self._source.max_depth - outside
         # Taking brackets in strings for nesting is quick, and nearly always settles it.
         codes = np.frombuffer(text, np.uint8)
-        steps = _STEPS[codes[np.flatnonzero(codes & _BRACKET_BITS == ord("[") & _BRACKET_BITS)]]
+        bits = codes & _BRACKET_BITS
+        brackets = np.equal(bits, ord("[") & _BRACKET_BITS, out=bits.view(bool))
+        steps = _STEPS.take(codes.take(np.flatnonzero(brackets)))
         if steps.cumsum(dtype=np.int32).max(initial=0) > allowed and (
             _depths(text).max(initial=0) > allowed
         ):
