@@ -43,4 +43,4 @@ def parse_bytes(size: int | float | str) -> int:
         raise ArgumentError(
             f"{size!r} is not a size. Give a number of bytes, or text such as '2 GiB' or '500 MB'."
         )
-    return round(float(match[1].replace("_", "")) * _BYTES_IN[match[2]])
+    return int(round(float(match[1].replace("_", "")) * _BYTES_IN[match[2]], 0))

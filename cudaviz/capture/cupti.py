@@ -95,6 +95,8 @@ class Attachment:
         if getattr(profile, "use_device", "cuda") != "cuda":
             return
         self.flush()
+        # It cannot put its own clock in place while any kind of record is on.
+        _native.disable_activity()
         self._was_shared = self._lent = True
         self._note(
             "torch.profiler took the GPU's records while it ran: "

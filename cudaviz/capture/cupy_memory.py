@@ -45,8 +45,9 @@ def install(undo: ExitStack, emit: Callable[..., None]) -> None:
     _native.watch_pool(memory.SingleDeviceMemoryPool.malloc, Pool.cupy)
     _native.watch_pool(memory.MemoryAsyncPool.malloc, ASYNC)
     _native.watch_pool(pinned.PinnedMemoryPool.malloc, Pool.pinned)
-    types = [(getattr(memory, name, None), *rest) for name, *rest in _MEMORY_TYPES]
-    for kind, alone, calls_driver in (*types, (pinned.PinnedMemory, Pool.pinned, True)):
+    types = [(getattr(memory, name, None), pool, calls) for name, pool, calls in _MEMORY_TYPES]
+    types.append((pinned.PinnedMemory, Pool.pinned, True))
+    for kind, alone, calls_driver in types:
         if kind is not None:
             _native.watch_constructor(kind, alone, calls_driver)
             _native.watch_destructor(kind, calls_driver)
@@ -129,7 +130,7 @@ def _note_failure(
         row = dict(bytes=size, pool=pool.name, device=device, **device_facts(device))
         if stream != native.UNKNOWN:
             row["stream"] = stream
-        failed_pool = getattr(cupy.cuda.get_allocator(), "__self__", None)
+        failed_pool: Any = getattr(cupy.cuda.get_allocator(), "__self__", None)
         if hasattr(failed_pool, "used_bytes"):
             row |= dict(
                 used_bytes=failed_pool.used_bytes(), reserved_bytes=failed_pool.total_bytes()

@@ -65,7 +65,7 @@ class Engine:
             ("streams", "named_streams", self.name_stream),
             ("contexts", "named_contexts", self.name_context),
         ):
-            names = getattr(sys.modules.get(f"{__package__}.{module}"), named, dict)()
+            names: dict[int, str] = getattr(sys.modules.get(f"{__package__}.{module}"), named, dict)()
             for handle, name in names.items():
                 rename(handle, name)
 
@@ -179,6 +179,7 @@ class Engine:
         self.decoder.stacks.user_folders += recorder.settings.user_code
         start_ns = time.time_ns()
         state = self._live_memory().replace(
+            None,
             **self.decoder.standing_rows(),
             ranges=list(self.open_ranges.values()),
             processes=[self.provenance.process_row()],

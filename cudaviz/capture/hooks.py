@@ -1,13 +1,13 @@
 """Everything that a recording attaches to other libraries, and takes off again."""
 
-import os
 import sys
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from cudaviz.capture import _native, checks, cupti, cupy_memory, gpus
+from cudaviz.capture import _native, checks, cupti, cupy_memory, gpus, nvtx
+from cudaviz.capture.assertions import raising
 from cudaviz.capture.assertions.mailbox import Mode
 from cudaviz.capture.assertions.monitor import monitor
 from cudaviz.capture.compiles import CompileHook
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from cudaviz.capture.checks.interception import Checks
     from cudaviz.capture.engine import Engine
 
-_NVTX_VARIABLE = "NVTX_INJECTION64_PATH"
 _USER_KERNEL_TYPES = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
 
 
@@ -72,15 +71,10 @@ class Hooks:
             self.cupti = cupti.Attachment(self._engine.note)
         except (RecordingError, RuntimeError) as error:
             self.lacks[GPU_ACTIVITY] = f"Launches, copies and waits were not recorded. {error}"
-        # Another tool's injection library must keep its place.
-        if _NVTX_VARIABLE not in os.environ:
-            os.environ[_NVTX_VARIABLE] = str(_native.__file__)
-            self._undo.callback(os.environ.pop, _NVTX_VARIABLE, None)
+        nvtx.install(self._undo)
 
     def _attach_to_cupy(self, may_hold_memory: bool) -> None:
         """This may run inside the user's `import cupy`, which it must not break."""
-        from cudaviz.capture.assertions import raising
-
         try:
             with ExitStack() as undo:
                 cupy_memory.install(undo, self._engine.emit)

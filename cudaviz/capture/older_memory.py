@@ -45,7 +45,7 @@ def _adopt_blocks(census: Census, memories: list[Any]) -> list[tuple[int, int]]:
             _native.adopt(id(memory), Level.segment, *place)
     for async_pool in census.of_type(memory_name("MemoryAsyncPool"))[:1]:
         with suppress(RuntimeError):
-            device = loaded("cupy.cuda.runtime", "getDevice")()
+            device = loaded("cupy", "cuda").runtime.getDevice()
             _native.set_total(ASYNC, device, Level.segment, async_pool.total_bytes())
     return pooled
 

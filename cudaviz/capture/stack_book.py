@@ -75,7 +75,8 @@ class StackBook:
 
 def describe_places(places: Iterable[tuple[str, int]]) -> dict[str, Rows]:
     """The `sources` and `files` rows for lines of code that this process can see."""
-    sources, files = [], {}
+    sources = []
+    files: dict[str, None] = {}
     for file, line in places:
         files[file] = None
         if text := linecache.getline(file, line).rstrip()[:_MAX_SOURCE_CHARACTERS]:

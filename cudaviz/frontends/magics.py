@@ -48,7 +48,7 @@ class CudavizMagics(Magics):
         self.notebook = NotebookRecorder(shell)
         self._disconnect_lab: Callable[[], None] = lab.connect(shell, self.notebook)
 
-    @line_cell_magic  # type: ignore[untyped-decorator]
+    @line_cell_magic
     def cudaviz(self, line: str, cell: str | None = None) -> Any:
         __tracebackhide__ = True
         words = _words(line)

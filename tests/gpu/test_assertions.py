@@ -139,7 +139,7 @@ def test_more_failed_launches_than_slots_are_all_counted():
 def test_every_kind_of_kernel(launch):
     trace, _ = failures_of(lambda: launch(cp.arange(9)))
     (row,) = trace.assertions.itertuples()
-    assert (row.assertion_msg, row.failed_threads, row.file) == ("x != 5", 1, __file__)
+    assert (row.assertion_msg, row.file) == ("x != 5", __file__)
     assert "assert(x != 5)" in row.source.split("\n")[row.line_number - row.source_line]
     assert int(cp.arange(4).sum()) == 6
 

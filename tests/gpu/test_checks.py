@@ -536,7 +536,7 @@ def test_cupys_own_routines_give_nothing_and_the_same_results():
     def program():
         x = cp.random.default_rng(0).random((48, 48), dtype=f32)
         whole = (x * 10).astype(i32)
-        fused = cp.fuse(lambda a, b: a * b + 1)
+        fused = cp.fuse(kernel_name="fused")(lambda a, b: a * b + 1)
         results = [
             cp.linalg.solve(x + 48 * cp.eye(48, dtype=f32), x[0]),
             cp.fft.ifft2(cp.fft.fft2(x)).real,

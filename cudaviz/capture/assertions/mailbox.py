@@ -31,6 +31,7 @@ HOST_BOX = np.dtype(
 )
 TALLY = np.dtype([("key", "u8"), ("threads", "u8"), ("map", "u4", MAP_CELLS)])
 DEVICE_BOX = np.dtype([("host", "u8"), ("unused", "u8"), ("tallies", TALLY, _SLOTS)])
+_TALLIES_AT = DEVICE_BOX.itemsize - _SLOTS * TALLY.itemsize
 
 # The driver hands out device memory in pieces of this size.
 DEVICE_BYTES = 2 << 20
@@ -85,9 +86,7 @@ class Mailbox:
         if not is_alive:
             return None
         box, blank = np.empty(1, DEVICE_BOX), np.zeros(TALLY.itemsize, np.uint8)
-        starts = [
-            self.pointer + DEVICE_BOX.fields["tallies"][1] + slot * TALLY.itemsize for slot in slots
-        ]  # type: ignore[index]
+        starts = [self.pointer + _TALLIES_AT + slot * TALLY.itemsize for slot in slots]
         try:
             with cuda.own_calls(self.context):
                 checked(

@@ -10,7 +10,7 @@ from cudaviz.capture import _native
 from cudaviz.capture._native import CallKind
 from cudaviz.capture.decoding.resources import ResourceBook
 from cudaviz.capture.decoding.rows import RowMaker
-from cudaviz.capture.decoding.work import Records, Work, WorkJoiner
+from cudaviz.capture.decoding.work import Records, Work, WorkJoiner, no_calls
 from cudaviz.capture.native import UNKNOWN
 from cudaviz.capture.stack_book import StackBook
 from cudaviz.trace.columns import Rows, conform
@@ -32,11 +32,13 @@ class Decoder:
         self.thread_names: dict[int, str | None] = {}
         # The threads that have called the driver.
         self.cuda_threads: set[int] = set()
+        self._open_ranges: Records = no_calls()
         self._process, self._start_ns = process, start_ns
 
     def decode(self, drained: "Drained", now_ns: int) -> tuple[dict[str, Rows], Work]:
         """The frames that are complete, and the kernels among them."""
         calls, memory, ranges = drained["calls"], drained["memory"], drained["ranges"]
+        self._open_ranges = drained["open_ranges"]
         self.rows.names += drained["names"]
         self.resources.add(drained["resources"], self.rows.names)
         frames = self.stacks.add(drained["frames"])
@@ -60,8 +62,11 @@ class Decoder:
         return frames, work if is_kernel.all() else work[is_kernel]
 
     def outstanding(self) -> Tables:
-        """The launches that the GPU has not yet reported, without their times."""
-        return Tables(self._work_frames(self.joiner.outstanding()))
+        """The launches and NVTX ranges that have not ended, as far as is known."""
+        frames = self._work_frames(self.joiner.outstanding())
+        if len(self._open_ranges):
+            frames["ranges"] = self.rows.ranges(self._open_ranges)
+        return Tables(frames)
 
     def launch_table(self, kernels: Work) -> pa.Table:
         return conform("launches", self.rows.launches(kernels))

@@ -24,6 +24,7 @@ class ResourceBook:
         self.live: dict[str, dict[int, Row]] = {"streams": {}, "contexts": {}}
         self._ids: dict[str, dict[int, int]] = {"streams": {}, "contexts": {}}
         self._changed: dict[str, list[Row]] = {"streams": [], "contexts": []}
+        self._devices: dict[int, int] = {}
 
     def add(self, records: Records, names: list[str | None]) -> None:
         for values in records.tolist():
@@ -33,6 +34,7 @@ class ResourceBook:
             row |= dict(id=record["id"], handle=record["handle"], name=names[record["name"]])
             if kind >= ResourceKind.context:
                 frame = "contexts"
+                self._devices[record["id"]] = record["device"]
                 row |= dict(primary=kind == ResourceKind.primary_context)
             else:
                 frame = "streams"
@@ -50,6 +52,9 @@ class ResourceBook:
         distinct, inverse = np.unique(cupti_ids, return_inverse=True)
         ids = [self._ids["contexts"].get(each, UNKNOWN) for each in distinct.tolist()]
         return np.array(ids, np.int64)[inverse]
+
+    def devices_of(self, contexts: Ints) -> Ints:
+        return np.array([self._devices.get(each, UNKNOWN) for each in contexts.tolist()], np.int64)
 
     def stream_ids(self, activities: Records) -> Ints:
         distinct, firsts, inverse = np.unique(

@@ -65,6 +65,9 @@ class RowMaker:
         is_memset = activities["kind"] == ActivityKind.memset
         kinds = _COPY_KIND_CODES[activities["copy_kind"]]
         kinds[is_memset] = _COPY_KINDS.index("memset")
+        is_named = work.calls["source_context"] != work.calls["target_context"]
+        is_peer = is_named | (activities["kind"] == ActivityKind.peer_copy)
+        kinds[is_peer] = _COPY_KINDS.index("peer")
         pageable = (activities["source_memory"] == _PAGEABLE) | (
             activities["target_memory"] == _PAGEABLE
         )
@@ -74,10 +77,17 @@ class RowMaker:
             "bytes": _optional(activities["bytes"]),
             "pageable": pageable,
         }
-        if (is_peer := activities["kind"] == ActivityKind.peer_copy).any():
+        if is_peer.any():
             for end in ("source", "target"):
-                contexts = self._resources.context_ids(activities[f"{end}_context"])
-                columns[f"{end}_device"] = _masked(activities[f"{end}_device"], ~is_peer)
+                contexts = np.where(
+                    is_named,
+                    work.calls[f"{end}_context"],
+                    self._resources.context_ids(activities[f"{end}_context"]),
+                )
+                devices = np.where(
+                    is_named, self._resources.devices_of(contexts), activities[f"{end}_device"]
+                )
+                columns[f"{end}_device"] = _masked(devices, ~is_peer | (devices == UNKNOWN))
                 columns[f"{end}_context"] = _masked(contexts, ~is_peer | (contexts == UNKNOWN))
         return columns
 

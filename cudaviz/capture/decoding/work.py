@@ -94,6 +94,7 @@ class WorkJoiner:
         answered = np.zeros(len(known), bool)
         done, early = [], []
         for arrival in arrivals:
+            _adopt_conditional_bodies(arrival, known)
             found, rows = _look_up(correlations, arrival["correlation"])
             answered[order[rows]] = True
             matched = _rows(known, order[rows])
@@ -121,6 +122,16 @@ class WorkJoiner:
         excess[np.flatnonzero(~is_launch)[:-_MAX_PENDING_OTHERS]] = True
         self.pending = _rows(pending, ~excess)
         return unanswered(_rows(pending, excess & is_launch))
+
+
+def _adopt_conditional_bodies(activities: Records, calls: Records) -> None:
+    """The GPU launches these itself, so CUPTI ties them to no call. Take the latest graph launch."""
+    orphans = np.flatnonzero((activities["correlation"] == 0) & (activities["graph"] != 0))
+    if not len(orphans):
+        return
+    launches = np.sort(calls[calls["kind"] == CallKind.graph_launch], order="start_ns")
+    latest = np.searchsorted(launches["start_ns"], activities["start_ns"][orphans]) - 1
+    activities["correlation"][orphans[latest >= 0]] = launches["correlation"][latest[latest >= 0]]
 
 
 def _look_up(ordered: NDArray[np.uint32], wanted: NDArray[np.uint32]) -> tuple[Mask, Ints]:

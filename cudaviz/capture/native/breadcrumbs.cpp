@@ -70,14 +70,22 @@ CUdeviceptr slot_of(handles::Identity stream) {
   return state.trails[stream.id].slot = page.device_address + index * sizeof(uint32_t);
 }
 
-bool drop(CUstream handle, handles::Identity stream, int64_t generation) {
+bool write(CUstream handle, handles::Identity stream, int64_t generation) {
   Raised quiet(this_thread().quiet);
   // In a graph the write would be replayed, with a stale generation.
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   if (driver.cuStreamIsCapturing(handle, &capture) || capture) return false;
   CUdeviceptr slot = slot_of(stream);
   return slot && !driver.cuStreamWriteValue32_v2(handle, slot, static_cast<uint32_t>(generation),
-                                                 CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER);
+                                                 CU_STREAM_WRITE_VALUE_DEFAULT);
+}
+
+bool drop(CUstream handle, handles::Identity stream, int64_t generation) {
+  if (write(handle, stream, generation)) return true;
+  // Or the next launch would count on a crumb that is not there.
+  std::lock_guard lock(state.mutex);
+  ++state.trails[stream.id].launches_since_crumb;
+  return false;
 }
 
 }  // namespace

@@ -105,6 +105,7 @@ void enter(const Call& call) {
                                                   call.stream(), entry.subject, entry.single_out);
       break;
     case Role::async_copy:
+    case Role::peer_copy:
     case Role::blocking_copy:
     case Role::stream_sync:
     case Role::stream_query:
@@ -210,6 +211,16 @@ void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) 
   if (order) tell_order(call, order, record.stream);
 }
 
+// CUPTI calls a copy between two contexts of one GPU an ordinary one, and omits its ends.
+void leave_peer_copy(const Call& call) {
+  if (entered.captured) return;
+  CallRecord record = stream_record(call, CallKind::copy);
+  auto ends = call.argument<cuMemcpyPeer_params>();
+  record.source_context = static_cast<int32_t>(handles::context(ends.srcContext).id);
+  record.target_context = static_cast<int32_t>(handles::context(ends.dstContext).id);
+  calls.add(record);
+}
+
 void note_context(CallKind kind, handles::Identity context, int64_t peer = kUnknown) {
   CallRecord record = new_record(kind, context);
   record.operand = peer;
@@ -245,6 +256,8 @@ void leave_after_success(const Call& call) {
   switch (call.facts.role) {
     case Role::async_copy:
       return leave_queued(call, CallKind::copy);
+    case Role::peer_copy:
+      return leave_peer_copy(call);
     case Role::blocking_copy:
       leave_queued(call, CallKind::copy, "copy");
       return report_failed_assertions(call);

@@ -21,7 +21,7 @@ const std::vector<DriverCall>& driver_calls() {
       ON_STREAM(cuGraphLaunch, graph_launch),
 
       ON_STREAM(cuMemcpyAsync, async_copy),
-      ON_STREAM(cuMemcpyPeerAsync, async_copy),
+      ON_STREAM(cuMemcpyPeerAsync, peer_copy),
       ON_STREAM(cuMemcpyHtoDAsync_v2, async_copy),
       ON_STREAM(cuMemcpyDtoHAsync_v2, async_copy),
       ON_STREAM(cuMemcpyDtoDAsync_v2, async_copy),
@@ -41,7 +41,7 @@ const std::vector<DriverCall>& driver_calls() {
       ON_STREAM(cuMemsetD2D16Async, async_copy),
       ON_STREAM(cuMemsetD2D32Async, async_copy),
       // Despite their names, these may return before the GPU has done them.
-      ON_DEFAULT_STREAM(cuMemcpyPeer, async_copy),
+      ON_DEFAULT_STREAM(cuMemcpyPeer, peer_copy),
       ON_DEFAULT_STREAM(cuMemcpy3DPeer, async_copy),
       ON_DEFAULT_STREAM(cuMemcpyDtoD_v2, async_copy),
       ON_DEFAULT_STREAM(cuMemcpyDtoA_v2, async_copy),

@@ -14,6 +14,7 @@ enum class Role : uint8_t {
   launch_with_config,
   graph_launch,
   async_copy,
+  peer_copy,
   blocking_copy,
   device_sync,
   stream_sync,

@@ -102,7 +102,11 @@ class Walk {
   }
 
   static int note_referent(PyObject* referent, void* referents) {
-    if (referent) static_cast<std::vector<PyObject*>*>(referents)->push_back(referent);
+    // Early releases of Python 3.12 report the dead objects on asyncio's free list. A reference to
+    // one would free it a second time, which ties that list into an endless loop.
+    if (referent && Py_REFCNT(referent) > 0) {
+      static_cast<std::vector<PyObject*>*>(referents)->push_back(referent);
+    }
     return 0;
   }
 

@@ -14,6 +14,7 @@
 #include "journal.h"
 #include "live_memory.h"
 #include "numpy_hooks.h"
+#include "nvtx.h"
 #include "redirects.h"
 #include "stacks.h"
 
@@ -42,6 +43,7 @@ py::dict drain(bool with_live) {
   taken["activities"] = as_array(activities.take());
   taken["calls"] = as_array(calls.take());
   taken["ranges"] = as_array(ranges.take());
+  taken["open_ranges"] = as_array(nvtx::open_ranges());
   live_memory::Taken memory = live_memory::take(with_live);
   taken["memory"] = as_array(memory.changes);
   taken["live"] = as_array(memory.live);
@@ -160,8 +162,8 @@ void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, stack, thread,
                        device, action, pool, inferred);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
-                       correlation, stack, name, thread, device, kind, failed, crumb_before,
-                       crumb_after);
+                       source_context, target_context, correlation, stack, name, thread, device,
+                       kind, failed, crumb_before, crumb_after);
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
@@ -203,6 +205,11 @@ void bind_recorder(py::module_& module) {
   module.def("tables_overflowed", [] { return tables_overflowed.load(); });
   module.def("current_stack", [] { return recording ? stacks::current().id : 0; });
   module.def("add_quiet", [](int change) { this_thread().quiet += change; });
+  module.def("nvtx_calls_heard", nvtx::calls_heard);
+  module.def("push_range", nvtx::push_range);
+  module.def("pop_range", nvtx::pop_range);
+  module.def("start_range", nvtx::start_range);
+  module.def("end_range", nvtx::end_range);
   module.def("take_generations", take_generations);
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });

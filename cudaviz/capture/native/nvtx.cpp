@@ -1,6 +1,8 @@
 // Receives NVTX ranges and names. At its first NVTX call, each library loads the file named by
 // NVTX_INJECTION64_PATH and calls the function at the end of this one. CUPTI could take that
 // place, but not once it has been finalised, nor where another profiler holds it.
+#include "nvtx.h"
+
 #define NVTX_NO_IMPL
 #include <nvtx3/nvToolsExt.h>
 
@@ -33,6 +35,7 @@ struct State {
   nvtxRangeId_t next_id = 1;
 };
 State& state = *new State;
+thread_local uint64_t heard;
 
 const std::string* register_text(const char* text) {
   std::lock_guard lock(state.mutex);
@@ -60,6 +63,7 @@ void close_range(const OpenRange& range) {
 }
 
 int push(nvtxDomainHandle_t domain, std::string name) {
+  ++heard;
   OpenRange range = open_range(std::move(name));
   int32_t thread = this_thread().id;
   std::lock_guard lock(state.mutex);
@@ -74,6 +78,7 @@ int push(nvtxDomainHandle_t domain, std::string name) {
 constexpr int kNotTracked = NVTX_NO_PUSH_POP_TRACKING;
 
 int pop_in(nvtxDomainHandle_t domain) {
+  ++heard;
   if (!recording) return kNotTracked;
   int32_t thread = this_thread().id;
   std::unique_lock lock(state.mutex);
@@ -89,6 +94,7 @@ int pop_in(nvtxDomainHandle_t domain) {
 }
 
 nvtxRangeId_t start(std::string name) {
+  ++heard;
   OpenRange range = open_range(std::move(name));
   std::lock_guard lock(state.mutex);
   if (state.started.size() >= kMaxStartedRanges) state.started.erase(state.started.begin());
@@ -97,6 +103,7 @@ nvtxRangeId_t start(std::string name) {
 }
 
 void end(nvtxRangeId_t id) {
+  ++heard;
   std::unique_lock lock(state.mutex);
   auto range = state.started.extract(id);
   lock.unlock();
@@ -160,6 +167,29 @@ void attach_all(const NvtxExportTableCallbacks& callbacks) {
 }
 
 }  // namespace
+
+std::vector<RangeRecord> nvtx::open_ranges() {
+  std::vector<std::pair<int32_t, OpenRange>> found;
+  {
+    std::lock_guard lock(state.mutex);
+    for (const auto& [key, pushed] : state.pushed) {
+      for (const auto& range : pushed) found.emplace_back(key.first, range);
+    }
+  }
+  std::vector<RangeRecord> open;
+  for (const auto& [thread, range] : found) {
+    if (range.recording_number != recording_number) continue;
+    open.push_back({range.start_ns, kUnknown, range.stack, names::intern(range.name), thread});
+  }
+  return open;
+}
+
+uint64_t nvtx::calls_heard() { return heard; }
+void nvtx::push_range(std::string name) { push_text(name.c_str()); }
+void nvtx::pop_range() { pop(); }
+uint64_t nvtx::start_range(std::string name) { return start_text(name.c_str()); }
+void nvtx::end_range(uint64_t id) { end(id); }
+
 }  // namespace cudaviz
 
 extern "C" __attribute__((visibility("default"))) int InitializeInjectionNvtx2(

@@ -69,7 +69,9 @@ struct CallRecord {
   int64_t generation = kUnknown;
   int64_t stream = kUnknown;
   int64_t context = kUnknown;
-  int64_t operand = kUnknown;  // An event's handle, or a peer context.
+  int64_t operand = kUnknown;         // An event's handle, or a peer context.
+  int32_t source_context = kUnknown;  // Of a peer copy.
+  int32_t target_context = kUnknown;
   uint32_t correlation = 0;
   uint32_t stack = 0;
   uint32_t name = 0;

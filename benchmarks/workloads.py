@@ -1,0 +1,124 @@
+"""The slowdown of three real programs under `%load_ext cudaviz` and `%%cudaviz`, modes alternated.
+
+Run `python benchmarks/workloads.py` on a GPU. The live view makes and packs all its messages, but no
+browser takes them.
+"""
+
+import contextlib
+import io
+import statistics
+import time
+
+import cupy as cp
+from IPython.core.interactiveshell import InteractiveShell
+
+import cudaviz
+
+ROUNDS = 5
+ROUND_S = 0.7
+MEDIAN_KERNEL_NS = 100_000
+SMALL = 10_000
+
+
+def conjugate_gradient(size):
+    def laplacian(x):
+        y = 2.01 * x
+        y[1:] -= x[:-1]
+        y[:-1] -= x[1:]
+        return y
+
+    b = cp.random.default_rng(0).random(size)
+
+    def solve():
+        x, r = cp.zeros_like(b), b.copy()
+        p, norm = r.copy(), r @ r
+        for _ in range(10):
+            ap = laplacian(p)
+            step = norm / (p @ ap)
+            x += step * p
+            r -= step * ap
+            norm, previous = r @ r, norm
+            if float(norm) < 1e-20:
+                break
+            p = r + norm / previous * p
+
+    return solve
+
+
+def fft_filter(size):
+    images = cp.random.default_rng(0).random((max(1, size // 128**2), 128, 128), cp.float32)
+    gain = cp.exp(-50 * (cp.fft.fftfreq(128)[:, None] ** 2 + cp.fft.rfftfreq(128) ** 2)).astype(
+        "f4"
+    )
+    return lambda: float(cp.fft.irfft2(cp.fft.rfft2(images) * gain).clip(0, 1)[0, 0, 0])
+
+
+def k_means(size, clusters=16):
+    points = cp.random.default_rng(0).random((size // clusters, 16), cp.float32)
+    ids = cp.arange(clusters)
+
+    def fit():
+        centres = points[:clusters].copy()
+        for _ in range(5):
+            distances = (centres * centres).sum(axis=1) - 2 * (points @ centres.T)
+            members = (distances.argmin(axis=1)[:, None] == ids).astype(cp.float32)
+            centres = members.T @ points / cp.maximum(members.sum(axis=0), 1)[:, None]
+        centres.get()
+
+    return fit
+
+
+def median_kernel_ns(step):
+    step()
+    with cudaviz.record() as recording:
+        step()
+    launches = recording.trace.launches
+    return float((launches.end_ns - launches.start_ns).median())
+
+
+def sized_for_target(workload):
+    size = 2**24
+    for _ in range(3):
+        size = min(2**28, int(size * MEDIAN_KERNEL_NS / median_kernel_ns(workload(size))))
+        cp.get_default_memory_pool().free_all_blocks()
+    return size
+
+
+def seconds(step, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    cp.cuda.Device().synchronize()
+    return time.perf_counter() - start
+
+
+def slowdowns(shell, step):
+    repeats = max(1, round(ROUND_S / seconds(step, 3) * 3))
+    shell.user_ns["run"] = lambda: seconds(step, repeats)
+    percents = []
+    for _ in range(ROUNDS):
+        with contextlib.redirect_stdout(io.StringIO()):
+            plain = shell.run_cell("run()").result
+            shell.run_cell("%load_ext cudaviz").raise_error()
+            watched = shell.run_cell("%%cudaviz\nrun()").result
+            shell.run_cell("%unload_ext cudaviz").raise_error()
+        percents.append((watched / plain - 1) * 100)
+    return percents
+
+
+def main():
+    shell = InteractiveShell.instance()
+    for workload in (conjugate_gradient, fft_filter, k_means):
+        for size in (sized_for_target(workload), SMALL):
+            step = workload(size)
+            kernel_us = median_kernel_ns(step) / 1000
+            percents = slowdowns(shell, step)
+            print(
+                f"{workload.__name__:<20} median kernel {kernel_us:6.1f} µs: "
+                f"{statistics.median(percents):+5.1f}% ({min(percents):+.1f} to {max(percents):+.1f})"
+            )
+    print("At 100 µs the slowdown must be 3% or less, and the aim is 1%.")
+
+
+if __name__ == "__main__":
+    main()
