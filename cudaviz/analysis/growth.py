@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -26,8 +26,8 @@ class Pile(NamedTuple):
     by_cell: bool
     # False where it may as well be plain accumulation.
     is_clear: bool
-    # It is one array, which each round replaces with a longer one.
-    is_joined: bool = False
+    # "joined" is one array, which each round replaces with a longer one.
+    shape: Literal["blocks", "joined", "fft_plans"] = "blocks"
 
 
 class Growth(NamedTuple):
@@ -83,7 +83,7 @@ class _Memory:
             own = suspects.only(part)
             pile = self._of_many_blocks(own) or self._of_one_array(own)
             if pile and pile.kept.bytes.sum() >= smallest_bytes:
-                yield pile
+                yield _unless_fft_plans(pile, own)
 
     def _of_many_blocks(self, own: History) -> Pile | None:
         # A statement may reach many places: a model's activations live their own lives, and a
@@ -122,14 +122,14 @@ class _Memory:
             return None
         kept = chain.only(slice(-1, None))
         if (runs := int(_changes(chain.cell_runs()).sum())) >= FEWEST_ROUNDS:
-            return Pile(kept, runs, by_cell=True, is_clear=True, is_joined=True)
+            return Pile(kept, runs, by_cell=True, is_clear=True, shape="joined")
         others = self._others_beside(kept)
         others = others.only(others.statement != kept.statement[0])
         passed = np.searchsorted(others.allocated, chain.allocated)
         if _loop_went_on(passed, others):
             return None
         is_clear = _changes(passed).sum() >= FEWEST_ROUNDS
-        return Pile(kept, len(chain), by_cell=False, is_clear=is_clear, is_joined=True)
+        return Pile(kept, len(chain), by_cell=False, is_clear=is_clear, shape="joined")
 
     @cached_property
     def _passing(self) -> History:
@@ -169,6 +169,13 @@ class _Memory:
         older = self.survivors.bytes[self.survivors.allocated < kept.allocated[0]]
         sizes = Counter(kept.bytes.tolist())
         return len(sizes) > 1 and sizes <= Counter(older.tolist())
+
+
+def _unless_fft_plans(pile: Pile, own: History) -> Pile:
+    """A transform makes its plan, which goes to a bounded cache, and then its result."""
+    if pile.kept.trait("transforms").all() and pile.kept.positions[-1] != own.positions[-1]:
+        return pile._replace(is_clear=False, shape="fft_plans")
+    return pile
 
 
 def _among(numbers: Ints, chosen: Ints) -> Mask:

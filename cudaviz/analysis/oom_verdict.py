@@ -8,7 +8,7 @@ import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.oom_causes import Failure, failures
-from cudaviz.analysis.segments import split_segments
+from cudaviz.analysis.segments import origin, split_segments
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL
 from cudaviz.trace.stacks import place
@@ -120,13 +120,13 @@ def _fragmentation(failure: Failure, tables: Tables) -> Words:
     cause += f", but the largest free piece is {format_bytes(gap)}"
     if gap >= failure.request:
         cause += " and belongs to another stream"
-    pin = place(tables, worst["pin_file"], worst["pin_line"])
+    pin = origin(tables, worst, "pin_")
     return Words(
-        f"{cause}. The {format_bytes(worst['bytes'])} segment made at "
-        f"{place(tables, worst['file'], worst['line'])} is split by "
+        f"{cause}. The {format_bytes(worst['bytes'])} segment from "
+        f"{origin(tables, worst)} is split by "
         f"{format_count(worst['blocks'], 'block')} of {format_bytes(worst['used_bytes'])} in all, "
         f"the newest from {pin}.",
-        f"Free the array from {pin} or make it before the large one, or {remedy}.",
+        f"Free the array from {pin}, or make it earlier than the large one, or {remedy}.",
     )
 
 

@@ -1,11 +1,14 @@
 """Which blocks lie in which segment at one moment, and the gaps between them."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.pieces import owners
 from cudaviz.trace.columns import Mask
+from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
 # Pools that cut blocks out of segments, and can return a segment only whole.
@@ -44,6 +47,13 @@ def split_segments(tables: Tables, row: int) -> pd.DataFrame:
     found["largest_gap"] = np.maximum(found["gap"], found["addr"] + found["bytes"] - found["end"])
     found = found[found["free_bytes"] > 0].drop(columns=["gap", "end"])
     return found.sort_values("free_bytes", ascending=False, ignore_index=True)
+
+
+def origin(tables: Tables, segment: "pd.Series[Any]", prefix: str = "") -> str:
+    """Where a split segment, or with the prefix `pin_` its newest block, is from."""
+    if pd.isna(segment[f"{prefix}file"]) and segment[f"{prefix}older"]:
+        return "before the recording"
+    return place(tables, segment[f"{prefix}file"], segment[f"{prefix}line"])
 
 
 def _mappable(segments: Lives, row: int, blocks: Lives, live: Mask) -> Mask:

@@ -12,6 +12,7 @@ from cudaviz.trace.tables import Tables
 _CELL_FILE = re.compile(r"^<ipython-input-|[/\\]ipykernel_\d+[/\\]|[/\\]ipython-input-")
 _CONSTRUCTOR = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
 _JOINING_CALL = re.compile(r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(")
+_FFT_FILE = re.compile(r"cupy/fft/|cupyx/scipy/fft")
 _JOINING_FUNCTIONS = ("concatenate", "append", "vstack", "hstack", "dstack")
 
 
@@ -28,8 +29,11 @@ class Traits(NamedTuple):
     cell_file: int = -1
     # The path of the outermost frame that, by its name, builds something.
     constructor: int = -1
+    constructor_is_users: bool = False
     # 1 if the statement makes one array of several.
     joins: int = 0
+    # 1 if the innermost frame is in CuPy's FFT code.
+    transforms: int = 0
 
 
 class Statements:
@@ -56,7 +60,10 @@ class Statements:
     def _called_from(self, caller: Traits, frame: dict[str, Any]) -> Traits:
         file, line, function = frame["file"], frame["line"], frame["function"] or ""
         key: tuple[object, ...] = (file, line)
-        if frame["site"] == frame["id"]:
+        if is_users := frame["site"] == frame["id"]:
+            if not caller.constructor_is_users:
+                # A library that calls the user's code, as multiprocessing does, builds none of it.
+                caller = caller._replace(constructor=-1)
             text = self._texts.get((file, line))
             if file in self._labelled or _CELL_FILE.search(file or ""):
                 if function in ("<module>", f"<cell line: {line}>"):
@@ -71,8 +78,13 @@ class Statements:
         elif function in _JOINING_FUNCTIONS:
             caller = caller._replace(joins=1)
         if caller.constructor < 0 and _CONSTRUCTOR.match(function):
-            caller = caller._replace(constructor=self._number((caller.path, function)))
-        return caller._replace(path=self._number(("path", caller.path, key)))
+            caller = caller._replace(
+                constructor=self._number((caller.path, function)), constructor_is_users=is_users
+            )
+        return caller._replace(
+            path=self._number(("path", caller.path, key)),
+            transforms=_FFT_FILE.search(file or "") is not None,
+        )
 
     def _number(self, key: object) -> int:
         return self._numbers.setdefault(key, len(self._numbers))

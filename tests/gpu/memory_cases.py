@@ -249,6 +249,14 @@ def history_of_copies():
     return history_of_views(cp.ndarray.copy)
 
 
+def history_of_spectra():
+    spectra = []
+    for _ in range(4):
+        signal = cp.ones(2 * MiB, dtype=cp.complex64)
+        spectra.append(cp.fft.fft(signal))  # <- cause
+    return spectra
+
+
 def history_of_errors():
     def attempt(batch):
         scratch = cp.empty(16 * MiB, dtype=cp.uint8)  # <- cause

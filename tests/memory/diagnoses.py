@@ -44,6 +44,7 @@ DIAGNOSES = {
     "history_of_views": Diagnosis("leak", "cause", 96 * MiB, 6),
     "history_on_a_thread": Diagnosis("leak", "cause", 96 * MiB, 6),
     "history_of_errors": Diagnosis("leak", "cause", 80 * MiB, 5),
+    "history_of_spectra": Diagnosis("leak", "cause", 64 * MiB, 4),
     "checkpoints": Diagnosis("leak", "cause", 64 * MiB, 4),
     "results_of_many_sizes": Diagnosis("leak", "cause", 84 * MiB, 6),
     "growing_by_concatenation": Diagnosis("leak", "cause", 48 * MiB),

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import subprocess
 import sys
 import threading
 import weakref
@@ -88,7 +89,6 @@ def test_a_variable_that_leads_to_the_shell_is_not_blamed(shell):
 def test_stored_traceback(shell, made):
     run(shell, FAILING_STEP)
     run_failing(shell, "step()")
-    run(shell, "import sys")
     (row,) = rows()
     assert row.kind == "traceback"
     assert "step()" in row.detail
@@ -105,10 +105,17 @@ def test_an_exception_that_the_user_kept(shell, made):
     assert_fix_frees(shell, made, row)
 
 
-def test_a_cycle(shell, made):
-    run(shell, "a = Box(); a.me = a; a.parts = [make()]; del a")
+@pytest.mark.parametrize(
+    ("cell", "path"),
+    [
+        ("a = Box(); a.me = a; a.parts = [make()]; del a", "<Box>.parts[0]"),
+        ("a = [make()]; a.append(a); del a", "<list>[0]"),
+    ],
+)
+def test_a_cycle(shell, made, cell, path):
+    run(shell, cell)
     (row,) = rows()
-    assert (row.kind, row.path) == ("cycle", "<Box>.parts[0]")
+    assert (row.kind, row.path) == ("cycle", path)
     assert_fix_frees(shell, made, row)
 
 
@@ -180,6 +187,13 @@ def test_a_tuple_being_built_on_another_thread_survives(made):
     done.set()
     thread.join()
     assert built
+
+
+def test_asyncios_free_list_is_left_alone():
+    """Early releases of Python 3.12 show its dead objects to whoever walks the heap."""
+    script = "import asyncio, cudaviz; asyncio.run(asyncio.sleep(0.01)); "
+    script += "[cudaviz.holders() for _ in range(3)]"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_no_code_of_the_users_runs(shell):

@@ -50,6 +50,12 @@ LEAKS = {
         "fit()",
         "for i in range(50): load_batch()",
     ),
+    "called_by_a_librarys_constructor": (
+        16,
+        "def rounds():\n for i in range(4):\n  b = load_batch()\n"
+        "  kept.append(b + 1)  # <- cause\n  yield i",
+        "collections.Counter(rounds())",
+    ),
     "concatenation": (
         20,
         "for i in range(5):\n b = load_batch()\n log = np.concatenate([log, b * 2])  # <- cause",

@@ -40,7 +40,7 @@ def test_fragmentation_names_the_segment_and_what_splits_it():
     (row,) = memory_warnings(events.trace)
     assert row.kind == "oom_fragmentation"
     assert "the largest free piece is 540 MiB" in row.message
-    assert "segment made at a.py line 2" in row.message
+    assert "segment from a.py line 2" in row.message
     assert "Free the array from a.py line 4" in row.fix
 
 

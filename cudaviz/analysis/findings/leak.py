@@ -11,7 +11,7 @@ from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.growth import Growth, Pile, growths
 from cudaviz.analysis.oom_causes import failures
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
-from cudaviz.trace.stacks import place, stack
+from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
 
@@ -59,15 +59,20 @@ def _finding(piles: list[Pile], all_live_bytes: int, lives: Lives) -> Finding:
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
         f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each."
         + ("" if worst.is_clear else " This may be meant."),
-        fix=_fix(newest, worst, tables),
+        fix=_fix(newest, worst),
         start_ns=ends["allocated_ns"].min(),
         end_ns=ends["allocated_ns"].max(),
         stack_id=newest["stack_id"],
     )
 
 
-def _fix(block: "pd.Series[Any]", pile: Pile, tables: Tables) -> str:
-    if pile.is_joined:
+def _fix(block: "pd.Series[Any]", pile: Pile) -> str:
+    if pile.shape == "fft_plans":
+        return (
+            "These are the work areas of FFT plans, of which CuPy caches 16 for each thread. "
+            "cupy.fft.config.get_plan_cache().clear() frees them, and set_memsize() bounds them."
+        )
+    if pile.shape == "joined":
         return (
             "Each round copies the whole array into a longer one. Keep only what you need, or "
             "allocate it once at its final size and fill it."
@@ -75,8 +80,6 @@ def _fix(block: "pd.Series[Any]", pile: Pile, tables: Tables) -> str:
     if block["pool"] == "torch":
         return "Keep only what you need from each step: a number by .item(), or a copy by .cpu()."
     fix = "cudaviz.holders() names what keeps them. "
-    if stack(tables, block["stack_id"])["file"].astype("string").str.contains("/fft/").any():
-        fix += "FFT plans are cached for each size: cupy.fft.config.get_plan_cache().clear(). "
     if pile.by_cell:
         return f"{fix}If that is an old output or traceback, run %cudaviz release."
     host = "" if block["pool"] in (HOST_POOL, PINNED_POOL) else ", move it to the host with .get()"

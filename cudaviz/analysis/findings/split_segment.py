@@ -9,8 +9,7 @@ import pandas as pd
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.oom_causes import failures
-from cudaviz.analysis.segments import SPLITTING_POOLS, split_segments
-from cudaviz.trace.stacks import place
+from cudaviz.analysis.segments import SPLITTING_POOLS, origin, split_segments
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
 
@@ -68,7 +67,7 @@ def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
 
 def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
     worst = pinned.iloc[0]
-    pin, stuck = place(tables, worst["pin_file"], worst["pin_line"]), pinned["free_bytes"].sum()
+    pin, stuck = origin(tables, worst, "pin_"), pinned["free_bytes"].sum()
     call = "torch.cuda.empty_cache()" if worst["pool"] == "torch" else "free_all_blocks()"
     return Finding(
         kind="split_segment",
@@ -79,11 +78,10 @@ def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
         occurrences=len(pinned),
         message=f"{format_bytes(stuck)} is free but cannot go back to the driver, even with "
         f"{call}. A block of {format_bytes(worst['pin_bytes'])} from {pin} was cut from the "
-        f"{format_bytes(worst['bytes'])} segment made at "
-        f"{place(tables, worst['file'], worst['line'])}"
+        f"{format_bytes(worst['bytes'])} segment from {origin(tables, worst)}"
         + (f", one of {format_count(len(pinned), 'such segment')}." if len(pinned) > 1 else "."),
-        fix=f"Call {call} after deleting the large array and before {pin}, or make the small "
-        "array first. The pool can still reuse the space for arrays that fit.",
+        fix=f"Call {call} between deleting the large array and making the small one, or make "
+        "the small one first. The pool can still reuse the space for arrays that fit.",
         start_ns=worst["pin_allocated_ns"],
         end_ns=tables.info.end_ns,
         stack_id=worst["pin_stack_id"],

@@ -116,14 +116,16 @@ def _explain_stray(
 
 def _stray_path(parent: int, child: int, graph: Graph) -> str:
     """Such as `<Node>.cache["a"]`. Nothing can name garbage, so it starts at a type."""
-    way = ""
+    way, passed = "", set()
     for _ in range(_MOST_STRAY_STEPS):
         owner = graph.objects[parent]
+        passed.add(parent)
         steps = (step for _, step in steps_from(owner, {id(graph.objects[child])}))
         way = next((step.suffix or "" for step in steps if not step.opening), "") + way
-        if not is_a(owner, list, tuple, dict) or not len(graph.parents(parent)):
+        above = [node for node in graph.parents(parent)[:8].tolist() if node not in passed]
+        if not is_a(owner, list, tuple, dict) or not above:
             break
-        parent, child = int(graph.parents(parent)[0]), parent
+        parent, child = above[0], parent
     return f"<{of_class(type(owner), '__name__')}>{way}"
 
 
@@ -147,16 +149,19 @@ def _remarks(best: Place, places: Iterable[Place]) -> list[str | None]:
 def _fix(holding: Holding, copies: set[str]) -> str:
     """Deeper statements go first, as the others may remove the way to them."""
     own = sorted((p for p in holding.places if not p.scope.release), key=lambda p: -p.depth)
-    lines = [_statement(place, copies) for place in own]
+    lines = [_statement(place, copies) for place in own if place.drop]
     lines += [place.scope.release for place in holding.places if place.scope.release]
     if holding.strays or (own and holding.has_cycle):
         lines.append(_COLLECT)
+    if beyond := [place for place in own if not place.drop]:
+        nearest = min(beyond, key=lambda place: (place.rank, *_plainness(place)))
+        holder = nearest.scope.library or "Python"
+        lines.append(f"# {holder} holds it through {nearest.path}, and only it can let go.")
     return "\n".join(dict.fromkeys(lines))
 
 
 def _statement(place: Place, copies: set[str]) -> str:
-    if place.drop is None:
-        return f"# {place.scope.library or 'Python'} holds it as {place.path}; only it can let go."
+    assert place.drop is not None
     is_assignable = place.drop in (f"del {place.path}", f"{place.path} = None")
     if is_assignable and place.path in copies:
         return f"{place.path} = {place.path}.copy()"

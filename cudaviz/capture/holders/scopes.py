@@ -22,6 +22,9 @@ _CLEAR_ALL_PLANS = (
 )
 _FORGET_TRACEBACK = "import sys; sys.last_traceback = sys.last_value = sys.last_exc = None"
 
+# The user's names for modules, by the module's id.
+Aliases = dict[int, str]
+
 
 @dataclass(frozen=True, eq=False)
 class Scope:
@@ -63,7 +66,13 @@ def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
     namespaces.append(attributes_of(sys.modules.get("__main__")))
     namespaces = list({id(names): names for names in namespaces}.values())
 
-    modules = list(_module_scopes(namespaces, hidden))
+    aliases = {
+        id(value): name
+        for names in reversed(namespaces)
+        for name, value in list(names.items())
+        if type(name) is str and is_a(value, ModuleType)
+    }
+    modules = list(_module_scopes(namespaces, hidden, aliases))
     internals = [] if shell is None else [vars(shell), shell._trait_values]
     ranks = [
         [Scope(_visible(names, hidden)) for names in namespaces]
@@ -74,8 +83,8 @@ def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
             Scope(_visible(names, hidden), prefix="get_ipython().", library="IPython")
             for names in internals
         ],
-        *([scope] for scope in _hidden_scopes(shell, hidden)),
-        list(_plan_scopes(census, shell)),
+        *([scope] for scope in _hidden_scopes(shell, hidden, aliases)),
+        list(_plan_scopes(census, shell, aliases)),
         [_frame_scope(*frame) for frame in frames if frame not in user_frames],
     ]
     muted = [shell, *namespaces, *internals, *(each.namespace for each in hidden)]
@@ -113,13 +122,18 @@ def _frame_scope(frame: FrameType, thread: str | None) -> Scope:
     return Scope(locals_of(frame), library=library, remark=f"A local variable of {where}.")
 
 
-def _module_scopes(namespaces: list[dict[Any, Any]], hidden: list[Hidden]) -> Iterator[Scope]:
-    aliases = {
-        id(value): name
-        for names in reversed(namespaces)
-        for name, value in list(names.items())
-        if type(name) is str and is_a(value, ModuleType)
-    }
+def _as_typed(path: str, aliases: Aliases) -> str:
+    """A path that starts at `sys` or `cupy`, which the user may have renamed or not imported."""
+    module, _, rest = path.partition(".")
+    if module not in ("sys", "cupy"):
+        return path
+    name = aliases.get(id(sys.modules.get(module)), f'__import__("{module}")')
+    return f"{name}.{rest}"
+
+
+def _module_scopes(
+    namespaces: list[dict[Any, Any]], hidden: list[Hidden], aliases: Aliases
+) -> Iterator[Scope]:
     taken = set(map(id, namespaces))
     partly_hidden = {id(each.namespace) for each in hidden}
     for name, module in list(sys.modules.items()):
@@ -140,16 +154,20 @@ def _release_command(shell: Any) -> str:
     return "%cudaviz release" if is_loaded else "%load_ext cudaviz\n%cudaviz release"
 
 
-def _hidden_scopes(shell: Any, hidden: list[Hidden]) -> Iterator[Scope]:
+def _hidden_scopes(shell: Any, hidden: list[Hidden], aliases: Aliases) -> Iterator[Scope]:
     release = _FORGET_TRACEBACK if shell is None else _release_command(shell)
     for kind in ("output_history", "traceback"):
-        names = {each.path: each.namespace.get(each.key) for each in hidden if each.kind == kind}
+        names = {
+            _as_typed(each.path, aliases): each.namespace.get(each.key)
+            for each in hidden
+            if each.kind == kind
+        }
         yield Scope(names, kind, release=release)
 
 
-def _plan_scopes(census: Census, shell: Any) -> Iterator[Scope]:
+def _plan_scopes(census: Census, shell: Any, aliases: Aliases) -> Iterator[Scope]:
     for cache in plan_caches(census):
-        plans = {_PLAN_CACHE: tuple(node.plan for _, node in cache)}
+        plans = {_as_typed(_PLAN_CACHE, aliases): tuple(node.plan for _, node in cache)}
         if cache is loaded("cupy.fft._cache", "get_plan_cache")():
             release, remark = f"import cupy; {_PLAN_CACHE}.clear()", "The work area of an FFT plan."
         else:

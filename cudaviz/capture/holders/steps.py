@@ -164,7 +164,7 @@ def _special_fields(parent: Any) -> Iterator[tuple[Any, Step]]:
     if type(parent) is CellType:
         yield from ((value, Step(".cell_contents", BLANK)) for value in gc.get_referents(parent))
     elif type(parent) is FrameType:
-        yield from _local_steps(parent, "", None)
+        yield from _local_steps(parent, "")
     elif is_a(parent, BaseException):
         traceback = BaseException.__traceback__.__get__(parent)  # type: ignore[union-attr]
         yield traceback, Step(".__traceback__", BLANK)
@@ -175,15 +175,15 @@ def _special_fields(parent: Any) -> Iterator[tuple[Any, Step]]:
     elif is_a(parent, *_FRAME_OF):
         field = _FRAME_OF[type(parent)]
         if (frame := getattr(parent, field)) is not None:
-            drop = None if type(parent) is AsyncGeneratorType else "{parent}.close()"
-            yield from _local_steps(frame, f".{field}", drop)
+            # It has to go whole: in some releases of Python 3.12, close() keeps the locals.
+            yield from _local_steps(frame, f".{field}")
     elif is_a(parent, *(loaded("cupy.cuda.cufft", plan) for plan in ("Plan1d", "PlanNd"))):
         yield parent.work_area, Step(".work_area")
 
 
-def _local_steps(frame: FrameType, way: str, drop: str | None) -> Iterator[tuple[Any, Step]]:
+def _local_steps(frame: FrameType, way: str) -> Iterator[tuple[Any, Step]]:
     for name, value in locals_of(frame).items():
-        yield value, Step(f'{way}.f_locals["{name}"]', drop)
+        yield value, Step(f'{way}.f_locals["{name}"]')
 
 
 def _slots(parent: Any, cls: type) -> Iterator[tuple[Any, Step]]:
