@@ -64,10 +64,8 @@ def main() -> None:
         found = cudaviz.holders()["path"].str.contains("heap").sum()
         seconds = best_seconds(cudaviz.holders, options.repeats)
         collection = best_seconds(gc.collect, options.repeats)
-        print(
-            f"{name:18}{found:>7,} blocks {seconds:5.2f} s, {seconds / collection:.0f}× a collection",
-            flush=True,
-        )
+        ratio = f"{seconds / collection:.0f}× a collection"
+        print(f"{name:20}{found:>7,} blocks {seconds:5.2f} s, {ratio}", flush=True)
         del heap
 
 

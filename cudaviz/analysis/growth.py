@@ -100,7 +100,7 @@ class _Memory:
         others = self._others_beside(kept)
         passed = np.searchsorted(others.allocated, alike.allocated)
         starts = _changes(passed)
-        is_clear = starts.sum() >= FEWEST_ROUNDS
+        is_clear = int(starts.sum()) >= FEWEST_ROUNDS
         if is_clear:
             rounds = _growing_rounds(alike, starts)
         elif not own.live.all() and (kept.trait("constructor") < 0).all():
@@ -128,7 +128,7 @@ class _Memory:
         passed = np.searchsorted(others.allocated, chain.allocated)
         if _loop_went_on(passed, others):
             return None
-        is_clear = _changes(passed).sum() >= FEWEST_ROUNDS
+        is_clear = int(_changes(passed).sum()) >= FEWEST_ROUNDS
         return Pile(kept, len(chain), by_cell=False, is_clear=is_clear, shape="joined")
 
     @cached_property

@@ -50,7 +50,8 @@ def owners(rows: pa.Table) -> Ints:
     """One number for each process, device and pool."""
     pools, labels = label_codes(rows, "pool")
     places = (ints(rows, "process", -1) + 1) * 2**16 + ints(rows, "device", -1) + 1
-    return places * (len(labels) + 1) + pools + 1
+    numbers: Ints = places * (len(labels) + 1) + pools + 1
+    return numbers
 
 
 def _whole(rows: pa.Table, source: Ints, allocated: Ints, freed: Ints) -> Pieces:

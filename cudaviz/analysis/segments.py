@@ -75,7 +75,7 @@ def _locate(blocks: pd.DataFrame, segments: pd.DataFrame) -> pd.DataFrame:
 
     spans = keyed(segments)
     spans = spans[["at", "key_process", "key_device"]].assign(
-        segment=pd.array(spans.index, dtype="Int64"),
+        segment=spans.index.astype("Int64"),
         segment_addr=spans["addr"],
         segment_end=spans["addr"] + spans["bytes"],
     )

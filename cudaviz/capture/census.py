@@ -106,5 +106,6 @@ def _tracked_objects() -> list[Any]:
 
 def with_subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         yield from with_subclasses(subclass)

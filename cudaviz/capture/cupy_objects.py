@@ -31,7 +31,9 @@ def device_blocks(memories: Iterable[Any]) -> list[DeviceBlock]:
     pools = {id(memory_name(name)): pool for name, pool in _POOL_OF_TYPE.items()}
     found = [
         DeviceBlock(
-            *(getattr(base, name).__get__(memory) for name in ("device_id", "ptr", "size")),
+            device=base.device_id.__get__(memory),
+            addr=base.ptr.__get__(memory),
+            bytes=base.size.__get__(memory),
             pool=pools.get(id(type(memory)), "custom"),
             members=[position],
         )

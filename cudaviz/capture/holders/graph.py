@@ -12,8 +12,8 @@ from cudaviz.trace.columns import Ints, Mask
 
 _NO_ELEMENTS = np.frombuffer(b"", np.uint8)
 
-array_base = np.ndarray.base.__get__  # type: ignore[attr-defined]
-_array_dtype = np.ndarray.dtype.__get__  # type: ignore[attr-defined]
+array_base = np.ndarray.base.__get__
+_array_dtype = np.ndarray.dtype.__get__
 
 
 def object_elements(array: Any) -> Any:

@@ -43,7 +43,7 @@ def find_host_blocks(graph: Graph) -> list[LiveBlock]:
     for node in graph.census.positions_of(np.ndarray).tolist():
         array = graph.objects[node]
         plain = np.ndarray.view(array, type=np.ndarray)
-        if plain.nbytes and np.ndarray.flags.__get__(array).owndata:  # type: ignore[attr-defined]
+        if plain.nbytes and np.ndarray.flags.__get__(array).owndata:
             nodes = views = [node]
             while views := viewers.around(views):
                 nodes = nodes + views

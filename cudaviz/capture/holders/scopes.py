@@ -68,8 +68,7 @@ def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
 
     aliases = {
         id(value): name
-        for names in reversed(namespaces)
-        for name, value in list(names.items())
+        for name, value in list(namespaces[0].items())
         if type(name) is str and is_a(value, ModuleType)
     }
     modules = list(_module_scopes(namespaces, hidden, aliases))

@@ -49,7 +49,8 @@ def measure(device: int, census: Census, live: Tables) -> Account:
     running = engine.current()
 
     with device_memory.on_device(device):
-        addresses = [each.addr for each in (*blocks, *chunks)] + [row["addr"] for row in segments]
+        addresses = [block.addr for block in blocks] + [chunk.addr for chunk in chunks]
+        addresses += [row["addr"] for row in segments]
         allocations = device_memory.driver_allocations(device, addresses)
         async_used, async_reserved = device_memory.async_pool_bytes(device)
         nvml = nvml_view(device)
