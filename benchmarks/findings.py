@@ -19,7 +19,7 @@ import cudaviz
 from cudaviz.analysis import findings as rules
 from cudaviz.units import format_bytes
 
-DATA = Path(__file__).parents[1] / "tests" / "data" / "time"
+DATA = Path(__file__).parents[1] / "tests" / "data" / "gpu"
 # Launches with their allocations, then a trace full of waits, streams and threads in turn.
 RECORDINGS = ["many_tiny_kernels", "convergence_check", "boolean_mask", "threads_share_a_stream"]
 PAGE_BYTES = 4096

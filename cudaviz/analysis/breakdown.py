@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.lookups import Coverage
-from cudaviz.analysis.waits import find_waits
+from cudaviz.analysis.waits import find_waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label, known, to_pandas
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
@@ -61,7 +61,8 @@ def by_line(tables: Tables) -> pd.DataFrame:
         _totals(launches, "launches", kernel_ns=_durations(launches)),
         _totals(copies, None, copy_ns=_durations(copies)),
         _totals(moves, "copies", copy_bytes=moves["bytes"]),
-        _totals(waits, "waits", host_wait_ns=_durations(waits)),
+        waits_by_line(tables).astype({"file": "string"}),
+        _totals(waits, None, host_wait_ns=_durations(waits)),
         _totals(compiles, None, compile_ns=_durations(compiles)),
         _totals(allocations, "allocations", allocated_bytes=allocations["bytes"]),
     ]

@@ -10,7 +10,7 @@ from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.breakdown import by_line
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.summary import summary
-from cudaviz.analysis.waits import find_waits
+from cudaviz.analysis.waits import find_waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import in_array_pools, running_bytes
@@ -86,13 +86,10 @@ def blocks_by_line(blocks: pd.DataFrame, when: str) -> list[Culprit]:
 
 
 def host_waits(tables: Tables) -> Measure:
-    # A copy that blocks stalls the host as a synchronisation does. CuPy follows one with the
-    # other, and the pair is a single stall.
-    waits = find_waits(tables).table
     syncs = summary(tables)["syncs"]
     if syncs is None:
         return Measure("host waits", None, _doubt(tables, GPU_ACTIVITY))
-    stalls = _stalls(waits.select(["kind", "stack_id", "file", "line"]).to_pandas())
+    stalls = waits_by_line(tables)
     copies = int(stalls["waits"].sum()) - len(find_waits(tables).sync_rows)
     return Measure(
         "host waits",
@@ -172,17 +169,6 @@ def _serious_findings(tables: Tables) -> pd.DataFrame:
 def _counted(subject: str, found: pd.DataFrame, doubt: str | None) -> Measure:
     culprits = _culprits(found, lambda row: f"{row.kind}: {row.message} {row.fix}")
     return Measure(subject, len(found), doubt, lambda: culprits)
-
-
-def _stalls(waits: pd.DataFrame) -> pd.DataFrame:
-    """Waits by line. Of the copies and the syncs under one stack, the more numerous count."""
-    is_copy = waits["kind"] == "copy"
-    stacks = waits.assign(copies=is_copy, syncs=~is_copy).groupby(
-        ["stack_id", "file", "line"], observed=True, dropna=False
-    )
-    counts = stacks[["copies", "syncs"]].sum().max(axis=1).rename("waits")
-    lines = counts.groupby(["file", "line"], observed=True, dropna=False).sum()
-    return lines.sort_values(ascending=False).reset_index()
 
 
 def _lines(tables: Tables, column: str, describe: Callable[[int], str]) -> list[Culprit]:

@@ -81,6 +81,22 @@ def host_waits(tables: Tables) -> pd.DataFrame:
     return to_pandas(table.take(np.argsort(ints(table, "start_ns"), kind="stable")))
 
 
+def waits_by_line(tables: Tables) -> pd.DataFrame:
+    """How often each line blocked the host, the most first.
+
+    CuPy follows a blocking copy with a sync, and the pair is one wait. So of the copies and the
+    syncs under one stack, the more numerous count.
+    """
+    waits = to_pandas(find_waits(tables).table.select(["kind", "stack_id", "file", "line"]))
+    is_copy = waits["kind"] == "copy"
+    stacks = waits.assign(copies=is_copy, syncs=~is_copy).groupby(
+        ["stack_id", "file", "line"], observed=True, dropna=False
+    )
+    counts = stacks[["copies", "syncs"]].sum().max(axis=1).rename("waits")
+    lines = counts.groupby(["file", "line"], observed=True, dropna=False).sum()
+    return lines.sort_values(ascending=False).reset_index()
+
+
 @kept_for_latest
 def find_waits(tables: Tables) -> Waits:
     return Waits(tables)

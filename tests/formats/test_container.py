@@ -5,7 +5,7 @@ import zlib
 
 import pyarrow as pa
 import pytest
-from formats.samples import assert_same_frames, load_bytes, random_tables, rows
+from formats.samples import DATA, assert_same_frames, load_bytes, random_tables, rows
 
 import cudaviz
 from cudaviz import TraceFormatError
@@ -162,3 +162,25 @@ def test_columns_of_a_later_release_are_left_out_with_a_note(tmp_path):
     )
     assert list(trace.launches["generation"]) == [3]
     assert "launches.heat" in trace.summary()["notes"]
+
+
+def test_a_version_1_file_always_opens():
+    """Recorded on an H200. Never replace this file: users keep others like it."""
+    path = DATA / "gpu" / "version_1.cudaviz"
+    assert zlib.crc32(path.read_bytes()) == 0xB87CB868
+    trace = cudaviz.load(path)
+    counts = dict(allocator=155, baseline=8, launches=109, copies=32, syncs=42, event_records=26)
+    counts |= dict(ranges=3, streams=4, contexts=1, threads=1, holders=12, ledger=10)
+    assert {frame: len(getattr(trace, frame)) for frame in counts} == counts
+    figures = dict(kernel_ns=45_649_099, busy_ns=105_908_165, copy_bytes=1_879_049_216)
+    figures |= dict(peak_used_bytes=1_208_066_560, final_reserved_bytes=1_208_443_904)
+    assert trace.summary().items() >= (figures | dict(complete=True, notes=None)).items()
+    assert trace.info.devices[0]["name"] == "NVIDIA H200"
+    assert list(trace.by_stream()["name"]) == ["upload", "compute", "download"]
+    assert rows(trace.launches, "kernel", "start_ns", "file", "line")[0] == (
+        "cupy_fill", 1798200982469040489, "pipeline.py", 50,
+    )  # fmt: skip
+    (failure,) = trace.assertions.itertuples()
+    assert (failure.assertion_msg, failure.block_id) == ("bin < bins", (73, 70, 0))
+    assert "histogram(" in " ".join(trace.stack(failure.stack_id)["source"].dropna())
+    assert trace.findings()["kind"][0] == "assertion"

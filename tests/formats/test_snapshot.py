@@ -66,7 +66,7 @@ def test_public_snapshots(name):
     assert start == (expected["start_requested"], expected["start_reserved"])
     assert trace.allocator["action"].value_counts().to_dict() == expected["actions"]
     assert trace.info.devices[0]["allocated_bytes"] == expected["final_allocated"]
-    changes = trace.allocator["action"].map({"alloc": 1, "free_completed": -1}).sum()
+    changes = expected["actions"].get("alloc", 0) - expected["actions"]["free_completed"]
     assert (trace.baseline["level"] == "block").sum() + changes == expected["live_blocks"]
 
 

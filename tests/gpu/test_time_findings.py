@@ -79,7 +79,7 @@ def test_a_final_get_is_explained_without_a_warning(keep):
     assert warnings_in(found).empty
 
 
-@pytest.mark.parametrize("name", ["scalar_read", "branch", "inside_a_library", "sorting"])
+@pytest.mark.parametrize("name", ["scalar_read", "branch", "inside_a_library", "formatted"])
 def test_other_hidden_syncs(keep, name):
     read = getattr(time_cases, name)
     the_warning(run(keep, name, partial(time_cases.in_turn, read)), "hidden_sync", read)

@@ -37,8 +37,8 @@ def inside_a_library(values):
     return cp.unique(values)  # <- cause
 
 
-def sorting(values):
-    return cp.sort(values)  # <- cause
+def formatted(values):
+    return f"{values.max():.2f}"  # <- cause
 
 
 def where_instead(values):

@@ -297,11 +297,14 @@ class TestCompileTime:
         timeline = self.first_call(kernel, timed)
         assert (verdicts(timeline), verdicts(timeline, "info")) == ([], [("compile_time", 1)])
 
-    def test_compiling_ahead_is_the_fix_and_not_a_finding(self):
-        timeline = Timeline()
+    @pytest.mark.parametrize(
+        ("source", "remarks"), [("kernel.compile()", 0), ("module.get_function(name)", 1)]
+    )
+    def test_compiling_ahead_is_a_remark_unless_the_line_says_so(self, source, remarks):
+        timeline = Timeline(sources={1: source})
         timeline.compile(1, "shifted")
         timeline.launch(2, 5 * US, kernel="shifted")
-        assert findings(timeline.tables()).empty
+        assert list(findings(timeline.tables()).severity) == ["info"] * remarks
 
     @pytest.mark.parametrize(
         ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]

@@ -71,6 +71,7 @@ def test_totals_by_kernel_and_by_line():
     assert lines.index.tolist() == [2, 1, 3]
     assert lines.loc[2, ["launches", "gpu_ns", "allocated_bytes"]].tolist() == [2, 31 * MS, 512]
     assert lines.loc[3, ["source", "copies", "copy_bytes"]].tolist() == ["x.get()", 1, 1000]
+    assert lines.waits.tolist() == [0, 0, 1]
     assert 40.9 * MS < lines.host_wait_ns[3] == lines.host_wait_ns.sum() < 41.1 * MS
     assert 40.9 * MS < kernels.host_wait_ns.sum() <= 41 * MS
 

@@ -1,5 +1,6 @@
 """What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -11,6 +12,7 @@ from cudaviz.analysis.lookups import (
     Ordering,
     compact,
     constant,
+    for_each_value,
     in_blocks,
     is_constant,
     pick,
@@ -28,6 +30,7 @@ LONGEST_PAUSE_NS = 50_000_000
 
 _SHORTEST_COMPILE_NS = 100_000
 _LINE_BITS = 32
+_ANY_TEXT = re.compile(".")
 _CUPY_KERNELS = ("cupy_", "cupyx_")
 # Frames that launch the user's own kernel for them.
 _LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
@@ -66,6 +69,13 @@ class Scene:
         """The text of a line, or nothing where the trace does not hold it."""
         file, line = self.file_and_line(place)
         return (self._sources.get((file or "", line or 0)) or "").strip()
+
+    def lines_matching(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
+        return for_each_value(places, lambda at: bool(pattern.search(code_of(self.source(at)))))
+
+    def lines_without(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
+        """A line whose text is not in the trace neither matches nor is without."""
+        return self.lines_matching(places, _ANY_TEXT) & ~self.lines_matching(places, pattern)
 
     @cached_property
     def place(self) -> Ints:
@@ -156,6 +166,11 @@ class Scene:
     @cached_property
     def _compiling(self) -> Coverage:
         return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
+
+
+def code_of(source: str) -> str:
+    """A line without its comment."""
+    return source.split("  #")[0]
 
 
 @kept_for_latest

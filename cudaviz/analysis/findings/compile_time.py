@@ -22,6 +22,7 @@ from cudaviz.units import format_duration
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4
 RELOADS = 50
+_SAYS_IT_COMPILES = re.compile(r"compile|warm", re.IGNORECASE)
 _SERIAL_NUMBER = re.compile(r"\d+")
 
 
@@ -44,6 +45,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     own[own] = scene.own_kernel[launched[own]]
     names = _names(scene, launched)
     again = _again(names, own | ~on_demand, built, within(cell, place))
+    unasked = on_demand | scene.lines_without(place, _SAYS_IT_COMPILES)
 
     tally = Tally(
         tables,
@@ -54,7 +56,7 @@ def find(tables: Tables) -> Iterator[Finding]:
         stack=ints(compiles, "stack_id", UNKNOWN),
         duration=end - start,
         built=built,
-        unasked=(end - start) * (on_demand & built),
+        unasked=(end - start) * (built & unasked),
         again=(end - start) * again,
         timed=(end - start) * _in_timing_loop(tables, launched, own & built),
     )

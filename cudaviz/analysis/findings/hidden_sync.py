@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from cudaviz.analysis.findings._scene import Scene, scene_of
+from cudaviz.analysis.findings._scene import Scene, code_of, scene_of
 from cudaviz.analysis.findings._stalls import Stalls, stalls_of
 from cudaviz.analysis.findings._tally import Cause, subject, times
 from cudaviz.analysis.findings.finding import Finding
@@ -51,20 +51,12 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
         scalars=stalls.scalar,
         copies=has_copy,
     )
-    asked_for = _lines_matching(scene, tally.place, _SAYS_IT_COPIES)
+    asked_for = scene.lines_matching(tally.place, _SAYS_IT_COPIES)
     repeated = tally["occurrences"] > 1
     serialises = tally.matters(tally["serialised"])
     warning = (serialises & (repeated | ~asked_for)) | tally.matters(tally.habitual("drained"))
     found = tally.causes(warning, info=serialises | tally.matters(tally["mid_run"] * repeated))
     return [(cause, chosen[cause.members]) for cause in found]
-
-
-def _lines_matching(scene: Scene, places: Ints, pattern: re.Pattern[str]) -> Mask:
-    return for_each_value(places, lambda place: bool(pattern.search(_code(scene.source(place)))))
-
-
-def _code(source: str) -> str:
-    return source.split("  #")[0]
 
 
 def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
@@ -85,9 +77,7 @@ def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
         return False
 
     by_name = for_each_value(stalls.stack[syncs], called_by_name)
-    places = stalls.place[syncs]
-    readable = _lines_matching(scene, places, re.compile("."))
-    return readable & ~by_name & ~_lines_matching(scene, places, _SAYS_IT_WAITS)
+    return ~by_name & scene.lines_without(stalls.place[syncs], _SAYS_IT_WAITS)
 
 
 def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
@@ -111,7 +101,7 @@ def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
 
 
 def _fix(tables: Tables, cause: Cause) -> str:
-    code = _code(cause.source)
+    code = code_of(cause.source)
     if cause["copies"] and not cause["scalars"]:
         return (
             "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)` and "

@@ -54,7 +54,7 @@ class ExportedRows:
     def add(self, events: list[Event]) -> None:
         by_frame: defaultdict[str, list[Event]] = defaultdict(list)
         for event in filter(attrgetter("frame"), events):
-            if event.frame in FRAMES:
+            if event.frame is not None and event.frame in FRAMES:
                 by_frame[event.frame].append(event)
         for frame, chosen in by_frame.items():
             rows = map(msgspec.structs.astuple, decode_args(chosen, _row_type(frame)))

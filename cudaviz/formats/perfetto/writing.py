@@ -103,7 +103,8 @@ class _Export:
         lane = self._lanes.thread(row, frame if frame in ("ranges", "compiles", "syncs") else "")
         times = [row[column] for column in FRAMES[frame].times if column in row]
         if frame == "ranges" and times:
-            return self._slice(name, category, lane, times[0], row.get("end_ns") or self._end_ns)
+            end_ns: int = row.get("end_ns", self._end_ns)
+            return self._slice(name, category, lane, times[0], end_ns)
         if len(times) == len(FRAMES[frame].times) == 2:
             return self._slice(name, category, lane, *times)
         # Without times, a microsecond stands for each row.
