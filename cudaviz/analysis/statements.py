@@ -12,7 +12,7 @@ from cudaviz.trace.tables import Tables
 _CELL_FILE = re.compile(r"^<ipython-input-|[/\\]ipykernel_\d+[/\\]|[/\\]ipython-input-")
 _CONSTRUCTOR = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
 _JOINING_CALL = re.compile(r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(")
-_FFT_FILE = re.compile(r"cupy/fft/|cupyx/scipy/fft")
+_FFT_FILE = re.compile(r"(^|cupy/fft/|cupyx/scipy/fft(pack)?/)_fft\.py$")
 _JOINING_FUNCTIONS = ("concatenate", "append", "vstack", "hstack", "dstack")
 
 
@@ -66,7 +66,7 @@ class Statements:
                 caller = caller._replace(constructor=-1)
             text = self._texts.get((file, line))
             if file in self._labelled or _CELL_FILE.search(file or ""):
-                if function in ("<module>", f"<cell line: {line}>"):
+                if function.startswith(("<module>", "<cell line: ")):
                     # What called the shell is no part of the user's statement.
                     caller, function = Traits(cell_file=self._number(file)), "<module>"
                 key = key if text is None else (function, text.strip())
