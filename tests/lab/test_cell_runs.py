@@ -46,7 +46,7 @@ def test_a_cell_ends_with_the_recording():
 
 
 def test_without_a_gpu_its_figures_are_unknown():
-    info = TraceInfo(lacks=dict.fromkeys(("gpu_activity", "device_memory"), "No GPU."))
+    info = TraceInfo(source="numpy")
     rows = [change(1, 5, pool="numpy")]
     (run,) = CellRuns().add(batch(info, ranges=[cell("a", 0, 5)], allocator=rows))
     assert (run.peak_used_bytes, run.peak_host_bytes, run.gpu_ns) == (None, 5 * MiB, None)
