@@ -158,13 +158,14 @@ def test_a_widgets_stack_jumps_to_cells_and_to_a_file(lab):
     lab.command("notebook:run-all-cells")
     lab.wait_for_cell(2)
     viewer = lab.viewer(2).wait()
-    viewer.tab("Live blocks").locator("tbody tr").first.click()
+    blocks = viewer.tab("Live blocks")
+    blocks.locator("tbody tr").first.get_by_text("8 MiB").click()
     for label, text in (
         ("In[2] line 3", "return arrays.make()"),
         ("In[3] line 3", "kept = build()"),
         ("arrays.py line 5", "return np.ones(2**20)"),
     ):
-        viewer.details.get_by_role("button", name=label).last.click()
+        blocks.locator(".stack").get_by_role("button", name=label).click()
         expect_selected(lab, text)
 
 
