@@ -137,8 +137,9 @@ class CudavizMagics(Magics):
 
     def _do_holders(self) -> Any:
         from cudaviz.capture.holders import holders
+        from cudaviz.frontends.holder_table import HolderTable
 
-        return holders()
+        return HolderTable(holders())
 
     def _do_ledger(self) -> None:
         from cudaviz.capture.ledger import ledger_text

@@ -234,6 +234,17 @@ def test_the_line_comes_from_the_recording_and_older_arrays_have_none(shell):
     assert str(lines["old"]) == "<NA>"
 
 
+def test_the_magic_shows_paths_and_fixes_whole(shell):
+    name = "a_name_that_is_longer_than_pandas_would_show_in_one_cell"
+    run(shell, "%load_ext cudaviz", f"import numpy; {name} = [numpy.ones(2**24, 'u1')[:1]]")
+    run(shell, "many = [make() for i in range(20)]")
+    table = shell.run_line_magic("cudaviz", "holders")
+    assert f"16 MiB  {name}[0]  (view, from In[3] line 1)" in repr(table)
+    assert f"Fix: {name}[0] = {name}[0].copy()" in repr(table)
+    assert repr(table).endswith("more, which cudaviz.holders() lists.")
+    assert (table["bytes"] == SIZE).sum() == 20
+
+
 def test_release_drops_only_hidden_references(shell, made):
     run(shell, "make()", "mine = make()\nmine", "_ = make(); _7 = make()", FAILING_STEP)
     run_failing(shell, "step()")

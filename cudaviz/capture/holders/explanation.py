@@ -133,7 +133,9 @@ def _remarks(best: Place, places: Iterable[Place]) -> list[str | None]:
     others = dict.fromkeys(
         place.path
         for place in places
-        if place.path != best.path and not (place.scope.release and "get_ipython()" in place.path)
+        if place.path != best.path
+        and not (place.inside and best.path.startswith(f"{place.path}."))
+        and not (place.scope.release and "get_ipython()" in place.path)
     )
     listed = ", ".join(list(others)[:_MOST_OTHER_PATHS])
     return [
