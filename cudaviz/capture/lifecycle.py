@@ -87,6 +87,7 @@ def _stop_unasked(recorders: list[Recorder], sentence: str) -> None:
 
     for recorder in recorders:
         recorder.notes[sentence] = None
+        recorder.was_cut_short = True
     with suppress(CudavizWarning):
         warnings.warn(sentence, CudavizWarning, stacklevel=1)
     # This is the pump's thread, which stopping waits for.

@@ -30,7 +30,7 @@ class Recorder:
         self.settings = settings
         self.notes: dict[str, None] = {}
         self.store = Store(TraceInfo(), settings.max_bytes)
-        self.has_ended = False
+        self.has_ended = self.was_cut_short = False
         self._on_full_disk = on_full_disk
         self._start_ns = time.time_ns()
         self._shared_info = TraceInfo()
@@ -104,6 +104,7 @@ class Recorder:
         return self._shared_info.replace(
             start_ns=self._start_ns,
             end_ns=end_ns,
+            complete=not self.was_cut_short,
             lacks=lacks,
             notes=tuple(notes),
             lost_events=self._lost,

@@ -243,6 +243,7 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
             wait_until(lambda: engine.current() is None)
             assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active
+    assert not recording.trace.info.complete
     assert (
         len(recording.trace.allocator) == 2 and "ZeroDivision" in recording.trace.summary()["notes"]
     )
