@@ -20,6 +20,7 @@ from cudaviz.views.text import verdicts_text
 # The marker passes these on to `cudaviz.record`. Its other keywords are budgets.
 _SETTINGS = ("assertions", "checks", "host", "max_bytes")
 _LONGEST_FILE_NAME = 120
+_MODULE_LOOKUP = re.compile(r'^__import__\("sys"\)\.modules\["([\w.]+)"\]')
 
 
 class Enforcer:
@@ -30,7 +31,6 @@ class Enforcer:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if not item.get_closest_marker("cudaviz"):
             return (yield)
-        __tracebackhide__ = True
         limits, _ = _read_markers(item)
         with start_recording(item) as recording:
             yield
@@ -76,7 +76,11 @@ def _read_markers(item: pytest.Item) -> tuple[dict[str, int], dict[str, Any]]:
 def _holders_of_leftovers(recording: Recording) -> pd.DataFrame | None:
     # An array that only a dead cycle holds is about to go, and is no leak.
     gc.collect()
-    return None if measures.leftovers(recording.trace._tables).empty else holders()
+    if measures.leftovers(recording.trace._tables).empty:
+        return None
+    held = holders()
+    # A path is made to be typed at a prompt. In a failure, the module's name says enough.
+    return held.assign(path=held["path"].str.replace(_MODULE_LOOKUP, r"\1", regex=True))
 
 
 def _save_report(trace: Trace, item: pytest.Item) -> str:

@@ -87,8 +87,8 @@ def test_budgets_in_pytest(tmp_path):
     output = python(tmp_path, "pytest", *plugin, "test_job.py").stdout
     print(output)
     assert "1 failed, 1 passed" in output
-    for expected in ("max_memory EXCEEDED", "line 20: 1 wait", "held by kept[0]", "Report: "):
-        assert expected in output.replace("test_job.kept", "kept"), expected
+    for expected in ("max_memory EXCEEDED", "line 20: 1 wait", "test_job.kept[0]", "Report: "):
+        assert expected in output, expected
 
 
 def test_the_doctor_finds_everything(tmp_path):

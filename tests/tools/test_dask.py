@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import cloudpickle
 import numpy as np
 import pytest
 from distributed import Client, LocalCluster
@@ -14,7 +15,11 @@ import cudaviz
 from cudaviz.trace import clocks
 from cudaviz.trace.tables import concat
 
-LOCAL = dict(host="127.0.0.1", dashboard_address=None, env={"CUDA_VISIBLE_DEVICES": ""})
+
+def local_cluster(workers, processes=True, **options):
+    addresses = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", protocol="tcp")
+    hidden_gpu = dict(env={"CUDA_VISIBLE_DEVICES": ""}) if processes else {}
+    return LocalCluster(n_workers=workers, processes=processes, **addresses | hidden_gpu | options)
 
 
 def by_value():
@@ -36,14 +41,14 @@ allocate, is_recording = by_value()
 
 @pytest.fixture(scope="module")
 def client():
-    with LocalCluster(2, threads_per_worker=2, **LOCAL) as cluster, Client(cluster) as client:
+    with local_cluster(2, threads_per_worker=2) as cluster, Client(cluster) as client:
         yield client
 
 
 @pytest.fixture
 def own_client():
     """One worker, on a cluster that the test may change."""
-    with LocalCluster(1, threads_per_worker=1, **LOCAL) as cluster, Client(cluster) as client:
+    with local_cluster(1, threads_per_worker=1) as cluster, Client(cluster) as client:
         yield client
 
 
@@ -93,20 +98,45 @@ def test_a_live_view_gets_every_row_once_and_before_the_end(client):
     assert arrays(followed)["bytes"].tolist() == [7 * MiB]
 
 
-def test_a_task_from_a_notebook_cell_has_its_source_and_label(client):
+@pytest.fixture
+def define():
+    """Runs a notebook cell that defines `task`, and gives that."""
     shell = InteractiveShell.instance(user_ns={})
-    try:
-        cell = "import numpy\ndef task():\n    return numpy.ones(6 << 20, 'u1').size"
-        shell.run_cell(cell, store_history=True)
-        with cudaviz.dask.record(client) as recording:
-            client.submit(shell.user_ns["task"]).result()
-    finally:
-        shell.cleanup()
-        InteractiveShell.clear_instance()
+
+    def define(expression):
+        shell.run_cell(f"import numpy\ndef task():\n    return {expression}", store_history=True)
+        return shell.user_ns["task"]
+
+    yield define
+    shell.cleanup()
+    InteractiveShell.clear_instance()
+
+
+def sources_of_arrays(trace):
+    stacks = (trace.stack(stack) for stack in arrays(trace)["stack_id"])
+    return [stack.query("function == 'task'")["source"].fillna("").item() for stack in stacks]
+
+
+def test_a_task_from_a_notebook_cell_has_its_source_and_label_and_keeps_its_key(client, define):
+    task = define("numpy.ones(6 << 20, 'u1').size")
+    pickled = cloudpickle.dumps(task)
+    with cudaviz.dask.record(client) as recording:
+        assert cloudpickle.dumps(task) == pickled
+        client.submit(task).result()
     trace = recording.trace
-    stack = trace.stack(arrays(trace)["stack_id"].item())
-    assert "return numpy.ones(6 << 20, 'u1').size" in stack["source"].str.strip().tolist()
+    assert sources_of_arrays(trace)[0].strip() == "return numpy.ones(6 << 20, 'u1').size"
     assert "In[1] line 3" in str(cudaviz.diff(trace.between(0, 1), trace))
+
+
+def test_a_redefined_task_is_never_given_the_text_of_the_other(client, define):
+    worker = list(client.nthreads())[:1]
+    with cudaviz.dask.record(client) as recording:
+        client.submit(define("numpy.ones(2 << 20, 'u1').size"), workers=worker).result()
+        wait_until(lambda: len(arrays(recording.trace)) == 1)
+        client.submit(define("numpy.ones(3 << 20, 'u1').size"), workers=worker).result()
+    first, second = sources_of_arrays(recording.trace)
+    assert "3 << 20" not in first
+    assert "2 << 20" not in second
 
 
 def test_a_late_joiner_is_recorded_and_one_that_retires_is_complete(own_client):
@@ -140,13 +170,19 @@ def test_a_worker_that_dies_keeps_what_it_sent_and_is_marked(own_client):
 
 def test_a_clock_that_is_ahead_is_set_back_within_the_stated_error(own_client):
     def run_ahead(by_ns):
+        import cudaviz.dask  # noqa: F401  (it pickles the real function as it loads)
+
         real = time.time_ns
         time.time_ns = lambda: real() + by_ns
 
     own_client.run(run_ahead, 5000 * MS)
     with cudaviz.dask.record(own_client) as recording:
+        sent_ns = time.time_ns()
         own_client.submit(allocate, 1).result()
+        returned_ns = time.time_ns()
     (worker,) = recording.trace.processes.itertuples()
+    (task,) = recording.trace.ranges.itertuples()
+    assert sent_ns - worker.clock_error_ns <= task.start_ns <= returned_ns + worker.clock_error_ns
     assert abs(worker.clock_offset_ns + 5000 * MS) <= worker.clock_error_ns
     assert "Clocks are aligned" in recording.trace.summary()["notes"]
 
@@ -158,8 +194,7 @@ def test_the_quickest_round_trip_sets_the_offset_and_its_error():
 
 
 def test_workers_that_are_threads_of_one_process_count_each_event_once():
-    options = dict(processes=False, dashboard_address=None, host="127.0.0.1")
-    with LocalCluster(2, **options) as cluster, Client(cluster) as client:
+    with local_cluster(2, processes=False) as cluster, Client(cluster) as client:
         with cudaviz.dask.record(client, host=True) as recording:
             client.gather(client.map(allocate, [2, 3]))
         assert sorted(arrays(recording.trace)["bytes"]) == [2 * MiB, 3 * MiB]

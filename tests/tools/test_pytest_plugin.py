@@ -102,7 +102,7 @@ def test_what_keeps_its_budget_does_not_fail(outcomes, name):
         ("greedy", "test_job.py line 23: 16 MiB"),
         ("greedy", "second = np.ones"),
         ("leaky", "test_job.py line 27: 4 MiB"),
-        ("leaky", 'cache["batch"]'),
+        ("leaky", 'held by test_job.cache["batch"]'),
         ("unmeasured", "max_syncs NOT MEASURED"),
         ("typo", "Did you mean max_memory"),
         ("own_failure", "AssertionError"),

@@ -93,7 +93,9 @@ def test_a_sudden_death_leaves_what_came_before(death, status):
     code = f"""
 import ctypes, os, resource, time, cudaviz
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-while not (cudaviz.load("job.cudaviz").allocator["bytes"] == kept.nbytes).any():
+for _ in range(200):
+    if (cudaviz.load("job.cudaviz").allocator["bytes"] == kept.nbytes).any():
+        break
     time.sleep(0.1)
 {death}
 """

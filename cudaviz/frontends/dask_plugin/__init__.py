@@ -12,6 +12,6 @@ class _MissingDask(RecordingError, ImportError):
 if importlib.util.find_spec("distributed") is None:
     raise _MissingDask("cudaviz.dask needs Dask's scheduler. Run: pip install 'cudaviz[dask]'")
 
-from cudaviz.frontends.dask_plugin.client import ClusterRecording, record
+from cudaviz.frontends.dask_plugin.client import ClusterRecording, record  # noqa: E402
 
 __all__ = ["ClusterRecording", "record"]

@@ -10,16 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from distributed import Client, Queue
 
 from cudaviz._trace import Trace
-from cudaviz.capture.stack_book import describe_places
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.frontends.dask_plugin import messages
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
+from cudaviz.frontends.dask_plugin.task_sources import TaskSources
 from cudaviz.frontends.dask_plugin.worker import RecorderPlugin
 from cudaviz.trace import clocks
 from cudaviz.trace.feed import Feed
 from cudaviz.trace.joint_feed import JointFeed
 from cudaviz.trace.store import DEFAULT_MAX_BYTES
-from cudaviz.trace.tables import Tables, concat
 from cudaviz.units import parse_bytes
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ class ClusterRecording:
         # The address of each sender that has more to send.
         self._sending: dict[str, str] = {}
         self._unseen_assertions: list[str] = []
-        self._described: set[tuple[str, int]] = set()
+        self._sources = TaskSources()
         self._reading = threading.Lock()
         self._stopped = threading.Event()
         self._reader = threading.Thread(target=self._keep_reading, name="cudaviz dask", daemon=True)
@@ -121,6 +120,7 @@ class ClusterRecording:
                 time.sleep(_READ_EVERY_SECONDS)
         finally:
             self._stopped.set()
+            self._sources.close()
             with self._reading:
                 for sender in self._sending:
                     self._feed.lose(sender, _CUT_OFF)
@@ -169,7 +169,7 @@ class ClusterRecording:
 
     def _take(self, message: messages.Message) -> None:
         unpacked = (messages.unpack(batch, message.name) for batch in message.batches)
-        batches = [self._with_source(batch) for batch in unpacked]
+        batches = [self._sources.completed(message.sender, batch) for batch in unpacked]
         offset = clocks.between(message.clock, self._clock)
         self._feed.add(message.sender, message.name, offset, batches)
         self._sending[message.sender] = message.address
@@ -181,12 +181,3 @@ class ClusterRecording:
                 self._feed.refuse(message.sender, message.failure)
             else:
                 self._feed.end(message.sender)
-
-    def _with_source(self, batch: Tables) -> Tables:
-        """Tasks reach a worker without their source, which is here, in cells or in a script."""
-        stacks, sources = batch.stored("stacks").to_pylist(), batch.stored("sources").to_pylist()
-        self._described |= {(row["file"], row["line"]) for row in sources}
-        places = {(row["file"], row["line"]) for row in stacks if row["id"] == row["site"]}
-        missing = sorted(place for place in places - self._described if None not in place)
-        self._described.update(missing)
-        return concat([batch, Tables(describe_places(missing))], batch.info) if missing else batch
