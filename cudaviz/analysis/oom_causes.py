@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
-from cudaviz.trace.columns import Ints, Mask, ints, is_label, map_labels
-from cudaviz.trace.memory import SIGNS, in_array_pools
+from cudaviz.analysis.pieces import owners
+from cudaviz.trace.columns import Ints, ints, is_label, with_columns
+from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import DRIVER_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.trace.window import allocator_rows_until
 
 # Others' memory is blamed only if it is at least this part of the pool's live bytes. A library's
 # small workspace is not the cause of a full card, though freeing it might just do.
@@ -19,6 +22,17 @@ CONTEXT_ALLOWANCE = 2**30
 # The driver does not hand out its last few pages.
 DRIVER_MARGIN = 64 * 2**20
 
+_CIRCUMSTANCES = ["time_ns", "thread", "stream", "stack_id"]
+# Each with its level and pool. None is all allocators of device arrays.
+_TIMELINE_FIGURES = {
+    "used": ("block", "own"),
+    "reserved": ("segment", "own"),
+    "arrays": ("segment", None),
+    "custom": ("segment", "custom"),
+    "driver": ("segment", DRIVER_POOL),
+}
+_failures: "WeakKeyDictionary[Tables, list[Failure]]" = WeakKeyDictionary()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Failure:
@@ -27,6 +41,7 @@ class Failure:
     # Its row of the `ooms` frame, and how many allocator rows came before it.
     facts: dict[str, Any]
     row: int
+    occurrences: int
     request: int
     used: int
     cached: int
@@ -73,63 +88,66 @@ class Failure:
 
 
 def failures(tables: Tables) -> list[Failure]:
-    """Every failed request, oldest first."""
-    ooms = tables.arrow("ooms")
-    if not ooms.num_rows:
+    """The failed requests, oldest first. Of those with equal figures, the last stands for all."""
+    if not tables.stored("ooms").num_rows:
         return []
-    rows = _allocator_rows(tables)
-    figures = _Figures(tables, rows)
-    return [_failure(facts, index, figures) for index, facts in enumerate(ooms.to_pylist())]
+    if tables not in _failures:
+        rows = _allocator_rows(tables)
+        timeline = _timeline_figures(tables, rows)
+        figures = tables["ooms"].drop(columns=_CIRCUMSTANCES).join(timeline)
+        alike = figures.groupby(list(figures), dropna=False, observed=True, sort=False).ngroup()
+        last = np.flatnonzero(~alike.duplicated(keep="last"))
+        _failures[tables] = list(
+            map(
+                _failure,
+                tables.arrow("ooms").take(last).to_pylist(),
+                timeline.iloc[last].to_dict("records"),
+                rows[last].tolist(),
+                np.bincount(alike)[alike.iloc[last]].tolist(),
+            )
+        )
+    return _failures[tables]
 
 
 def _allocator_rows(tables: Tables) -> Ints:
-    ooms = tables.stored("ooms")
     marks = np.flatnonzero(is_label(tables.stored("allocator"), "action", "oom"))
-    times = ints(ooms, "time_ns")
-    if np.array_equal(ints(tables.stored("allocator"), "time_ns")[marks], times):
+    failed_ns, times = (ints(tables.stored(name), "time_ns") for name in ("ooms", "allocator"))
+    if np.array_equal(times[marks], failed_ns):
         return marks
-    return np.array([allocator_rows_until(tables, time_ns) for time_ns in times], dtype=np.int64)
+    return np.searchsorted(np.maximum.accumulate(times), failed_ns, side="right")
 
 
-class _Figures:
-    """The timeline's own figures at each failure, for the facts that a source leaves out."""
-
-    def __init__(self, tables: Tables, rows: Ints) -> None:
-        self.rows = rows
-        self._frames = tables.stored("baseline"), tables.stored("allocator")
-        self._totals: dict[tuple[Any, ...], Ints] = {}
-
-    def at(self, index: int, facts: dict[str, Any], level: str, pool: str | None) -> int:
-        """Bytes on the failure's device. No `pool` means all allocators of device arrays."""
-        key = (facts["process"], facts["device"], level, pool)
-        if key not in self._totals:
-            baseline, allocator = self._frames
-            older = self._chosen(baseline, facts, pool) & is_label(baseline, "level", level)
-            changes = ints(allocator, "bytes") * map_labels(allocator, "action", SIGNS[level])
-            running = np.cumsum(np.append(0, changes * self._chosen(allocator, facts, pool)))
-            self._totals[key] = ints(baseline, "bytes")[older].sum() + running[self.rows]
-        return int(self._totals[key][index])
-
-    @staticmethod
-    def _chosen(rows: Any, facts: dict[str, Any], pool: str | None) -> Mask:
-        chosen = in_array_pools(rows) if pool is None else is_label(rows, "pool", pool)
-        for column in ("process", "device"):
-            if facts[column] is not None:
-                chosen &= ints(rows, column, facts[column]) == facts[column]
-        return chosen
+def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
+    """The bytes on each failure's device at that moment, for the facts that a source lacks."""
+    ooms = tables.stored("ooms")
+    found = {name: np.zeros(len(rows), np.int64) for name in _TIMELINE_FIGURES}
+    codes, owner_of = pd.factorize(owners(ooms))
+    for chosen in (np.flatnonzero(codes == code) for code in range(len(owner_of))):
+        (owner,) = ooms.slice(chosen[0], 1).to_pylist()
+        frames = [_on_device(tables.stored(name), owner) for name in ("baseline", "allocator")]
+        for name, (level, pool) in _TIMELINE_FIGURES.items():
+            running = running_bytes(*frames, level, owner["pool"] if pool == "own" else pool)
+            found[name][chosen] = running[rows[chosen]]
+    return pd.DataFrame(found)
 
 
-def _failure(facts: dict[str, Any], index: int, figures: _Figures) -> Failure:
-    def figure(name: str, level: str) -> int:
-        given = facts[name]
-        return figures.at(index, facts, level, facts["pool"]) if given is None else int(given)
+def _on_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
+    """`rows`, in which other devices' and processes' bytes are none."""
+    chosen = np.ones(rows.num_rows, dtype=bool)
+    for column in ("process", "device"):
+        if owner[column] is not None:
+            chosen &= ints(rows, column, owner[column]) == owner[column]
+    return rows if chosen.all() else with_columns(rows, bytes=ints(rows, "bytes") * chosen)
 
-    used = figure("used_bytes", "block")
-    reserved = max(used, figure("reserved_bytes", "segment"))
-    free, total = facts["device_free_bytes"], facts["device_total_bytes"]
-    arrays, custom, driver = (
-        figures.at(index, facts, "segment", pool) for pool in (None, "custom", DRIVER_POOL)
+
+def _failure(facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int) -> Failure:
+    used, reserved = (
+        timeline[name] if facts[f"{name}_bytes"] is None else facts[f"{name}_bytes"]
+        for name in ("used", "reserved")
     )
+    reserved = max(used, reserved)
+    free, total = facts["device_free_bytes"], facts["device_total_bytes"]
+    arrays, custom, driver = (timeline[name] for name in ("arrays", "custom", "driver"))
     allocated = facts["driver_bytes"]
     if allocated is None:
         # Custom blocks may lie inside driver segments, so the two are not added.
@@ -141,7 +159,8 @@ def _failure(facts: dict[str, Any], index: int, figures: _Figures) -> Failure:
         others = total - free - (facts["process_bytes"] or allocated + CONTEXT_ALLOWANCE)
     return Failure(
         facts=facts,
-        row=int(figures.rows[index]),
+        row=row,
+        occurrences=times,
         request=facts["bytes"] or 0,
         used=used,
         cached=reserved - used,

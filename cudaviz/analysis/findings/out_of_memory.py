@@ -22,7 +22,7 @@ def find(tables: Tables) -> Iterator[Finding]:
             file=file,
             line=line,
             bytes=latest.request,
-            occurrences=len(failed),
+            occurrences=sum(failure.occurrences for failure in failed),
             message=message,
             fix=fix,
             start_ns=latest.facts["time_ns"],
