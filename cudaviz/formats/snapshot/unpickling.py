@@ -11,6 +11,7 @@ import pickletools
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import compress
 from typing import Any, NoReturn
 
 from cudaviz.errors import TraceFormatError
@@ -35,6 +36,7 @@ _LENGTH_BYTES = {
 _MOST_OTHER_TUPLES = 10_000
 _LONGEST_LINE = 1 << 16
 _CONTAINERS = {dict, list, tuple, set, frozenset}
+_CONTAINERS_AT_ONCE = 1024
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -168,12 +170,11 @@ def _is_deeper(data: Any, max_depth: int) -> bool:
     level = [data]
     for _ in range(max_depth):
         # Frames are shared by thousands of stacks, so visit each container once a level.
-        inner = {
-            id(item): item
-            for container in level
-            for item in gc.get_referents(container)
-            if type(item) in _CONTAINERS
-        }
+        inner: dict[int, Any] = {}
+        for first in range(0, len(level), _CONTAINERS_AT_ONCE):
+            items = gc.get_referents(*level[first : first + _CONTAINERS_AT_ONCE])
+            items = list(compress(items, map(_CONTAINERS.__contains__, map(type, items))))
+            inner.update(zip(map(id, items), items, strict=True))
         if not inner:
             return False
         level = list(inner.values())

@@ -3,9 +3,10 @@
     KEEP_TRACES=kept pytest tests/gpu
     python tests/data/gpu/scrub.py kept/time_boolean_mask.cudaviz ...
 
-Folders and host names go, and so does any source text from outside tests/gpu.
+Folders and host names go, and so does any source text from outside tests/gpu and its cells.
 """
 
+import re
 import sys
 from pathlib import Path
 
@@ -15,5 +16,6 @@ from cudaviz.trace.scrub import without_folders
 
 for path in map(Path, sys.argv[1:]):
     tables = cudaviz.load(path)._tables
-    sources = [row for row in tables.stored("sources").to_pylist() if "tests/gpu/" in row["file"]]
+    sources = tables.stored("sources").to_pylist()
+    sources = [row for row in sources if re.search("tests/gpu/|<ipython-input-", row["file"])]
     save(without_folders(tables.replace(sources=sources)), Path(__file__).with_name(path.name))
