@@ -102,4 +102,4 @@ def careful_timing():
 def linear_algebra():
     matrix = cp.random.default_rng(0).random((1500, 1500)) + 1500 * cp.eye(1500)
     solution = cp.linalg.solve(matrix, matrix[0])
-    return solution.get(), cp.linalg.eigh(matrix + matrix.T)[0].get(), cp.linalg.svd(matrix)[1][0]
+    return solution.get(), cp.linalg.eigh(matrix + matrix.T)[0].get()
