@@ -25,18 +25,16 @@ def record(keep, name):
 
 @pytest.mark.parametrize("name", [*DIAGNOSES, *ALONE])
 def test_diagnosis(keep, name):
-    check_diagnosis(record(keep, name), (DIAGNOSES | WHOLE_CARD)[name])
+    trace = record(keep, name)
+    check_diagnosis(trace, expected := (DIAGNOSES | WHOLE_CARD)[name])
+    # CuPy tries the driver three times for each.
+    failures = expected.occurrences if expected.kind.startswith("oom_") else 0
+    assert len(trace.ooms) == (trace.allocator["action"] == "oom").sum() == failures
 
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy(keep, name):
     assert memory_warnings(record(keep, name)) == []
-
-
-@pytest.mark.exclusive
-def test_retries_are_one_failure(keep):
-    trace = record(keep, "another_allocator")
-    assert len(trace.ooms) == (trace.allocator["action"] == "oom").sum() == 1
 
 
 @pytest.mark.exclusive

@@ -13,10 +13,11 @@ from gpu.memory_cases import ALLOCATORS, DriverBuffer, block, free_bytes, neighb
 import cudaviz
 from cudaviz.capture.ledger import ledger_text
 
-pytestmark = pytest.mark.exclusive
 with_and_without_a_recording = pytest.mark.parametrize("session", [cudaviz.record, nullcontext])
 # The driver takes whole pages, and some more for its page tables.
 SLACK = 16 * MiB
+# What other processes do to the card shows in these, so only exclusive tests look at them.
+SHARED_PARTS = ["context", "other_processes", "free", "unattributed"]
 
 
 def parts():
@@ -28,10 +29,11 @@ def parts():
 
 
 def assert_changed(before, **expected):
-    """The named parts changed by just so much, and the rest by no more than the driver's slack."""
-    change = (parts() - before).drop("free")
+    """The named parts changed by just so much, and our others by no more than the slack."""
+    change = parts() - before
     assert dict(change[list(expected)]) == expected
-    assert change.drop(list(expected)).abs().max() <= SLACK
+    assert change.drop([*expected, *SHARED_PARTS]).abs().max() <= SLACK
+    return change
 
 
 def first_parts():
@@ -39,9 +41,9 @@ def first_parts():
     return parts()
 
 
-@with_and_without_a_recording
-def test_context_overhead(session):
-    with session():
+@pytest.mark.exclusive
+def test_context_overhead():
+    with cudaviz.record():
         one, in_use = cases.context_overhead()
         found, frame, text = parts(), cudaviz.ledger().set_index("part"), ledger_text()
     print(text)
@@ -84,6 +86,7 @@ def test_other_allocators_older_and_newer(session):
         assert_changed(before, other_allocators=-GiB)
 
 
+@pytest.mark.exclusive
 def test_cublas_workspace():
     with cudaviz.record():
         before = first_parts()
@@ -97,8 +100,13 @@ def test_cublas_workspace():
     assert f"line {cases.line_of(cases.cublas_workspace, 'alloc')}" in details["other_allocators"]
 
 
-def test_another_process():
+@pytest.mark.exclusive
+def test_our_own_memory_is_not_the_contexts_and_another_process_is_not_ours():
     before = first_parts()
+    held = block(GiB), DriverBuffer(2 * GiB)
+    change = assert_changed(before, live_arrays=held[0].nbytes, other_allocators=2 * GiB)
+    assert change[SHARED_PARTS].drop("free").abs().max() <= SLACK
+    before = parts()
     with neighbour(4 * GiB):
         change = parts() - before
     # It has a context too.
