@@ -93,8 +93,9 @@ def device_pools(census: Census) -> list[DevicePool]:
         # A pool's own `_device_id` is that of whichever device was current when it was made.
         DevicePool(device, pool)
         for owner in census.of_type(memory_name("MemoryPool"))
-        for pools in _parts(owner, list, tuple)
-        for device, pool in enumerate(pools)
+        # CuPy 13 keeps them in a dict, and 14 in a tuple.
+        for pools in _parts(owner, dict, list, tuple)
+        for device, pool in (list(pools.items()) if is_a(pools, dict) else enumerate(pools))
         if is_a(pool, single) and pool.total_bytes()
     ]
 

@@ -1,7 +1,6 @@
 """What the driver says of this process's device memory. Nothing here creates a context."""
 
 import re
-import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,8 +23,6 @@ _CONTEXT_BASE = 256 * 2**20
 
 def devices_in_use() -> list[int]:
     """The devices on which this process already has a context."""
-    if not any(name in sys.modules for name in ("cupy", "cuda.bindings.driver", "torch", "numba")):
-        return []
     try:
         # Until something has initialised CUDA this fails, as it does without a driver.
         devices = range(ask(cuda.driver.cuDeviceGetCount))

@@ -147,6 +147,15 @@ def test_pinned_memory_stands_beside_the_parts():
     assert_changed(before, live_arrays=0, other_allocators=0)
 
 
+def test_after_a_fatal_fault_the_error_says_what_to_do():
+    array = block(MiB)
+    with pytest.raises(cp.cuda.runtime.CUDARuntimeError):
+        cases.illegal_address()
+    with pytest.raises(cudaviz.CudavizError, match=r"ILLEGAL_ADDRESS.*restart"):
+        cudaviz.ledger()
+    assert array.data.ptr in list(cudaviz.holders()["addr"])
+
+
 def test_a_device_that_is_not_in_use_is_left_alone():
     assert cudaviz.ledger().empty
     cudaviz.holders()

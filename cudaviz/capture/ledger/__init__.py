@@ -6,10 +6,12 @@ import pandas as pd
 
 from cudaviz.capture import engine, native
 from cudaviz.capture.census import Census, collector_paused
+from cudaviz.capture.cuda import CudaError
 from cudaviz.capture.cupy_objects import pinned_bytes
 from cudaviz.capture.device_memory import devices_in_use
 from cudaviz.capture.ledger.account import Account, measure
 from cudaviz.capture.ledger.parts import own_share, parts_of
+from cudaviz.errors import CudavizError
 from cudaviz.trace.columns import conform, to_pandas
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes
@@ -67,7 +69,14 @@ def _read_books() -> _Books:
     with collector_paused(), native.quiet():
         live = Tables() if running is None else running.live_memory()
         census = Census()
-        return _Books([measure(device, census, live) for device in devices], *pinned_bytes(census))
+        try:
+            accounts = [measure(device, census, live) for device in devices]
+        except CudaError as error:
+            raise CudavizError(
+                f"Cannot measure the GPU's memory. {error} After a fatal fault only a restart "
+                "brings the context back; cudaviz.holders() still works."
+            ) from None
+        return _Books(accounts, *pinned_bytes(census))
 
 
 def _nvidia_smi_note(account: Account) -> str:
