@@ -111,6 +111,11 @@ def _joint_lines(old: _Side, new: _Side) -> pd.DataFrame:
     pairs += [(None, line) for line in dict.fromkeys(new.lines.values()) if line not in paired_new]
     rows: dict[int, dict[str, Any]] = {-1: {"status": "same"}}
     for number, pair in enumerate(pairs):
+        first, second = pair
+        if first and second and (first in old.numbers or second in new.numbers):
+            shared = old.numbers[first] if first in old.numbers else new.numbers[second]
+            old.numbers[first] = new.numbers[second] = shared
+            continue
         row = rows[number] = {"status": _status(*pair)}
         for name, side, line in zip(SIDES, (old, new), pair, strict=True):
             if line is not None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any, TypeAlias
@@ -25,6 +25,8 @@ class Line:
     text: str | None
     # What it called, launched and allocated, which stands in where there is no text.
     deeds: frozenset[Hashable]
+    # False if it only made memory that is older than the trace.
+    ran: bool
 
     @property
     def place(self) -> Place:
@@ -35,12 +37,12 @@ Pair: TypeAlias = tuple[Line, Line]
 
 
 def lines_of(tables: Tables, places: Iterable[Place]) -> dict[Place, Line]:
-    """The user's lines in the stacks, and `places`. Every run of a cell gives its last's lines."""
-    stacks = tables.stored("stacks").to_pylist()
+    """The user's lines that ran, and `places`. Every run of a cell gives its last's lines."""
+    stacks = _stacks_that_ran(tables)
     frames = {row["id"]: row for row in stacks if row["id"] == row["site"]}
-    functions = dict.fromkeys(places)
-    functions |= {(row["file"], row["line"]): row["function"] for row in frames.values()}
-    functions = {place: name for place, name in functions.items() if None not in place}
+    ran = {(row["file"], row["line"]) for row in frames.values()}
+    named = tables.stored("stacks").select(["file", "line", "function"]).to_pylist()
+    functions = {(row["file"], row["line"]): row["function"] for row in named}
     texts = source_lines(tables)
     deeds: dict[Place, set[Hashable]] = defaultdict(set)
     for row in stacks:
@@ -50,14 +52,32 @@ def lines_of(tables: Tables, places: Iterable[Place]) -> dict[Place, Line]:
         deeds[file, number].add(deed)
 
     lines = {}
-    for place, function in functions.items():
+    for place in sorted({place for place in (*places, *ran) if None not in place}):
+        function, has_run = functions.get(place), place in ran
         text = " ".join((texts.get(place) or "").split()) or None
-        lines[place] = Line(*place, function, text, frozenset(deeds[place]))
+        lines[place] = Line(*place, function, text, frozenset(deeds[place]), has_run)
     return _with_reruns_folded(lines, tables.stored("files")["file"].to_pylist())
 
 
-def match_lines(before: Iterable[Line], after: Iterable[Line]) -> list[Pair]:
-    """Each line is in one pair at most."""
+def match_lines(before: Collection[Line], after: Collection[Line]) -> list[Pair]:
+    """A line is in one pair at most, but for a second with the memory it left to the other."""
+    # In one notebook the old cell's arrays outlive it, and must not take the new cell's place.
+    left_to_after, left_to_before = _left_over(before, after), _left_over(after, before)
+    return [
+        *_match({*before} - left_to_before.keys(), {*after} - left_to_after.keys()),
+        *((old, new) for new, old in left_to_after.items()),
+        *left_to_before.items(),
+    ]
+
+
+def _left_over(ours: Iterable[Line], theirs: Iterable[Line]) -> dict[Line, Line]:
+    """Each of their lines that did not run, with the very same line of ours that did."""
+    ran = {(line.place, line.text): line for line in ours if line.ran}
+    same = {line: ran.get((line.place, line.text)) for line in theirs if not line.ran}
+    return {line: own for line, own in same.items() if own is not None}
+
+
+def _match(before: Iterable[Line], after: Iterable[Line]) -> list[Pair]:
     files = _by_file(before), _by_file(after)
     pairs = [
         pair
@@ -68,6 +88,19 @@ def match_lines(before: Iterable[Line], after: Iterable[Line]) -> list[Pair]:
     old_lines, new_lines = ([line for file in side.values() for line in file] for side in files)
     _pair_equal(pairs, old_lines, new_lines, lambda line: line.text)
     return pairs
+
+
+def _stacks_that_ran(tables: Tables) -> list[dict[str, Any]]:
+    """A trace from a notebook also has the stacks of all that ran before it."""
+    stacks = {row["id"]: row for row in tables.stored("stacks").to_pylist()}
+    used: dict[int, dict[str, Any]] = {}
+    for name, table in tables.filled.items():
+        if name != "baseline" and "stack_id" in table.column_names:
+            for stack in table["stack_id"].unique().to_pylist():
+                while stack in stacks and stack not in used:
+                    used[stack] = stacks[stack]
+                    stack = stacks[stack]["parent"]
+    return list(used.values())
 
 
 def _work_by_line(tables: Tables) -> list[tuple[Any, ...]]:

@@ -59,7 +59,7 @@ class Change:
         amount = f"{'+' if self.difference > 0 else '-'}{self._format(abs(self.difference))}"
         if not (self.before and self.after):
             return amount
-        percent = 100 * self.difference / self.before
+        percent = max(100 * self.difference / self.before, -99.9)
         if percent >= 900:
             return f"{amount} ({self.after / self.before:,.0f}x)"
         # Rounding must not turn a small change into none, nor a large one into all.

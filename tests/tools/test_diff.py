@@ -1,7 +1,9 @@
 import json
+import linecache
 from html.parser import HTMLParser
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from tools.sketches import MS, MiB, Sketch
 
@@ -117,6 +119,27 @@ def test_runs_of_one_cell_count_as_one_line():
 
     (line,) = diff(runs("1", "2", "3"), runs("4")).by_line().itertuples()
     assert (line.launches_before, line.launches_after) == (3, 1)
+
+
+def test_a_rewritten_cell_is_compared_with_the_old_one_whose_arrays_are_still_there():
+    def cell(name, source):
+        code = compile(source, name, "exec")
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        with cudaviz.record(host=True) as recording:
+            exec(code, names)
+        return recording.trace
+
+    names = {"np": np, "size": 8 * MiB}
+    with cudaviz.record(host=True):
+        before = cell("/cells/1.py", "np.empty(size, 'u1')\nx = np.empty(size, 'u1')")
+        names["size"] = 2 * MiB
+        after = cell("/cells/2.py", "#\nnp.empty(size, 'u1')\nx = np.empty(size, 'u1')")
+    for first, second, sign in ((before, after, 1), (after, before, -1)):
+        lines = cudaviz.diff(first, second).by_line()
+        lines = lines[lines["source"].str.contains("np.empty").fillna(False)]
+        assert lines["status"].tolist() == ["moved", "moved"]
+        assert lines["allocated_bytes_change"].tolist() == [sign * -6 * MiB] * 2
+        assert lines["peak_bytes_change"].sum() == sign * 2 * MiB
 
 
 def test_lines_without_source_are_matched_by_what_they_did():
