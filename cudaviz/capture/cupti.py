@@ -17,6 +17,10 @@ _DRIVER_TOO_OLD = 15
 # Finalising crashed with CUDA graphs up to CUDA 12.4, whose CUPTI has version 22.
 _FIRST_SAFE_TO_FINALIZE = 23
 _TORCH_PROFILER = "torch.autograd.profiler"
+_KEPT_BY_TORCH = (
+    "torch.profiler keeps CUPTI's callbacks until Python restarts. After it, launches and copies "
+    "have times but no Python lines, waits are missing, and a failed assertion is fatal."
+)
 
 # A forked child has CUPTI's state, but not its worker thread.
 _attached_in: int | None = None
@@ -46,7 +50,8 @@ def version() -> str:
 class Attachment:
     """CUPTI, held by cudaviz. Attaching initialises no CUDA."""
 
-    def __init__(self, note: Callable[[str], None]) -> None:
+    def __init__(self, on_change: Callable[[str | None], None]) -> None:
+        """`on_change` hears when CUPTI goes or comes back, with a sentence on what is lost."""
         global _attached_in
         if _attached_in not in (None, os.getpid()):
             raise RecordingError(
@@ -58,7 +63,7 @@ class Attachment:
             raise RecordingError(_why_refused(result))
         _attached_in = os.getpid()
         self.version = version()
-        self._note = note
+        self._on_change = on_change
         self._was_shared = self._lent = False
         self._patches = ExitStack()
         self._patches.callback(when_imported(_TORCH_PROFILER, self._follow_torch_profiler))
@@ -81,7 +86,7 @@ class Attachment:
         return True
 
     def _follow_torch_profiler(self) -> None:
-        """torch.profiler takes the records without asking, and turns them off when it stops."""
+        """If torch.profiler finds CUPTI taken, it records no GPU work, then or ever after."""
         module = sys.modules[_TORCH_PROFILER]
         for owner, name, before, after in (
             (module.profile, "_prepare_trace", self._lend, None),
@@ -92,21 +97,22 @@ class Attachment:
                 self._patches.callback(replace_attribute(owner, name, wrapped))
 
     def _lend(self, profile: Any, *_: Any) -> None:
-        if getattr(profile, "use_device", "cuda") != "cuda":
+        if self._lent or getattr(profile, "use_device", "cuda") != "cuda":
             return
         self.flush()
-        # It cannot put its own clock in place while any kind of record is on.
-        _native.disable_activity()
         self._was_shared = self._lent = True
-        self._note(
-            "torch.profiler took the GPU's records while it ran: "
-            "launches from that time have no times, and its copies are missing."
-        )
+        _native.disable_activity()
+        _native.unsubscribe()
+        self._on_change("Launches, copies and waits are missing while torch.profiler had CUPTI.")
 
     def _take_back(self) -> None:
-        if self._lent:
-            self._lent = False
+        if not self._lent:
+            return
+        is_whole = not _native.start_cupti()
+        if not is_whole:
             _native.enable_activity()
+        self._lent = False
+        self._on_change(None if is_whole else _KEPT_BY_TORCH)
 
 
 def _between(before: Any, function: Any, after: Any) -> Callable[..., Any]:

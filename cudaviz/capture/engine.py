@@ -30,6 +30,7 @@ Row = dict[str, Any]
 # How long a wait for the GPU goes on while nothing finishes. A kernel may be meant never to end.
 PATIENCE_S = 60.0
 _PATIENCE_AFTER_A_FAILURE_S = 10.0
+_ROWS_OF_A_FLOOD = 40_000
 
 _current: "Engine | None" = None
 
@@ -54,9 +55,10 @@ class Engine:
         self.provenance = Provenance(self.hooks)
         self._on_fault, self._broken, self._collecting = on_fault, False, False
         self._emitted: deque[tuple[str, Row]] = deque()
+        self._last_batch_rows = 0
         self._shown_ranges: set[int] = set()
         self._faults = FaultWatch(self.decoder)
-        self._pump = Pump(self._collect)
+        self._pump = Pump(self._tick)
         _current = self
 
     def start(self) -> None:
@@ -65,7 +67,9 @@ class Engine:
             ("streams", "named_streams", self.name_stream),
             ("contexts", "named_contexts", self.name_context),
         ):
-            names: dict[int, str] = getattr(sys.modules.get(f"{__package__}.{module}"), named, dict)()
+            names: dict[int, str] = getattr(
+                sys.modules.get(f"{__package__}.{module}"), named, dict
+            )()
             for handle, name in names.items():
                 rename(handle, name)
 
@@ -196,6 +200,10 @@ class Engine:
         live = self._collect(with_live=True)
         return Tables({"baseline": live, **self.decoder.stacks.all_rows()}, self.provenance.info())
 
+    def _tick(self) -> bool:
+        self._collect()
+        return self._last_batch_rows > _ROWS_OF_A_FLOOD
+
     def _collect(
         self, *, with_live: bool = False, is_settled: bool = False, is_last: bool = False
     ) -> Rows:
@@ -219,7 +227,7 @@ class Engine:
         if self.hooks.cupti:
             self.hooks.cupti.flush(forced=is_last or is_new_fault)
         drained = _native.drain(with_live)
-        frames, kernels = self.decoder.decode(drained, time.time_ns())
+        frames, kernels, earliest_call_ns = self.decoder.decode(drained, time.time_ns())
 
         launch_log.add(self.decoder, kernels)
         self._faults.follow(drained["calls"], kernels)
@@ -234,8 +242,9 @@ class Engine:
 
         self.provenance.update(has_context=bool(self.decoder.resources.live["contexts"]))
         batch = Tables(frames, self.provenance.info()).extended(rows)
+        self._last_batch_rows = sum(map(len, frames.values()))
         for recorder in self.recorders:
-            recorder.add(batch, drained["lost"])
+            recorder.add(batch, drained["lost"], earliest_call_ns)
         return self.decoder.rows.baseline(drained["live"]) if with_live else []
 
     def _take_emitted(self) -> dict[str, list[Row]]:
@@ -250,4 +259,4 @@ class Engine:
 
 
 def _work_in_hand(decoder: Decoder) -> tuple[list[int], int]:
-    return decoder.resources.context_handles(), len(decoder.joiner.pending)
+    return decoder.resources.context_handles(), decoder.pairing.pending_count()

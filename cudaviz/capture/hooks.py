@@ -33,6 +33,7 @@ class Hooks:
         self.compiles = CompileHook(engine.emit)
         self._engine = engine
         self._undo = ExitStack()
+        self._assertions = "off"
         self._wants_checks = self._has_cupy = False
 
     def install(self) -> None:
@@ -50,10 +51,8 @@ class Hooks:
             _native.watch_numpy((core or sys.modules["numpy.core._multiarray_umath"])._ARRAY_API)
         else:
             _native.restore_numpy()
-        assertions = running[-1].assertions if running else "off"
-        # Without CUPTI no wait can be made to raise, and a failure must not pass unseen.
-        recover = Mode.recover if self.cupti else Mode.trap
-        monitor.set_mode({"recover": recover, "trap": Mode.trap, "off": Mode.plain}[assertions])
+        self._assertions = running[-1].assertions if running else "off"
+        self._adjust_assertions()
         self._wants_checks = any(settings.checks for settings in running)
         self._adjust_checks()
 
@@ -68,7 +67,7 @@ class Hooks:
     def _attach_to_cuda(self) -> None:
         try:
             _native.load_driver()
-            self.cupti = cupti.Attachment(self._engine.note)
+            self.cupti = cupti.Attachment(self._follow_cupti)
         except (RecordingError, RuntimeError) as error:
             self.lacks[GPU_ACTIVITY] = f"Launches, copies and waits were not recorded. {error}"
         nvtx.install(self._undo)
@@ -98,6 +97,17 @@ class Hooks:
         for kind in (*(getattr(cupy, name) for name in _USER_KERNEL_TYPES), cupy.cuda.Function):
             _native.mark_user_kernels(kind, True)
             undo.callback(_native.mark_user_kernels, kind, False)
+
+    def _follow_cupti(self, loss: str | None) -> None:
+        if loss:
+            self._engine.note(loss)
+        self._adjust_assertions()
+
+    def _adjust_assertions(self) -> None:
+        # Without CUPTI's callbacks no wait can be made to raise, and no failure may pass unseen.
+        recover = Mode.recover if _native.hears_driver_calls() else Mode.trap
+        modes = {"recover": recover, "trap": Mode.trap, "off": Mode.plain}
+        monitor.set_mode(modes[self._assertions])
 
     def _adjust_checks(self) -> None:
         _native.single_out_all_launches(self._wants_checks)

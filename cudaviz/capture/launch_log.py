@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudaviz.capture.decoding.decoder import Decoder
-from cudaviz.capture.decoding.work import Work
+from cudaviz.capture.decoding.work import Records
 from cudaviz.capture.stack_book import StackBook, format_frames
 
 _MAX_LAUNCHES = 16_384
@@ -16,11 +16,11 @@ _MAX_RECORDINGS = 4
 @dataclass(frozen=True)
 class Batch:
     decoder: Decoder
-    kernels: Work
+    kernels: Records
     with_stacks: bool
 
     def rows(self) -> list[dict[str, Any]]:
-        rows = self.decoder.launch_table(self.kernels).to_pylist()
+        rows = self.decoder.rows.launches(self.kernels).to_pylist()
         places = {
             stack_id: describe_stack(self.decoder.stacks, stack_id, self.with_stacks)
             for stack_id in {row["stack_id"] for row in rows}
@@ -48,7 +48,7 @@ class LaunchLog:
         self._count = 0
         self._lock = threading.RLock()
 
-    def add(self, decoder: Decoder, kernels: Work) -> None:
+    def add(self, decoder: Decoder, kernels: Records) -> None:
         if not self.enabled or not len(kernels):
             return
         with self._lock:

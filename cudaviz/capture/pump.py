@@ -4,19 +4,25 @@ Other threads hand it their requests, so a Ctrl-C in the user's code cannot lose
 """
 
 import queue
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _PERIOD_S = 0.1
+# In a flood of events, so that no batch grows large.
+_HURRIED_PERIOD_S = 0.02
+_SWITCH_INTERVAL_S = 0.0003
 
 Result = TypeVar("Result")
 
 
 class Pump:
-    def __init__(self, tick: Callable[[], object]) -> None:
+    def __init__(self, tick: Callable[[], bool]) -> None:
+        """`tick` returns whether to hurry."""
         self._tick = tick
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._requests = queue.SimpleQueue()
@@ -57,13 +63,31 @@ class Pump:
             try:
                 request = self._requests.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
-                due = time.monotonic() + _PERIOD_S
-                self._tick()
+                began = time.monotonic()
+                with _quick_handovers():
+                    due = began + (_HURRIED_PERIOD_S if self._tick() else _PERIOD_S)
                 continue
             if request is None:
                 return
             _answer(*request)
             del request
+
+
+@contextmanager
+def _quick_handovers() -> Iterator[None]:
+    """At Python's usual 5 ms a turn, the pump falls behind a busy thread and stalls a waking one."""
+    usual = sys.getswitchinterval()
+    if usual <= _SWITCH_INTERVAL_S:
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    ours = sys.getswitchinterval()
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == ours:
+            # Python keeps whole microseconds, and rounds down.
+            sys.setswitchinterval(usual + 1e-7)
 
 
 def _answer(function: Callable[[], Result], answer: Future[Result]) -> None:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.capture import _native, gpus
@@ -43,14 +44,14 @@ class Recorder:
         self._start_ns = start_ns
         self.add(state)
 
-    def add(self, batch: Tables, lost: int = 0) -> None:
+    def add(self, batch: Tables, lost: int = 0, earliest_call_ns: int = 0) -> None:
         if self.has_ended:
             return
         self._shared_info, self._lost = batch.info, self._lost + lost
         self.store.outside_bytes = _COPIES_OF_A_TABLE * _native.table_bytes()
         if _native.tables_overflowed():
             self.notes[_TABLES_FULL] = None
-        self._keep(self.own_share(batch))
+        self._keep(self.own_share(batch, earliest_call_ns))
 
     def end(self, outstanding: Tables) -> None:
         if self.has_ended:
@@ -65,19 +66,20 @@ class Recorder:
         self.store.lock = threading.RLock()
         self.store.forget_listeners()
 
-    def own_share(self, batch: Tables) -> Tables:
+    def own_share(self, batch: Tables, earliest_call_ns: int = 0) -> Tables:
         """`batch` without what only another recording, or an earlier time, should have."""
-        frames = dict(batch.filled)
-        for name in frames.keys() & {"launches", "copies"}:
-            if (is_older := ints(frames[name], "launch_ns", self._start_ns) < self._start_ns).any():
-                frames[name] = frames[name].filter(~is_older)
-        for name in () if self.settings.host else frames.keys() & {"allocator", "baseline"}:
-            if (is_host := is_label(frames[name], "pool", HOST_POOL)).any():
-                frames[name] = frames[name].filter(~is_host)
-        if ranges := frames.get("ranges"):
-            starts = pc.max_element_wise(ranges["start_ns"], self._start_ns)
-            frames["ranges"] = with_columns(ranges, start_ns=starts)
-        return Tables(frames)
+        changed = {}
+        for name, rows in batch.filled.items():
+            if name in ("launches", "copies") and earliest_call_ns < self._start_ns:
+                changed[name] = rows.filter(
+                    ints(rows, "launch_ns", self._start_ns) >= self._start_ns
+                )
+            elif name in ("allocator", "baseline") and not self.settings.host and _has_host(rows):
+                changed[name] = rows.filter(~is_label(rows, "pool", HOST_POOL))
+            elif name == "ranges":
+                starts = pc.max_element_wise(rows["start_ns"], self._start_ns)
+                changed[name] = with_columns(rows, start_ns=starts)
+        return batch.replace(None, **changed) if changed else batch
 
     def _keep(self, batch: Tables, end_ns: int | None = None) -> None:
         self._untimed += batch.stored("launches")["end_ns"].null_count
@@ -109,3 +111,7 @@ class Recorder:
             notes=tuple(notes),
             lost_events=self._lost,
         )
+
+
+def _has_host(rows: pa.Table) -> bool:
+    return any(HOST_POOL in chunk.dictionary.to_pylist() for chunk in rows["pool"].chunks)

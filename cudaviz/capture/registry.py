@@ -170,8 +170,7 @@ def _catch_up() -> None:
 
 
 def _queued_launches(decoder: Decoder) -> list[Row]:
-    work = decoder.joiner.outstanding()
-    work = work[work.is_kernel]
+    work = decoder.queued_kernels()
     return Batch(decoder, work, launch_log.with_stacks).rows() if len(work) else []
 
 

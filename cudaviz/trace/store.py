@@ -19,11 +19,12 @@ from cudaviz.units import format_bytes, format_count
 
 DEFAULT_MAX_BYTES = 256_000_000
 
-_MAX_LOOSE_BYTES = 16 << 20
+_MAX_LOOSE_BYTES = 8 << 20
 # Arrow's own objects for a frame of a batch, which `nbytes` leaves out.
 _BYTES_A_FRAME = 12_000
-# Packing and folding hold a few unpacked copies of a chunk for a moment.
-_CHUNKS_OF_HEADROOM = 8
+_MIN_CHUNKS = 16
+# The rest is for events on their way here, and for the copies that packing and folding make.
+_SHARE_FOR_EVENTS = 0.5
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class Store:
             if self._loose_bytes > self._loose_limit:
                 self._pack_loose()
                 self._make_room()
+                pa.default_memory_pool().release_unused()
             if is_news and self._listeners:
                 self._tell(batch.replace(self._described()))
 
@@ -114,7 +116,7 @@ class Store:
 
     @property
     def _loose_limit(self) -> int:
-        return min(_MAX_LOOSE_BYTES, self.max_bytes // (2 * _CHUNKS_OF_HEADROOM))
+        return min(_MAX_LOOSE_BYTES, self.max_bytes // _MIN_CHUNKS)
 
     def _unsubscribe(self, listener: Listener) -> None:
         self._listeners = [other for other in self._listeners if other is not listener]
@@ -148,8 +150,7 @@ class Store:
         self._loose, self._loose_bytes = [], 0
 
     def _make_room(self) -> None:
-        room = self.max_bytes - _CHUNKS_OF_HEADROOM * self._loose_limit
-        while self.size > room and len(self._chunks) > 1:
+        while self.size > self.max_bytes * _SHARE_FOR_EVENTS and len(self._chunks) > 1:
             oldest = self._chunks.popleft()
             self._chunk_bytes -= oldest.size
             self._lasting, self._dropped = fold(

@@ -13,7 +13,7 @@ from cudaviz.capture.assertions import prelude
 from cudaviz.capture.assertions.failure import Failure, Row, error_text
 from cudaviz.capture.assertions.mailbox import DEVICE_BYTES, LAUNCH_SLOTS, Mailbox, Mode
 from cudaviz.capture.decoding.decoder import Decoder
-from cudaviz.capture.decoding.work import Work
+from cudaviz.capture.decoding.work import NO_WORK, Records
 from cudaviz.capture.launch_log import Batch
 
 _MAX_FAILURES_KEPT = 10_000
@@ -91,7 +91,7 @@ class Monitor:
                 del self._sources[next(iter(self._sources))]
 
     def harvest(
-        self, decoder: Decoder | None, kernels: Work | None, *, is_final: bool
+        self, decoder: Decoder | None, kernels: Records, *, is_final: bool
     ) -> list[Failure]:
         """The failures whose launches have ended, or with `is_final` all of them."""
         if not self.has_news:
@@ -118,7 +118,7 @@ class Monitor:
         cuda.wait_for_contexts(
             [box.context for box in self._mailboxes.values() if box.alarm], _PATIENCE_S
         )
-        self.harvest(None, None, is_final=True)
+        self.harvest(None, NO_WORK, is_final=True)
 
     def take_unraised(self, *, or_repeat: bool = False) -> list[Failure]:
         """What the calling thread must now raise. `or_repeat` is for a wait that already failed."""
@@ -167,7 +167,7 @@ class Monitor:
         _native.set_alarm_debts(bool(self._unraised or self._open), owed)
 
     def _read(
-        self, box: Mailbox, decoder: Decoder | None, kernels: Work | None, is_final: bool
+        self, box: Mailbox, decoder: Decoder | None, kernels: Records, is_final: bool
     ) -> list[Failure]:
         reports, ended = box.reports(), []
         found = _launches_by_grid(box, reports, decoder, kernels)
@@ -206,17 +206,17 @@ class Monitor:
 
 
 def _launches_by_grid(
-    box: Mailbox, reports: dict[int, Any], decoder: Decoder | None, kernels: Work | None
+    box: Mailbox, reports: dict[int, Any], decoder: Decoder | None, kernels: Records
 ) -> dict[int, list[Row]]:
-    if decoder is None or not kernels or not reports:
+    if decoder is None or not len(kernels) or not reports:
         return {}
     wanted = np.isin(
-        kernels.activities["grid_id"], [int(each["grid_id"]) for each in reports.values()]
+        kernels["activity"]["grid_id"], [int(each["grid_id"]) for each in reports.values()]
     )
-    guilty = kernels[wanted & np.isin(kernels.calls["context"], [box.context_id, native.UNKNOWN])]
+    guilty = kernels[wanted & np.isin(kernels["call"]["context"], [box.context_id, native.UNKNOWN])]
     found: dict[int, list[Row]] = {}
     rows = Batch(decoder, guilty, with_stacks=True).rows() if len(guilty) else []
-    for grid_id, row in zip(guilty.activities["grid_id"].tolist(), rows, strict=True):
+    for grid_id, row in zip(guilty["activity"]["grid_id"].tolist(), rows, strict=True):
         found.setdefault(grid_id, []).append(row)
     return found
 

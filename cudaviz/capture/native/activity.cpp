@@ -69,17 +69,18 @@ ActivityRecord from_kernel(const Kernel& kernel) {
 }
 
 template <class Source>
-ActivityRecord from_copy(const Source& copy, ActivityKind kind) {
-  ActivityRecord record = common_fields(copy, kind);
+ActivityRecord from_copy(const Source& copy) {
+  ActivityRecord record = common_fields(copy, ActivityKind::copy);
   record.bytes = static_cast<int64_t>(copy.bytes);
   record.copy_kind = copy.copyKind;
-  record.source_memory = copy.srcKind;
-  record.target_memory = copy.dstKind;
+  record.pageable = copy.srcKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE ||
+                    copy.dstKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE;
   return record;
 }
 
 ActivityRecord from_peer_copy(const PeerCopy& copy) {
-  ActivityRecord record = from_copy(copy, ActivityKind::peer_copy);
+  ActivityRecord record = from_copy(copy);
+  record.copy_kind = kPeerCopy;
   record.source_device = copy.srcDeviceId;
   record.source_context = copy.srcContextId;
   record.target_device = copy.dstDeviceId;
@@ -88,7 +89,8 @@ ActivityRecord from_peer_copy(const PeerCopy& copy) {
 }
 
 ActivityRecord from_memset(const Memset& memset) {
-  ActivityRecord record = common_fields(memset, ActivityKind::memset);
+  ActivityRecord record = common_fields(memset, ActivityKind::copy);
+  record.copy_kind = kMemset;
   record.bytes = static_cast<int64_t>(memset.bytes);
   return record;
 }
@@ -166,7 +168,7 @@ void decode(const CUpti_Activity* record) {
     case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
       return activities.add(from_kernel(*reinterpret_cast<const Kernel*>(record)));
     case CUPTI_ACTIVITY_KIND_MEMCPY:
-      return activities.add(from_copy(*reinterpret_cast<const Copy*>(record), ActivityKind::copy));
+      return activities.add(from_copy(*reinterpret_cast<const Copy*>(record)));
     case CUPTI_ACTIVITY_KIND_MEMCPY2:
       return activities.add(from_peer_copy(*reinterpret_cast<const PeerCopy*>(record)));
     case CUPTI_ACTIVITY_KIND_MEMSET:

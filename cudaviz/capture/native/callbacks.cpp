@@ -395,7 +395,10 @@ CUptiResult subscribe() {
   return CUPTI_SUCCESS;
 }
 
-void unsubscribe() { cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr)); }
+void unsubscribe() {
+  if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
+  handles::reset(false);
+}
 
 bool subscribed() { return subscriber != nullptr; }
 

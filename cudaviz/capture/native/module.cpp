@@ -8,6 +8,7 @@
 #include "alarm.h"
 #include "breadcrumbs.h"
 #include "callbacks.h"
+#include "columns.h"
 #include "cupy_hooks.h"
 #include "handles.h"
 #include "heap.h"
@@ -15,6 +16,7 @@
 #include "live_memory.h"
 #include "numpy_hooks.h"
 #include "nvtx.h"
+#include "pairing.h"
 #include "redirects.h"
 #include "stacks.h"
 
@@ -25,10 +27,33 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// The array takes the records over, without a copy.
 template <class Record>
-py::array_t<Record> as_array(const std::vector<Record>& records) {
+py::array_t<Record> as_array(std::vector<Record> records) {
   Raised quiet(this_thread().quiet);
-  return py::array_t<Record>(records.size(), records.data());
+  auto* kept = new std::vector<Record>(std::move(records));
+  py::capsule owner(kept, [](void* each) { delete static_cast<std::vector<Record>*>(each); });
+  return py::array_t<Record>(kept->size(), kept->data(), owner);
+}
+
+py::tuple as_tuple(PairedWork work) {
+  return py::make_tuple(as_array(std::move(work.kernels)), as_array(std::move(work.copies)),
+                        work.earliest_call_ns);
+}
+
+template <class Record>
+using Contiguous = py::array_t<Record, py::array::c_style>;
+
+py::tuple pair(Pairing& pairing, Contiguous<CallRecord> calls,
+               Contiguous<ActivityRecord> activities, int64_t now_ns) {
+  // Worth a handover only for more than this.
+  constexpr py::ssize_t kManyRecords = 1000;
+  std::optional<py::gil_scoped_release> without_gil;
+  if (activities.size() > kManyRecords) without_gil.emplace();
+  PairedWork done =
+      pairing.add(calls.data(), calls.size(), activities.data(), activities.size(), now_ns);
+  without_gil.reset();
+  return as_tuple(std::move(done));
 }
 
 // Names from C libraries and file systems need not be valid UTF-8.
@@ -45,8 +70,8 @@ py::dict drain(bool with_live) {
   taken["ranges"] = as_array(ranges.take());
   taken["open_ranges"] = as_array(nvtx::open_ranges());
   live_memory::Taken memory = live_memory::take(with_live);
-  taken["memory"] = as_array(memory.changes);
-  taken["live"] = as_array(memory.live);
+  taken["memory"] = as_array(std::move(memory.changes));
+  taken["live"] = as_array(std::move(memory.live));
   taken["resources"] = as_array(resources.take());
   py::list new_names, frames;
   for (const auto& name : names::take_new()) new_names.append(as_text(name));
@@ -167,13 +192,14 @@ void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
-                       target_device, target_context, kind, copy_kind, source_memory,
-                       target_memory);
+                       target_device, target_context, kind, copy_kind, pageable);
+  PYBIND11_NUMPY_DTYPE(WorkRecord, call, activity, generation, is_unplaced);
   PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
                        creation_flags, priority, name, device, kind);
   PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
-  module.attr("CALL") = py::dtype::of<CallRecord>();
-  module.attr("ACTIVITY") = py::dtype::of<ActivityRecord>();
+  module.attr("WORK") = py::dtype::of<WorkRecord>();
+  module.attr("PEER_COPY") = kPeerCopy;
+  module.attr("MEMSET") = kMemset;
 
 #define ENUM(Type)   \
   using Enum = Type; \
@@ -183,7 +209,6 @@ void bind_types(py::module_& module) {
   { ENUM(Pool) VALUE(cupy) VALUE(async) VALUE(unpooled) VALUE(custom) VALUE(pinned) VALUE(numpy)
     VALUE(driver).finalize(); }
   { ENUM(Level) VALUE(block) VALUE(segment).finalize(); }
-  { ENUM(ActivityKind) VALUE(kernel) VALUE(copy) VALUE(peer_copy) VALUE(memset).finalize(); }
   { ENUM(ResourceKind) VALUE(legacy) VALUE(per_thread) VALUE(created) VALUE(context)
     VALUE(primary_context).finalize(); }
   { ENUM(CallKind) VALUE(launch) VALUE(graph_launch) VALUE(copy) VALUE(own_work) VALUE(event_record)
@@ -214,6 +239,18 @@ void bind_recorder(py::module_& module) {
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });
   module.def("last_generation", [] { return this_thread().last_generation; });
+}
+
+void bind_decoding(py::module_& module) {
+  py::class_<Pairing>(module, "Pairing")
+      .def(py::init<int64_t>())
+      .def("add", pair)
+      .def("outstanding", [](const Pairing& pairing) { return as_tuple(pairing.outstanding()); })
+      .def("pending_count", &Pairing::pending_count);
+  module.def("column", columns::plain);
+  module.def("recoded", columns::recoded);
+  module.def("distinct", columns::distinct);
+  module.def("rows_between", columns::rows_between);
 }
 
 void bind_cuda(py::module_& module) {
@@ -293,6 +330,7 @@ void bind_memory(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   bind_types(module);
   bind_recorder(module);
+  bind_decoding(module);
   bind_cuda(module);
   bind_memory(module);
 }

@@ -83,7 +83,11 @@ struct CallRecord {
   bool crumb_after = false;
 };
 
-enum class ActivityKind : uint8_t { kernel, copy, peer_copy, memset };
+enum class ActivityKind : uint8_t { kernel, copy };
+
+// A copy's kind is a CUpti_ActivityMemcpyKind, of which this is one, or else kMemset.
+constexpr uint8_t kPeerCopy = 10;
+constexpr uint8_t kMemset = 255;
 
 // One piece of work, as the GPU ran it. Streams and contexts have CUPTI's ids.
 struct ActivityRecord {
@@ -92,7 +96,16 @@ struct ActivityRecord {
   int32_t grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes, registers;
   uint32_t source_device, source_context, target_device, target_context;
   ActivityKind kind;
-  uint8_t copy_kind, source_memory, target_memory;
+  uint8_t copy_kind;
+  bool pageable;
+};
+
+// Either half is blank where it never came.
+struct WorkRecord {
+  CallRecord call;
+  ActivityRecord activity;
+  int64_t generation;  // A graph's nodes have their own, beside their call's.
+  bool is_unplaced;    // Only the activity says on which stream it ran.
 };
 
 enum class ResourceKind : uint8_t { legacy, per_thread, created, context, primary_context };
