@@ -106,9 +106,11 @@ class _Memory:
         elif not own.live.all() and (kept.trait("constructor") < 0).all():
             # Only its own temporaries were freed. Each round ends with the block that stays.
             rounds = _growing_rounds(own, np.append(True, own.live[:-1] & ~own.live[1:]))
+            is_clear = bool(kept.trait("computes").all()) and not self._has_twins(kept)
         if not rounds or _loop_went_on(passed[alike.live], others) or self._replaces(kept, rounds):
             return None
-        return Pile(kept, rounds, by_cell=False, is_clear=is_clear and not self._mirrors(kept))
+        is_state = np.ptp(kept.bytes) > 0 and self._has_twins(kept)
+        return Pile(kept, rounds, by_cell=False, is_clear=is_clear and not is_state)
 
     def _of_one_array(self, own: History) -> Pile | None:
         """As in `log = concatenate([log, batch])`: each is the largest yet, and ends the last."""
@@ -164,11 +166,10 @@ class _Memory:
         came = kept.bytes[second + 1 :]
         return bool(2 * len(went) >= rounds - 2 and 2 * went.sum() >= came.sum())
 
-    def _mirrors(self, kept: History) -> bool:
+    def _has_twins(self, kept: History) -> bool:
         """Whether each has an older twin in size, as an optimiser's state has in the weights."""
         older = self.survivors.bytes[self.survivors.allocated < kept.allocated[0]]
-        sizes = Counter(kept.bytes.tolist())
-        return len(sizes) > 1 and sizes <= Counter(older.tolist())
+        return Counter(kept.bytes.tolist()) <= Counter(older.tolist())
 
 
 def _unless_fft_plans(pile: Pile, own: History) -> Pile:

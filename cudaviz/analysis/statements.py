@@ -12,6 +12,10 @@ from cudaviz.trace.tables import Tables
 _CELL_FILE = re.compile(r"^<ipython-input-|[/\\]ipykernel_\d+[/\\]|[/\\]ipython-input-")
 _CONSTRUCTOR = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
 _JOINING_CALL = re.compile(r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(")
+_CREATING_CALL = re.compile(
+    r"(rand|normal|uniform|sample|init|ones|zeros|empty|full|eye|arange|linspace|load|read|array"
+    r"|from)[\w.]*\("
+)
 _FFT_FILE = re.compile(r"(^|cupy/fft/|cupyx/scipy/fft(pack)?/)_fft\.py$")
 _JOINING_FUNCTIONS = ("concatenate", "append", "vstack", "hstack", "dstack")
 
@@ -32,6 +36,8 @@ class Traits(NamedTuple):
     constructor_is_users: bool = False
     # 1 if the statement makes one array of several.
     joins: int = 0
+    # 1 if the statement's text shows that it only works on arrays that were there.
+    computes: int = 0
     # 1 if the innermost frame is in CuPy's FFT code.
     transforms: int = 0
 
@@ -74,6 +80,7 @@ class Statements:
                 statement=self._number(("statement", caller.statement, key)),
                 line=self._number(key),
                 joins=_JOINING_CALL.search(text or "") is not None,
+                computes=text is not None and _CREATING_CALL.search(text) is None,
             )
         elif function in _JOINING_FUNCTIONS:
             caller = caller._replace(joins=1)

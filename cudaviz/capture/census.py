@@ -7,7 +7,6 @@ module's attributes imports it. The helpers here go through the built-in types' 
 import gc
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from itertools import chain, compress, repeat, starmap
 from operator import is_not
 from types import GetSetDescriptorType, MemberDescriptorType, NoneType
@@ -41,18 +40,6 @@ class Census:
 
     def of_type(self, *classes: type | None) -> list[Any]:
         return [self.objects[position] for position in self.positions_of(*classes).tolist()]
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A collection would cost more than the census, and remove the cycles that it should find."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def ids_of(objects: Iterable[Any]) -> Ints:

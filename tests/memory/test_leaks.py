@@ -21,6 +21,7 @@ LEAKS = {
         "for i in range(5):\n b = make()\n c = b + 1  # <- cause\n kept += [c[:2]]",
     ),
     "inputs": (20, "for i in range(5):\n b = np.ones(2**19)  # <- cause\n kept += [b]\n b + 1"),
+    "one_line": (16, "b = make()\nfor i in range(4): kept.append(np.invert(b + i))  # <- cause"),
     "sizes_vary": (
         21,
         "for n in (5, 2, 6, 1, 4, 3):\n b = load_batch(n)\n kept.append(b + 1)  # <- cause",
@@ -82,6 +83,10 @@ HEALTHY = {
     ),
     "model": ("weights = [make() for i in range(8)]",),
     "model_with_temporaries": ("for i in range(8): kept.append(np.ones(2**20).astype('f4'))",),
+    "each_array_converted": (
+        "arrays = [make() for i in range(8)]",
+        "converted = [np.invert(b + 1) for b in arrays]",
+    ),
     "model_of_layers": (
         "class Layer:\n def __init__(self):\n  noise = load_batch()\n  self.w = noise * 2\n"
         "for i in range(8): kept.append(Layer())",

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import pandas as pd
 
 from cudaviz.capture import engine, native
-from cudaviz.capture.census import Census, collector_paused
+from cudaviz.capture.census import Census
 from cudaviz.capture.cuda import CudaError
 from cudaviz.capture.cupy_objects import pinned_bytes
 from cudaviz.capture.device_memory import devices_in_use
 from cudaviz.capture.ledger.account import Account, measure
 from cudaviz.capture.ledger.parts import own_share, parts_of
 from cudaviz.errors import CudavizError
+from cudaviz.trace.collector import collector_paused
 from cudaviz.trace.columns import conform, to_pandas
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes

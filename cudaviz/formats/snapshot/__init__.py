@@ -11,12 +11,13 @@ from cudaviz.formats.snapshot.conversion import snapshot_tables
 from cudaviz.formats.snapshot.records import Snapshot
 from cudaviz.formats.snapshot.unpickling import load_plain_data
 from cudaviz.formats.source import Source
+from cudaviz.trace.collector import collector_paused
 from cudaviz.trace.file_errors import corrupt, not_a_trace
 from cudaviz.trace.tables import Tables
 
 
 def read_snapshot(source: Source) -> Tables:
-    with _without_collections():
+    with collector_paused():
         data = load_plain_data(source)
         # Pickling torch.cuda.memory_snapshot() gives the segments alone.
         if isinstance(data, list) and all(isinstance(x, dict) and "blocks" in x for x in data[:1]):
@@ -28,15 +29,3 @@ def read_snapshot(source: Source) -> Tables:
             return snapshot_tables(data, PurePath(source.name).name)
         except (msgspec.ValidationError, ValueError, OverflowError) as error:
             raise corrupt(source.name, error) from None
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """The collector would walk millions of new containers again and again, and free none."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
