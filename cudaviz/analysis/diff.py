@@ -9,9 +9,10 @@ import pandas as pd
 from cudaviz.analysis.breakdown import by_kernel, by_line
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.line_matching import Line, Place, lines_of, match_lines
-from cudaviz.analysis.measures import array_pool, bytes_at_peak
+from cudaviz.analysis.measures import bytes_at_peak
 from cudaviz.analysis.summary import summary
 from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
 
 SIDES = ("before", "after")
@@ -46,8 +47,8 @@ class _Side:
         self.summary = summary(tables)
         self.findings = findings(tables)
         self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in tables.info.lacks else set()
-        pool = array_pool(tables)
-        if pool is None and self.summary["peak_used_bytes"] is None:
+        pool = HOST_POOL if self.summary["peak_used_bytes"] is None else None
+        if pool and self.summary["peak_host_bytes"] is None:
             self.unknown |= {"peak_bytes", "allocated_bytes"}
         peak = bytes_at_peak(tables, pool)[[*_PLACE, "bytes"]]
         if peak["bytes"].sum() < (self.summary[f"peak_{'host' if pool else 'used'}_bytes"] or 0):
@@ -57,7 +58,9 @@ class _Side:
         waited = self.by_line["host_wait_ns"].sum(skipna=False)
         self.summary["host_wait_ns"] = None if "waits" in self.unknown else waited
         frames = (self.by_line, self.at_peak, self.findings)
-        self.lines = lines_of(tables, (p for frame in frames for p in _places(frame) if p))
+        places = {place for frame in frames for place in _places(frame) if place}
+        self.lines = lines_of(tables, places)
+        self.lacks_source = any(not self.lines[place].text for place in places)
         self.numbers: dict[Line, int] = {}
 
     def rows(self, frame: pd.DataFrame) -> list[int]:
@@ -90,7 +93,7 @@ def compare(before: Tables, after: Tables) -> Comparison:
         by_kernel=_kernels(sides),
         by_line=_lines(sides, lines),
         findings=_findings(sides),
-        lacks_source=any(not line.text for side in sides for line in side.lines.values()),
+        lacks_source=old.lacks_source or new.lacks_source,
     )
 
 
