@@ -1,8 +1,5 @@
 """PyTorch memory snapshots, as `torch.cuda.memory._dump_snapshot` writes them."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import PurePath
 
 import msgspec
