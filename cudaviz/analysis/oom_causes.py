@@ -109,6 +109,15 @@ def failures(tables: Tables) -> list[Failure]:
     return _failures[tables]
 
 
+def on_device(frame: pd.DataFrame, failure: Failure) -> "pd.Series[bool]":
+    """Which rows are of the failure's process and device, or may be."""
+    chosen = pd.Series(True, index=frame.index)
+    for column in ("process", "device"):
+        if column in frame and failure.facts[column] is not None:
+            chosen &= frame[column].eq(failure.facts[column]).fillna(True).astype(bool)
+    return chosen
+
+
 def _allocator_rows(tables: Tables) -> Ints:
     marks = np.flatnonzero(is_label(tables.stored("allocator"), "action", "oom"))
     failed_ns, times = (ints(tables.stored(name), "time_ns") for name in ("ooms", "allocator"))
@@ -124,14 +133,14 @@ def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
     codes, owner_of = pd.factorize(owners(ooms))
     for chosen in (np.flatnonzero(codes == code) for code in range(len(owner_of))):
         (owner,) = ooms.slice(chosen[0], 1).to_pylist()
-        frames = [_on_device(tables.stored(name), owner) for name in ("baseline", "allocator")]
+        older, newer = (_only_device(tables.stored(n), owner) for n in ("baseline", "allocator"))
         for name, (level, pool) in _TIMELINE_FIGURES.items():
-            running = running_bytes(*frames, level, owner["pool"] if pool == "own" else pool)
+            running = running_bytes(older, newer, level, owner["pool"] if pool == "own" else pool)
             found[name][chosen] = running[rows[chosen]]
     return pd.DataFrame(found)
 
 
-def _on_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
+def _only_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
     """`rows`, in which other devices' and processes' bytes are none."""
     chosen = np.ones(rows.num_rows, dtype=bool)
     for column in ("process", "device"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
-from cudaviz.analysis.oom_causes import Failure, failures
+from cudaviz.analysis.oom_causes import Failure, failures, on_device
 from cudaviz.analysis.segments import origin, split_segments
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL
@@ -104,7 +104,7 @@ def _fragmentation(failure: Failure, tables: Tables) -> Words:
         cause += f" under a limit of {format_bytes(failure.limit)}"
     cause += f", and {format_bytes(failure.cached)} more is free inside the pool"
     segments = split_segments(tables, failure.row)
-    segments = segments[_on_device(segments, failure) & (segments["pool"] == failure.facts["pool"])]
+    segments = segments[on_device(segments, failure) & (segments["pool"] == failure.facts["pool"])]
     remedy = (
         "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         if _is_torch(failure)
@@ -189,14 +189,6 @@ def _is_torch(failure: Failure) -> bool:
     return bool(failure.facts["pool"] == "torch")
 
 
-def _on_device(frame: pd.DataFrame, failure: Failure) -> "pd.Series[bool]":
-    chosen = pd.Series(True, index=frame.index)
-    for column in ("process", "device"):
-        if column in frame and failure.facts[column] is not None:
-            chosen &= frame[column].eq(failure.facts[column]).fillna(True).astype(bool)
-    return chosen
-
-
 def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
     """Lines by the bytes live at the failure: of arrays, or of segments outside its pool."""
     lives = Lives.of(tables, level)
@@ -207,7 +199,7 @@ def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
         may_be_own &= lives.in_pools(failure.facts["pool"])
         chosen = (chosen | lives.in_pools(DRIVER_POOL)) & ~may_be_own
     frame = lives.frame(chosen & lives.live_before(failure.row))
-    grouped = frame[_on_device(frame, failure)].groupby(
+    grouped = frame[on_device(frame, failure)].groupby(
         ["file", "line"], observed=True, dropna=False
     )
     sizes = grouped["bytes"].sum().nlargest(_MOST_HOLDERS)
@@ -219,7 +211,7 @@ def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
 
 def _device_holders(failure: Failure, tables: Tables) -> pd.DataFrame:
     holders = tables["holders"]
-    return holders[_on_device(holders, failure) & (holders["pool"] != HOST_POOL)]
+    return holders[on_device(holders, failure) & (holders["pool"] != HOST_POOL)]
 
 
 def _holder_lines(failure: Failure, tables: Tables) -> list[str]:

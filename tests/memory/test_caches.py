@@ -31,6 +31,12 @@ def test_a_split_segment_that_is_still_put_to_use_is_no_warning():
     assert found(events) == [("split_segment", "info", 4, 511)]
 
 
+def test_a_split_segment_is_weighed_against_its_own_device():
+    events = Events().cache(0, 512).add("alloc", 0, 1, line=4).grow(0, 8_000, device=1)
+    assert found(events) == [("split_segment", "warning", 4, 511)]
+    assert found(events.grow(1_000, 8_000)) == [("split_segment", "info", 4, 511)]
+
+
 def test_a_gap_is_not_trusted_beside_blocks_of_unknown_address():
     events = Events().cache(0, 512).add("alloc", 0, 1)
     events.frames["baseline"] = [dict(level="block", pool="cupy", device=0, process=0, bytes=MiB)]

@@ -35,6 +35,12 @@ def test_fragmentation_that_is_older_than_the_recording():
     assert "768 MiB segment from before the recording" in row.message
 
 
+def test_merged_processes_keep_their_own_diagnoses():
+    names = ("history_of_results", "fragmentation", "small_array_pins_block", "cached_blocks")
+    found = memory_warnings(cudaviz.merge(map(recording, names)))
+    assert [row.kind for row in found] == ["oom_fragmentation", "split_segment", "leak"]
+
+
 def test_the_verdict_names_the_holders():
     text = verdict(recording("verdict")._tables)
     assert '300 MiB  tables["big"] (from In[3] line 1)' in text

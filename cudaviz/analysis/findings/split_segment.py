@@ -8,7 +8,7 @@ import pandas as pd
 
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.oom_causes import failures
+from cudaviz.analysis.oom_causes import failures, on_device
 from cudaviz.analysis.segments import SPLITTING_POOLS, origin, split_segments
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
@@ -17,9 +17,10 @@ from cudaviz.units import format_bytes, format_count
 SMALLEST_GAP = 32 * 2**20
 LARGEST_PIN_SHARE = 1 / 4
 # A warning needs this much that nothing has used since, in one line's segments, and this part of
-# all that is reserved. A working program splits and refills its cached segments all the time.
+# what its device has reserved. A working program splits and refills its segments all the time.
 WARNING_BYTES = 128 * 2**20
 WARNING_SHARE = 1 / 2
+_DEVICE = ["process", "device"]
 
 
 def find(tables: Tables) -> Iterator[Finding]:
@@ -35,12 +36,22 @@ def find(tables: Tables) -> Iterator[Finding]:
     ]
     if split.empty:
         return
-    # A refused request's finding has already told of the segments that were split by then.
-    told = max((f.row for f in failures(tables) if f.kind == "oom_fragmentation"), default=-1)
-    idle = _idle(split, Lives.of(tables)) & (split["pin_allocated_row"].fillna(-1) > told)
+    is_wasted = _idle(split, Lives.of(tables))
+    for failure in failures(tables):
+        if failure.kind == "oom_fragmentation":
+            # Its finding has already told of the segments that were split by then.
+            is_earlier = split["pin_allocated_row"].fillna(-1) < failure.row
+            is_wasted &= ~(is_earlier & on_device(split, failure))
+    split = split.assign(wasted=split["free_bytes"].where(is_wasted, 0))
+    devices = [segments.column(name, live) for name in _DEVICE]
+    reserved = pd.Series(sizes).groupby(devices).sum()
     for _, pinned in split.groupby(["pin_file", "pin_line"], observed=True, dropna=False):
-        wasted = pinned["free_bytes"][idle[pinned.index]].sum()
-        yield _finding(pinned, wasted >= max(WARNING_BYTES, sizes.sum() * WARNING_SHARE), tables)
+        wasted = pinned.fillna(dict.fromkeys(_DEVICE, -1)).groupby(_DEVICE)["wasted"].sum()
+        is_costly = any(
+            size >= max(WARNING_BYTES, reserved.loc[device] * WARNING_SHARE)
+            for device, size in zip(wasted.index, wasted, strict=True)
+        )
+        yield _finding(pinned, is_costly, tables)
 
 
 def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
@@ -51,6 +62,7 @@ def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
     pieces, stacks = blocks.pieces, blocks.column("stack_id")
     large = (pieces.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (pieces.freed < blocks.end_row)
     addr, freed = blocks.column("addr", large), pieces.freed[large]
+    process = blocks.column("process", large)
     of_pins = np.isin(stacks, split["pin_stack_id"].fillna(-1).to_numpy(np.int64))
     first_rows = pd.Series(pieces.allocated[of_pins]).groupby(stacks[of_pins]).min()
 
@@ -60,6 +72,7 @@ def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
         # In a loop the pin is new each round, and the round before it used the segment.
         since = first_rows[-1 if pd.isna(segment.pin_stack_id) else segment.pin_stack_id]
         inside = (addr >= segment.addr) & (addr < segment.addr + segment.bytes)
+        inside &= process == (-1 if pd.isna(segment.process) else segment.process)
         return not (freed[inside] > since).any()
 
     return pd.Series(map(is_idle, split.itertuples()), index=split.index, dtype=bool)
