@@ -13,7 +13,7 @@ def recording(name):
     return cudaviz.load(Path(__file__).parents[1] / "data" / "gpu" / f"memory_{name}.cudaviz")
 
 
-@pytest.mark.parametrize("name", sorted({*DIAGNOSES, *WHOLE_CARD} - {"history_of_spectra"}))
+@pytest.mark.parametrize("name", DIAGNOSES | WHOLE_CARD)
 def test_diagnosis(name):
     check_diagnosis(recording(name), (DIAGNOSES | WHOLE_CARD)[name])
 
