@@ -2,7 +2,8 @@
 
     python benchmarks/findings.py [--rules] [--events 1000000 10000000] [RECORDING ...]
 
-Each figure is the best of `--repeats` fresh processes. Memory is the peak above the trace's own.
+Each figure is the best of `--repeats` fresh processes. Time is CPU time, which other work on the
+machine disturbs least. Memory is the peak above the trace's own.
 """
 
 import argparse
@@ -38,19 +39,19 @@ def measure(path: Path, events: int) -> dict:
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             peak = max(peak, resident_bytes())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     seconds, found = {}, []
     for rule in rules._rules():
-        start = time.perf_counter()
+        start = time.process_time()
         found += rule(tables)
-        seconds[rule.__module__.rpartition(".")[2]] = time.perf_counter() - start
-    start = time.perf_counter()
+        seconds[rule.__module__.rpartition(".")[2]] = time.process_time() - start
+    start = time.process_time()
     rules.as_frame(found)
-    seconds["frame"] = time.perf_counter() - start
+    seconds["frame"] = time.process_time() - start
     done.set()
     watcher.join()
     return {"events": count_events(tables), "seconds": seconds, "bytes": peak - before}
@@ -72,7 +73,7 @@ def main() -> None:
     if options.child:
         print(json.dumps(measure(options.recordings[0], options.events[0])))
         return
-    for path in options.recordings or [DATA / f"{name}.cudaviz" for name in RECORDINGS]:
+    for path in options.recordings or [DATA / f"time_{name}.cudaviz" for name in RECORDINGS]:
         smallest = None
         for events in options.events:
             runs = [in_fresh_process(path, events) for _ in range(options.repeats)]

@@ -348,6 +348,6 @@ class TestLaunchBound:
             timeline.pause(MS)
         assert findings(timeline.tables()).empty
 
-    def test_fused_kernels_need_a_larger_loss(self):
+    def test_fused_kernels_need_more_launches(self):
         assert verdicts(self.loop(Timeline(), 2000, (1,), "fused")) == []
-        assert verdicts(self.loop(Timeline(), 20_000, (1,), "fused")) == [("launch_bound", 1)]
+        assert verdicts(self.loop(Timeline(), 5000, (1,), "fused")) == [("launch_bound", 1)]

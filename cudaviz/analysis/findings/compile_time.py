@@ -13,7 +13,7 @@ import pandas as pd
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import MATTERS_NS, Cause, Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import within
+from cudaviz.analysis.lookups import numbered, within
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.tables import Tables
@@ -43,8 +43,8 @@ def find(tables: Tables) -> Iterator[Finding]:
     launched = np.where(on_demand & (launched < work.kernels), launched, -1)
     own = launched >= 0
     own[own] = scene.own_kernel[launched[own]]
-    names = _names(scene, launched)
-    again = _again(names, own | ~on_demand, built, within(cell, place))
+    codes, names = _names(scene, launched)
+    again = _again(codes, names, own | ~on_demand, built, within(cell, place))
     unasked = on_demand | scene.lines_without(place, _SAYS_IT_COMPILES)
 
     tally = Tally(
@@ -64,27 +64,31 @@ def find(tables: Tables) -> Iterator[Finding]:
     dominates = (timed >= MATTERS_NS) & (timed >= scene.working_ns[tally.cell])
     warning = tally.matters(tally["again"]) | dominates
     for cause in tally.causes(warning, info=tally.matters(tally["unasked"])):
-        yield cause.finding(
-            "compile_time", *_advice(cause, list(names[cause.members].dropna().unique()))
-        )
+        kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.members]))
+        yield cause.finding("compile_time", *_advice(cause, list(filter(None, kernels))))
 
 
-def _names(scene: Scene, launched: Ints) -> "pd.Series[str]":
-    """The kernel that each compile was for."""
-    codes, kernels = label_codes(scene.launches, "kernel")
-    names = pd.Series(scene.compiles["name"].to_pylist(), dtype="string")
+def _names(scene: Scene, launched: Ints) -> tuple[Ints, list[str]]:
+    """The kernel that each compile was for, as indices into names. The last name is blank."""
+    codes, names = label_codes(scene.compiles, "name")
+    kernel_codes, kernels = label_codes(scene.launches, "kernel")
     (known,) = np.nonzero(launched >= 0)
-    names.iloc[known] = np.array([*kernels, None], object)[codes[scene.work.rows(launched[known])]]
-    return names
+    launched_codes = kernel_codes[scene.work.rows(launched[known])]
+    codes = codes.copy()
+    codes[known] = np.where(launched_codes < 0, -1, launched_codes + len(names))
+    return codes, [*names, *kernels, ""]
 
 
-def _again(names: "pd.Series[str]", own: Mask, built: Mask, lines: Ints) -> Mask:
+def _again(codes: Ints, names: list[str], own: Mask, built: Mask, lines: Ints) -> Mask:
     """Which compiles are of one kernel of the user's, over and over at one line."""
-    own = own & ~names.str.startswith("cupy").fillna(True).to_numpy(bool)
-    stems = names.str.replace(_SERIAL_NUMBER, "", regex=True).fillna("")
-    repeats = pd.DataFrame({"built": built & own, "loaded": own}).groupby([lines, stems])
-    counts = repeats.transform("sum")
-    return own & ((counts["built"] >= RECOMPILES) | (counts["loaded"] >= RELOADS)).to_numpy(bool)
+    own = own & np.array([bool(name) and not name.startswith("cupy") for name in names])[codes]
+    _, stems = np.unique([_SERIAL_NUMBER.sub("", name) for name in names], return_inverse=True)
+    kernel, distinct = numbered(within(lines, stems[codes]))
+    builds, loads = (
+        np.bincount(kernel[each], minlength=len(distinct)) for each in (own & built, own)
+    )
+    repeated: Mask = (builds >= RECOMPILES) | (loads >= RELOADS)
+    return own & repeated[kernel]
 
 
 def _in_timing_loop(tables: Tables, launched: Ints, candidate: Mask) -> Mask:

@@ -84,7 +84,8 @@ def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
     count = cause["occurrences"]
     if cause["copies"] and cause["bytes"]:
         purpose = f"to copy {format_bytes(cause['bytes'] / cause['copies'])}"
-        purpose += " at a time" if cause["copies"] > 1 else ""
+        if cause["copies"] > 1:
+            purpose += " at a time" if cause["scalars"] == cause["copies"] else " on average"
     else:
         purpose = "inside a library call"
     if cause["serialised"] >= max(cause["drained"], cause["duration"] // 10):

@@ -18,7 +18,7 @@ from cudaviz.units import format_count, format_duration
 WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200
 # The user's own kernels are already fused. What is left to try is more work, so must gain more.
-OWN_KERNELS_NS = 100_000_000
+OWN_KERNEL_LAUNCHES = 5000
 # A longer time between two launches is the host doing something other than launching.
 LONGEST_INTERVAL_NS = 500_000
 # A line that launches less often than this is not part of the loop.
@@ -56,19 +56,11 @@ def find(tables: Tables) -> Iterator[Finding]:
     idle, launches = tally["duration"], tally["occurrences"]
     costly = tally.matters(idle) & (tally["waiting"] < _WAITING_SHARE * idle)
     warning = costly & (launches >= WARNING_LAUNCHES)
-    warning &= (tally["own"] < launches) | (idle >= OWN_KERNELS_NS)
+    warning &= (tally["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
     for cause in tally.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
         count = cause["occurrences"]
-        others = (
-            len(
-                np.unique(
-                    lines["place"].to_numpy()[cause.members][
-                        cell[cause.members] == cell[cause.worst]
-                    ]
-                )
-            )
-            - 1
-        )
+        in_its_cell = cause.members[cell[cause.members] == cell[cause.worst]]
+        others = lines["place"].iloc[in_its_cell].nunique() - 1
         if cause.file is None:
             who = "Code at an unknown line launches"
         elif others:
