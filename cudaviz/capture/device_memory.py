@@ -147,8 +147,10 @@ def _device_attribute(device: int, name: str) -> int:
 
 
 def _has_primary_context(device: int) -> bool:
-    _, active = ask(cuda.driver.cuDevicePrimaryCtxGetState, device)
-    return bool(active)
+    with native.quiet():
+        error, _, active = cuda.driver.cuDevicePrimaryCtxGetState(device)
+    # An error here is that of a context which a fatal fault has broken.
+    return bool(error or active)
 
 
 def _device_of_current_context() -> int | None:
