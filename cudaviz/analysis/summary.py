@@ -28,7 +28,7 @@ def summary(tables: Tables) -> dict[str, Any]:
 
 def _gpu_figures(tables: Tables) -> dict[str, int | None]:
     totals = work_totals(tables)
-    if GPU_ACTIVITY in tables.info.lacks:
+    if tables.info.is_unknown(GPU_ACTIVITY):
         return dict.fromkeys(totals)
     figures: dict[str, int | None] = {
         name: total + getattr(tables.info.dropped, name) for name, total in totals.items()
@@ -44,7 +44,7 @@ def _gpu_figures(tables: Tables) -> dict[str, int | None]:
 def _memory_figures(tables: Tables) -> dict[str, int | None]:
     figures: dict[str, int | None] = {}
     for name, value in peaks_and_finals(tables).items():
-        lacking = (HOST_MEMORY if "host" in name else DEVICE_MEMORY) in tables.info.lacks
+        lacking = tables.info.is_unknown(HOST_MEMORY if "host" in name else DEVICE_MEMORY)
         figures[name] = None if lacking else max(value, getattr(tables.info.dropped, name, 0))
     if not figures["peak_reserved_bytes"] and figures["peak_used_bytes"]:
         # Blocks lie in segments, so this source does not report its segments.

@@ -34,7 +34,7 @@ def memory_timeline(
         ("host_bytes", "block", HOST_POOL),
     ):
         running = running_bytes(baseline, allocator, level, chosen)
-        lacking = (HOST_MEMORY if chosen == HOST_POOL else DEVICE_MEMORY) in tables.info.lacks
+        lacking = tables.info.is_unknown(HOST_MEMORY if chosen == HOST_POOL else DEVICE_MEMORY)
         if name == "reserved_bytes" and not running.any():
             # Blocks lie in segments, so this source does not report its segments.
             lacking = lacking or bool(pc.max(columns["used_bytes"]).as_py())

@@ -30,7 +30,9 @@ Row = dict[str, Any]
 # How long a wait for the GPU goes on while nothing finishes. A kernel may be meant never to end.
 PATIENCE_S = 60.0
 _PATIENCE_AFTER_A_FAILURE_S = 10.0
-_ROWS_OF_A_FLOOD = 40_000
+# A batch costs milliseconds however small it is, and memory if it grows large.
+_WATCHED_PERIOD_S, _UNWATCHED_PERIOD_S, _FLOODED_PERIOD_S = 0.1, 0.2, 0.03
+_ROWS_OF_A_FLOOD = 50_000
 
 _current: "Engine | None" = None
 
@@ -200,9 +202,12 @@ class Engine:
         live = self._collect(with_live=True)
         return Tables({"baseline": live, **self.decoder.stacks.all_rows()}, self.provenance.info())
 
-    def _tick(self) -> bool:
+    def _tick(self) -> float:
         self._collect()
-        return self._last_batch_rows > _ROWS_OF_A_FLOOD
+        if self._last_batch_rows > _ROWS_OF_A_FLOOD:
+            return _FLOODED_PERIOD_S
+        is_watched = any(recorder.store.has_listeners for recorder in self.recorders)
+        return _WATCHED_PERIOD_S if is_watched else _UNWATCHED_PERIOD_S
 
     def _collect(
         self, *, with_live: bool = False, is_settled: bool = False, is_last: bool = False

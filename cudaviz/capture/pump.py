@@ -12,17 +12,21 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-_PERIOD_S = 0.1
-# In a flood of events, so that no batch grows large.
-_HURRIED_PERIOD_S = 0.02
-_SWITCH_INTERVAL_S = 0.0003
+from cudaviz.capture import _native
+from cudaviz.trace import courtesy
+
+_FIRST_TICK_S = 0.1
+_SWITCH_INTERVAL_S = 0.0002
+# How long a tick may put off its work while the user's thread is launching.
+_COURTESY_NS = 30_000_000
 
 Result = TypeVar("Result")
 
 
 class Pump:
-    def __init__(self, tick: Callable[[], bool]) -> None:
-        """`tick` returns whether to hurry."""
+    def __init__(self, tick: Callable[[], float]) -> None:
+        """`tick` returns the seconds from its start to the next."""
+        courtesy.give_way = _native.give_way
         self._tick = tick
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._requests = queue.SimpleQueue()
@@ -58,14 +62,16 @@ class Pump:
         self._accepting, self._stopped = threading.RLock(), True
 
     def _run(self) -> None:
-        due = time.monotonic() + _PERIOD_S
+        due = time.monotonic() + _FIRST_TICK_S
         while True:
             try:
                 request = self._requests.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
                 began = time.monotonic()
+                _native.allow_courtesy(_COURTESY_NS)
                 with _quick_handovers():
-                    due = began + (_HURRIED_PERIOD_S if self._tick() else _PERIOD_S)
+                    due = began + self._tick()
+                _native.allow_courtesy(0)
                 continue
             if request is None:
                 return

@@ -37,7 +37,7 @@ class TraceInfo(msgspec.Struct, frozen=True):
     end_ns: int | None = None
     # False if the recording process died before it could close its file.
     complete: bool = True
-    # What is missing altogether, with a sentence that says why. Its figures are null.
+    # What is missing altogether, with a sentence that says why.
     lacks: dict[str, str] = {}
     # Sentences that every view shows: what was estimated, cut short or replayed.
     notes: tuple[str, ...] = ()
@@ -48,6 +48,10 @@ class TraceInfo(msgspec.Struct, frozen=True):
     devices: tuple[dict[str, Any], ...] = ()
     versions: dict[str, str] = {}
     rank: int | None = None
+
+    def is_unknown(self, what: str) -> bool:
+        """Whether the figures of a key of `lacks` are null. With no GPU, none was used: 0."""
+        return what in self.lacks and (self.source != "numpy" or what == HOST_MEMORY)
 
     def replace(self, **changes: Any) -> "TraceInfo":
         return msgspec.structs.replace(self, **changes)

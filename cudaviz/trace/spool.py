@@ -10,7 +10,7 @@ from cudaviz.trace.atomic import StrPath, WriteError
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 
-_WRITE_EVERY_S = 0.4
+_WRITE_EVERY_S = 0.35
 
 
 class Spool:

@@ -74,6 +74,10 @@ class Store:
         """The bytes held now."""
         return self._chunk_bytes + self._loose_bytes + _size(self._lasting) + self.outside_bytes
 
+    @property
+    def has_listeners(self) -> bool:
+        return bool(self._listeners)
+
     def add(self, batch: Tables) -> None:
         with self.lock:
             is_news = bool(batch.filled) or batch.info != self._info

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from cudaviz.trace import courtesy
 from cudaviz.trace.columns import Ints, ints, known, label_codes
 from cudaviz.trace.schema import INT, LABEL
 
@@ -66,6 +67,7 @@ class Packer:
         return start
 
     def _plain_column(self, table: pa.Table, name: str) -> dict[str, Any]:
+        courtesy.give_way()
         column = table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         validity, values = array.buffers()[:2]
@@ -91,7 +93,7 @@ class Packer:
         column = table[name]
         if column.type == LABEL:
             codes, described["labels"] = label_codes(table, name)
-            return described | self._planes(codes)
+            return described | {"bound": len(described["labels"])} | self._planes(codes)
 
         values = np.asarray(column.cast(INT).fill_null(0))
         if column.null_count:
@@ -100,6 +102,8 @@ class Packer:
             # Repeat a neighbour in place of each null, to keep the differences small.
             values = values[np.maximum.accumulate(np.where(valid, np.arange(len(valid)), 0))]
             values[: valid.argmax()] = values[valid.argmax()]
+        # No value is further from zero, so the browser can choose a narrow array.
+        described["bound"] = max(int(values.max()), -int(values.min()))
         near = _NEAR.get(name)
         if near in table.column_names and not table[near].null_count:
             return described | {"near": near} | self._planes(values - ints(table, near))

@@ -108,6 +108,8 @@ def notes_text(sentences: Sequence[str]) -> str:
 
 
 def _figures(figures: _Figures, tables: Tables) -> str:
+    if tables.info.source == "numpy":
+        figures = {name: figure or None for name, figure in figures.items()}
     rows = [
         (label, ", ".join(say(figures[name]) for name, say in parts if figures[name] is not None))
         for label, parts in _ROWS

@@ -6,6 +6,9 @@ from gpu.cases import _ms, _spinner, _sync
 
 import cudaviz
 
+# Another process on the card would stretch the durations.
+pytestmark = pytest.mark.exclusive
+
 
 def profiled(launch):
     """The durations in µs that torch.profiler gives to the kernels of `launch`."""

@@ -84,6 +84,7 @@ def test_attach_to_running_kernel():
     del old, new
     _pool().free_all_blocks()
     started[0].stop()
+    assert _pool().used_bytes() == 0, cudaviz.holders().to_string()
     timeline = started[0].trace.memory_timeline()
     assert timeline.used_bytes.min() == timeline.used_bytes.iloc[-1] == 0
     assert timeline.reserved_bytes.min() == timeline.reserved_bytes.iloc[-1] == 0

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <unordered_set>
+#include <cstring>
+#include <unordered_map>
 
 #include "journal.h"
 
@@ -31,7 +32,10 @@ Journal<RawBuffer>& raw_buffers = *new Journal<RawBuffer>;
 
 // After another profiler has run, a buffer that comes back may be one of its own.
 LeafMutex& lent_mutex = *new LeafMutex;
-std::unordered_set<uint8_t*>& lent_buffers = *new std::unordered_set<uint8_t*>;
+std::unordered_map<uint8_t*, size_t>& lent_buffers = *new std::unordered_map<uint8_t*, size_t>;
+// Buffers are used again, since new memory would fault in page by page inside the user's launches.
+std::unordered_multimap<size_t, uint8_t*>& idle_buffers =
+    *new std::unordered_multimap<size_t, uint8_t*>;
 
 // These are the oldest layouts in CUDA 12. Later ones only add fields at the end.
 using Kernel = CUpti_ActivityKernel9;
@@ -116,15 +120,36 @@ void keep_raw(uint8_t* buffer, size_t used) {
 void CUPTIAPI give_buffer(uint8_t** buffer, size_t* bytes, size_t* max_records) {
   // Nobody would empty it in a forked child. Without a buffer CUPTI drops the records.
   *bytes = recording ? buffer_bytes.load() : 0;
-  *buffer = *bytes ? static_cast<uint8_t*>(std::calloc(1, *bytes)) : nullptr;
+  *buffer = nullptr;
   *max_records = 0;
+  if (!*bytes) return;
   std::lock_guard lock(lent_mutex);
-  lent_buffers.insert(*buffer);
+  auto idle = idle_buffers.extract(*bytes);
+  *buffer = idle ? idle.mapped() : static_cast<uint8_t*>(std::calloc(1, *bytes));
+  lent_buffers[*buffer] = *bytes;
+}
+
+// 0 if the buffer is not ours.
+size_t take_back(uint8_t* buffer) {
+  std::lock_guard lock(lent_mutex);
+  auto lent = lent_buffers.extract(buffer);
+  return lent ? lent.mapped() : 0;
+}
+
+void put_aside(uint8_t* buffer, size_t bytes) {
+  std::memset(buffer, 0, bytes);
+  std::lock_guard lock(lent_mutex);
+  if (bytes == buffer_bytes && idle_buffers.count(bytes) < kBuffersAFlush) {
+    idle_buffers.emplace(bytes, buffer);
+  } else {
+    std::free(buffer);
+  }
 }
 
 void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, size_t,
                           size_t used) {
-  if (std::lock_guard lock(lent_mutex); !lent_buffers.erase(buffer)) return;
+  size_t bytes = take_back(buffer);
+  if (!bytes) return;
   if (recording && used) {
     if (keeping_raw) keep_raw(buffer, used);
     each_record(buffer, used, decode);
@@ -133,7 +158,7 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
     lost += dropped;
   }
-  std::free(buffer);
+  put_aside(buffer, bytes);
 }
 
 uint64_t CUPTIAPI timestamp() { return static_cast<uint64_t>(now_ns()); }
@@ -156,9 +181,9 @@ void disable() {
 
 void flush(bool forced) {
   cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
-  size_t wanted =
-      bytes_since_flush.exchange(0) / kBuffersAFlush / kMinBufferBytes * kMinBufferBytes;
-  buffer_bytes = std::clamp(wanted, kMinBufferBytes, kMaxBufferBytes);
+  size_t wanted = bytes_since_flush.exchange(0) / kBuffersAFlush, bytes = kMinBufferBytes;
+  while (bytes < kMaxBufferBytes && bytes * 2 <= wanted) bytes *= 2;
+  buffer_bytes = bytes;
 }
 
 size_t take_lost_count() { return lost.exchange(0); }

@@ -5,6 +5,7 @@
 
 #include "alarm.h"
 #include "breadcrumbs.h"
+#include "courtesy.h"
 #include "driver_calls.h"
 #include "handles.h"
 #include "journal.h"
@@ -86,6 +87,9 @@ bool is_users_kernel(const Call& call) {
   return std::strncmp(name, "cupy_", 5) != 0 && std::strncmp(name, "cupyx_", 6) != 0;
 }
 
+// A copy to pageable memory waits for its stream, whatever its name.
+bool may_block(Role role) { return role >= Role::async_copy && role <= Role::event_sync; }
+
 void enter_stream_call(const Call& call, Entered& entry) {
   entry.subject = handles::stream(call.stream(), call.data.context);
   entry.captured = handles::is_capturing(call.stream());
@@ -139,12 +143,14 @@ void enter(const Call& call) {
     default:
       break;
   }
+  if (may_block(call.facts.role)) courtesy::note_wait_start();
   entry.start_ns = now_ns();
 }
 
 CallRecord new_record(CallKind kind, handles::Identity subject) {
   CallRecord record;
   record.end_ns = now_ns();
+  courtesy::note_call_end(record.end_ns);
   record.start_ns = entered.start_ns;
   record.correlation = entered.correlation;
   record.kind = kind;

@@ -5,12 +5,31 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "process.h"
 #include "records.h"
 
 namespace cudaviz {
+
+// An emptied vector, kept for the next batch: new memory would grow, and fault in page by page,
+// inside the user's calls. Needs the GIL.
+template <class Record>
+class Spare {
+ public:
+  static std::vector<Record> take() { return std::exchange(kept, {}); }
+
+  static void offer(std::vector<Record> used) {
+    if (used.capacity() <= kept.capacity() || used.capacity() * sizeof(Record) > kMaxBytes) return;
+    used.clear();
+    kept = std::move(used);
+  }
+
+ private:
+  static constexpr size_t kMaxBytes = 4 << 20;
+  static inline std::vector<Record>& kept = *new std::vector<Record>;
+};
 
 template <class Record>
 class Journal {
@@ -26,10 +45,8 @@ class Journal {
   }
 
   std::vector<Record> take() {
-    std::vector<Record> taken;
+    std::vector<Record> taken = Spare<Record>::take();
     std::lock_guard lock(mutex_);
-    // The next batch is likely as big, and growing would copy inside the user's call.
-    taken.reserve(records_.size() + records_.size() / 4);
     taken.swap(records_);
     return taken;
   }

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <unordered_map>
 
-#include "process.h"
+#include "journal.h"
 #include "stacks.h"
 
 namespace cudaviz::live_memory {
@@ -152,8 +152,8 @@ std::optional<MemoryRecord> block_at(int64_t address) {
 
 Taken take(bool with_live) {
   Taken taken;
+  taken.changes = Spare<MemoryRecord>::take();
   std::lock_guard lock(mutex);
-  taken.changes.reserve(books.changes.size() + books.changes.size() / 4);
   taken.changes.swap(books.changes);
   if (!with_live) return taken;
   for (const auto& level : books.live) {

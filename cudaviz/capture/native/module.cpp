@@ -9,6 +9,7 @@
 #include "breadcrumbs.h"
 #include "callbacks.h"
 #include "columns.h"
+#include "courtesy.h"
 #include "cupy_hooks.h"
 #include "handles.h"
 #include "heap.h"
@@ -32,7 +33,10 @@ template <class Record>
 py::array_t<Record> as_array(std::vector<Record> records) {
   Raised quiet(this_thread().quiet);
   auto* kept = new std::vector<Record>(std::move(records));
-  py::capsule owner(kept, [](void* each) { delete static_cast<std::vector<Record>*>(each); });
+  py::capsule owner(kept, [](void* each) {
+    std::unique_ptr<std::vector<Record>> used(static_cast<std::vector<Record>*>(each));
+    Spare<Record>::offer(std::move(*used));
+  });
   return py::array_t<Record>(kept->size(), kept->data(), owner);
 }
 
@@ -235,6 +239,8 @@ void bind_recorder(py::module_& module) {
   module.def("pop_range", nvtx::pop_range);
   module.def("start_range", nvtx::start_range);
   module.def("end_range", nvtx::end_range);
+  module.def("allow_courtesy", courtesy::allow);
+  module.def("give_way", courtesy::give_way);
   module.def("take_generations", take_generations);
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });
