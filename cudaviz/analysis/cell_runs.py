@@ -88,7 +88,7 @@ class CellRuns:
         for row in sorted(rows, key=lambda row: row["start_ns"]):
             run = self.latest.get(row["cell_id"])
             if run is None or run.start_ns < row["start_ns"]:
-                gpu_ns = None if _lacks(batch, GPU_ACTIVITY) else 0
+                gpu_ns = None if GPU_ACTIVITY in batch.info.lacks else 0
                 self.latest[row["cell_id"]] = CellRun(**row, gpu_ns=gpu_ns)
             elif run.start_ns == row["start_ns"]:
                 run.end_ns = run.end_ns or row["end_ns"]
@@ -108,7 +108,7 @@ class CellRuns:
                 baseline, allocator, "block", _POOLS[memory]
             )
             self._levels[memory] = int(levels[-1])
-            if _lacks(batch, memory):
+            if memory in batch.info.lacks:
                 continue
             for cell, (first, last) in rows.items():
                 run = self.latest[cell]
@@ -138,11 +138,6 @@ class CellRuns:
                 if run.gpu_ns is not None:
                     run.gpu_ns += int(totals[last] - totals[first])
         return changed
-
-
-def _lacks(batch: Tables, what: str) -> bool:
-    has_no_gpu = batch.info.source == "numpy"
-    return what in batch.info.lacks or (has_no_gpu and what != HOST_MEMORY)
 
 
 def _rows_during(run: CellRun, times: Ints) -> tuple[int, int]:

@@ -13,7 +13,6 @@ import { mount } from "./mount.ts";
 
 export class SidePanel extends Widget {
   readonly #jumper: Jumper;
-  readonly #name = element("h2", "");
   readonly #hint = element("p", "cudaviz-hint");
   readonly #body = element("div", "");
   readonly #buttons: Record<"start" | "stop" | "export", HTMLElement>;
@@ -35,7 +34,12 @@ export class SidePanel extends Widget {
       stop: runs("Stop", COMMANDS.stop),
       export: runs("Export…", COMMANDS.export),
     };
-    const bar = element("div", "cudaviz-bar", this.#name, ...Object.values(this.#buttons));
+    const bar = element(
+      "div",
+      "cudaviz-bar",
+      element("h2", "", "cudaviz"),
+      ...Object.values(this.#buttons),
+    );
     this.node.append(bar, element("div", "cudaviz-scroll", this.#hint, this.#body));
     notebooks.currentChanged.connect((_, notebook) => this.#follow(notebook));
     // A closed page must not leave the kernel sending for no one.
@@ -65,8 +69,7 @@ export class SidePanel extends Widget {
   #draw(visible: boolean): void {
     const link = this.#link;
     if (link) link.shown = visible;
-    this.#name.textContent = this.#notebook?.title.label ?? "cudaviz";
-    this.#hint.textContent = hint(link);
+    this.#hint.textContent = hint(link, this.#notebook?.title.label);
     this.#buttons.start.hidden = !link || Boolean(link.state.active);
     this.#buttons.stop.hidden = !link?.state.active;
     this.#buttons.export.hidden = !link?.receiver;
@@ -82,9 +85,9 @@ export class SidePanel extends Widget {
   }
 }
 
-function hint(link?: Link): string {
+function hint(link?: Link, name?: string): string {
   if (!link) return "Open a notebook to see its GPU memory, streams and findings here.";
   if (link.state.paused) return "Recording. This panel catches up when the kernel is free.";
   if (link.receiver) return "";
-  return "This notebook is not being recorded. Press Start, or run %load_ext cudaviz in a cell.";
+  return `${name} is not being recorded. Press Start, or run %load_ext cudaviz in a cell.`;
 }

@@ -95,12 +95,12 @@ def test_the_panel_follows_the_active_notebook_and_a_restart(lab):
     expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
 
     lab.command("notebook:create-new", kernelName="python3")
-    expect(panel(lab)).to_contain_text("This notebook is not being recorded")
+    expect(panel(lab)).to_contain_text("ipynb is not being recorded")
     lab.command("docmanager:open", path=first.name)
     expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
 
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
-    expect(panel(lab)).to_contain_text("This notebook is not being recorded")
+    expect(panel(lab)).to_contain_text("ipynb is not being recorded")
     lab.wait_until_idle()
     lab.command("notebook:run-all-cells")
     expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
@@ -221,12 +221,23 @@ def test_a_double_click_opens_a_snapshot_and_a_trace_with_no_kernel(lab):
     expect(trace.figure("Launches")).to_have_text(f"{launches:,}")
 
 
+def test_a_finding_in_a_file_jumps_to_the_open_notebook_that_made_it(lab):
+    lab.new_notebook(LOAD, LEAK, "%cudaviz save made.cudaviz")
+    lab.command("notebook:run-all-cells")
+    lab.wait_for_cell(2)
+    lab.command("docmanager:open", path="made.cudaviz")
+    viewer = Viewer(lab.page, lab.page.locator(".cudaviz-file"))
+    viewer.root.get_by_role("button", name="keeps more each time").click()
+    viewer.root.locator(".evidence").get_by_role("button", name="In[2] line 4").click()
+    expect_selected(lab, "field = scratch + 1")
+
+
 def test_a_pickle_that_is_no_snapshot_gets_a_clear_error(lab):
     (lab.server.root / "other.pkl").write_bytes(pickle.dumps(Fraction(1, 3)))
     open_file_browser(lab)
     alert = double_click(lab, "other.pkl").get_by_role("alert")
     expect(alert).to_contain_text("other.pkl")
-    expect(alert).to_contain_text("fractions")
+    expect(alert).to_contain_text("names a global")
 
 
 def test_the_server_gives_traces_only_with_a_token_and_from_its_folder(lab_server):

@@ -1,8 +1,14 @@
+from pathlib import Path
+
+import pytest
 from lab.batches import MS, ON_A_GPU, MiB, at, batch, cell, change, churn, failed_request, launch
 
+import cudaviz
 from cudaviz.analysis import cell_runs
 from cudaviz.analysis.cell_runs import CellRuns
 from cudaviz.trace.info import TraceInfo
+
+RECORDINGS = Path(__file__).parents[2] / "notebooks" / "recordings"
 
 
 def test_a_peak_counts_older_memory_and_spans_batches():
@@ -46,7 +52,7 @@ def test_a_cell_ends_with_the_recording():
 
 
 def test_without_a_gpu_its_figures_are_unknown():
-    info = TraceInfo(source="numpy")
+    info = TraceInfo(lacks=dict.fromkeys(("gpu_activity", "device_memory"), "No GPU."))
     rows = [change(1, 5, pool="numpy")]
     (run,) = CellRuns().add(batch(info, ranges=[cell("a", 0, 5)], allocator=rows))
     assert (run.peak_used_bytes, run.peak_host_bytes, run.gpu_ns) == (None, 5 * MiB, None)
@@ -82,3 +88,17 @@ def test_a_cells_end_reads_only_recent_events(monkeypatch):
     long, short = runs.latest["long"], runs.latest["short"]
     assert (long.peak_used_bytes, long.judged_whole) == (700 * MiB, False)
     assert (short.peak_used_bytes, short.judged_whole) == (2 * MiB, True)
+
+
+@pytest.mark.parametrize("lesson", ["leak", "out_of_memory", "stream_overlap", "failing_kernel"])
+def test_a_real_cell_agrees_with_its_whole_trace(lesson):
+    trace = cudaviz.load(RECORDINGS / f"{lesson}_before.cudaviz")
+    runs = CellRuns()
+    (run,) = runs.add(trace._tables.replace(ranges=trace.ranges.assign(cell_id="a")))
+    runs.judge([run])
+
+    copy_ns = (trace.copies["end_ns"] - trace.copies["start_ns"]).sum()
+    assert run.gpu_ns == trace.summary()["kernel_ns"] + copy_ns
+    assert run.peak_used_bytes == trace.summary()["peak_used_bytes"]
+    kinds = trace.findings().query("severity != 'info'")["kind"].tolist()
+    assert [warning["kind"] for warning in run.warnings] == kinds != []

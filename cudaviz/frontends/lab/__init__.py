@@ -3,6 +3,7 @@
 The Jupyter server imports this package too, so it must stay quick to import.
 """
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
 
 def connect(shell: "InteractiveShell", notebook: "NotebookRecorder") -> Callable[[], None]:
     """Let the extension follow the notebook's recordings. Returns what undoes that."""
-    if not hasattr(shell, "kernel"):
+    zmqshell = sys.modules.get("ipykernel.zmqshell")
+    if zmqshell is None or not isinstance(shell, zmqshell.ZMQInteractiveShell):
         return lambda: None
     from cudaviz.frontends.lab.link import Link
 

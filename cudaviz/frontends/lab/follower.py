@@ -132,7 +132,7 @@ class _Followed:
             self._unjudged |= {run.cell_id: run for run in runs}
             self._stale = True
         if self._active and batch.info.end_ns is not None:
-            self._active, self._stale = False, True
+            self._active = False
             self._send_state()
 
     def _judge(self) -> None:
@@ -146,6 +146,9 @@ class _Followed:
     def _feed_the_panel(self, shown: bool | None) -> None:
         if shown:
             self._rows_unseen = 0
+        if shown is False or self._paused:
+            # It gets everything anew when it is shown.
+            self._stale = False
         if self._paused:
             return
         due_at = self._refreshed_at + self._rows * _SECONDS_BETWEEN_REFRESHES_A_ROW
@@ -157,7 +160,7 @@ class _Followed:
             self._publisher = Publisher(self._send)
             self._publisher.follow(self._feed)
             self._refreshed_at, self._stale = time.monotonic(), False
-        elif self._stale and shown is not False and time.monotonic() >= due_at:
+        elif self._stale and time.monotonic() >= due_at:
             self._publisher.refresh()
             self._refreshed_at, self._stale = time.monotonic(), False
 

@@ -33,12 +33,10 @@ class Link:
         self._offer()
 
     def open(self) -> None:
-        from ipykernel.comm import Comm
-
         if self._follower is not None:
             return
         self._offered = True
-        self._comm = comm = Comm(target_name=TARGET)
+        self._comm = comm = _open_comm()
         comm.on_msg(self._receive)
         comm.on_close(self._stop_following)
         self._follower = Follower(lambda message, buffers: comm.send(message, buffers=buffers))
@@ -52,8 +50,9 @@ class Link:
         Link.current = None
 
     def _offer(self, *_: object) -> None:
+        request = self._shell.get_parent() or {}
         # Only a notebook's editor names its cells. A script that runs notebooks has no extension.
-        if not self._offered and "cellId" in self._shell.kernel.get_parent().get("metadata", {}):
+        if not self._offered and "cellId" in request.get("metadata", {}):
             self.open()
 
     def _follow(self) -> None:
@@ -72,3 +71,14 @@ class Link:
         self._followed = None
         if follower is not None:
             follower.close()
+
+
+def _open_comm() -> Any:
+    import ipykernel.comm.comm
+
+    # Later releases leave comms to a package of their own, and warn of this class.
+    if not hasattr(ipykernel.comm.comm, "BaseComm"):
+        return ipykernel.comm.Comm(target_name=TARGET)
+    import comm
+
+    return comm.create_comm(target_name=TARGET)

@@ -1,0 +1,55 @@
+"""The comm, as a front end sees it on a real kernel."""
+
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+THREADS = "import threading; 'cudaviz lab' in [thread.name for thread in threading.enumerate()]"
+
+
+@pytest.fixture
+def client():
+    manager, client = start_new_kernel()
+    yield client
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def send(client, kind, content, **metadata):
+    """Returns the contents of what the kernel published while it handled the message, by type."""
+    request = client.session.msg(kind, content, metadata=metadata)
+    client.shell_channel.send(request)
+    published = {}
+    while published.get("status") != {"execution_state": "idle"}:
+        message = client.get_iopub_msg(timeout=120)
+        if message["parent_header"].get("msg_id") == request["msg_id"]:
+            published[message["msg_type"]] = message["content"]
+    assert "error" not in published
+    return published
+
+
+def run(client, code, **metadata):
+    return send(client, "execute_request", dict(code=code, silent=False), **metadata)
+
+
+def is_following(client):
+    return run(client, THREADS)["execute_result"]["data"]["text/plain"] == "True"
+
+
+def test_only_an_editor_gets_the_comm_and_closing_it_ends_the_work(client):
+    assert "comm_open" not in run(client, "%load_ext cudaviz")
+    assert not is_following(client)
+
+    opened = run(client, "pass", cellId="a")["comm_open"]
+    assert opened["target_name"] == "cudaviz"
+    assert is_following(client)
+
+    send(client, "comm_close", dict(comm_id=opened["comm_id"], data={}))
+    assert "comm_open" not in run(client, "pass", cellId="b")
+    assert not is_following(client)
+
+
+def test_unloading_closes_the_comm(client):
+    opened = run(client, "%load_ext cudaviz", cellId="a")["comm_open"]
+    closed = run(client, "%unload_ext cudaviz", cellId="b")["comm_close"]
+    assert closed["comm_id"] == opened["comm_id"]
+    assert not is_following(client)
