@@ -15,6 +15,8 @@ from cudaviz.views.figures.failures import failures, worst_of_each
 
 _MOST_LANES, _MOST_BARS, _MOST_COLUMNS, _MOST_MARKS = 32, 4000, 1000, 2000
 _KINDS = (("kernel", "kernels", BLUE), ("copy", "copies", ORANGE))
+# Copies are drawn over kernels and thinner, so that neither hides the other.
+_THICKNESS = (0.75, 0.35)
 _FAINTEST = 0.35
 
 
@@ -37,7 +39,7 @@ def streams_figure(tables: Tables) -> Figure:
                 base=canvas.x(own["start"]),
                 x=(own["end"] - own["start"]).to_numpy() / canvas.ns_per_unit,
                 y=own["lane"].to_numpy(),
-                width=0.7,
+                width=_THICKNESS[kind],
                 # The outline keeps a bar visible however brief it is.
                 marker=dict(color=colour, line=dict(color=colour, width=1), opacity=_opacity(own)),
                 hovertext=_describe(canvas, tables, own, kind),
