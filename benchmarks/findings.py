@@ -79,7 +79,7 @@ def main() -> None:
             runs = [in_fresh_process(path, events) for _ in range(options.repeats)]
             best = min(runs, key=lambda run: sum(run["seconds"].values()))
             seconds, size = sum(best["seconds"].values()), min(run["bytes"] for run in runs)
-            line = f"{path.stem:24} {best['events']:>11,} events {seconds:6.2f} s"
+            line = f"{path.stem:28} {best['events']:>11,} events {seconds:6.2f} s"
             line += f" {format_bytes(size):>9}"
             if smallest:
                 line += f"   {seconds / smallest[0]:.1f}× the time"
