@@ -23,8 +23,8 @@ _PAGE = """<!doctype html>
 <style>body {{ margin: 0 auto; max-width: 1800px; font-family: system-ui, sans-serif }}</style>
 </head>
 <body>
-<div id="cudaviz"></div>
-<noscript>{still}</noscript>
+<div id="cudaviz"><p style="text-align: center">Loading the trace…</p></div>
+<noscript><style>#cudaviz {{ display: none }}</style>{still}</noscript>
 <script id="cudaviz-trace" type="application/octet-stream">{packet}</script>
 <script>{script}</script>
 </body>

@@ -5,7 +5,7 @@ import type { Frame } from "./data/frame.ts";
 import { assertionSite, streamName } from "./data/lanes.ts";
 import type { Model } from "./data/model.ts";
 import { originOf } from "./data/places.ts";
-import type { Assertion, Check, Fault, Oom, Origin } from "./data/rows.ts";
+import type { Assertion, Check, Fault, Finding, Oom, Origin } from "./data/rows.ts";
 import type { Item, Span, Trace } from "./data/trace.ts";
 import { bytes, count, duration, integer, words } from "./units.ts";
 
@@ -62,6 +62,18 @@ export function describe(model: Model, item: Item): Description {
   const end = value("end_ns") ?? (item.frame === "ranges" ? trace.extent[1] : start);
   const facts = eventFacts(trace, frame, item);
   return { title, facts, origin: originOf(frame, item.row), span: [start, end] };
+}
+
+/** The span that a finding is about. A failure is noticed some time after its launch ran. */
+export function evidenceOf({ trace, lanes }: Model, finding: Finding): Span | undefined {
+  const { start_ns: start, end_ns: end = start } = finding;
+  if (start === undefined || end === undefined || !trace.timed) return undefined;
+  const { assertions, checks } = trace.rows;
+  const failures = finding.kind === "assertion" ? assertions : checks;
+  const first = failures.find((failure) => failure.time_ns === start);
+  if (!first) return [start, end];
+  const [began, ended] = lanes.culprits.spanOf(first);
+  return [Math.min(began, start), end > start ? Math.max(end, ended) : ended];
 }
 
 function shown<T>(value: T | undefined, format: (value: T) => string): string | undefined {

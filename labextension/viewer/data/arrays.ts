@@ -1,12 +1,20 @@
 /** Typed arrays that grow, and searching sorted ones. */
 
-import type { Numbers } from "./packet.ts";
+/** Touching fresh memory is most of the cost of opening a trace, so ids take as little as fits. */
+export type Ids = Int8Array | Int16Array | Int32Array;
+export type Numbers = Float64Array | Ids;
+
+/** `array`, or a wider copy of it, that can hold ids up to `bound`. */
+export function holding(array: Ids, bound: number): Ids {
+  const Kind = bound < 2 ** 7 ? Int8Array : bound < 2 ** 15 ? Int16Array : Int32Array;
+  return Kind.BYTES_PER_ELEMENT > array.BYTES_PER_ELEMENT ? new Kind(array) : array;
+}
 
 /** `array`, or a longer copy of it, with room for `length` values. */
 export function withRoom<T extends Numbers>(array: T, length: number): T {
   if (length <= array.length) return array;
   const Kind = array.constructor as new (length: number) => T;
-  const longer = new Kind(Math.max(length, Math.ceil(array.length * 1.5) + 16));
+  const longer = new Kind(Math.max(length, 2 * array.length + 16));
   longer.set(array);
   return longer;
 }

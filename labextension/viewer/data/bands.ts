@@ -1,5 +1,6 @@
 /** Used memory, split into a band for each of the lines that hold the most. */
 
+import { holding, type Ids, withRoom } from "./arrays.ts";
 import { Lifetimes, OLDER } from "./blocks.ts";
 import type { Space } from "./spaces.ts";
 import type { Steps } from "./steps.ts";
@@ -66,7 +67,7 @@ export class Bands {
 function attribute(trace: Trace, space: Space, paired: number) {
   const blocks = new Lifetimes(trace, "blocks");
   const [belongs, placeOf] = [blocks.membership(space), blocks.places()];
-  const placeOfRow = new Int32Array(paired);
+  const placeOfRow = withRoom(holding(new Int8Array(), trace.places.count - OLDER), paired);
   const atStart = new Float64Array(trace.places.count - OLDER);
   const { allocated, freed } = blocks;
   for (let piece = 0; piece < blocks.length; piece++) {
@@ -79,7 +80,7 @@ function attribute(trace: Trace, space: Space, paired: number) {
 }
 
 /** The lines that ever hold anything, by the most that each holds at once. */
-function rank(used: Steps, lastStep: number, placeOfRow: Int32Array, atStart: Float64Array) {
+function rank(used: Steps, lastStep: number, placeOfRow: Ids, atStart: Float64Array) {
   const [sizes, peaks] = [atStart.slice(), atStart.slice()];
   const changes = new Int32Array(sizes.length);
   const { rows, totals } = used;

@@ -1,5 +1,6 @@
 /** Blocks and segments from allocation to free, as Python paired them. */
 
+import type { Ids } from "./arrays.ts";
 import type { Frame } from "./frame.ts";
 import { membership, type Space } from "./spaces.ts";
 import type { Trace } from "./trace.ts";
@@ -24,11 +25,11 @@ export interface Block {
 export class Lifetimes {
   readonly length: number;
   /** Allocator rows: negative if before the first, one past the last if never freed. */
-  readonly allocated: Int32Array;
-  readonly freed: Int32Array;
+  readonly allocated: Ids;
+  readonly freed: Ids;
   readonly #trace: Trace;
   readonly #pieces: Frame;
-  readonly #sources: Int32Array;
+  readonly #sources: Ids;
   readonly #older: number;
 
   constructor(trace: Trace, name: "blocks" | "segments") {

@@ -1,7 +1,7 @@
 /** A long frame. Each column is decoded when it is first read. */
 
-import { entry, withRoom } from "./arrays.ts";
-import { decodeColumn, type EncodedFrame, type Numbers, type Packet } from "./packet.ts";
+import { entry, holding, type Ids, type Numbers, withRoom } from "./arrays.ts";
+import { decodeColumn, type EncodedFrame, type Packet, peek } from "./packet.ts";
 
 interface Piece extends EncodedFrame {
   packet: Packet;
@@ -18,7 +18,7 @@ export class Frame {
   readonly #pieces: Piece[] = [];
   readonly #filled = new Set<string>();
   readonly #wide = new Map<string, Column<Float64Array>>();
-  readonly #small = new Map<string, Column<Int32Array>>();
+  readonly #small = new Map<string, Column<Ids>>();
   readonly #labels = new Map<string, { texts: string[]; codes: Map<string, number> }>();
 
   append(packet: Packet, frame: EncodedFrame): void {
@@ -39,8 +39,13 @@ export class Frame {
   }
 
   /** Ids and label codes, with -1 for unknown. May be longer than the frame. */
-  small(name: string): Int32Array {
-    const column = entry(this.#small, name, () => ({ values: new Int32Array(), piecesRead: 0 }));
+  small(name: string): Ids {
+    const column = entry(this.#small, name, () => ({ values: new Int8Array(), piecesRead: 0 }));
+    for (let piece = column.piecesRead; piece < this.#pieces.length; piece++) {
+      const encoded = this.#pieces[piece].columns[name];
+      const bound = encoded?.codec === "packed" ? encoded.bound : Number.POSITIVE_INFINITY;
+      if (encoded) column.values = holding(column.values, bound);
+    }
     return this.#read(name, column, -1);
   }
 
@@ -55,7 +60,10 @@ export class Frame {
   }
 
   value(name: string, row: number): number | undefined {
-    const value = this.has(name) ? this.wide(name)[row] : Number.NaN;
+    if (!this.has(name) || row < 0 || row >= this.length) return undefined;
+    const { packet, columns, length } = this.#pieces[0];
+    const encoded = row < length ? columns[name] : undefined;
+    const value = (encoded && peek(packet, encoded, length, row)) ?? this.wide(name)[row];
     return Number.isNaN(value) ? undefined : value;
   }
 

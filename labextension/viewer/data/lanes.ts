@@ -149,7 +149,7 @@ export class Lanes {
     const failed = this.#failureTracks((frame, failure) => frame !== "ooms" && ranHere(failure));
     const label = streamName(this.#trace, id, process);
     const lane = { label, tracks: [...work, ...failed] };
-    return graphs ? [{ label: `graphs on ${label}`, tracks: [graphs] }, lane] : [lane];
+    return graphs ? [{ label: `${label}: graphs`, tracks: [graphs] }, lane] : [lane];
   }
 
   #failureLanes(): Lane[] {
@@ -203,5 +203,6 @@ export function streamName(trace: Trace, id: number | undefined, process = -1): 
   const stream = trace.named("streams", id, process);
   if (stream?.name) return stream.name;
   if (stream?.kind === "legacy") return "default stream";
+  if (stream?.kind === "graph") return "graph branch";
   return stream?.kind === "per_thread" ? `per-thread stream ${id}` : `stream ${id}`;
 }

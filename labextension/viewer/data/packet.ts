@@ -1,5 +1,6 @@
 /** Reads what cudaviz/views/packing.py writes. */
 
+import type { Numbers } from "./arrays.ts";
 import type { Info, Rows, Summary } from "./rows.ts";
 
 interface ColumnBase {
@@ -20,6 +21,8 @@ interface PackedColumn extends ColumnBase {
   codec: "packed";
   planes: number;
   least: number;
+  /** No value is further from zero. */
+  bound: number;
   /** Set if the planes hold differences from the row before. */
   first?: number;
   /** Set if they hold differences from another column. */
@@ -29,7 +32,6 @@ interface PackedColumn extends ColumnBase {
 }
 
 export type EncodedColumn = PlainColumn | PackedColumn;
-export type Numbers = Float64Array | Int32Array;
 
 export interface EncodedFrame {
   length: number;
@@ -86,7 +88,11 @@ export function decodeColumn(packet: Packet, column: EncodedColumn, out: Numbers
   const missing = out instanceof Float64Array ? Number.NaN : -1;
   const skip = column.codec === "plain" ? column.skip : 0;
   const valid = packet.body.subarray(column.valid);
-  for (let i = 0; i < out.length; i++) if (!bit(valid, i + skip)) out[i] = missing;
+  for (let i = 0; i < out.length; i++) {
+    const index = i + skip;
+    if (index % 8 === 0 && valid[index >> 3] === 0xff) i += 7;
+    else if (!bit(valid, index)) out[i] = missing;
+  }
 }
 
 function bit(bitmap: Uint8Array, index: number): number {
@@ -113,22 +119,61 @@ function decodePlain({ body, origin }: Packet, column: PlainColumn, out: Numbers
   }
 }
 
+/** Loops that meet only one kind of array are several times quicker, so all work is done here. */
+const SCRATCH = new Float64Array(4096);
+const NEAR = new Float64Array(SCRATCH.length);
+
 function decodePacked(body: Uint8Array, column: PackedColumn, out: Numbers, near?: Numbers): void {
-  const { planes, least, first, values } = column;
+  const { at, planes, least } = column;
+  const values = column.values && Float64Array.from(column.values);
   const length = out.length;
-  out.fill(least);
-  for (let plane = 0; plane < planes; plane++) {
-    const start = column.at + plane * length;
-    addPlane(out, body.subarray(start, start + length), 256 ** plane);
+  let sum = column.first;
+  if (!planes && !near && sum === undefined) {
+    out.fill(values ? values[least] : least);
+    return;
   }
-  if (values) for (let i = 0; i < length; i++) out[i] = values[out[i]];
-  if (near) for (let i = 0; i < length; i++) out[i] += near[i];
-  if (first !== undefined) {
-    out[0] += first;
-    for (let i = 1; i < length; i++) out[i] += out[i - 1];
+  for (let start = 0; start < length; start += SCRATCH.length) {
+    const part = SCRATCH.subarray(0, length - start).fill(least);
+    for (let plane = 0; plane < planes; plane++) {
+      const from = at + plane * length + start;
+      addPlane(part, body.subarray(from, from + part.length), 256 ** plane);
+    }
+    if (values) lookUp(part, values);
+    if (near) addNear(part, near.subarray(start, start + part.length));
+    if (sum !== undefined) sum = accumulate(part, sum);
+    out.set(part, start);
   }
 }
 
-function addPlane(out: Numbers, plane: Uint8Array, weight: number): void {
-  for (let i = 0; i < plane.length; i++) out[i] += plane[i] * weight;
+function addPlane(part: Float64Array, plane: Uint8Array, weight: number): void {
+  for (let i = 0; i < plane.length; i++) part[i] += plane[i] * weight;
+}
+
+function lookUp(part: Float64Array, values: Float64Array): void {
+  for (let i = 0; i < part.length; i++) part[i] = values[part[i] | 0];
+}
+
+function addNear(part: Float64Array, near: Numbers): void {
+  NEAR.set(near);
+  for (let i = 0; i < part.length; i++) part[i] += NEAR[i];
+}
+
+function accumulate(part: Float64Array, before: number): number {
+  let sum = before;
+  for (let i = 0; i < part.length; i++) {
+    sum += part[i];
+    part[i] = sum;
+  }
+  return sum;
+}
+
+/** One value without decoding its column. NaN is unknown; undefined means that it takes more. */
+export function peek({ body }: Packet, column: EncodedColumn, length: number, row: number) {
+  if (column.codec !== "packed" || column.near || column.first !== undefined) return undefined;
+  if (column.valid !== undefined && !bit(body.subarray(column.valid), row)) return Number.NaN;
+  let value = 0;
+  for (let plane = column.planes - 1; plane >= 0; plane--) {
+    value = value * 256 + body[column.at + plane * length + row];
+  }
+  return column.values ? column.values[value + column.least] : value + column.least;
 }

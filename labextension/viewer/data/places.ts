@@ -1,6 +1,6 @@
 /** Lines of code, and the stacks that lead to them. */
 
-import { entry, withRoom } from "./arrays.ts";
+import { entry, holding, type Ids, withRoom } from "./arrays.ts";
 import type { Frame } from "./frame.ts";
 import type { Origin, Rows } from "./rows.ts";
 
@@ -27,7 +27,7 @@ export class Places {
   readonly #ids = new Map<string, number>();
   readonly #stackRows = new Map<number, number>();
   readonly #sites: number[] = [];
-  readonly #columns = new Map<Frame, { ids: Int32Array; filled: number }>();
+  readonly #columns = new Map<Frame, { ids: Ids; filled: number }>();
   readonly #sources = new Map<string, string | undefined>();
   readonly #files = new Map<string, Rows["files"][number]>();
   readonly #indexed = { stacks: 0, sources: 0, files: 0 };
@@ -42,12 +42,13 @@ export class Places {
   }
 
   /** The line of each row of a frame. */
-  column(frame: Frame): Int32Array {
-    const column = entry(this.#columns, frame, () => ({ ids: new Int32Array(), filled: 0 }));
+  column(frame: Frame): Ids {
+    const column = entry(this.#columns, frame, () => ({ ids: new Int8Array(), filled: 0 }));
     if (column.filled === frame.length) return column.ids;
-    const ids = withRoom(column.ids, frame.length);
     const stacks = frame.small("stack_id");
     const located = frame.has("file");
+    const mostLines = this.count + this.#stacks.length + (located ? frame.length : 0);
+    const ids = withRoom(holding(column.ids, mostLines), frame.length);
     for (let row = column.filled; row < frame.length; row++) {
       const file = located ? frame.text("file", row) : undefined;
       if (file !== undefined) ids[row] = this.#intern(file, frame.value("line", row));

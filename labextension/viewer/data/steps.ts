@@ -9,6 +9,9 @@ const SIGNS = {
   segment: { segment_alloc: 1, segment_map: 1, segment_free: -1, segment_unmap: -1 },
 } satisfies Record<string, Record<string, number>>;
 
+/** The highest and the lowest step of every so many are kept, so that zooming out stays quick. */
+const CHUNK = 64;
+
 export interface Envelope {
   /** The step at which each pixel is highest. */
   peaks: Int32Array;
@@ -40,6 +43,8 @@ export class Steps {
   readonly #trace: Trace;
   readonly #space: Space;
   readonly #level: keyof typeof SIGNS;
+  readonly #highest: number[] = [];
+  readonly #lowest: number[] = [];
   readonly #scanned = { baseline: 0, allocator: 0 };
 
   constructor(trace: Trace, space: Space, level: keyof typeof SIGNS) {
@@ -76,7 +81,9 @@ export class Steps {
       rows[++changes] = row;
       if (totals[changes] > totals[peak]) peak = changes;
     }
-    return Object.assign(this, { totals, rows, changes, peak });
+    Object.assign(this, { totals, rows, changes, peak });
+    this.#summarise();
+    return this;
   }
 
   timeOf(step: number): number {
@@ -109,17 +116,35 @@ export class Steps {
       let high = totals[step];
       let low = high;
       while (step < last) {
-        const total = totals[++step];
-        if (total > high) {
-          high = total;
-          peak = step;
-        } else if (total < low) low = total;
+        const whole = step % CHUNK === 0 && step + CHUNK <= last;
+        const top = whole ? this.#highest[step / CHUNK] : step + 1;
+        const bottom = whole ? this.#lowest[step / CHUNK] : top;
+        if (totals[top] > high) {
+          high = totals[top];
+          peak = top;
+        }
+        if (totals[bottom] < low) low = totals[bottom];
+        step += whole ? CHUNK : 1;
       }
       peaks[x] = peak;
       highs[x] = high;
       lows[x] = low;
     }
     return { peaks, highs, lows };
+  }
+
+  #summarise(): void {
+    const { totals, changes } = this;
+    for (let before = this.#highest.length * CHUNK; before + CHUNK <= changes; before += CHUNK) {
+      let top = before + 1;
+      let bottom = top;
+      for (let step = top + 1; step <= before + CHUNK; step++) {
+        if (totals[step] > totals[top]) top = step;
+        else if (totals[step] < totals[bottom]) bottom = step;
+      }
+      this.#highest.push(top);
+      this.#lowest.push(bottom);
+    }
   }
 
   #addBaseline(): void {

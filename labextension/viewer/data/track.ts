@@ -7,11 +7,56 @@ import type { Item, Span } from "./trace.ts";
 export type Role = "work" | "call" | "wait" | "range" | "failure";
 
 /** Which rows of a frame a search matches, or undefined if the frame has none to match. */
-export type Matcher = (frame: string) => ((row: number) => boolean) | undefined;
+export type Matcher = (frame: string) => Test | undefined;
 
 const RANK: Record<Role, number> = { call: 0, work: 2, range: 2, wait: 2, failure: 16 };
 const MATCH_RANK = 4;
 const FAILURE_PIXELS = 5;
+const CHUNK = 32;
+
+type Test = (row: number) => boolean;
+
+/** Stands in for CHUNK spans in a row, wherever they all lie within one pixel. */
+class Chunks {
+  /** The longest span of each, or the longest that matches. */
+  readonly winners: number[] = [];
+  readonly busy: number[] = [];
+  readonly ends: number[] = [];
+  readonly matches?: Test;
+
+  constructor(matches?: Test) {
+    this.matches = matches;
+  }
+
+  /** Catches up with the first `length` rows. */
+  update(rows: Int32Array, length: number, starts: Float64Array, ends: Float64Array): this {
+    for (let first = this.winners.length * CHUNK; first + CHUNK <= length; first += CHUNK) {
+      let [winner, longest, matched, busy, reach] = [0, -1, false, 0, Number.NEGATIVE_INFINITY];
+      for (let i = first; i < first + CHUNK; i++) {
+        const row = rows[i];
+        const took = ends[row] > starts[row] ? ends[row] - starts[row] : 0;
+        const match = this.matches?.(row) ?? false;
+        if (match === matched ? took > longest : match) {
+          winner = row;
+          longest = took;
+          matched = match;
+        }
+        busy += took;
+        reach = Math.max(reach, starts[row] + took);
+      }
+      this.winners.push(winner);
+      this.busy.push(busy);
+      this.ends.push(reach);
+    }
+    return this;
+  }
+
+  /** The rows from `index` on have moved. */
+  forget(index: number): void {
+    const kept = Math.min(this.winners.length, Math.floor(index / CHUNK));
+    for (const column of [this.winners, this.busy, this.ends]) column.length = kept;
+  }
+}
 
 export class Track {
   readonly frame: string;
@@ -21,6 +66,7 @@ export class Track {
   #length = 0;
   #sorted = 0;
   #longest = 0;
+  #chunks = new Chunks();
 
   constructor(frame: string, role: Role, times: () => [Float64Array, Float64Array]) {
     this.frame = frame;
@@ -34,7 +80,7 @@ export class Track {
   }
 
   /** Enters this track's spans into a lane's pixels. */
-  reduce([from, to]: Span, pixels: Pixels, index: number, matches?: (row: number) => boolean) {
+  reduce([from, to]: Span, pixels: Pixels, index: number, matches?: Test) {
     const [starts, ends] = this.#settle();
     const rows = this.#rows;
     const { width, scores, busy, winners, tracks } = pixels;
@@ -44,8 +90,22 @@ export class Track {
     const last = countWhile(this.#length, (i) => starts[rows[i]] <= to);
     const least = this.role === "failure" ? FAILURE_PIXELS : 0;
     const ownRank = RANK[this.role];
+    if (this.#chunks.matches !== matches) this.#chunks = new Chunks(matches);
+    const chunks = this.#chunks.update(rows, this.#length, starts, ends);
     for (let i = first; i < last; i++) {
-      const row = rows[i];
+      let row = rows[i];
+      if (i % CHUNK === 0 && i + CHUNK <= last && !least) {
+        const chunk = i / CHUNK;
+        const x = Math.floor((starts[row] - from) * scale);
+        const reach = Math.floor((chunks.ends[chunk] - from) * scale);
+        if (reach < 0 || (reach === x && x < width)) {
+          i += CHUNK - 1;
+          if (reach < 0) continue;
+          row = chunks.winners[chunk];
+          // The winner's own share is added below.
+          busy[x] += (chunks.busy[chunk] - (Math.max(ends[row] - starts[row], 0) || 0)) * scale;
+        }
+      }
       const left = (starts[row] - from) * scale;
       let right = (ends[row] - from) * scale;
       if (!(right >= left + least)) right = left + least;
@@ -83,6 +143,7 @@ export class Track {
     }
     if (ordered < this.#length) {
       const from = countWhile(ordered, (i) => starts[rows[i]] <= earliestLate);
+      this.#chunks.forget(from);
       // An array's sort, unlike a typed array's, is quick on what is nearly in order.
       const tail = Array.from(rows.subarray(from, this.#length));
       rows.set(

@@ -78,7 +78,7 @@ function Site({ session, rows }: { session: Session; rows: number[] }) {
 
 function GridMap({ session, assertion }: { session: Session; assertion: Assertion }) {
   const { grid_map: cells, grid = [] } = assertion;
-  if (!cells?.length) return null;
+  if (!cells || cells.length < 2) return null;
   const columns = assertion.grid_map_columns || cells.length;
   const rows = Math.ceil(cells.length / columns);
   const [gridX = columns, gridY = 1, gridZ = 1] = grid;

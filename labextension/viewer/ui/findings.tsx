@@ -1,4 +1,5 @@
 import type { Finding } from "../data/rows.ts";
+import { evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration, integer, words } from "../units.ts";
 import { SourceLine, useFirst } from "./parts.tsx";
@@ -34,12 +35,11 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
   const toggle = () => {
     session.set({ finding: open ? null : finding });
     if (open) return;
-    const { start_ns } = finding;
-    if (start_ns === undefined || !session.trace.timed) return;
-    const end = finding.end_ns ?? start_ns;
-    session.reveal([start_ns, end]);
+    const span = evidenceOf(session.model, finding);
+    if (span) session.reveal(span);
     const tab = MEMORY_EVIDENCE[finding.kind] ?? (finding.kind.startsWith("oom_") && "blocks");
-    if (tab) session.set({ tab, moment: session.trace.allocatorRowsUntil(end) });
+    const moment = session.trace.allocatorRowsUntil(span?.[1] ?? Number.POSITIVE_INFINITY);
+    if (tab) session.set({ tab, moment });
   };
   const cost = [
     finding.bytes && bytes(finding.bytes),

@@ -74,6 +74,12 @@ function heatmap(session: Session, drawn: DrawnLane[], width: number): PlotData 
       const right = wide && runs[index + 1]?.left === run.right ? run.right - 1 : run.right;
       for (let x = run.left; x < right; x++)
         cells[x] = solid || busy[x] >= 0.5 ? colour : colour + 1;
+      // One pale pixel with nothing around it would be overlooked.
+      const before = runs[index - 1]?.right ?? Number.NEGATIVE_INFINITY;
+      const after = runs[index + 1]?.left ?? Number.POSITIVE_INFINITY;
+      if (run.left - before >= 2 && after - run.right >= 2) {
+        cells.fill(colour, run.left, Math.max(run.right, run.left + 2));
+      }
     }
     return cells;
   });

@@ -3,7 +3,7 @@
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { spikeNear } from "../data/steps.ts";
 import type { Item } from "../data/trace.ts";
-import { describe } from "../describe.ts";
+import { describe, evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { moment, timeTicks } from "../units.ts";
 import { useGestures } from "./gestures.ts";
@@ -18,7 +18,7 @@ const RIGHT_MARGIN = 16;
 
 export function Timeline({ session }: { session: Session }) {
   const [ref, width] = useWidth<HTMLElement>();
-  const gutter = session.options.compact ? 84 : width < 900 ? 132 : 164;
+  const gutter = session.options.compact ? 84 : width < 800 ? 140 : 164;
   const [from, to] = session.span;
   const pixels = width - gutter - RIGHT_MARGIN;
   const scale = useMemo(() => new Scale([from, to], pixels), [from, to, pixels]);
@@ -80,9 +80,8 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
 
   const { base, ticks } = timeTicks(scale.span, scale.width / 90, trace.timed);
   const selection = dragged ?? state.selection;
-  const { start_ns, end_ns } = state.finding ?? {};
-  const evidence =
-    start_ns !== undefined && trace.timed && scale.box([start_ns, end_ns ?? start_ns]);
+  const shown = state.finding && evidenceOf(session.model, state.finding);
+  const evidence = shown && scale.box(shown);
   const selected = selection && scale.box(selection);
   const item = cursor && itemAt(cursor);
   return (
