@@ -1,6 +1,6 @@
 """Kernels whose assertions pass, with CUDA's own `assert` and with cudaviz's, modes alternated.
 
-Run `python benchmarks/assertions.py` on a GPU. Both run in one recording, so only the kernels differ.
+Run `python benchmarks/assertions.py` on a GPU. One recording times both, so only kernels differ.
 """
 
 import statistics

@@ -43,9 +43,8 @@ def main():
         make_events()
     frames = sample.trace.launches, sample.trace.allocator
     unpacked = sum(frame.memory_usage().sum() for frame in frames) / each_time
-    print(
-        f"As pandas frames an event takes {unpacked:.0f} bytes. max_bytes is {DEFAULT_MAX_BYTES / 1e6:.0f} MB."
-    )
+    print(f"As pandas frames an event takes {unpacked:.0f} bytes.")
+    print(f"max_bytes is {DEFAULT_MAX_BYTES / 1e6:.0f} MB.")
 
     before, events = resident_bytes(), 0
     with cudaviz.record(host=not options.gpu):
@@ -54,9 +53,7 @@ def main():
                 make_events()
                 events += each_time
             grown = resident_bytes() - before
-            print(
-                f"{events:>13,} events: {grown / 1e6:5.0f} MB more, {grown / events:5.1f} bytes each"
-            )
+            print(f"{events:>13,} events: {grown / 1e6:5.0f} MB more, {grown / events:5.1f} B each")
 
 
 if __name__ == "__main__":

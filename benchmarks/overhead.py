@@ -1,8 +1,8 @@
 """What recording adds to `y = x + 1` (an allocation, a launch and a free), beside its peers.
 
-Run `python benchmarks/overhead.py` on a GPU, with PyTorch installed for its two tools. Each mode has
-a process of its own, and they take turns on the same cores. A turn is several times as long as the
-recorder's period, so its background work counts.
+Run `python benchmarks/overhead.py` on a GPU, with PyTorch installed for its two tools. Each mode
+has a process of its own, and they take turns on the same cores. A turn is several times as long as
+the recorder's period, so its background work counts.
 """
 
 import contextlib
@@ -155,10 +155,9 @@ def main():
     report("one operation, unrecorded", bases)
     costs = {mode: report(f"added by {mode}", figures) for mode, figures in added.items()}
     report("added after cudaviz has stopped", after_stopping)
-    print(
-        f"cudaviz / LineProfileHook: 1/{costs['line_profile_hook'] / costs['cudaviz']:.1f} (must be 1/6 or less)"
-    )
-    events, seconds = sorted((workers["cudaviz"]("cudaviz_stop") for _ in range(3)))[1]
+    times_cheaper = costs["line_profile_hook"] / costs["cudaviz"]
+    print(f"cudaviz / LineProfileHook: 1/{times_cheaper:.1f} (must be 1/6 or less)")
+    events, seconds = sorted(workers["cudaviz"]("cudaviz_stop") for _ in range(3))[1]
     print(f"from stop to frames, cudaviz: {seconds * 1e3:.0f} ms for {events:,} events")
     if not has_torch:
         return

@@ -1,7 +1,7 @@
 """The slowdown of three real programs under `%load_ext cudaviz` and `%%cudaviz`, modes alternated.
 
-Run `python benchmarks/workloads.py` on a GPU. The live view makes and packs all its messages, but no
-browser takes them.
+Run `python benchmarks/workloads.py` on a GPU. The live view makes and packs all its messages, but
+no browser takes them.
 """
 
 import contextlib
@@ -115,7 +115,8 @@ def main():
             percents = slowdowns(shell, step)
             print(
                 f"{workload.__name__:<20} median kernel {kernel_us:6.1f} µs: "
-                f"{statistics.median(percents):+5.1f}% ({min(percents):+.1f} to {max(percents):+.1f})"
+                f"{statistics.median(percents):+5.1f}% "
+                f"({min(percents):+.1f} to {max(percents):+.1f})"
             )
     print("At 100 µs the slowdown must be 3% or less, and the aim is 1%.")
 

@@ -82,7 +82,7 @@ class Verdict:
 
 def parse_limits(given: Mapping[str, Any]) -> dict[str, int]:
     """The limits that are set, as numbers. None, or False for a switch, sets none."""
-    limits = {}
+    limits: dict[str, int] = {}
     for name, value in given.items():
         if name not in BUDGETS:
             close = difflib.get_close_matches(name, BUDGETS, n=1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.breakdown import by_kernel, by_line
@@ -69,8 +70,8 @@ class _Side:
 
     def line_figures(self) -> pd.DataFrame:
         work = self.by_line[[name for name in _LINE_FIGURES if name != "peak_bytes"]]
-        totals = work.groupby(pd.Index(self.rows(self.by_line), "int64")).sum(min_count=1)
-        peak = self.at_peak["bytes"].groupby(pd.Index(self.rows(self.at_peak), "int64")).sum()
+        totals = work.groupby(np.array(self.rows(self.by_line), np.int64)).sum(min_count=1)
+        peak = self.at_peak["bytes"].groupby(np.array(self.rows(self.at_peak), np.int64)).sum()
         rows = totals.index.union(peak.index)
         return totals.reindex(rows, fill_value=0).assign(
             peak_bytes=peak.reindex(rows, fill_value=0)

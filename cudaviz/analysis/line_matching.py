@@ -175,10 +175,10 @@ def _match_in_file(before: list[Line], after: list[Line]) -> list[Pair]:
     def signature(line: Line) -> Hashable:
         return line.function, line.text if with_text else line.deeds
 
-    signatures = ([signature(line) for line in side] for side in (before, after))
+    earlier, later = ([signature(line) for line in side] for side in (before, after))
     pairs: list[Pair] = []
     gaps = []
-    for tag, *bounds in SequenceMatcher(None, *signatures, autojunk=False).get_opcodes():
+    for tag, *bounds in SequenceMatcher(None, earlier, later, autojunk=False).get_opcodes():
         old, new = before[bounds[0] : bounds[1]], after[bounds[2] : bounds[3]]
         if tag == "equal":
             pairs += zip(old, new, strict=True)

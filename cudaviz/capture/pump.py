@@ -81,7 +81,7 @@ class Pump:
 
 @contextmanager
 def _quick_handovers() -> Iterator[None]:
-    """At Python's usual 5 ms a turn, the pump falls behind a busy thread and stalls a waking one."""
+    """At Python's usual 5 ms a turn, the pump lags a busy thread and stalls a waking one."""
     usual = sys.getswitchinterval()
     if usual <= _SWITCH_INTERVAL_S:
         yield

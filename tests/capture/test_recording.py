@@ -235,13 +235,15 @@ def test_a_forked_child_records_for_itself_and_exit_closes_the_file(tmp_path):
 
 
 def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
-    with pytest.warns(cudaviz.CudavizWarning, match="fault of its own") as warned:
-        with cudaviz.record() as recording:
-            np.empty(10)
-            assert len(recording.trace.allocator) == 2
-            monkeypatch.setattr(Decoder, "decode", lambda *_: 1 / 0)
-            wait_until(lambda: engine.current() is None)
-            assert np.ones(3).sum() == 3
+    with (
+        pytest.warns(cudaviz.CudavizWarning, match="fault of its own") as warned,
+        cudaviz.record() as recording,
+    ):
+        np.empty(10)
+        assert len(recording.trace.allocator) == 2
+        monkeypatch.setattr(Decoder, "decode", lambda *_: 1 / 0)
+        wait_until(lambda: engine.current() is None)
+        assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active
     assert not recording.trace.info.complete
     assert (

@@ -125,7 +125,8 @@ def test_more_failed_launches_than_slots_are_all_counted():
             preamble="template <class T> __device__ T checked(T x) { assert(x != 5); return x; }",
         )(x),
         lambda x: cp.RawModule(
-            code="template <class T> __global__ void k(T* a) { T x = a[threadIdx.x]; assert(x != 5); }",
+            code="template <class T> __global__ void k(T* a) "
+            "{ T x = a[threadIdx.x]; assert(x != 5); }",
             name_expressions=["k<long long>"],
         ).get_function("k<long long>")((1,), (9,), (x,)),
         lambda x: cp.RawKernel(
@@ -237,7 +238,10 @@ def test_off_leaves_the_kernel_alone():
 
 def test_a_cooperative_launch_traps_rather_than_hangs():
     source = """#include <cooperative_groups.h>
-    extern "C" __global__ void k() { assert(blockIdx.x); cooperative_groups::this_grid().sync(); }"""
+    extern "C" __global__ void k() {
+        assert(blockIdx.x);
+        cooperative_groups::this_grid().sync();
+    }"""
     kernel = cp.RawKernel(source, "k", enable_cooperative_groups=True)
     trace, _ = failures_of(lambda: kernel((4,), (32,), ()))
     assert trace.assertions.trapped.tolist() == [True]

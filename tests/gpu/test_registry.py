@@ -60,7 +60,7 @@ def test_the_header_in_a_recording(tmp_path):
     with cudaviz.record() as recording:
         launch(8)
         guilty = launch(5)
-        with pytest.raises(cudaviz.DeviceAssertionError, match="threadIdx.x < limit"):
+        with pytest.raises(cudaviz.DeviceAssertionError, match=r"threadIdx\.x < limit"):
             _sync()
     for frame in (recording.trace.assertions, registry.snapshot()[0]):
         (row,) = frame.itertuples()

@@ -88,7 +88,7 @@ def _again(codes: Ints, names: list[str], own: Mask, built: Mask, lines: Ints) -
         np.bincount(kernel[each], minlength=len(distinct)) for each in (own & built, own)
     )
     repeated: Mask = (builds >= RECOMPILES) | (loads >= RELOADS)
-    return own & repeated[kernel]
+    return np.asarray(own & repeated[kernel])
 
 
 def _in_timing_loop(tables: Tables, launched: Ints, candidate: Mask) -> Mask:

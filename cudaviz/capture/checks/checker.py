@@ -59,7 +59,7 @@ class Checker:
             stream = self.stream(None)
         finally:
             with self._lock:
-                block = self._blocks.add(pointer, size, padded, stream and stream.id)
+                block = self._blocks.add(pointer, size, padded, stream.id if stream else None)
         return block
 
     def ordered(self, kind: str, stream_handle: int | None, event: int) -> None:

@@ -119,7 +119,7 @@ class _Flow:
                 self._varying[target].add(0)
 
     def _spread(self, facts: _Facts, sources: Callable[[_Step], list[list[str]]]) -> None:
-        readers = defaultdict(list)
+        readers: dict[str, list[str]] = defaultdict(list)
         for step in self._steps:
             for operand in sources(step):
                 for register in operand:

@@ -36,7 +36,7 @@ class Footprint(NamedTuple):
         if not (self.shape or other.shape):
             return True
         try:
-            return np.shares_memory(self._stand_in(), other._stand_in(), _OVERLAP_WORK)  # type: ignore[arg-type]
+            return np.shares_memory(self._stand_in(), other._stand_in(), _OVERLAP_WORK)
         except np.exceptions.TooHardError:
             return False
 

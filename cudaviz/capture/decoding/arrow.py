@@ -1,4 +1,4 @@
-"""Fields of native records as Arrow tables, made without giving up the GIL. native/columns.h says why."""
+"""Native records as Arrow tables, made without giving up the GIL. native/columns.h says why."""
 
 import sys
 from collections.abc import Callable

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from cudaviz.capture import _native
-from cudaviz.capture._native import PEER_COPY, MEMSET, CallKind, Pool
+from cudaviz.capture._native import MEMSET, PEER_COPY, CallKind, Pool
 from cudaviz.capture.decoding.arrow import Column, Labels, Numbers, table
 from cudaviz.capture.decoding.resources import ResourceBook
 from cudaviz.capture.decoding.work import Records, where

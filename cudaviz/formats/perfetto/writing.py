@@ -116,7 +116,8 @@ class _Export:
         lane, start_ns = self._lanes.thread(row), row["launch_ns"]
         if (row.get("process"), row.get("correlation", -1)) not in self._graphs:
             name = "launch" if work["cat"] == "kernel" else "copy"
-            call = self._slice(name, "cuda_runtime", lane, start_ns, row.get("return_ns", start_ns))
+            end_ns = row.get("return_ns") or start_ns
+            call = self._slice(name, "cuda_runtime", lane, start_ns, end_ns)
             shown = ("kernel", "kind", "correlation", "file", "line")
             yield {**call, "args": {key: row[key] for key in shown if key in row}}
         flow = dict(cat="ac2g", name="launch", id=next(self._flow_ids))

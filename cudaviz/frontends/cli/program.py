@@ -56,7 +56,7 @@ def find_script(path: str, arguments: list[str]) -> Program:
     """A file, or a folder or archive with a __main__.py. This sets sys.path as Python would."""
     file, argv, name = os.path.abspath(path), [path, *arguments], Path(path).resolve().stem
     if (archive := pkgutil.get_importer(file)) is not None:
-        spec = archive.find_spec("__main__")  # type: ignore[call-arg]
+        spec = archive.find_spec("__main__", None)
         if spec is None or spec.origin is None:
             raise ArgumentError(f"Cannot run {path}: it has no __main__.py. Name a script in it.")
         sys.path[: 0 if sys.flags.safe_path else 1] = [file]
