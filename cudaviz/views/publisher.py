@@ -92,7 +92,8 @@ class Publisher:
                 subscription.close()
 
     def _in_background(self, wait_seconds: float | None) -> None:
-        if self._resync_queued:
+        # A recording that stops at exit still sends its last batch, but no thread can start then.
+        if self._resync_queued or not threading.main_thread().is_alive():
             return
         self._resync_queued = True
         # Another thread also keeps these NumPy allocations out of the recording.

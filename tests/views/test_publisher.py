@@ -10,6 +10,7 @@ import zlib
 import pytest
 from browser import samples
 from browser.samples import EPOCH, MS, MiB
+from tools.commands import python
 
 from cudaviz import Trace
 from cudaviz.errors import ArgumentError, CudavizWarning
@@ -21,6 +22,12 @@ from cudaviz.views.packet import Digest
 from cudaviz.views.publisher import Publisher
 
 RUNNING = TraceInfo(start_ns=EPOCH)
+NEVER_STOPPED = """
+import cudaviz
+from cudaviz.views.publisher import Publisher
+recording = cudaviz.record().__enter__()
+Publisher(lambda message, buffers: print(message["live"])).follow(recording.feed)
+"""
 
 
 def launches(count, info=RUNNING):
@@ -102,6 +109,12 @@ def test_a_broken_view_leaves_the_recording_alone(live, monkeypatch):
         store.add(launches(1))
     store.add(launches(1))
     assert store.snapshot().stored("launches").num_rows == 4
+
+
+def test_a_view_that_is_live_at_exit_ends_quietly():
+    done = python("-c", NEVER_STOPPED)
+    assert (done.returncode, done.stdout.split()[-1]) == (0, "False")
+    assert "Warning" not in done.stderr
 
 
 def test_the_selection_is_a_trait_and_selected_is_its_trace():
