@@ -34,11 +34,9 @@ class LabServer:
         self.root.mkdir()
         for name, values in self._settings.items():
             self._write(f"settings/{name}.jupyterlab-settings", values)
-        if not self._extension:
-            self._write(
-                "config/labconfig/page_config.json", {"disabledExtensions": {"cudaviz": True}}
-            )
-        elif BUILT_EXTENSION.is_dir():
+        page = {"exposeAppInBrowser": True, "disabledExtensions": {"cudaviz": not self._extension}}
+        self._write("config/labconfig/page_config.json", page)
+        if self._extension and BUILT_EXTENSION.is_dir():
             (folder / "data" / "labextensions").mkdir(parents=True)
             (folder / "data" / "labextensions" / "cudaviz").symlink_to(BUILT_EXTENSION)
             config = json.loads((BUILT_EXTENSION.parent / "lab" / "server-config.json").read_text())
@@ -55,7 +53,6 @@ class LabServer:
         options = [
             *("--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0"),
             f"--IdentityProvider.token={self.token}",
-            "--LabApp.expose_app_in_browser=True",
             "--LabApp.extension_manager=readonly",
         ]
         with (folder / "server.log").open("w") as log:
@@ -76,11 +73,6 @@ class LabServer:
     def __exit__(self, *_):
         self._process.terminate()
         self._process.wait(60)
-
-    def add_kernel(self, name, python, python_path):
-        argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-        spec = dict(argv=argv, display_name=name, env={"PYTHONPATH": str(python_path)})
-        self._write(f"data/kernels/{name}/kernel.json", dict(spec, language="python"))
 
     def stop_kernels(self):
         for session in json.loads(self._request("api/sessions")):
@@ -115,10 +107,10 @@ class Lab:
     def __init__(self, page, server):
         self.page, self.server = page, server
 
-    def new_notebook(self, *cells, kernel="python3"):
+    def new_notebook(self, *cells):
         """Opens a notebook of these cells, none of them run, and returns its path."""
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
-        notebook.metadata.kernelspec = {"name": kernel, "display_name": kernel}
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         path = self.server.root / f"{secrets.token_hex(4)}.ipynb"
         nbformat.write(notebook, path)
         self.open(path.name)

@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from browser import samples
-from browser.lab import LabServer
+from browser.lab import Lab, LabServer
 from browser.samples import EPOCH, MS
 from playwright.sync_api import expect
 
@@ -16,8 +16,11 @@ import cudaviz
 
 COLAB = (
     *("ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1", "anywidget==0.9.21"),
-    *("pandas==2.2.3", "numpy==2.1.3", "pyarrow", "msgspec", "nvidia-ml-py", "cuda-pathfinder"),
+    *("pandas==2.2.3", "numpy==2.1.3"),
+    # Colab's own page cannot be installed. These are a front end for ipywidgets 7.
+    *("jupyterlab==3.5.3", "jupyterlab-widgets==1.1.11"),
 )
+PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 # Each step waits for the test, so whatever the page shows by then came during the busy cell.
 GROWING = """%%cudaviz
 import os
@@ -42,9 +45,9 @@ def showing(path="solver.cudaviz"):
     return f"import cudaviz\ntrace = cudaviz.load({str(path)!r})\nview = trace.show()\nview"
 
 
-def grow_in_a_busy_cell(lab, folder, kernel="python3"):
+def grow_in_a_busy_cell(lab, folder):
     """Leaves the second cell busy, with both of its arrays drawn."""
-    lab.new_notebook("%load_ext cudaviz", GROWING.format(folder=str(folder)), kernel=kernel)
+    lab.new_notebook("%load_ext cudaviz", GROWING.format(folder=str(folder)))
     lab.run(0)
     lab.start(1)
     viewer = lab.viewer(1)
@@ -64,7 +67,6 @@ def end_the_cell(lab, viewer, folder):
     (folder / "second").touch()
     lab.wait_for_cell(1)
     expect(viewer.root.locator(".status")).to_be_hidden()
-    expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line")
     assert "kept.append(np.ones(2**23))" in viewer.table("Live blocks")[0]["Allocated by"]
 
 
@@ -72,6 +74,7 @@ def test_the_plot_grows_during_a_busy_cell(lab, tmp_path):
     viewer = grow_in_a_busy_cell(lab, tmp_path)
     expect(viewer.root.locator(".status")).to_have_text("Live")
     end_the_cell(lab, viewer, tmp_path)
+    expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line 6")
 
 
 def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):
@@ -96,25 +99,27 @@ def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):
     assert lab.is_busy(1)
 
 
-def test_it_works_on_colabs_versions(lab, tmp_path):
+def test_it_works_on_colabs_versions(page, tmp_path):
     python = tmp_path / "colab" / "bin" / "python"
     uv = [sys.executable, "-m", "uv", "--quiet"]
     subprocess.run([*uv, "venv", "--python", sys.executable, python.parents[1]], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", python, *COLAB], check=True)
-    lab.server.add_kernel("colab", python, link_package(tmp_path / "path"))
-    viewer = grow_in_a_busy_cell(lab, tmp_path, kernel="colab")
-    end_the_cell(lab, viewer, tmp_path)
+    subprocess.run([*uv, "pip", "install", "--python", python, "-r", PYPROJECT, *COLAB], check=True)
+    link_package(next(python.parents[1].glob("lib/*/site-packages")))
+    with LabServer(tmp_path, python, extension=False) as server:
+        lab = Lab(page, server)
+        viewer = grow_in_a_busy_cell(lab, tmp_path)
+        end_the_cell(lab, viewer, tmp_path)
+        expect(viewer.root.locator(".legend").first).to_contain_text("line 6")
 
 
 def link_package(folder):
-    """A folder with cudaviz alone, built files included, wherever its installation keeps them."""
+    """Puts cudaviz in `folder`, built files included, wherever its installation keeps them."""
     for source in map(Path, cudaviz.__path__):
         for file in filter(Path.is_file, source.rglob("*")):
             link = folder / "cudaviz" / file.relative_to(source)
             if file.suffix != ".pyc" and not link.exists():
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(file)
-    return folder
 
 
 def test_the_selection_goes_both_ways(lab):
