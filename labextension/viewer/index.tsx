@@ -4,9 +4,9 @@ import { render } from "preact";
 import type { Receiver } from "./data/receiver.ts";
 import type { Span } from "./data/trace.ts";
 import { type Options, Session } from "./session.ts";
+import { STYLES } from "./styles/index.ts";
 import { pageTheme, watchPageTheme } from "./theme.ts";
 import { App } from "./ui/app.tsx";
-import styles from "./viewer.css";
 
 export { fromBase64 } from "./data/packet.ts";
 export type { Place } from "./data/places.ts";
@@ -38,7 +38,7 @@ export function mountViewer(
     if (stale) ready = session.catchUp();
     stale = false;
     render(
-      [<style key="style">{styles}</style>, <App key="app" session={session} ready={ready} />],
+      [<style key="style">{STYLES}</style>, <App key="app" session={session} ready={ready} />],
       root,
     );
   };
