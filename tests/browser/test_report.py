@@ -7,6 +7,7 @@ from browser import samples
 from browser.samples import MS, US
 from playwright.sync_api import expect
 
+import cudaviz
 from cudaviz.trace.tables import Tables
 
 FAILURE_RED = "#c4231b"
@@ -116,6 +117,11 @@ def test_blocks_and_flames_are_of_the_peak_or_of_a_clicked_moment(solver):
     ]
 
 
+def test_a_flame_graph_starts_at_the_cell_and_not_in_ipython(open_report):
+    flames = open_report(cudaviz.demo()._tables).tab("Flame graph").locator(".flame > button")
+    expect(flames.nth(1)).to_contain_text("In[1] line")
+
+
 def test_it_holds_holders_the_ledger_and_versions(solver):
     (holder,) = solver.table("Holders")
     assert (holder["Held by"], holder["To free it"]) == ('model["w"]', 'del model["w"]')
@@ -222,7 +228,8 @@ def test_pointing_near_a_spike_names_it(open_report, page):
 def test_hundreds_of_streams_scroll_under_one_summary(open_report):
     viewer = open_report(samples.many_streams(300))
     assert viewer.charts.bounding_box()["height"] < 600
-    assert "GPU 0 · 300 streams" in viewer.lane_labels()
+    assert "all 300 streams" in viewer.lane_labels()
+    expect(viewer.root.locator(".legend.under")).to_contain_text("286 more lanes")
     viewer.root.locator(".lanes").evaluate("lanes => lanes.scrollTo(0, lanes.scrollHeight)")
     expect(viewer.lane("stream 300")).to_be_visible()
     expect(viewer.hover(310 * MS, "stream 300")).to_contain_text("part_300")

@@ -13,6 +13,8 @@ const STRIDE = 128;
 export class Bands {
   /** The line of each band, from the bottom. One more band above them holds all the rest. */
   readonly places: number[];
+  /** Where each band stands by size: 0 for the line that holds the most. */
+  readonly ranks: number[];
   /** Later steps came in live batches, whose frees are not paired yet. */
   readonly lastStep: number;
   readonly hasRest: boolean;
@@ -30,6 +32,7 @@ export class Bands {
     // What lasts goes to the bottom, so that short lives do not shake everything above them.
     const kept = ranked.slice(0, MOST_BANDS).sort((a, b) => a.changes - b.changes);
     this.places = kept.map(({ slot }) => slot + OLDER);
+    this.ranks = kept.map((line) => ranked.indexOf(line));
 
     const count = kept.length + 1;
     const bandOfSlot = new Uint8Array(atStart.length).fill(kept.length);

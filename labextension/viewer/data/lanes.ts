@@ -9,7 +9,7 @@ import { type Role, Track } from "./track.ts";
 
 export interface Lane {
   label: string;
-  /** A heading has no tracks, unless it sums up the many lanes under it. */
+  /** A heading has no tracks. */
   heading?: boolean;
   tracks: Track[];
 }
@@ -38,7 +38,7 @@ const ON_THREADS: Placing[] = [
   ["syncs", "wait", "start_ns", "end_ns"],
   ["compiles", "wait", "start_ns", "end_ns"],
 ];
-/** With more streams than this, some are scrolled out of sight, so their heading shows them all. */
+/** With more streams than this, some are scrolled out of sight, so one lane shows them all. */
 const STREAMS_IN_SIGHT = 8;
 
 export class Lanes {
@@ -134,10 +134,11 @@ export class Lanes {
         label += ` · ${known?.name ?? (known?.primary ? "primary context" : `context ${context}`)}`;
       }
       const lanes = members.flatMap((owner) => this.#streamLanes(owner));
-      const crowded = members.length > STREAMS_IN_SIGHT;
-      const tracks = crowded ? lanes.flatMap((lane) => lane.tracks) : [];
-      if (crowded) label += ` · ${members.length} streams`;
-      return [{ label, heading: true, tracks: tracks.filter((t) => t.role !== "range") }, ...lanes];
+      if (members.length > STREAMS_IN_SIGHT) {
+        const tracks = lanes.flatMap((lane) => lane.tracks).filter(({ role }) => role !== "range");
+        lanes.unshift({ label: `all ${members.length} streams`, tracks });
+      }
+      return [{ label, heading: true, tracks: [] }, ...lanes];
     });
   }
 

@@ -81,7 +81,9 @@ export class Places {
       });
       row = this.#stackRows.get(stacks.small("parent")[row]);
     }
-    const outermost = frames.findLastIndex((frame) => frame.user);
+    // An IPython outside site-packages passes for the user's code, so a cell is the surer start.
+    const cell = frames.findLastIndex((frame) => this.#files.has(frame.file));
+    const outermost = cell < 0 ? frames.findLastIndex((frame) => frame.user) : cell;
     return (outermost < 0 ? frames : frames.slice(0, outermost + 1)).reverse();
   }
 

@@ -10,6 +10,8 @@ import { holderColour, holderName, useFirst } from "./parts.tsx";
 
 /** Segments are drawn to scale, but none narrower than this share of the largest. */
 const NARROWEST = 0.12;
+/** A block that is this share of the largest segment has room for the name of its line. */
+const NAMED = 0.1;
 const MOST_BOXES = 600;
 
 export function AddressMap({ session, memory, rows, blocks }: MomentProps) {
@@ -81,7 +83,9 @@ function Segment({
                 width: share(size),
                 background: holderColour(session, place),
               }}
-            />
+            >
+              {size / largest >= NAMED && holderName(session, place)}
+            </i>
           ))}
         </div>
       </div>

@@ -51,7 +51,7 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
       <button type="button" aria-expanded={open} onClick={toggle}>
         <span class="heading">
           <span class="severity">{finding.severity}</span>
-          <b>{words(finding.kind)}</b>
+          <b>{words(finding.kind.replace(/^oom_/, "out of memory: "))}</b>
           {place && <span class="place">{place.label}</span>}
           <span class="cost">{cost.filter(Boolean).join(" · ")}</span>
         </span>

@@ -56,13 +56,14 @@ export function Ledger({ session }: { session: Session }) {
 function DeviceLedger({
   session,
   device,
-  parts,
+  parts: given,
 }: {
   session: Session;
   device: number;
   parts: LedgerPart[];
 }) {
   const { bands, rest, reserved } = session.palette;
+  const parts = given.toSorted((a, b) => Number(a.part === "free") - Number(b.part === "free"));
   const total = parts.reduce((sum, part) => sum + (part.bytes ?? 0), 0);
   const taken = parts.filter(({ part, bytes }) => part !== "free" && bytes);
   const colour = (part: LedgerPart) =>

@@ -116,10 +116,7 @@ export function LaneChart({ session, drawn, total, scale, onScroll }: Props) {
           />
           {drawn.map(({ lane, index, runs }) => (
             <div key={index} class={`row lane ${lane.heading ? "heading" : ""}`} data-lane={index}>
-              <div
-                class={lane.heading && !lane.tracks.length ? "label alone" : "label"}
-                title={lane.label}
-              >
+              <div class="label" title={lane.label}>
                 {lane.label}
               </div>
               <div class="area">

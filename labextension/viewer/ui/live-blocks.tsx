@@ -61,7 +61,8 @@ export function BlockTable({ session, blocks }: MomentProps) {
   const { trace, search } = session;
   const [picked, setPicked] = useState<Block>();
   const placeOf = ({ place }: Block) => trace.places.byId(place);
-  const when = (time: number) => moment(time, Math.max(Math.abs(time) / 1000, 1), trace.timed);
+  const when = (time: number) =>
+    time < 0 ? `${duration(-time)} before` : moment(time, Math.max(time / 1000, 1), trace.timed);
   const lifetime = ({ allocated, freed }: Block) =>
     freed === undefined
       ? Infinity

@@ -7,7 +7,7 @@ import type { Envelope } from "../data/steps.ts";
 import type { Session } from "../session.ts";
 import { mix } from "../theme.ts";
 import { bytes, byteTicks, words } from "../units.ts";
-import { Facts, holderName, SourceLine, Swatch } from "./parts.tsx";
+import { Facts, holderColour, holderName, SourceLine, Swatch } from "./parts.tsx";
 import { Plot, type PlotData } from "./plot.tsx";
 import type { Scale } from "./scale.ts";
 
@@ -65,7 +65,11 @@ function shapes(session: Session, { memory, used, reserved }: Reduced, unit: num
     data.push(stairs(unpaired, unit, area(unpairedColour(session))));
   const found = bands.places.map((id) => session.search?.matchesPlace(trace.places.byId(id)));
   const colour = (band: number) =>
-    mix(palette.bands[band], palette.background, found[band] || !found.includes(true) ? 1 : 0.25);
+    mix(
+      holderColour(session, bands.places[band]),
+      palette.background,
+      found[band] || !found.includes(true) ? 1 : 0.25,
+    );
   data.push(...tops.map((top, band) => stairs(top, unit, area(colour(band)))).reverse());
   if (!memory.used.highest) return data;
   // What was used for only part of a pixel's time is paler, so dips show as well as spikes.
@@ -150,12 +154,12 @@ export function MemoryLegend({ session, memory }: { session: Session; memory: Me
         <b>{space.label}</b>
       )}
       <div>
-        {bands.places.map((place, band) => {
+        {bands.places.map((place) => {
           const known = place >= 0 ? trace.places.byId(place) : undefined;
           const matched = session.search?.matchesPlace(known);
           return (
             <span key={place} title={known?.source} class={matched ? "match" : ""}>
-              <Swatch colour={palette.bands[band]} />
+              <Swatch colour={holderColour(session, place)} />
               {holderName(session, place)}
             </span>
           );
@@ -215,7 +219,7 @@ export function MemoryTip({
           .reverse()
           .map(({ size, band, place }) => (
             <div key={band}>
-              <Swatch colour={place === undefined ? palette.rest : palette.bands[band]} />
+              <Swatch colour={place === undefined ? palette.rest : holderColour(session, place)} />
               <span>{place === undefined ? "other lines" : holderName(session, place)}</span>
               <span>{bytes(size)}</span>
             </div>

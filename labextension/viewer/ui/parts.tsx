@@ -47,8 +47,8 @@ export function holderName(session: Session, place: number): string {
 
 /** The colour that a line has in the memory chart. */
 export function holderColour(session: Session, place: number): string {
-  const band = session.memory?.bands.places.indexOf(place) ?? -1;
-  return session.palette.bands[band] ?? session.palette.rest;
+  const { places = [], ranks = [] } = session.memory?.bands ?? {};
+  return session.palette.bands[ranks[places.indexOf(place)]] ?? session.palette.rest;
 }
 
 export function Swatch({ colour }: { colour: string }) {

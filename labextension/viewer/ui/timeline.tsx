@@ -5,7 +5,7 @@ import { spikeNear } from "../data/steps.ts";
 import type { Item } from "../data/trace.ts";
 import { describe, evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
-import { moment, timeTicks } from "../units.ts";
+import { count, moment, timeTicks } from "../units.ts";
 import { useGestures } from "./gestures.ts";
 import { LANE_HEIGHT, LaneChart, lanesInSight, reduceLanes, runNear } from "./lane-chart.tsx";
 import { MemoryChart, MemoryLegend, MemoryTip, reduceMemory } from "./memory-chart.tsx";
@@ -143,7 +143,7 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
           </Tip>
         )}
       </div>
-      <LaneLegend session={session} />
+      <LaneLegend session={session} below={lanes.length - first - lanesInSight(session)} />
     </div>
   );
 }
@@ -188,7 +188,8 @@ function EventTip({ session, item }: { session: Session; item: Item }) {
   );
 }
 
-function LaneLegend({ session }: { session: Session }) {
+/** `below` is how many lanes are scrolled away under the last, as a scroll bar may be hidden. */
+function LaneLegend({ session, below }: { session: Session; below: number }) {
   const { palette, trace, options } = session;
   const entries = [
     ["launches", "kernel", palette.kernels.slice(0, 3)],
@@ -201,6 +202,7 @@ function LaneLegend({ session }: { session: Session }) {
   if (options.compact || !shown.length) return null;
   return (
     <div class="legend under">
+      <span>{below > 0 && `↓ ${count(below, "more lane")}`}</span>
       <div>
         {shown.map(([, label, colours]) => (
           <span key={label}>
