@@ -80,11 +80,12 @@ def test_attach_to_running_kernel():
         64 * MiB
     ]
     assert trace.summary()["final_used_bytes"] == 128 * MiB
-    assert trace.baseline.query("level == 'block'").bytes.sum() == 64 * MiB
+    # Not `query`, whose copy of this frame's locals would keep the arrays.
+    assert trace.baseline.bytes[trace.baseline.level == "block"].sum() == 64 * MiB
     del old, new
     _pool().free_all_blocks()
     started[0].stop()
-    assert _pool().used_bytes() == 0, cudaviz.holders().to_string()
+    assert _pool().used_bytes() == 0
     timeline = started[0].trace.memory_timeline()
     assert timeline.used_bytes.min() == timeline.used_bytes.iloc[-1] == 0
     assert timeline.reserved_bytes.min() == timeline.reserved_bytes.iloc[-1] == 0

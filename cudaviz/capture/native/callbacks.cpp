@@ -20,6 +20,8 @@ std::atomic<OrderListener> order_listener{nullptr};
 
 namespace {
 
+constexpr uint32_t kFirstCupti13 = 130000;
+
 CUpti_SubscriberHandle subscriber;
 DriverCall calls_by_id[CUPTI_DRIVER_TRACE_CBID_SIZE];
 
@@ -30,7 +32,7 @@ struct Entered {
   CUcontext context;
   handles::Identity subject;
   bool captured, single_out, crumb_before;
-  bool made_context;
+  bool made_context, is_runtime_call;
 };
 thread_local Entered entered;
 
@@ -362,11 +364,27 @@ void on_context_resource(CUpti_CallbackId id, CUcontext handle) {
   if (record.context != kUnknown) calls.add(record);
 }
 
+// CUDA 13's runtime waits for the device through a driver call that CUDA 12's CUPTI does not know.
+void on_runtime_device_sync(const CUpti_CallbackData& data) {
+  static constexpr DriverCall kFacts{CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize, Role::device_sync};
+  Call call{kFacts, data};
+  if (data.callbackSite == CUPTI_API_ENTER) {
+    enter(call);
+    entered.is_runtime_call = true;
+  } else if (entered.is_runtime_call) {
+    // Else the driver's own call was heard in between, and recorded.
+    leave(call);
+  }
+}
+
 void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id,
                           const void* raw) {
   if (!recording) return;
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
     return on_context_resource(id, static_cast<const CUpti_ResourceData*>(raw)->context);
+  }
+  if (domain == CUPTI_CB_DOMAIN_RUNTIME_API && !this_thread().quiet) {
+    return on_runtime_device_sync(*static_cast<const CUpti_CallbackData*>(raw));
   }
   if (domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= CUPTI_DRIVER_TRACE_CBID_SIZE) return;
   Call call{calls_by_id[id], *static_cast<const CUpti_CallbackData*>(raw)};
@@ -393,6 +411,10 @@ CUptiResult subscribe() {
     calls_by_id[call.id] = call;
     // An older CUPTI refuses the calls that it does not know.
     cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, call.id);
+  }
+  if (uint32_t version; !cupti.cuptiGetVersion(&version) && version < kFirstCupti13) {
+    cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API,
+                              CUPTI_RUNTIME_TRACE_CBID_cudaDeviceSynchronize_v3020);
   }
   for (auto id :
        {CUPTI_CBID_RESOURCE_CONTEXT_CREATED, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING}) {
