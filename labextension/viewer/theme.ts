@@ -1,4 +1,4 @@
-/** Colours. The hues are Okabe and Ito's and Paul Tol's, which colour-blind people can tell apart. */
+/** Colours. After Okabe and Ito's, and kept apart for the colour-blind by tests/palette.test.ts. */
 
 export type Theme = "light" | "dark";
 
@@ -20,7 +20,7 @@ export interface Palette {
 }
 
 const SHARED = {
-  bands: ["#4c94d6", "#eda73b", "#3cb394", "#cf85b5", "#8fd0f0", "#d9cf5a", "#9186dc"],
+  bands: ["#4c94d6", "#eda73b", "#3cb394", "#b978af", "#8fd0f0", "#d9cf5a", "#969bfa"],
   kernels: ["#5ba3e0", "#4dbb9e", "#8fd0f0", "#9d95e3", "#9fd3a8", "#7fb2c4"],
   copy: "#eda73b",
   wait: "#d796c0",
@@ -45,7 +45,7 @@ export const PALETTES: Record<Theme, Palette> = {
     ink: "#e3e7ed",
     rest: "#717b89",
     reserved: "#242a33",
-    call: "#a5afbd",
+    call: "#b9c3cd",
     range: "#98a5b6",
     failure: "#ff6152",
     faded: "#363d48",
