@@ -1,10 +1,11 @@
-"""Traces for the viewer: hand-written ones with exact figures, and real ones from PyTorch."""
+"""Traces for the viewer: hand-written ones with exact figures, and real ones."""
 
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
+import cudaviz
 from cudaviz.formats.reader import read_trace
 from cudaviz.trace.info import GPU_ACTIVITY, TIMES, TraceInfo
 from cudaviz.trace.merging import merge_tables
@@ -33,6 +34,10 @@ MARKUP = ("k<b>", "</script><script>alert(1)</script>", '<a href="x">y</a>', "<!
 
 def pytorch(name):
     return read_trace(PYTORCH / name)
+
+
+def demo():
+    return cudaviz.demo()._tables
 
 
 class Sketch:

@@ -7,10 +7,16 @@ from browser import samples
 from browser.samples import MS, US
 from playwright.sync_api import expect
 
-import cudaviz
 from cudaviz.trace.tables import Tables
 
 FAILURE_RED = "#c4231b"
+NARROW = {
+    "solver": samples.solver,
+    "demo": samples.demo,
+    "streams": samples.many_streams,
+    "snapshot": lambda: samples.pytorch("leak.pickle"),
+    "kineto": lambda: samples.pytorch("profile.json.gz"),
+}
 
 
 @pytest.fixture
@@ -97,6 +103,12 @@ def test_a_finding_zooms_to_its_evidence_and_shows_its_source(open_report):
     expect(viewer.root.get_by_role("tab", selected=True)).to_have_text("Live blocks")
 
 
+def test_a_failed_assertions_finding_zooms_to_its_launch(solver):
+    solver.root.locator(".finding.error > button").click()
+    assert solver.span == pytest.approx((67.5 * MS, 82.5 * MS), abs=US)
+    expect(solver.root.locator(".evidence code")).to_have_text(samples.SOURCE[9])
+
+
 def test_the_address_map_shows_fragmentation(open_report):
     viewer = open_report(samples.pytorch("fragmented_oom.pickle"))
     viewer.root.locator(".finding.error > button").click()
@@ -118,7 +130,7 @@ def test_blocks_and_flames_are_of_the_peak_or_of_a_clicked_moment(solver):
 
 
 def test_a_flame_graph_starts_at_the_cell_and_not_in_ipython(open_report):
-    flames = open_report(cudaviz.demo()._tables).tab("Flame graph").locator(".flame > button")
+    flames = open_report(samples.demo()).tab("Flame graph").locator(".flame > button")
     expect(flames.nth(1)).to_contain_text("In[1] line")
 
 
@@ -172,6 +184,23 @@ def test_the_keyboard_zooms_pans_moves_the_cursor_and_picks(solver):
     expect(solver.details.locator(".name")).to_have_text("In[1]")
     solver.press("Escape")
     expect(solver.details).to_be_hidden()
+
+
+def test_the_keyboard_selects_a_range_and_zooms_to_it(solver):
+    solver.hover(43 * MS)
+    solver.press("[")
+    solver.hover(56 * MS)
+    solver.press("]", "z")
+    assert solver.span == pytest.approx((43 * MS, 56 * MS), abs=200 * US)
+    assert column(solver.table("Kernels"), "Launches") == ["2", "1"]
+
+
+def test_one_cursor_crosses_memory_and_lanes(solver):
+    solver.hover(20 * MS, "compute")
+    cursor = solver.root.locator(".cursor").bounding_box()
+    assert cursor["x"] == pytest.approx(solver.point(20 * MS)[0], abs=2)
+    for lane in (None, "gather line 3", "stream 3"):
+        assert cursor["y"] < solver.point(20 * MS, lane)[1] < cursor["y"] + cursor["height"]
 
 
 def test_a_dragged_range_fills_the_tables(solver):
@@ -268,6 +297,9 @@ def test_names_stay_text(open_report, page, text):
     for tab in ("Kernels", "Lines", "Live blocks", "Holders", "Ledger", "About"):
         assert text in viewer.tab(tab).inner_text()
         assert viewer.root.locator("a, script, b b").count() == 0
+    for tab in ("Flame graph", "Address map"):
+        assert f"{text.replace('/', '')} line 3" in viewer.tab(tab).inner_text()
+    assert text in viewer.root.locator(".finding.error .message").inner_text()
 
 
 def test_the_theme_follows_the_system(solver, page):
@@ -277,10 +309,10 @@ def test_the_theme_follows_the_system(solver, page):
     assert FAILURE_RED not in solver.lane_colours("compute")
 
 
-@pytest.mark.parametrize("sample", ["solver", "leak.pickle", "profile.json.gz"])
+@pytest.mark.parametrize("sample", NARROW)
 def test_nothing_is_clipped_at_700_pixels(open_report, page, sample):
     page.set_viewport_size({"width": 700, "height": 1400})
-    viewer = open_report(samples.solver() if sample == "solver" else samples.pytorch(sample))
+    viewer = open_report(NARROW[sample]())
     for tab in viewer.root.get_by_role("tab").all_inner_texts():
         viewer.tab(tab)
         assert viewer.clipped() == [], tab

@@ -141,6 +141,17 @@ def test_the_selection_goes_both_ways(lab):
     expect(viewer.root.get_by_role("status")).to_have_text("4 launches match")
 
 
+def test_show_says_what_to_do_until_there_is_a_recording(lab):
+    lab.new_notebook(
+        "%load_ext cudaviz\n%cudaviz off\n%cudaviz clear\n%cudaviz show",
+        "%cudaviz on\nimport numpy\nkept = numpy.ones(2**23)\n%cudaviz show",
+    )
+    lab.run(0)
+    expect(lab.cell(0)).to_contain_text("Nothing has been recorded. Run `%cudaviz on`")
+    lab.run(1)
+    expect(lab.viewer(1).figure("Peak in NumPy")).to_have_text("64 MiB")
+
+
 def test_the_theme_follows_jupyterlab(lab):
     lab.new_notebook(showing())
     lab.run(0)
