@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cudaviz.trace.columns import Ints, ints, known
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.stacks import place
@@ -32,7 +33,10 @@ def still_html(digest: Digest) -> str:
         f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(digest)
     )
     info = digest.tables.info
-    notes = " ".join([*dict.fromkeys(info.lacks.values()), *info.notes])
+    # Nobody misses NumPy's arrays in a trace of a GPU.
+    unmissed = None if info.lacks.keys() >= {GPU_ACTIVITY, DEVICE_MEMORY} else HOST_MEMORY
+    lacks = {why: None for what, why in info.lacks.items() if what != unmissed}
+    notes = " ".join([*lacks, *info.notes])
     return (
         f"<p><b>{escape(_headline(digest))}</b></p>"
         f"{f'<ul>{items}</ul>' if items else '<p>No findings.</p>'}"
@@ -98,7 +102,7 @@ def _picture(tables: Tables) -> str:
         shapes.append(_text(label[:16], _LEFT - 8, top + 10))
         shapes += [f'<path fill="{fill}" d="{_bars(covered, top)}"/>' for fill, covered in marks]
         top += _LANE_HEIGHT
-    if "times" not in tables.info.lacks and axis.span_ns:
+    if TIMES not in tables.info.lacks and axis.span_ns:
         shapes.append(_text(format_duration(axis.span_ns), _LEFT + _COLUMNS, top + 10))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _COLUMNS + 4}" '
