@@ -29,6 +29,10 @@ _HIDE_DEAD_WIDGET = (
     "<style>.jp-OutputArea-child:has(+ * .cudaviz-still):not(:has(.cudaviz-view))"
     "{display:none}</style>"
 )
+_UNFINISHED = (
+    "The recording was still running, so this is only its beginning. "
+    "After a page reload, the viewer returns when the running cell ends."
+)
 
 
 class _Library(anywidget.AnyWidget):  # type: ignore[misc]
@@ -154,8 +158,11 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def _take_digest(self, digest: Digest, final: bool) -> None:
         if final:
             self._snapshot = _shelved(digest.tables)
-        picture = f'<div class="cudaviz-still {self._still_id}">{still_html(digest)}</div>'
-        self._still = {"text/html": _HIDE_DEAD_WIDGET + picture, "text/plain": still_text(digest)}
+        html, text = still_html(digest), still_text(digest)
+        if not final:
+            html, text = f"<p>{_UNFINISHED}</p>{html}", f"{_UNFINISHED}\n{text}"
+        picture = f'<div class="cudaviz-still {self._still_id}">{html}</div>'
+        self._still = {"text/html": _HIDE_DEAD_WIDGET + picture, "text/plain": text}
         if self._displayed:
             update_display(self._still, raw=True, display_id=self._still_id)
 

@@ -73,7 +73,11 @@ def end_the_cell(lab, viewer, folder):
 def test_the_plot_grows_during_a_busy_cell(lab, tmp_path):
     viewer = grow_in_a_busy_cell(lab, tmp_path)
     expect(viewer.root.locator(".status")).to_have_text("Live")
+    still = lab.cell(1).locator(".cudaviz-still")
+    expect(still).to_contain_text("still running")
     end_the_cell(lab, viewer, tmp_path)
+    expect(still).not_to_contain_text("still running")
+    expect(still).to_contain_text("peak 128 MiB in NumPy")
     expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line 6")
 
 
