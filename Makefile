@@ -55,13 +55,13 @@ test-gpu: gpu $(FOR_TESTS) ## Run the tests that need a GPU. Fails without one
 test-package: $(FOR_TESTS) ## Install the wheel, the sdist and the last commit, and try each
 	$(BIN)/pytest tests/packaging $(PYTEST_FLAGS)
 
-benchmark: $(FOR_TESTS) ## Run the benchmarks that need no GPU
-	$(BIN)/python benchmarks/importing.py
-	$(BIN)/python benchmarks/merging.py
-	$(BIN)/python benchmarks/findings.py
+benchmark: browser ## Run the benchmarks that need no GPU
+	for name in importing merging findings holders bounded viewer live_latency; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: gpu $(FOR_TESTS) ## Run the benchmarks that need a GPU
-	$(BIN)/python benchmarks/checks.py
+	for name in overhead workloads assertions checks; do \
+		$(BIN)/python benchmarks/$$name.py || exit; done
 
 dist: $(FOR_TESTS) ## Build the sdist, and a wheel from it, in dist/
 	$(BIN)/python -m build

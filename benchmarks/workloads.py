@@ -14,7 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 import cudaviz
 
-ROUNDS = 5
+ROUNDS, SMALL_ROUNDS = 11, 3
 ROUND_S = 0.7
 MEDIAN_KERNEL_NS = 100_000
 SMALL = 10_000
@@ -92,11 +92,11 @@ def seconds(step, repeats):
     return time.perf_counter() - start
 
 
-def slowdowns(shell, step):
+def slowdowns(shell, step, rounds):
     repeats = max(1, round(ROUND_S / seconds(step, 3) * 3))
     shell.user_ns["run"] = lambda: seconds(step, repeats)
     percents = []
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         with contextlib.redirect_stdout(io.StringIO()):
             plain = shell.run_cell("run()").result
             shell.run_cell("%load_ext cudaviz").raise_error()
@@ -108,11 +108,11 @@ def slowdowns(shell, step):
 
 def main():
     shell = InteractiveShell.instance()
-    for workload in (conjugate_gradient, fft_filter, k_means):
-        for size in (sized_for_target(workload), SMALL):
-            step = workload(size)
+    for is_small in (False, True):
+        for workload in (conjugate_gradient, fft_filter, k_means):
+            step = workload(SMALL if is_small else sized_for_target(workload))
             kernel_us = median_kernel_ns(step) / 1000
-            percents = slowdowns(shell, step)
+            percents = slowdowns(shell, step, SMALL_ROUNDS if is_small else ROUNDS)
             print(
                 f"{workload.__name__:<20} median kernel {kernel_us:6.1f} µs: "
                 f"{statistics.median(percents):+5.1f}% "

@@ -10,6 +10,7 @@ import pytest
 from tools.commands import PYTORCH, command, python
 
 import cudaviz
+from cudaviz.trace.schema import FRAMES
 
 CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -87,3 +88,11 @@ def test_the_pages_that_the_code_names_exist():
     named = set(re.findall(r"docs/[\w-]+\.md", code))
     assert named
     assert not {name for name in named if not (CHECKOUT / name).exists()}
+
+
+def test_every_column_and_summary_key_is_described():
+    manual = "".join((CHECKOUT / f"docs/{name}.md").read_text() for name in ("frames", "checks"))
+    trace = cudaviz.demo()
+    frames = [name for name in FRAMES if hasattr(trace, name)]
+    names = {*frames, *trace.summary(), *(c for name in frames for c in FRAMES[name].columns)}
+    assert {name for name in names if f"`{name}`" not in manual} == set()

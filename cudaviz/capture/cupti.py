@@ -14,8 +14,8 @@ from cudaviz.errors import RecordingError
 
 _ALREADY_TAKEN = 39
 _DRIVER_TOO_OLD = 15
-# Finalising crashed with CUDA graphs up to CUDA 12.4, whose CUPTI has version 22.
-_FIRST_SAFE_TO_FINALIZE = 23
+# Finalising crashed with CUDA graphs before CUDA 12.6, whose CUPTI has version 24.
+_FIRST_SAFE_TO_FINALIZE = 24
 _TORCH_PROFILER = "torch.autograd.profiler"
 _KEPT_BY_TORCH = (
     "torch.profiler keeps CUPTI's callbacks until Python restarts. After it, launches and copies "

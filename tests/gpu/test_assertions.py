@@ -55,7 +55,7 @@ def failures_of(launch, **settings):
 def test_device_assert(keep):
     with cudaviz.record() as recording:
         cases.device_assert()
-    trace = keep(recording.trace, "device_assert")
+    trace = keep(recording.trace, "assertion_device_assert")
     (row,) = trace.assertions.itertuples()
     assert (row.assertion_msg, row.function_name) == (
         "labels[threadIdx.x] < classes",

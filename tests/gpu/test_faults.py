@@ -34,7 +34,7 @@ def wild(length):
 
 
 def test_illegal_address(keep, tmp_path):
-    trace = keep(trace_of(cases.illegal_address), "illegal_address")
+    trace = keep(trace_of(cases.illegal_address), "fault_illegal_address")
     (finding,) = trace.findings().query("kind == 'fatal_fault'").itertuples()
     assert finding.line == line_of(cases.illegal_address, "cause")
     assert "poke" in finding.message and "restart" in finding.fix
@@ -81,7 +81,7 @@ def test_one_of_cupys_own_kernels(checks, keep):
         for i in range(200):
             cp.negative(wild(8)) if i == 90 else data + 1
 
-    faults = keep(trace_of(program, checks=checks), f"fault_in_cupy_{checks}").faults
+    faults = keep(trace_of(program, checks=checks), "fault_in_cupy" + "_checked" * checks).faults
     assert any("negative" in name for name in faults.kernel)
     assert len(faults) == 1 if checks else 1 < len(faults) <= 16
 

@@ -280,8 +280,10 @@ void bind_cuda(py::module_& module) {
   module.def("finalize_cupti", [] { cupti.cuptiFinalize(); }, WithoutGil());
   module.def("keep_raw_buffers", activity::keep_raw_buffers);
   module.def("take_raw_buffers", take_raw_buffers);
-  module.def("decode_activity",
-             [](uintptr_t record) { activity::decode(reinterpret_cast<CUpti_Activity*>(record)); });
+  module.def(
+      "decode_activity",
+      [](uintptr_t record) { activity::decode(reinterpret_cast<CUpti_Activity*>(record)); },
+      WithoutGil());
 
   module.def("stream_id", [](uintptr_t handle) {
     return handles::stream_in_current_context(reinterpret_cast<CUstream>(handle)).id;
