@@ -8,6 +8,7 @@ from cudaviz.capture.census import Census, attributes_of, loaded
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
 _RECENT_OUTPUTS = ("_", "__", "___")
+_PRINTERS = ("InteractiveTB", "SyntaxTB")
 # CuPy imports this module while a traceback is being printed. Without pytest it keeps the
 # ImportError, whose frames lead back to the printer and so to the user's traceback.
 _CUPY_TESTING = "cupy.testing._pytest_impl"
@@ -59,6 +60,13 @@ def hidden_references(shell: Any) -> list[Hidden]:
     return [hidden for hidden in found if hidden.key in hidden.namespace]
 
 
+def hiding_objects(shell: Any) -> list[Any]:
+    """The shell, and those of its parts whose attributes `hidden_references` names."""
+    if shell is None:
+        return []
+    return [shell, shell.displayhook, *(getattr(shell, printer) for printer in _PRINTERS)]
+
+
 def _of_shell(shell: Any) -> list[Hidden]:
     history, hook = "output_history", vars(shell.displayhook)
     outputs, pushed = shell.history_manager.output_hist, shell.user_ns_hidden
@@ -77,7 +85,7 @@ def _of_shell(shell: Any) -> list[Hidden]:
         ),
         *(
             Hidden("traceback", f"get_ipython().{printer}.tb", vars(getattr(shell, printer)), "tb")
-            for printer in ("InteractiveTB", "SyntaxTB")
+            for printer in _PRINTERS
         ),
         Hidden(
             history if last is None or last.success else "traceback",

@@ -66,6 +66,20 @@ def test_a_small_view_is_blamed_and_its_fix_keeps_the_values(shell, made):
     assert shell.ev("heads[1].sum()") == 16
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "box = threading.local(); box.w = make()[:2]",
+        "box = types.MappingProxyType({0: make()[:2]})",
+    ],
+)
+def test_a_small_view_inside_a_closed_container_goes_with_the_container(shell, made, cell):
+    run(shell, cell)
+    (row,) = rows()
+    assert (row.kind, row.fix) == ("view", "del box")
+    assert_fix_frees(shell, made, row)
+
+
 def test_output_history(shell, made):
     run(shell, "grid = make()\ngrid", "del grid")
     (row,) = rows()
@@ -93,6 +107,7 @@ def test_stored_traceback(shell, made):
     assert row.kind == "traceback"
     assert "step()" in row.detail
     assert row.path.endswith('.f_locals["scratch"]')
+    assert "last_traceback" in row.path
     assert shell.ev(f"{row.path}.nbytes") == SIZE
     assert_fix_frees(shell, made, row)
 
@@ -170,6 +185,7 @@ def test_a_local_of_another_thread(made):
     assert [(row.path, row.detail) for row in found] == [
         ("batch", "A local variable of work() on the thread loader.")
     ]
+    assert found[0].fix == "# Let work() on the thread loader finish, or drop it there."
 
 
 def test_a_tuple_being_built_on_another_thread_survives(made):

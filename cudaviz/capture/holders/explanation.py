@@ -63,7 +63,8 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
     if kind == "variable":
         kind = "traceback" if best.in_traceback else "view" if only_views else kind
 
-    copies = {place.path for place, node in ways if node in small and only_views}
+    # A path that ended early names a container, whose `copy` is absent or may keep the view.
+    copies = {place.path for place, _ in ways if only_views and not place.inside}
     remarks = [
         f"Kept by {format_count(len(held), 'view')} of {format_bytes(exposed)} in all."
         if only_views

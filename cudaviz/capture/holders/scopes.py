@@ -10,7 +10,7 @@ from typing import Any
 
 from cudaviz.capture.census import Census, attributes_of, is_a, loaded
 from cudaviz.capture.cupy_objects import memory_name, plan_caches
-from cudaviz.capture.hidden import Hidden, find_shell, hidden_references
+from cudaviz.capture.hidden import Hidden, find_shell, hidden_references, hiding_objects
 from cudaviz.capture.holders.frame_locals import locals_of
 from cudaviz.trace.stacks import looks_like_user_file
 
@@ -86,7 +86,9 @@ def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
         list(_plan_scopes(census, shell, aliases)),
         [_frame_scope(*frame) for frame in frames if frame not in user_frames],
     ]
-    muted = [shell, *namespaces, *internals, *(each.namespace for each in hidden)]
+    muted = [*namespaces, *internals, *(each.namespace for each in hidden)]
+    # From Python 3.13 an object refers to its attributes directly, also when it has a `__dict__`.
+    muted += hiding_objects(shell)
     # A pool's chunks lead to its segments, and a plan cache's nodes to a registry of finalizers.
     muted += census.of_type(memory_name("_Chunk"), loaded("cupy.fft._cache", "_Node"))
     return ranks, muted
@@ -118,7 +120,10 @@ def _frame_scope(frame: FrameType, thread: str | None) -> Scope:
     code = frame.f_code
     where = f"{code.co_name}()" + ("" if thread is None else f" on the thread {thread}")
     library = None if is_user_file(code.co_filename) else where
-    return Scope(locals_of(frame), library=library, remark=f"A local variable of {where}.")
+    # A `del` typed here would take this thread's variable of the same name.
+    wait = None if library or thread is None else f"# Let {where} finish, or drop it there."
+    remark = f"A local variable of {where}."
+    return Scope(locals_of(frame), release=wait, library=library, remark=remark)
 
 
 def _as_typed(path: str, aliases: Aliases) -> str:
