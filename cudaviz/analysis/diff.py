@@ -43,17 +43,19 @@ class Comparison:
 class _Side:
     """One trace's figures. `numbers` gives each of its places a row of the joint table."""
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, figures: dict[str, Any], pool: str | None) -> None:
+        """`pool` is NumPy's, or None for the device's: whose peak is told by line."""
         self.tables = tables
-        self.summary = summary(tables)
+        self.summary = figures
         self.findings = findings(tables)
         self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in tables.info.lacks else set()
-        pool = HOST_POOL if self.summary["peak_used_bytes"] is None else None
-        if pool and self.summary["peak_host_bytes"] is None:
-            self.unknown |= {"peak_bytes", "allocated_bytes"}
+        if figures["peak_used_bytes"] is None and figures["peak_host_bytes"] is None:
+            self.unknown.add("allocated_bytes")
         peak = bytes_at_peak(tables, pool)[[*_PLACE, "bytes"]]
-        if peak["bytes"].sum() < (self.summary[f"peak_{'host' if pool else 'used'}_bytes"] or 0):
-            self.unknown.add("peak_bytes")  # The peak lies among the events that were dropped.
+        peak_bytes = figures["peak_host_bytes" if pool else "peak_used_bytes"]
+        # The blocks fall short of a peak that lies among the events that were dropped.
+        if peak_bytes is None or peak["bytes"].sum() < peak_bytes:
+            self.unknown.add("peak_bytes")
         self.by_line = by_line(tables)
         self.at_peak = peak.groupby(_PLACE, observed=True, dropna=False, as_index=False).sum()
         waited = self.by_line["host_wait_ns"].sum(skipna=False)
@@ -80,7 +82,11 @@ class _Side:
 
 def compare(before: Tables, after: Tables) -> Comparison:
     """Changes are after minus before, and null where either side is unknown."""
-    sides = old, new = _Side(before), _Side(after)
+    totals = summary(before), summary(after)
+    on_device = any(each["peak_used_bytes"] for each in totals)
+    on_host = any(each["peak_host_bytes"] for each in totals)
+    pool = HOST_POOL if on_host and not on_device else None
+    sides = old, new = _Side(before, totals[0], pool), _Side(after, totals[1], pool)
     lines = _joint_lines(old, new)
     figures = pd.DataFrame(
         {

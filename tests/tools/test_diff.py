@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from tools.commands import PYTORCH, command
 from tools.sketches import MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.merging import merge_tables
 from cudaviz.trace.tables import Tables
-
-PYTORCH = Path(__file__).parents[1] / "data" / "pytorch"
 
 
 def diff(before, after):
@@ -201,3 +200,12 @@ def test_users_text_stays_text(tmp_path):
     assert not tags & {"script", "img"}
     assert name in texts
     assert "\x1b" not in str(changes)
+
+
+def test_the_peak_of_numpy_arrays_is_told_by_line_where_there_is_no_gpu(folder):
+    for name, size in (("before", 8), ("after", 2)):
+        Path(f"{name}.py").write_text(f"import numpy\nx = numpy.ones({size} << 20, 'u1')")
+        command("run", "-q", f"{name}.py")
+    changes = cudaviz.diff(cudaviz.load("before.cudaviz"), cudaviz.load("after.cudaviz"))
+    assert round(changes.by_line()["peak_bytes_change"][0] / MiB) == -6
+    assert "Memory at the peak, by line" in str(changes)
