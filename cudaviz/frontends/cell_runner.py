@@ -2,22 +2,26 @@
 
 import ast
 import inspect
+import io
+import tokenize
 from types import CodeType
 from typing import Any
 
 from IPython.core.error import UsageError
 
 
-def run_body(shell: Any, body: str, cell_number: int) -> Any:
+def run_body(shell: Any, codes: list[CodeType]) -> Any:
     """Returns the value of a last expression."""
     __tracebackhide__ = "__ipython_bottom__"
     value = None
-    for code in compile_body(shell, body, cell_number):
+    for code in codes:
         value = eval(code, shell.user_global_ns, shell.user_ns)
-    return None if body.rstrip().endswith(";") else value
+    return value
 
 
 def compile_body(shell: Any, body: str, cell_number: int) -> list[CodeType]:
+    """The statements, and then a last expression if IPython would show it."""
+    __tracebackhide__ = True
     # Line numbers count the magic's own line, as the editor does. IPython drops leading blanks.
     blank_lines = len(body[: len(body) - len(body.lstrip())].split("\n")) - 1
     source = "\n" * (1 + blank_lines) + shell.transform_cell(body)
@@ -26,7 +30,7 @@ def compile_body(shell: Any, body: str, cell_number: int) -> list[CodeType]:
     tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
 
     parts: list[tuple[ast.AST, str]] = [(tree, "exec")]
-    if tree.body and isinstance(tree.body[-1], ast.Expr):
+    if tree.body and isinstance(tree.body[-1], ast.Expr) and not _ends_in_semicolon(source):
         parts.append((ast.Expression(tree.body.pop().value), "eval"))
     with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
         codes = [shell.compile(part, name, mode) for part, mode in parts]
@@ -36,3 +40,11 @@ def compile_body(shell: Any, body: str, cell_number: int) -> list[CodeType]:
             "records it too, and then `%cudaviz show`."
         )
     return codes
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    words = [
+        each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT
+    ]
+    return words[-1:] == [";"]

@@ -15,8 +15,9 @@ from cudaviz._trace import Trace
 from cudaviz.capture import status
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
-from cudaviz.frontends.cell_runner import run_body
+from cudaviz.frontends.cell_runner import compile_body, run_body
 from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
+from cudaviz.frontends.outputs import writable
 from cudaviz.views.text import summary_text
 
 _USAGE = """%cudaviz COMMAND
@@ -56,7 +57,7 @@ class CudavizMagics(Magics):
             if words not in ([], ["--checks"]):
                 raise UsageError(f"%%cudaviz takes only --checks, not {line.strip()!r}.")
             return self._watch(cell, checks=bool(words))
-        if words in ([], ["help"], ["--help"], ["-h"]):
+        if words in ([], ["help"]) or {"--help", "-h"} & set(words):
             return print(_USAGE)
         command, arguments, flags = _parse(words)
         try:
@@ -76,6 +77,8 @@ class CudavizMagics(Magics):
 
     def _watch(self, body: str, *, checks: bool) -> Any:
         __tracebackhide__ = True
+        # A cell that cannot run gets its error, and no empty view.
+        codes = compile_body(self._shell, body, self.notebook.cell_number)
         with ExitStack() as at_end:
             if not self.notebook.is_on:
                 at_end.callback(self.notebook.stop)
@@ -86,7 +89,7 @@ class CudavizMagics(Magics):
             recording = record(checks=checks)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
             finish_view.callback(self._follow(recording))
-            return run_body(self._shell, body, self.notebook.cell_number)
+            return run_body(self._shell, codes)
 
     def _follow(self, recording: Recording) -> Callable[[], None]:
         """Show a live view, and return what finishes it."""
@@ -152,11 +155,11 @@ class CudavizMagics(Magics):
         print(release(self._shell))
 
     def _do_report(self, path: str, no_source: bool = False) -> None:
-        self.notebook.trace().to_html(path, source=not no_source)
+        self.notebook.trace().to_html(writable(path, "page"), source=not no_source)
         print(f"cudaviz wrote {path}")
 
     def _do_save(self, path: str) -> None:
-        self.notebook.trace().save(path)
+        self.notebook.trace().save(writable(path, "trace"))
         print(f"cudaviz wrote {path}")
 
     def _do_doctor(self) -> None:
@@ -190,7 +193,7 @@ def _parse(words: list[str]) -> tuple[str, list[str], dict[str, bool]]:
     command, *rest = words
     if not hasattr(CudavizMagics, f"_do_{command}"):
         raise UsageError(f"%cudaviz has no command {command!r}.\n{_USAGE}")
-    flags = [word for word in rest if word.startswith("--")]
+    flags = [word for word in rest if word.startswith("-")]
     arguments = [word for word in rest if word not in flags]
     if unknown := [flag for flag in flags if flag not in _FLAGS.get(command, ())]:
         raise UsageError(f"%cudaviz {command} has no option {unknown[0]}.\n{_USAGE}")

@@ -14,8 +14,12 @@ def width() -> int:
 
 def printable(text: str) -> str:
     """`text` on one line, with control characters spelled out."""
-    spaced = " ".join(text.split())
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in spaced)
+    return printable_path(" ".join(text.split()))
+
+
+def printable_path(path: object) -> str:
+    """With control characters spelled out, and every space kept."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(path))
 
 
 def paragraph(text: str, indent: int = 0, hanging: int = 0) -> str:

@@ -48,7 +48,8 @@ def test_each_cell_is_a_range_around_its_events(shell):
 def test_the_cell_magic_runs_the_cell_as_it_is_written(shell):
     cell = "%%cudaviz\n\nx = 1\ndef make():\n    return np.empty(500)\ny = make()\n%who int\nx + 1"
     assert shell.run_cell(cell, store_history=True).result == 2
-    assert shell.run_cell("%%cudaviz\nx + 1;", store_history=True).result is None
+    assert shell.run_cell("%%cudaviz\nx + 1;  # quiet", store_history=True).result is None
+    assert shell.run_cell("%%cudaviz\nx + 1  # shown;", store_history=True).result == 2
     trace = trace_of(shell)
     (event,) = big_allocations(trace).itertuples()
     stack = trace.stack(event.stack_id).query("user").tail(2)
@@ -96,6 +97,9 @@ def test_report_and_save_take_names_as_people_type_them(shell, tmp_path):
         ("save a b", "Quote a name"),
         ("save it's", "No closing quotation"),
         ("on --check", "no option --check"),
+        ("report -o run.html", "no option -o"),
+        ("report run.cudaviz", "End it in .html"),
+        ("save notes.ipynb", "End it in .cudaviz"),
         ("off now", "takes no argument"),
         ("save missing/run.cudaviz", "missing"),
     ],
@@ -103,6 +107,13 @@ def test_report_and_save_take_names_as_people_type_them(shell, tmp_path):
 def test_bad_input_names_the_cause(shell, line, words):
     with pytest.raises(UsageError, match=words):
         shell.run_line_magic("cudaviz", line)
+
+
+def test_a_cell_with_a_syntax_error_shows_no_view(shell, capsys):
+    capsys.readouterr()
+    result = shell.run_cell("%%cudaviz\ndef (", store_history=True)
+    assert result.error_in_exec.lineno == 2
+    assert "cudaviz viewer" not in capsys.readouterr().out
 
 
 def test_await_is_refused_before_anything_runs(shell):

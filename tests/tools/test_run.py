@@ -60,6 +60,19 @@ def test_the_summary_goes_to_stderr_and_names_the_line():
         assert expected in job.stderr
 
 
+def test_the_command_in_the_summary_has_the_path_as_it_is():
+    assert "cudaviz report 'two  spaces'" in run("", "-o", "two  spaces").stderr
+
+
+def test_a_module_beside_the_script_wins_over_a_standard_one_that_cudaviz_loaded():
+    Path("app").mkdir()
+    Path("app/calendar.py").write_text("holidays = 12")
+    Path("app/job.py").write_text("import calendar\nprint(calendar.holidays)")
+    job = command("run", "app/job.py")
+    assert (job.returncode, job.stdout) == (0, "12\n")
+    assert "No findings" in job.stderr
+
+
 @pytest.mark.parametrize(
     "ending",
     [
@@ -67,6 +80,8 @@ def test_the_summary_goes_to_stderr_and_names_the_line():
         "raise SystemExit('no data')",
         "def f():\n    1 / 0\nf()",
         "raise KeyboardInterrupt",
+        "import sys\nsys.excepthook = lambda *_: sys.exit(repr(sys.last_value))\n1 / 0",
+        "import sys\nsys.excepthook = lambda *_: [][0]\n1 / 0",
     ],
 )
 def test_a_failure_looks_the_same_and_leaves_a_whole_trace(ending):

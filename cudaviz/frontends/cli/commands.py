@@ -7,11 +7,11 @@ from pathlib import Path
 
 from cudaviz import _trace
 from cudaviz.analysis import budgets
-from cudaviz.frontends.cli.outputs import writable
 from cudaviz.frontends.cli.progress import progress
+from cudaviz.frontends.outputs import writable
 from cudaviz.units import format_count
 from cudaviz.views import text
-from cudaviz.views.text_layout import printable
+from cudaviz.views.text_layout import printable_path
 
 BUDGET_NOT_KEPT = 1
 
@@ -24,7 +24,7 @@ def summary(options: Namespace) -> int:
         if options.json:
             output = text.summary_json(tables, verdicts)
         else:
-            output = f"{printable(options.trace)}\n{text.summary_text(tables)}"
+            output = f"{printable_path(options.trace)}\n{text.summary_text(tables)}"
             output += f"\n\n{text.verdicts_text(tables, verdicts)}" if verdicts else ""
     print(output)
     return 0 if all(verdict.status == "kept" for verdict in verdicts) else BUDGET_NOT_KEPT
@@ -32,14 +32,14 @@ def summary(options: Namespace) -> int:
 
 def report(options: Namespace) -> int:
     stem = re.sub(r"(\.\w+)?(\.gz)?$", "", Path(options.trace).name)
-    output = writable(options.output or f"{stem}.html", [options.trace])
+    output = writable(options.output or f"{stem}.html", "page", [options.trace])
     _write_report(_load(options.trace, options), output, options.source)
     return 0
 
 
 def diff(options: Namespace) -> int:
     paths = [options.before, options.after]
-    output = options.output and writable(options.output, paths)
+    output = options.output and writable(options.output, "page", paths)
     before, after = (_load(path, options) for path in paths)
     with progress("Comparing"):
         changes = _trace.diff(before, after)
@@ -47,12 +47,12 @@ def diff(options: Namespace) -> int:
             changes.to_html(output)
     print(changes.to_json() if options.json else changes)
     if output and not options.json:
-        print(f"\nWrote {printable(str(output))}.")
+        print(f"\nWrote {printable_path(output)}.")
     return 0
 
 
 def merge(options: Namespace) -> int:
-    output = writable(options.output, options.traces)
+    output = writable(options.output, "trace", options.traces)
     count = len(options.traces)
     traces = [
         _load(path, options, f" ({number} of {count})")
@@ -62,14 +62,14 @@ def merge(options: Namespace) -> int:
         merged = _trace.merge(traces)
         merged.save(output)
     processes = format_count(len(merged.processes), "process", "processes")
-    print(f"Wrote {printable(str(output))}, with {processes}.")
+    print(f"Wrote {printable_path(output)}, with {processes}.")
     if notes := text.notes_text(text.caveats(merged.info)):
         print(notes)
     return 0
 
 
 def demo(options: Namespace) -> int:
-    _write_report(_trace.demo(), writable(options.output))
+    _write_report(_trace.demo(), writable(options.output, "page"))
     return 0
 
 
@@ -90,7 +90,7 @@ def _write_report(trace: _trace.Trace, output: Path, source: bool = True) -> Non
         trace.to_html(output, source=source)
     # With -o /dev/stdout, this line would become part of the page.
     if output.is_file() and not output.is_relative_to("/dev"):
-        print(f"Wrote {printable(str(output))}. Open it in a browser.")
+        print(f"Wrote {printable_path(output)}. Open it in a browser.")
 
 
 COMMANDS: dict[str, Callable[[Namespace], int]] = {

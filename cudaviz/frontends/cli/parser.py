@@ -42,6 +42,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         # The budgets come from a module that loads pandas, which other commands need not wait for.
         if name in arguments:
             add_options(command)
+    if arguments and arguments[0].endswith(".py"):
+        parser.error(f"name a command, as in `cudaviz run {arguments[0]}`")
     arguments, program = _split_at_program(arguments, commands.choices["run"])
     options, unknown = parser.parse_known_args(arguments)
     if unknown:

@@ -21,6 +21,11 @@ from typing import Any
 from cudaviz.errors import ArgumentError
 
 _OWN_FOLDER = str(Path(__file__).parent)
+# Python would take a notebook for one long dict, and a trace would be written over.
+_NO_SCRIPTS = {
+    ".ipynb": "it is a notebook. Put `%load_ext cudaviz` in its first cell",
+    ".cudaviz": "it is a trace. Read it with `cudaviz summary` or `cudaviz report`",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Program:
 
     def execute(self) -> None:
         """Run the program as `__main__`, which it stays: threads and pickle may look there."""
+        _forget_shadowed_modules()
         main = types.ModuleType("__main__")
         vars(main).update(__file__=self.file, __cached__=None, __builtins__=builtins)
         loader: Any = SourceFileLoader("__main__", self.file)
@@ -63,6 +69,8 @@ def find_script(path: str, arguments: list[str]) -> Program:
         return Program(name, spec.origin, argv, spec)
     if re.fullmatch(r"python[\d.]*", Path(path).name):
         raise ArgumentError(f"Leave out `{path}`: cudaviz run takes the script, as python does.")
+    if cause := _NO_SCRIPTS.get(Path(path).suffix):
+        raise ArgumentError(f"Cannot run {path}: {cause}.")
     if not os.access(file, os.R_OK):
         cause = "it may not be read" if os.path.exists(file) else "there is no such file"
         raise ArgumentError(f"Cannot run {path}: {cause}. Check the path, or use -m for a module.")
@@ -95,11 +103,30 @@ def exit_status(error: BaseException | None) -> int:
             return error.code or 0
         print(error.code, file=sys.stderr)
         return 1
+    report = _as_the_programs(error)
+    sys.last_type, sys.last_value, sys.last_traceback = report
+    if sys.version_info >= (3, 12):
+        sys.last_exc = error
+    try:
+        sys.excepthook(*report)
+    except SystemExit as ending:
+        return exit_status(ending)
+    except BaseException as fault:
+        print("Error in sys.excepthook:", file=sys.stderr)
+        sys.__excepthook__(*_as_the_programs(fault))
+        print("\nOriginal exception was:", file=sys.stderr)
+        sys.__excepthook__(*report)
+    return 1
+
+
+def _as_the_programs(
+    error: BaseException,
+) -> tuple[type[BaseException], BaseException, types.TracebackType | None]:
+    """The arguments of an exception hook, without the frames that started the program."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_OWN_FOLDER):
         frames = frames.tb_next
-    sys.excepthook(type(error), error.with_traceback(frames), frames)
-    return 1
+    return type(error), error.with_traceback(frames), frames
 
 
 class Ending:
@@ -127,6 +154,17 @@ def _put_first_on_path(folder: str) -> None:
     """In place of the folder that Python put there for the cudaviz command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
+
+
+def _forget_shadowed_modules() -> None:
+    """A secrets.py beside the program must win over the standard one, which cudaviz has loaded."""
+    for name in sys.stdlib_module_names & sys.modules.keys():
+        loaded = getattr(sys.modules[name], "__spec__", None)
+        # Built-in and frozen modules have no location, and come before any folder.
+        own = loaded and loaded.has_location and PathFinder.find_spec(name, sys.path[:1])
+        if loaded and own and own.origin not in (None, loaded.origin):
+            for each in [each for each in sys.modules if each.partition(".")[0] == name]:
+                del sys.modules[each]
 
 
 def _compile(file: str) -> types.CodeType:

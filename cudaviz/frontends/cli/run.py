@@ -10,12 +10,12 @@ from pathlib import Path
 from cudaviz._recording import Recording, explain, record
 from cudaviz.errors import ArgumentError, DeviceAssertionError
 from cudaviz.frontends.cli import program as programs
-from cudaviz.frontends.cli.outputs import writable
 from cudaviz.frontends.cli.progress import progress
+from cudaviz.frontends.outputs import writable
 from cudaviz.trace.launcher import launcher_rank
 from cudaviz.trace.store import DEFAULT_MAX_BYTES
 from cudaviz.views.text import summary_text
-from cudaviz.views.text_layout import printable
+from cudaviz.views.text_layout import printable_path
 
 _MOST_FINDINGS = 5
 
@@ -66,19 +66,16 @@ def run(options: Namespace) -> int:
 def _output_path(pattern: str | None, program: programs.Program) -> Path:
     rank = launcher_rank()
     if pattern is None:
-        return writable(f"{program.name}{'' if rank is None else f'.rank{rank}'}.cudaviz")
+        pattern = program.name + ("" if rank is None else f".rank{rank}") + ".cudaviz"
+        return writable(pattern, "trace")
     output = pattern.replace("{pid}", str(os.getpid())).replace("{rank}", str(rank or 0))
     if "{" in output and "}" in output:
         raise ArgumentError(f"Cannot fill in {pattern}. -o knows only {{pid}} and {{rank}}.")
-    if output.endswith((".html", ".py")):
-        raise ArgumentError(
-            f"-o names the trace, and {output} is no name for one. End it in .cudaviz; "
-            "`cudaviz report` makes a page of it."
-        )
     if rank and output == pattern and str(rank) not in output:
         # Each rank may have a folder or a disk of its own, so this is not refused.
-        _say(f"cudaviz: other ranks may also write {printable(output)}. Put {{rank}} in its name.")
-    return writable(output, [program.file])
+        shared = printable_path(output)
+        _say(f"cudaviz: other ranks may also write {shared}. Put {{rank}} in its name.")
+    return writable(output, "trace", [program.file])
 
 
 def _stop(recording: Recording, error: BaseException | None) -> str | None:
@@ -99,7 +96,7 @@ def _print_summary(recording: Recording, output: Path) -> None:
     except Exception as fault:
         # The exit status is the program's, whatever happens here.
         summary = f"The summary failed: {fault!r}"
-    path = printable(str(output))
+    path = printable_path(output)
     _say(f"\ncudaviz wrote {path}\n{summary}\n\nTo explore it: cudaviz report {shlex.quote(path)}")
 
 
