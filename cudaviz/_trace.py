@@ -139,8 +139,11 @@ class Trace:
         """The Python frames of a `stack_id`, outermost first."""
         return stacks.stack(self._tables, id)
 
-    def between(self, start_ns: int, end_ns: int) -> "Trace":
-        """The events that touch a span of time. Memory live at its start is the baseline."""
+    def between(self, start_ns: int | None, end_ns: int | None) -> "Trace":
+        """The events that touch a span of time. Memory live at its start is the baseline.
+
+        None leaves that side of the span open.
+        """
         return Trace(window.between(self._tables, start_ns, end_ns))
 
     def figure(self, view: str = "memory") -> "Figure":
@@ -201,6 +204,8 @@ def merge(traces: Iterable[Trace]) -> Trace:
     """Traces of several processes as one, with their ids and addresses kept apart."""
     from cudaviz.trace.merging import merge_tables
 
+    if isinstance(traces, Trace):
+        raise ArgumentError("merge takes a list of traces, as in `cudaviz.merge([one, other])`.")
     return Trace(merge_tables([_tables_of(trace) for trace in traces]))
 
 

@@ -6,11 +6,8 @@ import pyarrow.compute as pc
 
 from cudaviz.trace.columns import Mask, with_columns
 from cudaviz.trace.file_errors import corrupt
-from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL
+from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL, LARGEST
 from cudaviz.trace.tables import Tables
-
-# Within this, differences of times and ends of address ranges stay inside 64 bits.
-_LARGEST = (1 << 62) - 1
 
 REQUIRED_LABELS = {
     ("allocator", "action"): ACTIONS,
@@ -35,7 +32,7 @@ def checked(tables: Tables, name: str) -> Tables:
 def _check_info(tables: Tables) -> None:
     info = tables.info
     for time in (info.start_ns, info.end_ns, info.dropped.until_ns):
-        if time is not None and abs(time) > _LARGEST:
+        if time is not None and abs(time) > LARGEST:
             raise ValueError("its start or end is not a time")
     if info.start_ns is not None and info.end_ns is not None and info.end_ns < info.start_ns:
         raise ValueError("it ends before it starts")
@@ -61,10 +58,10 @@ def _check_numbers(frame: str, table: pa.Table) -> None:
             least, most = pc.min_max(table[column]).as_py().values()
             # A baseline's total and a ledger's remainder are differences.
             signed = column.endswith("_ns") or frame in ("baseline", "ledger")
-            if least is not None and least < (-_LARGEST if signed else 0):
+            if least is not None and least < (-LARGEST if signed else 0):
                 raise ValueError(f"{frame}.{column} has the impossible value {least}")
             # A refused request can be of any size.
-            if most is not None and most > _LARGEST and "bytes" not in column:
+            if most is not None and most > LARGEST and "bytes" not in column:
                 raise ValueError(f"{frame}.{column} has the impossible value {most}")
 
 

@@ -12,6 +12,8 @@ FLAG = pa.bool_()
 TEXT = pa.string()
 LABEL = pa.dictionary(pa.int32(), pa.string())
 INTS = pa.list_(pa.int64())
+# Within this, differences of times and ends of address ranges stay inside 64 bits.
+LARGEST = (1 << 62) - 1
 
 ACTIONS = (
     "alloc",
@@ -38,8 +40,10 @@ SYNC_KINDS = ("device", "stream", "event", "stream_wait_event")
 HOST_POOL = "numpy"
 PINNED_POOL = "pinned"
 DRIVER_POOL = "driver"
+TORCH_POOL = "torch"
 # Every other pool holds device arrays.
 NON_ARRAY_POOLS = (HOST_POOL, PINNED_POOL, DRIVER_POOL)
+POOLS = ("cupy", "async", "unpooled", "custom", TORCH_POOL, *NON_ARRAY_POOLS)
 
 
 @dataclass(frozen=True)

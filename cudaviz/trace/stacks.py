@@ -53,6 +53,11 @@ class StackBuilder:
 
 def stack(tables: Tables, stack_id: Any) -> pd.DataFrame:
     """The frames of one stack, outermost first. A null id has none."""
+    if not pd.api.types.is_scalar(stack_id):
+        raise ArgumentError(
+            f"Expected one stack id, but got a {type(stack_id).__name__}. "
+            "Take one value from a `stack_id` column, as with `.iloc[0]`."
+        )
     stacks = tables["stacks"].set_index("id")
     chain: list[int] = []
     while not pd.isna(stack_id) and len(chain) < len(stacks) + 1:
