@@ -12,10 +12,10 @@ from cudaviz.analysis.pieces import Pieces, pieces_of
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, to_pandas, with_columns
 from cudaviz.trace.info import TIMES
-from cudaviz.trace.memory import SIGNS, in_array_pools, running_bytes
-from cudaviz.trace.schema import FRAMES, HOST_POOL
+from cudaviz.trace.memory import in_array_pools, running_bytes
+from cudaviz.trace.schema import FRAMES, HOST_POOL, TORCH_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.trace.window import allocator_rows_until
+from cudaviz.trace.window import allocator_rows_until, moment
 
 _FRAMES = ("baseline", "allocator")
 _SHARED_COLUMNS = [name for name in FRAMES["baseline"].columns if name != "level"]
@@ -38,8 +38,6 @@ class Lives:
 
     @classmethod
     def of(cls, tables: Tables, level: str = "block") -> "Lives":
-        if level not in SIGNS:
-            raise ArgumentError(f"There is no level {level!r}. Choose 'block' or 'segment'.")
         rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
         # Pairing sorts the whole trace, and every memory rule and view starts from it.
         paired = _pieces.setdefault(tables, {})
@@ -67,13 +65,20 @@ class Lives:
         """Which segments are mapped page by page, so that their free parts can go back."""
         allocator = self.tables.stored("allocator")
         mapped = np.flatnonzero(is_label(allocator, "action", "segment_map", "segment_unmap"))
-        return np.isin(self.pieces.allocated, mapped) | np.isin(self.pieces.freed, mapped)
+        seen = np.isin(self.pieces.allocated, mapped) | np.isin(self.pieces.freed, mapped)
+        return seen | (self.in_pools(TORCH_POOL) & self.tables.info.has_expandable_segments)
 
     def live_before(self, row: int) -> Mask:
         """Which are live once `row` allocator rows have happened."""
         return (self.pieces.allocated < row) & (self.pieces.freed >= row)
 
     def frame(self, chosen: Mask | Ints | slice = slice(None)) -> pd.DataFrame:
+        """In the order of allocation.
+
+        `allocated_row` and `freed_row` number the rows of `allocator`. The first is null for what
+        was live before row 0, the second for what is never freed. The bytes live after any row add
+        up to the timeline's figure.
+        """
         pieces, allocator = self.pieces, self.tables.stored("allocator")
         source, allocated, freed = (
             values[chosen] for values in (pieces.source, pieces.allocated, pieces.freed)
@@ -105,6 +110,11 @@ class Lives:
             pa.table({name: added[name] if name in added else rows[name] for name in _COLUMNS})
         )
 
+    def blocks_at(self, row: int, pool: str | None) -> pd.DataFrame:
+        """What is live in `pool`, or in the device's pools, once `row` rows have happened."""
+        chosen = self.in_pools(pool) if pool else self.in_pools()
+        return self.frame(chosen & self.live_before(row))
+
     def _take(self, source: Ints, columns: list[str]) -> pa.Table:
         """As `rows.take`, which would first copy the whole trace into one piece."""
         older, newer = (self.tables.stored(name).select(columns) for name in _FRAMES)
@@ -123,31 +133,21 @@ def _ranks(flags: Mask) -> Ints:
     return np.where(flags, np.cumsum(flags), np.cumsum(~flags)) - 1
 
 
-def lifetimes(tables: Tables, level: str = "block") -> pd.DataFrame:
-    """Every block or segment of every pool, in the order of allocation.
-
-    `allocated_row` and `freed_row` number the rows of `allocator`. The first is null for what was
-    live before row 0, the second for what is never freed. The bytes live after any row add up to
-    the timeline's figure.
-    """
-    return Lives.of(tables, level).frame()
-
-
 def live_blocks(tables: Tables, at_ns: int | None = None) -> pd.DataFrame:
     """The device arrays' blocks at a moment or at the peak, largest first.
 
     Where the trace has no device arrays, NumPy's blocks take their place.
     """
     lives = Lives.of(tables)
-    chosen, pool = lives.in_pools(), None
-    if not chosen.any():
-        chosen, pool = lives.in_pools(HOST_POOL), HOST_POOL
-    row = _rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
-    frame = lives.frame(chosen & lives.live_before(row))
-    return frame.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)
+    pool = None if lives.in_pools().any() else HOST_POOL
+    row = rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
+    return lives.blocks_at(row, pool).sort_values(
+        "bytes", ascending=False, kind="stable", ignore_index=True
+    )
 
 
-def _rows_until_peak(tables: Tables, pool: str | None) -> int:
+def rows_until_peak(tables: Tables, pool: str | None) -> int:
+    """How many allocator rows had happened at the peak of `pool`, or of the device's pools."""
     used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pool)
     return int(used.argmax())
 
@@ -155,12 +155,7 @@ def _rows_until_peak(tables: Tables, pool: str | None) -> int:
 def _rows_until(tables: Tables, at_ns: Any) -> int:
     if TIMES in tables.info.lacks:
         raise ArgumentError(f"{tables.info.lacks[TIMES]} Leave out at_ns to see the peak.")
-    try:
-        at_ns = int(at_ns)
-    except (TypeError, ValueError, OverflowError):
-        raise ArgumentError(
-            f"at_ns is {at_ns!r}. Give nanoseconds since the epoch, as in a `time_ns` column."
-        ) from None
+    at_ns = moment(at_ns, "at_ns")
     dropped_until = tables.info.dropped.until_ns
     if dropped_until is not None and at_ns < dropped_until:
         raise ArgumentError(

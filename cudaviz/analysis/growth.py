@@ -70,7 +70,7 @@ class _Memory:
             .agg(blocks=("bytes", "size"), bytes=("bytes", "sum"), joins=("joins", "max"))
             .drop(-1, errors="ignore")
         )
-        self._others: dict[tuple[int, int], History] = {}
+        self._others: dict[tuple[tuple[int, ...], int], History] = {}
 
     def piles(self, smallest_bytes: int) -> Iterator[Pile]:
         totals = self._totals[self._totals["bytes"] >= smallest_bytes]
@@ -110,7 +110,10 @@ class _Memory:
         if not rounds or _loop_went_on(passed[alike.live], others) or self._replaces(kept, rounds):
             return None
         is_state = np.ptp(kept.bytes) > 0 and self._has_twins(kept)
-        return Pile(kept, rounds, by_cell=False, is_clear=is_clear and not is_state)
+        # As in a pyramid of images, whose sizes have a bounded sum.
+        dwindles = 2 * kept.bytes[0] > kept.bytes.sum()
+        is_meant = is_state or dwindles or _only_loads(kept, others, passed[alike.live])
+        return Pile(kept, rounds, by_cell=False, is_clear=is_clear and not is_meant)
 
     def _of_one_array(self, own: History) -> Pile | None:
         """As in `log = concatenate([log, batch])`: each is the largest yet, and ends the last."""
@@ -147,10 +150,11 @@ class _Memory:
 
         A constructor's temporaries do not count against what it makes: it builds, not works.
         """
-        newest = kept.only(slice(-1, None))
-        key = thread, constructor = newest.column("thread")[0], newest.trait("constructor")[0]
-        if key not in self._others:
-            chosen = self._passing.column("thread") == thread
+        # A pool of workers deals the rounds out among its threads.
+        threads = tuple(np.unique(kept.column("thread")).tolist())
+        constructor = kept.only(slice(-1, None)).trait("constructor")[0]
+        if (key := (threads, constructor)) not in self._others:
+            chosen = np.isin(self._passing.column("thread"), threads)
             if constructor >= 0:
                 chosen &= self._passing.trait("constructor") != constructor
             self._others[key] = self._passing.only(chosen)
@@ -158,18 +162,27 @@ class _Memory:
 
     def _replaces(self, kept: History, rounds: int) -> bool:
         """Whether older arrays went as these came, as when an optimiser updates each weight."""
+        if (seen := kept.allocated >= 0).any() and not seen.all():
+            kept, rounds = kept.only(seen), rounds - 1
         # What the first round used is freed during the second, so those two show nothing.
-        second = -(-2 * len(kept) // rounds) - 1
+        second = min(-(-2 * len(kept) // rounds), len(kept)) - 1
         older = self.blocks.allocated < kept.allocated[0]
         freed, sizes = self.blocks.freed[older], self.blocks.bytes[older]
         went = sizes[(freed > kept.allocated[second]) & (freed < kept.allocated[-1])]
         came = kept.bytes[second + 1 :]
-        return bool(2 * len(went) >= rounds - 2 and 2 * went.sum() >= came.sum())
+        return bool(2 * len(went) >= max(rounds - 2, 1) and 2 * went.sum() >= came.sum())
 
     def _has_twins(self, kept: History) -> bool:
         """Whether each has an older twin in size, as an optimiser's state has in the weights."""
-        older = self.survivors.bytes[self.survivors.allocated < kept.allocated[0]]
-        return Counter(kept.bytes.tolist()) <= Counter(older.tolist())
+        older = self.survivors.allocated < max(kept.allocated[0], 0)
+        older &= ~np.isin(self.survivors.positions, kept.positions)
+        return Counter(kept.bytes.tolist()) <= Counter(self.survivors.bytes[older].tolist())
+
+
+def _only_loads(kept: History, others: History, passed: Ints) -> bool:
+    """Whether the loop only makes arrays and converts them, as in loading a model's weights."""
+    during = others.only(slice(passed[0], passed[-1]))
+    return bool(kept.trait("converts").all() and during.trait("creates").all())
 
 
 def _unless_fft_plans(pile: Pile, own: History) -> Pile:
@@ -199,10 +212,13 @@ def _growing_rounds(blocks: History, starts: Mask) -> int:
     kept, gone = np.unique(round_of[blocks.live]), ~blocks.live
     if len(kept) < FEWEST_ROUNDS:
         return 0
+    # NumPy's scalar operands are no queue, however long their thread was kept waiting.
+    gone &= blocks.bytes >= min(SMALLEST_OTHER_ARRAY, int(blocks.bytes[blocks.live].min()))
     # A queue or a forward pass also has blocks of many rounds, but has freed some as old before.
     ages = np.searchsorted(blocks.allocated[starts], blocks.freed[gone]) - 1 - round_of[gone]
     longest = ages.max(initial=0)
-    if len(kept) <= longest + 1:
+    # Their length may vary, as with the size of a batch or of a solver's basis.
+    if len(kept) <= max(longest + 1, 2 * longest - 2):
         return 0
     # A cache that has filled up: the statement ran on for long, and kept nothing more.
     settled = kept[kept <= round_of[-1] - longest]

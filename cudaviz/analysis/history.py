@@ -34,7 +34,8 @@ class History:
 
     @cached_property
     def allocated(self) -> Ints:
-        return self.lives.pieces.allocated[self.positions]
+        """All of the baseline is at -1: a snapshot orders it by address, not by age."""
+        return np.maximum(self.lives.pieces.allocated[self.positions], -1)
 
     @cached_property
     def freed(self) -> Ints:

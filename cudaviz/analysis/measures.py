@@ -6,14 +6,14 @@ from typing import Any
 
 import pandas as pd
 
-from cudaviz.analysis.blocks import Lives
+from cudaviz.analysis.blocks import Lives, rows_until_peak
 from cudaviz.analysis.breakdown import by_line
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.waits import find_waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
-from cudaviz.trace.memory import in_array_pools, running_bytes
+from cudaviz.trace.memory import in_array_pools
 from cudaviz.trace.merging import IN_PART
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
@@ -51,10 +51,7 @@ def array_pool(tables: Tables) -> str | None:
 
 def bytes_at_peak(tables: Tables, pool: str | None) -> pd.DataFrame:
     """The blocks that are live at the peak of `pool`, or of the device's pools."""
-    used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pool)
-    lives = Lives.of(tables)
-    chosen = lives.in_pools(pool) if pool else lives.in_pools()
-    return lives.frame(chosen & lives.live_before(int(used.argmax())))
+    return Lives.of(tables).blocks_at(rows_until_peak(tables, pool), pool)
 
 
 def peak_memory(tables: Tables, pool: str | None, *, with_older: bool = True) -> Measure:
@@ -127,9 +124,8 @@ def leaks(tables: Tables) -> Measure:
 
 def leftovers(tables: Tables) -> pd.DataFrame:
     """The blocks that the recording saw allocated and not freed, from lines that left enough."""
-    lives, pool = Lives.of(tables), array_pool(tables)
-    chosen = lives.in_pools(pool) if pool else lives.in_pools()
-    blocks = lives.frame(chosen & lives.live_before(lives.end_row))
+    lives = Lives.of(tables)
+    blocks = lives.blocks_at(lives.end_row, array_pool(tables))
     blocks = blocks[~blocks["older"]]
     by_place = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"]
     return blocks[by_place.transform("sum") >= _LEAST_LEFTOVER_BYTES]

@@ -80,7 +80,7 @@ class Failure:
         return "oom_fragmentation" if self.free < self.request else "oom_full"
 
     def _kind_of_shortage(self, shortfall: int) -> str:
-        if self.total is not None and shortfall > self.used + self.outside + self.others:
+        if shortfall > self.used + self.outside + self.others:
             return "oom_too_large"
         foreign, kind = max((self.outside, "oom_outside_pool"), (self.others, "oom_other_process"))
         is_enough = foreign >= shortfall and foreign >= self.used * NOTABLE_SHARE

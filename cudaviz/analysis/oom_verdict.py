@@ -10,7 +10,7 @@ from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.oom_causes import Failure, failures, on_device
 from cudaviz.analysis.segments import origin, split_segments
 from cudaviz.trace.columns import Mask
-from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL
+from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
@@ -58,16 +58,22 @@ def _headline(failure: Failure, tables: Tables) -> str:
 
 
 def _too_large(failure: Failure, tables: Tables) -> Words:
+    doubt = ""
     if failure.limit is not None and failure.request > failure.limit:
         room, name = failure.limit, "the pool's limit"
+    elif failure.free is None:
+        room, name = failure.total or 1, "the GPU's memory"
     else:
         spare = failure.used + failure.cached + failure.outside + failure.others
-        room, name = max(1, (failure.free or 0) + spare), "what the GPU could give if it were empty"
+        room, name = max(1, failure.free + spare), "what the GPU could give if it were empty"
+        if failure.total is None:
+            name = "what the GPU could give if this pool were empty"
+            doubt = " The trace does not say who holds the rest of the GPU: nvidia-smi does."
     now = _room_now(failure)
     parts = f"at least {math.ceil(failure.request / now):,} chunks" if now else "chunks"
     return Words(
         f"This one array is too large: {failure.request / room:.3g} times {name} "
-        f"({format_bytes(room)}), so freeing others cannot help.",
+        f"({format_bytes(room)}), so freeing others cannot help.{doubt}",
         f"Work in {parts}, or use a smaller dtype. If the size surprises you, look for a "
         "broadcast that builds a temporary with one more axis than its inputs.",
     )
@@ -105,12 +111,10 @@ def _fragmentation(failure: Failure, tables: Tables) -> Words:
     cause += f", and {format_bytes(failure.cached)} more is free inside the pool"
     segments = split_segments(tables, failure.row)
     segments = segments[on_device(segments, failure) & (segments["pool"] == failure.facts["pool"])]
-    remedy = (
-        "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
-        if _is_torch(failure)
-        else "call free_all_blocks() on the pool after deleting a large array, before making "
-        "smaller ones"
-    )
+    call = "torch.cuda.empty_cache()" if _is_torch(failure) else "free_all_blocks() on the pool"
+    remedy = f"call {call} after deleting a large array, before making smaller ones"
+    if _is_torch(failure) and not tables.info.has_expandable_segments:
+        remedy = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     if segments.empty:
         return Words(
             f"{cause}, but not in one piece.", f"Allocate large arrays first, or {remedy}."
@@ -186,7 +190,7 @@ def _room_now(failure: Failure) -> int | None:
 
 
 def _is_torch(failure: Failure) -> bool:
-    return bool(failure.facts["pool"] == "torch")
+    return bool(failure.facts["pool"] == TORCH_POOL)
 
 
 def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:

@@ -8,11 +8,12 @@ import pandas as pd
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.pieces import owners
 from cudaviz.trace.columns import Mask
+from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
 # Pools that cut blocks out of segments, and can return a segment only whole.
-SPLITTING_POOLS = ("cupy", "torch")
+SPLITTING_POOLS = ("cupy", TORCH_POOL)
 
 
 def split_segments(tables: Tables, row: int) -> pd.DataFrame:

@@ -11,7 +11,11 @@ from cudaviz.trace.tables import Tables
 
 _CELL_FILE = re.compile(r"^<ipython-input-|[/\\]ipykernel_\d+[/\\]|[/\\]ipython-input-")
 _CONSTRUCTOR = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
-_JOINING_CALL = re.compile(r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(")
+_JOINING_CALL = re.compile(
+    r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(|\.[rc]_\["
+)
+_ASSIGNMENT = re.compile(r"\s*(?:\w+\.)*(?P<name>\w+)(?:\[[^=]*\])?\s*=(?P<value>[^=].*)")
+_CONVERTING_CALL = re.compile(r"\.(astype|asarray|ascontiguousarray|to|cuda|half)\(")
 _CREATING_CALL = re.compile(
     r"(rand|normal|uniform|sample|init|ones|zeros|empty|full|eye|arange|linspace|load|read|array"
     r"|from)[\w.]*\("
@@ -34,8 +38,12 @@ class Traits(NamedTuple):
     # The path of the outermost frame that, by its name, builds something.
     constructor: int = -1
     constructor_is_users: bool = False
-    # 1 if the statement makes one array of several.
+    # 1 if the statement makes one array of several, but -1 if its text shows that what it made
+    # last time is not among them.
     joins: int = 0
+    # 1 if the statement's text shows that it makes a new array, or changes one's type or device.
+    creates: int = 0
+    converts: int = 0
     # 1 if the statement's text shows that it only works on arrays that were there.
     computes: int = 0
     # 1 if the innermost frame is in CuPy's FFT code.
@@ -79,10 +87,9 @@ class Statements:
             caller = caller._replace(
                 statement=self._number(("statement", caller.statement, key)),
                 line=self._number(key),
-                joins=_JOINING_CALL.search(text or "") is not None,
-                computes=text is not None and _CREATING_CALL.search(text) is None,
+                **_traits_of_text(text),
             )
-        elif function in _JOINING_FUNCTIONS:
+        elif function in _JOINING_FUNCTIONS and not caller.joins:
             caller = caller._replace(joins=1)
         if caller.constructor < 0 and _CONSTRUCTOR.match(function):
             caller = caller._replace(
@@ -95,3 +102,22 @@ class Statements:
 
     def _number(self, key: object) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+def _traits_of_text(text: str | None) -> dict[str, Any]:
+    code = text or ""
+    creates = _CREATING_CALL.search(code) is not None
+    return dict(
+        joins=-1 if _ignores_its_target(code) else _JOINING_CALL.search(code) is not None,
+        creates=creates,
+        converts=_CONVERTING_CALL.search(code) is not None,
+        computes=text is not None and not creates,
+    )
+
+
+def _ignores_its_target(code: str) -> bool:
+    """Whether the line is a whole assignment that does not read the name it assigns."""
+    assignment = _ASSIGNMENT.match(code)
+    if assignment is None or sum(map(code.count, "([")) != sum(map(code.count, ")]")):
+        return False
+    return assignment["name"] not in re.findall(r"\w+", assignment["value"])

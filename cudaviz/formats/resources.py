@@ -10,8 +10,6 @@ from cudaviz.trace.columns import ints, known
 from cudaviz.trace.schema import FRAMES, INT
 from cudaviz.trace.tables import Tables
 
-TORCH_POOL = "torch"
-
 
 def time_span(tables: Tables) -> tuple[int | None, int | None]:
     """From the first event's start to the last one's end."""

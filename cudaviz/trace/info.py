@@ -9,6 +9,8 @@ GPU_ACTIVITY = "gpu_activity"
 DEVICE_MEMORY = "device_memory"
 HOST_MEMORY = "host_memory"
 TIMES = "times"
+# A key of a device, where PyTorch maps its segments page by page.
+EXPANDABLE = "expandable_segments"
 
 
 class Dropped(msgspec.Struct, frozen=True):
@@ -48,6 +50,10 @@ class TraceInfo(msgspec.Struct, frozen=True):
     devices: tuple[dict[str, Any], ...] = ()
     versions: dict[str, str] = {}
     rank: int | None = None
+
+    @property
+    def has_expandable_segments(self) -> bool:
+        return any(device.get(EXPANDABLE) for device in self.devices)
 
     def is_unknown(self, what: str) -> bool:
         """Whether the figures of a key of `lacks` are null. With no GPU, none was used: 0."""

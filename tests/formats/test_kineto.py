@@ -220,6 +220,14 @@ def test_older_blocks_and_an_oom(tmp_path):
     assert rows(trace.ooms, "bytes", "used_bytes", "reserved_bytes") == [(9000, 1024, 2048)]
 
 
+def test_an_oom_is_judged_against_its_devices_memory(tmp_path):
+    refused = memory(2, 8000, "[OutOfMemory]", Total_Allocated=0, Total_Reserved=0)
+    trace = load_events(tmp_path, [refused], deviceProperties=[dict(id=0, totalGlobalMem=2000)])
+    (row,) = trace.findings().itertuples()
+    assert row.kind == "oom_too_large"
+    assert "4 times the GPU's memory" in row.message
+
+
 def test_a_profile_of_the_cpu_alone_has_unknown_gpu_figures(tmp_path):
     summary = load_events(tmp_path, [span("cpu_op", "aten::add", 1, 1)]).summary()
     assert (summary["launches"], summary["peak_used_bytes"]) == (None, None)

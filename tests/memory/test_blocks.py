@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from cudaviz import ArgumentError
-from cudaviz.analysis.blocks import lifetimes, live_blocks
+from cudaviz.analysis.blocks import Lives, live_blocks
 from cudaviz.analysis.timeline import memory_timeline
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
@@ -22,6 +22,10 @@ def trace(*events, baseline=(), pool="cupy", **info):
     older = [dict(level="block", pool=pool) | row for row in baseline]
     frames = {"allocator": rows, "baseline": older, "stacks": STACKS}
     return Tables(frames, TraceInfo(**{"start_ns": 100} | info))
+
+
+def lifetimes(tables, level="block"):
+    return Lives.of(tables, level).frame()
 
 
 def rows(frame, *columns):

@@ -2,6 +2,7 @@
 
 import pytest
 from memory.diagnoses import MiB, memory_findings
+from memory.events import Events
 from memory.shells import fresh_shell, run
 
 import cudaviz
@@ -61,6 +62,14 @@ LEAKS = {
         20,
         "for i in range(5):\n b = load_batch()\n log = np.concatenate([log, b * 2])  # <- cause",
     ),
+    "joined_by_index": (
+        20,
+        "for i in range(5):\n b = load_batch()\n log = np.r_[log, b]  # <- cause",
+    ),
+    "converted_results": (
+        16,
+        "b = make()\nfor i in range(4):\n b = b + 1\n kept.append(b.astype('i1'))  # <- cause",
+    ),
     "rerun_appends": (12, *["kept.append(np.ones(2**19))  # <- cause"] * 3),
     "rerun_shows": (16, *["grid = np.ones(2**19)  # <- cause\ngrid"] * 4),
     "rerun_joins": (16, *["log = np.append(log, make())  # <- cause"] * 4),
@@ -107,6 +116,23 @@ HEALTHY = {
         "for i in range(3):\n kept = []\n for n in range(5):\n  b = make()\n  kept += [b + 1]",
     ),
     "sizes_that_double": ("for n in range(6):\n b = load_batch(2**n)\n c = b + 1",),
+    "weights_converted_as_they_load": (
+        "for i in range(8):\n w = load_batch()\n kept.append(w.astype('i1'))",
+    ),
+    "pyramid": (
+        "level = make(64)\nfor i in range(4):\n blurred = level + 1\n"
+        " level = blurred[::4].copy()\n kept.append(level)",
+    ),
+    "basis_of_varying_length": (
+        "for length in (6, 8):\n kept = []\n for i in range(length):\n"
+        "  b = make()\n  kept.append(b + 1)",
+    ),
+    "joins_of_growing_inputs": (
+        "for n in (2, 4, 8, 16):\n b = load_batch(n)\n both = np.concatenate([b, b])",
+    ),
+    "stacks_of_growing_inputs": tuple(
+        cell for n in (2, 4, 8) for cell in (f"b = make({n})", "both = np.vstack([b, b])")
+    ),
     "rerun_rebinds": ("weights = [make() for i in range(4)]",) * 4,
     "rerun_joins_the_same": ("log = np.concatenate([make(), make(), make()])",) * 4,
     "one_helper_in_many_cells": tuple(f"{name} = make(8)" for name in "abcd"),
@@ -140,3 +166,23 @@ def test_healthy(name):
 def test_a_leak_below_the_warning_size_is_info():
     _, found = leaks(["kept.append(make(1))"] * 3)
     assert list(found["severity"]) == ["info"]
+
+
+def test_rounds_that_are_dealt_out_among_threads():
+    events = Events()
+    for step in range(6):
+        events.add("alloc", 900, 1, line=2, thread=step).add("alloc", 10 * step, 4, 3, thread=step)
+        events.add("free_completed", 900, 1, thread=step)
+    (row,) = memory_findings(events.trace).itertuples()
+    assert (row.severity, row.line, row.bytes) == ("warning", 3, 24 * MiB)
+
+
+def test_rounds_before_the_trace_are_not_counted_as_one():
+    events = Events()
+    for step in range(10):
+        events.add("alloc", 900, 1, line=2).add("alloc", 10 * step, 4, line=3)
+        events.add("free_completed", 900, 1)
+    (row,) = memory_findings(events.trace.between(21, None)).itertuples()
+    assert row.message.endswith(
+        "40 MiB in 10 blocks is still live after 4 or more rounds of its loop."
+    )

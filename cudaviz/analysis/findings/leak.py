@@ -10,7 +10,7 @@ from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.growth import Growth, Pile, growths
 from cudaviz.analysis.oom_causes import failures
-from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
+from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
@@ -47,6 +47,10 @@ def _finding(piles: list[Pile], all_live_bytes: int, lives: Lives) -> Finding:
     newest, size = ends.iloc[-1], int(lives.pieces.bytes[kept].sum())
     is_costly = size >= max(WARNING_BYTES, all_live_bytes * WARNING_SHARE)
     unit = "runs of its cell" if worst.by_cell else "rounds of its loop"
+    after = f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each"
+    if not worst.by_cell and worst.kept.allocated[0] < 0:
+        # The rounds before the trace's first event count as one.
+        after = f"{worst.rounds:,} or more {unit}"
     memory = " of host memory" if newest["pool"] in (HOST_POOL, PINNED_POOL) else ""
     return Finding(
         kind="leak",
@@ -57,8 +61,7 @@ def _finding(piles: list[Pile], all_live_bytes: int, lives: Lives) -> Finding:
         occurrences=len(kept),
         message=f"{place(tables, newest['file'], newest['line'])} keeps more each time: "
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
-        f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each."
-        + ("" if worst.is_clear else " This may be meant."),
+        f"{after}." + ("" if worst.is_clear else " This may be meant."),
         fix=_fix(newest, worst),
         start_ns=ends["allocated_ns"].min(),
         end_ns=ends["allocated_ns"].max(),
@@ -77,7 +80,7 @@ def _fix(block: "pd.Series[Any]", pile: Pile) -> str:
             "Each round copies the whole array into a longer one. Keep only what you need, or "
             "allocate it once at its final size and fill it."
         )
-    if block["pool"] == "torch":
+    if block["pool"] == TORCH_POOL:
         return "Keep only what you need from each step: a number by .item(), or a copy by .cpu()."
     fix = "cudaviz.holders() names what keeps them. "
     if pile.by_cell:

@@ -10,6 +10,7 @@ from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.oom_causes import failures, on_device
 from cudaviz.analysis.segments import SPLITTING_POOLS, origin, split_segments
+from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
 
@@ -81,7 +82,7 @@ def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
 def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
     worst = pinned.iloc[0]
     pin, stuck = origin(tables, worst, "pin_"), pinned["free_bytes"].sum()
-    call = "torch.cuda.empty_cache()" if worst["pool"] == "torch" else "free_all_blocks()"
+    call = "torch.cuda.empty_cache()" if worst["pool"] == TORCH_POOL else "free_all_blocks()"
     return Finding(
         kind="split_segment",
         severity="warning" if is_costly else "info",

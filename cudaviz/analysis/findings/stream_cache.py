@@ -11,6 +11,7 @@ from cudaviz.analysis.pieces import owners
 from cudaviz.analysis.segments import SPLITTING_POOLS
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels
 from cudaviz.trace.memory import SIGNS
+from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_bytes, format_count
@@ -105,7 +106,7 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
         after["stream"][after["allocates"]], _busy_streams(tables, cause["time_ns"])
     )
     stranded = min(waste, caches[~caches.index.isin(in_use)].sum())
-    call = "torch.cuda.empty_cache()" if cause["pool"] == "torch" else "free_all_blocks(stream)"
+    call = "torch.cuda.empty_cache()" if cause["pool"] == TORCH_POOL else "free_all_blocks(stream)"
     yield Finding(
         kind="stream_cache",
         severity="warning" if stranded >= max(WARNING_BYTES, reserved * WARNING_SHARE) else "info",

@@ -42,7 +42,7 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         syncs=activity.syncs(syncs),
         event_records=activity.event_records(syncs),
         ranges=_ranges(annotations, lines),
-        **memory_frames(memory),
+        **memory_frames(memory, {each["id"]: each["total_bytes"] for each in _devices(envelope)}),
     )
     tables = Tables({**frames, "stacks": stacks_frame(lines.builder)})
 

@@ -10,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.formats.resources import TORCH_POOL
 from cudaviz.trace.columns import conform, ints, is_label, known, labels_from
-from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.schema import FRAMES, INT, TORCH_POOL
 
 # c10's DeviceType: CUDA and HIP.
 _GPU_TYPES = (1, 6)
@@ -23,8 +22,8 @@ def on_gpus(records: pa.Table) -> pa.Table:
     return records.filter(np.isin(ints(records, "device_type", -1), _GPU_TYPES))
 
 
-def memory_frames(events: pa.Table) -> dict[str, pa.Table]:
-    """`events` are memory records in order, with the columns of their origin."""
+def memory_frames(events: pa.Table, capacities: dict[int, int | None]) -> dict[str, pa.Table]:
+    """`events` are memory records in order, with their origin. `capacities` is by device."""
     failed = is_label(events, "name", "[OutOfMemory]")
     devices = ints(events, "device", -1)
     sizes = ints(events, "bytes")
@@ -54,6 +53,7 @@ def memory_frames(events: pa.Table) -> dict[str, pa.Table]:
             bytes=ooms["bytes"],
             used_bytes=ooms["total_used"],
             reserved_bytes=ooms["total_reserved"],
+            device_total_bytes=pa.array(map(capacities.get, ooms["device"].to_pylist()), INT),
         ),
     )
 

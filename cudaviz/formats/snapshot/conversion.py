@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.formats.frames import stack_builder, stacks_frame
-from cudaviz.formats.resources import TORCH_POOL, resources, time_span
+from cudaviz.formats.resources import resources, time_span
 from cudaviz.formats.snapshot.records import (
     Annotation,
     Entry,
@@ -23,9 +23,9 @@ from cudaviz.formats.snapshot.records import (
 )
 from cudaviz.formats.snapshot.rewinding import rewind
 from cudaviz.trace.columns import conform, ints, is_label, known
-from cudaviz.trace.info import GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
+from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL
+from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL, TORCH_POOL
 from cudaviz.trace.stacks import Frame
 from cudaviz.trace.tables import Tables
 from cudaviz.units import format_count
@@ -216,4 +216,8 @@ def _devices(segments: list[Segment]) -> tuple[dict[str, Any], ...]:
     for segment in segments:
         sizes = (block.size for block in segment.blocks if block.state == "active_allocated")
         allocated[segment.device] = allocated.get(segment.device, 0) + sum(sizes)
-    return tuple(dict(id=id, allocated_bytes=size) for id, size in sorted(allocated.items()))
+    expandable = {segment.device for segment in segments if segment.is_expandable}
+    return tuple(
+        dict(id=id, allocated_bytes=size, **({EXPANDABLE: True} if id in expandable else {}))
+        for id, size in sorted(allocated.items())
+    )
