@@ -94,6 +94,15 @@ class TestHiddenSync:
         assert verdicts(timeline) == []
         assert ("hidden_sync", 2) in verdicts(timeline, "info")
 
+    @pytest.mark.parametrize("size", [4, 1024])
+    def test_a_gpu_that_another_process_holds_is_not_waiting_for_the_host(self, size):
+        timeline = Timeline()
+        for _ in range(20):
+            timeline.yield_gpu(20 * MS)
+            timeline.launch(1, 20 * MS)
+            timeline.get(2, size)
+        assert verdicts(timeline) == []
+
     def test_streams_that_already_have_work_lose_nothing(self):
         timeline = Timeline()
         for _ in range(3):

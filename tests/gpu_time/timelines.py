@@ -24,6 +24,10 @@ class Timeline:
     def pause(self, duration):
         self.now += duration
 
+    def yield_gpu(self, duration, stream=DEFAULT):
+        """Another process takes its turn, which leaves no row."""
+        self._free[stream] = max(self._free[stream], self.now) + duration
+
     def launch(self, line, duration, stream=DEFAULT, kernel="step", thread=1, threads=1):
         row = self._queue("launches", line, duration, stream, thread)
         row.update(kernel=kernel, grid_x=threads)

@@ -29,6 +29,9 @@ from cudaviz.trace.tables import Tables
 LONGEST_PAUSE_NS = 50_000_000
 
 _SHORTEST_COMPILE_NS = 100_000
+# Work that is still queued this long after its launch is held up by what the trace cannot see,
+# such as another process. The GPU is then not waiting for the host.
+_LONGEST_START_NS = 1_000_000
 _LINE_BITS = 32
 _ANY_TEXT = re.compile(".")
 _CUPY_KERNELS = ("cupy_", "cupyx_")
@@ -151,7 +154,7 @@ class Scene:
         return sums(cell, pauses + running, self.cell_count)
 
     def idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
-        """How long each item's device did nothing in a span, compiles apart."""
+        """How long each item's device had nothing to do in a span, compiles apart."""
         return in_blocks(self._idle_ns, items, starts, ends)
 
     def _idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
@@ -161,7 +164,9 @@ class Scene:
 
     @cached_property
     def _busy(self) -> Coverage:
-        return Coverage(within(self.work.process, self.work.device), self.work.start, self.work.end)
+        work = self.work
+        due = np.minimum(work.start, work.launch + _LONGEST_START_NS)
+        return Coverage(within(work.process, work.device), due, work.end)
 
     @cached_property
     def _compiling(self) -> Coverage:
