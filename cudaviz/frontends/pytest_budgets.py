@@ -3,7 +3,8 @@
 import gc
 import hashlib
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -56,19 +57,27 @@ def start_recording(item: pytest.Item) -> Recording:
     limits, settings = _read_markers(item)
     if "max_host_memory" in limits:
         settings.setdefault("host", True)
-    # The test's own lines are the user's, also where it is installed.
-    return record(user_code=[str(item.path)], **settings)
+    with _bad_marker_fails():
+        # The test's own lines are the user's, also where it is installed.
+        return record(user_code=[str(item.path)], **settings)
 
 
 def _read_markers(item: pytest.Item) -> tuple[dict[str, int], dict[str, Any]]:
-    """A test's marker overrides its class's and its module's, keyword by keyword."""
-    markers = list(item.iter_markers("cudaviz"))
+    """The closest marker sets each keyword. pytest lists a parameter's after the test's."""
+    of_parameters = item.callspec.marks if hasattr(item, "callspec") else ()
+    markers = [each for each in (*of_parameters, *item.iter_markers()) if each.name == "cudaviz"]
     given = {name: value for marker in reversed(markers) for name, value in marker.kwargs.items()}
     settings = {name: given.pop(name) for name in _SETTINGS if name in given}
-    try:
+    with _bad_marker_fails():
         if any(marker.args for marker in markers):
             raise ArgumentError("Name each budget, as in max_memory='2 GiB'.")
         return budgets.parse_limits(given), settings
+
+
+@contextmanager
+def _bad_marker_fails() -> Iterator[None]:
+    try:
+        yield
     except ArgumentError as error:
         raise pytest.fail.Exception(f"@pytest.mark.cudaviz: {error}", pytrace=False) from None
 

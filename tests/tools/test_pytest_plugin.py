@@ -69,6 +69,15 @@ def test_fixture(cudaviz_recording):
     arrays = cudaviz_recording.trace.allocator.query("action == 'alloc'")
     assert (arrays["bytes"] == array.nbytes).sum() == 1
 
+@budget(max_memory="1 MiB")
+@pytest.mark.parametrize("size", [pytest.param(8, marks=budget(max_memory="9 MiB"))])
+def test_parameter_wins(size):
+    mebibytes(size)
+
+@budget(assertions="maybe")
+def test_bad_setting():
+    pass
+
 import unittest
 
 class Classic(unittest.TestCase):
@@ -90,7 +99,9 @@ def outcomes(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("name", ["frugal", "dead_cycle", "skipped", "inner_wins", "fixture"])
+@pytest.mark.parametrize(
+    "name", ["frugal", "dead_cycle", "skipped", "inner_wins", "parameter_wins[8]", "fixture"]
+)
 def test_what_keeps_its_budget_does_not_fail(outcomes, name):
     assert outcomes[name] is None
 
@@ -105,6 +116,7 @@ def test_what_keeps_its_budget_does_not_fail(outcomes, name):
         ("leaky", 'held by test_job.cache["batch"]'),
         ("unmeasured", "max_syncs NOT MEASURED"),
         ("typo", "Did you mean max_memory"),
+        ("bad_setting", "@pytest.mark.cudaviz: assertions must be"),
         ("own_failure", "AssertionError"),
         ("unittest", "over 1 MiB"),
     ],
