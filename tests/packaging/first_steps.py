@@ -46,7 +46,7 @@ def check_contents():
     assert (package / "py.typed").is_file()
     assert "plotly.js" in (package / "views/static/THIRD_PARTY_LICENSES.txt").read_text()
     assert "Apache License" in metadata.distribution("cudaviz").read_text("licenses/LICENSE")
-    assert list(Path(cudaviz.get_include()).rglob("*.h"))
+    assert Path(cudaviz.get_include(), "cudaviz/assertions.cuh").is_file()
     assert not [file for file in metadata.files("cudaviz") if file.suffix in (".cpp", ".ts")]
 
 
@@ -70,11 +70,24 @@ def check_magics():
     assert cudaviz.load("x.cudaviz").summary()["final_host_bytes"] >= 8 << 20
 
 
+def check_holders():
+    """Which object refers to which differs between releases of Python."""
+    cells = ["%load_ext cudaviz", "import numpy", "numpy.ones(8 << 20, 'u1')", "%cudaviz holders"]
+    Path("session.py").write_text(
+        "from IPython.core.interactiveshell import InteractiveShell\n"
+        "from traitlets.config import Config\n"
+        "shell = InteractiveShell.instance(config=Config(HistoryManager={'enabled': False}))\n"
+        f"for cell in {cells}: shell.run_cell(cell, store_history=True)\n"
+    )
+    assert "8 MiB  Out[3]  (output_history" in run("python", "session.py")
+
+
 def check_command_line():
     Path("job.py").write_text(SCRIPT)
     assert "job.py line 2" in run("cudaviz", "run", "-o", "a.cudaviz", "job.py", "8")
     run("cudaviz", "run", "-o", "b.cudaviz", "job.py", "2")
-    assert "-6 MiB" in run("cudaviz", "diff", "a.cudaviz", "b.cudaviz")
+    changes = run("cudaviz", "diff", "a.cudaviz", "b.cudaviz")
+    assert "-6 MiB" in changes.partition("Memory at the peak, by line")[2]
     run("cudaviz", "merge", "a.cudaviz", "b.cudaviz")
     verdicts = run("cudaviz", "summary", "merged.cudaviz", "--json", "--max-memory=9MiB", status=1)
     assert json.loads(verdicts)["budgets"][0]["status"] == "exceeded"
