@@ -3,14 +3,14 @@
 import codecs
 import re
 
-from cudaviz.errors import ArgumentError, TraceFormatError
+from cudaviz.errors import ArgumentError
 from cudaviz.formats.consistency import checked
 from cudaviz.formats.json_trace import read_json_trace
 from cudaviz.formats.snapshot import read_snapshot
 from cudaviz.formats.source import Source, open_source
 from cudaviz.trace import container
 from cudaviz.trace.atomic import StrPath
-from cudaviz.trace.file_errors import not_a_trace
+from cudaviz.trace.file_errors import empty, not_a_trace
 from cudaviz.trace.tables import Tables
 from cudaviz.units import parse_bytes
 
@@ -48,7 +48,7 @@ def read_trace(
 def _read(source: Source) -> Tables:
     start = source.rewound().read(_SNIFFED_BYTES)
     if not start:
-        raise TraceFormatError(f"{source.name} is empty. Copy or save it again.")
+        raise empty(source.name)
     if container.SIGNATURE.startswith(start[: len(container.SIGNATURE)]):
         return container.read(source.rewound(), source.name, source.max_bytes)
     if _PICKLE.match(start):

@@ -83,9 +83,8 @@ def unpack(content: bytes | pa.Buffer) -> tuple[str, pa.Table]:
 
 def _open_rows(content: bytes | pa.Buffer) -> tuple[str, pa.Table]:
     table = pa.ipc.open_stream(content).read_all()
-    return (table.schema.metadata or {}).get(
-        b"frame", b""
-    ).decode(), table.replace_schema_metadata()
+    frame = (table.schema.metadata or {}).get(b"frame", b"").decode()
+    return frame, table.replace_schema_metadata()
 
 
 def _chunk(tag: bytes, content: bytes) -> bytes:

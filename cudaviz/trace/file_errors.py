@@ -6,6 +6,10 @@ from cudaviz.units import format_bytes
 _LONGEST_CAUSE = 300
 
 
+def empty(name: str) -> TraceFormatError:
+    return TraceFormatError(f"{name} is empty. Copy or save it again.")
+
+
 def cut_short(name: str) -> TraceFormatError:
     return TraceFormatError(f"{name} is cut short: its end is missing. Copy or save it again.")
 

@@ -99,6 +99,12 @@ def test_the_depth_limit_is_adjustable(tmp_path, write):
     assert load_bytes(tmp_path, content, max_depth=150).launches.empty
 
 
+def test_nesting_within_a_raised_limit_is_not_blamed_on_the_limit(tmp_path):
+    content = b'{"traceEvents": [{"args": %b%b}]}' % (b"[" * 500_000, b"]" * 500_000)
+    with pytest.raises(cudaviz.TraceFormatError, match="deeper than Python can follow"):
+        load_bytes(tmp_path, content, max_depth=10**6)
+
+
 def test_a_limit_that_is_no_number_is_named(tmp_path):
     with pytest.raises(ArgumentError, match="max_depth"):
         load_bytes(tmp_path, b"[]", max_depth=0)

@@ -121,6 +121,11 @@ def test_nanoseconds_are_exact_whatever_the_base_and_the_decimal_context(tmp_pat
             ]
 
 
+def test_a_base_time_that_a_tool_rewrote_as_a_float(tmp_path):
+    trace = load_events(tmp_path, [on_gpu("kernel", "k", 1.5, 1)], baseTimeNanoseconds=1.7e18)
+    assert list(trace.launches["start_ns"]) == [1_700_000_000_000_001_500]
+
+
 def test_an_old_trace(tmp_path):
     stack = "/v/site-packages/torch/nn.py(12): relu;model.py(8): forward;run.py(3): <module>"
     events = [

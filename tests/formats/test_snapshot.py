@@ -149,6 +149,21 @@ def test_devices_and_pinned_memory_stay_apart(tmp_path):
     assert trace.memory_timeline()["pinned_bytes"].iloc[-1] == 30
 
 
+def test_pinned_memory_of_an_unknown_layout_is_left_out_with_a_note(tmp_path):
+    snapshot = dict(segments=[segment(0, 1024, (0, 100))], host_segments=[dict(base=8, length=9)])
+    trace = load_pickled(tmp_path, snapshot)
+    assert figures(trace) == [100, 100, 1024, 1024]
+    assert "Pinned host memory was left out" in trace.summary()["notes"]
+
+
+@pytest.mark.parametrize("file", ["/tmp/torchinductor_me/3k/c3kx.py", "<eval_with_key>.7"])
+def test_generated_code_is_not_the_users(tmp_path, file):
+    frames = [dict(filename=file, line=90, name="call"), dict(filename="/a.py", line=4, name="f")]
+    history = [entry("alloc", 0, 100, frames=frames)]
+    snapshot = dict(segments=[segment(0, 1024, (0, 100))], device_traces=[history])
+    assert rows(load_pickled(tmp_path, snapshot).live_blocks(), "file", "line") == [("/a.py", 4)]
+
+
 def test_an_unknown_action_is_named(tmp_path):
     trace = load_pickled(tmp_path, dict(segments=[], device_traces=[[entry("defragment", 0, 1)]]))
     assert "defragment" in trace.summary()["notes"]

@@ -9,10 +9,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaviz.errors import TraceFormatError
 from cudaviz.formats.chrome.repair import repair
 from cudaviz.formats.source import BLOCK_BYTES, Source
-from cudaviz.trace.file_errors import corrupt, cut_short, not_a_trace, too_deep
+from cudaviz.trace.file_errors import corrupt, cut_short, empty, not_a_trace, too_deep
 
 T = TypeVar("T")
 
@@ -79,7 +78,8 @@ class EventStream:
             yield from self._read_events()
             self._read_envelope(head)
         except RecursionError:
-            raise too_deep(self._source.name, self._source.max_depth) from None
+            self._check_depth(self._text, self._depth)
+            raise corrupt(self._source.name, "it is nested deeper than Python can follow") from None
 
     def _read_more(self, at_least: int = 1) -> bool:
         """Whether there was more."""
@@ -98,7 +98,7 @@ class EventStream:
         """The text up to the first event, or None if the trace is a bare list."""
         while not self._text.strip():
             if not self._read_more():
-                raise TraceFormatError(f"{self._source.name} is empty. Copy or save it again.")
+                raise empty(self._source.name)
         self._text = self._text.lstrip()
         if self._text.startswith(b"["):
             self._text, self._depth = self._text[1:], 1

@@ -23,7 +23,7 @@ _NO_MEMORY = "This profile has no GPU memory events: it was not recorded with pr
 
 def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int) -> Tables:
     def take(kind: str) -> pa.Table:
-        return records.take(kind, envelope.baseTimeNanoseconds)
+        return records.take(kind, int(envelope.baseTimeNanoseconds))
 
     python_calls, calls, syncs = take("python"), take("call"), take("sync")
     annotations = take("annotation").sort_by([("start_ns", "ascending"), ("end_ns", "descending")])
@@ -35,6 +35,7 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         memory = memory.append_column(
             column, [values] if isinstance(values, np.ndarray) else values
         )
+    devices = _devices(envelope)
     frames: dict[str, Any] = dict(
         launches=launches,
         copies=copies,
@@ -42,7 +43,7 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         syncs=activity.syncs(syncs),
         event_records=activity.event_records(syncs),
         ranges=_ranges(annotations, lines),
-        **memory_frames(memory, {each["id"]: each["total_bytes"] for each in _devices(envelope)}),
+        **memory_frames(memory, {each["id"]: each["total_bytes"] for each in devices}),
     )
     tables = Tables({**frames, "stacks": stacks_frame(lines.builder)})
 
@@ -59,7 +60,7 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         end_ns=end_ns,
         lacks=lacks,
         notes=tuple(_notes(records, repairs, memory, python_calls, calls, launches)),
-        devices=_devices(envelope),
+        devices=devices,
         versions=_versions(envelope),
         rank=envelope.distributedInfo.rank if envelope.distributedInfo else None,
     )

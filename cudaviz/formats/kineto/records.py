@@ -31,7 +31,8 @@ class Distributed(msgspec.Struct):
 
 class Envelope(msgspec.Struct):
     schemaVersion: int | None = None
-    baseTimeNanoseconds: int = 0
+    # A tool that rewrites JSON may turn so large a number into a float.
+    baseTimeNanoseconds: int | float = 0
     deviceProperties: list[Device] = []
     computeProperties: list[Device] = []
     distributedInfo: Distributed | None = None

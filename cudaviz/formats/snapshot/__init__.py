@@ -5,7 +5,7 @@ from pathlib import PurePath
 import msgspec
 
 from cudaviz.formats.snapshot.conversion import snapshot_tables
-from cudaviz.formats.snapshot.records import Snapshot
+from cudaviz.formats.snapshot.records import PinnedMemory, Snapshot
 from cudaviz.formats.snapshot.unpickling import load_plain_data
 from cudaviz.formats.source import Source
 from cudaviz.trace.collector import collector_paused
@@ -22,7 +22,16 @@ def read_snapshot(source: Source) -> Tables:
         if not isinstance(data, dict) or "segments" not in data:
             raise not_a_trace(source.name, "it is a pickle, but not of a memory snapshot")
         try:
+            pinned = _pinned_memory(data)
             data = msgspec.convert(data, Snapshot)
-            return snapshot_tables(data, PurePath(source.name).name)
+            return snapshot_tables(data, pinned, PurePath(source.name).name)
         except (msgspec.ValidationError, ValueError, OverflowError) as error:
             raise corrupt(source.name, error) from None
+
+
+def _pinned_memory(data: object) -> PinnedMemory | None:
+    """None if its layout is unknown, which must not cost the user the devices' memory."""
+    try:
+        return msgspec.convert(data, PinnedMemory)
+    except msgspec.ValidationError:
+        return None

@@ -18,6 +18,7 @@ from cudaviz.formats.snapshot.records import (
     FrameRecord,
     Frames,
     Inferred,
+    PinnedMemory,
     Segment,
     Snapshot,
 )
@@ -55,12 +56,12 @@ class _Stacks:
         return self._by_identities[identities]
 
 
-def snapshot_tables(snapshot: Snapshot, title: str) -> Tables:
+def snapshot_tables(snapshot: Snapshot, pinned: PinnedMemory | None, title: str) -> Tables:
     """Raises ValueError where the snapshot contradicts itself."""
     stacks = _Stacks()
     baselines, histories, ooms = [FRAMES["baseline"].empty], [], []
     unknown_actions: set[str] = set()
-    for pool, device, segments, entries in _allocators(snapshot):
+    for pool, device, segments, entries in _allocators(snapshot, pinned or PinnedMemory()):
         unknown_actions |= {entry.action for entry in entries} - {*ACTIONS, "annotate"}
         rewound = rewind(segments, [entry for entry in entries if entry.action in ACTIONS])
         owner = dict(pool=pool, device=device, process=0)
@@ -81,19 +82,23 @@ def snapshot_tables(snapshot: Snapshot, title: str) -> Tables:
         stacks=stacks_frame(stacks.builder),
     )
     tables = Tables(frames)
-    return tables.replace(
-        _describe(tables, snapshot, title, unknown_actions), streams=_streams(tables)
-    )
+    info = _describe(tables, snapshot, title, unknown_actions)
+    if pinned is None:
+        note = "Pinned host memory was left out, as this cudaviz does not know its layout."
+        info = info.replace(notes=(*info.notes, note))
+    return tables.replace(info, streams=_streams(tables))
 
 
-def _allocators(snapshot: Snapshot) -> Iterator[tuple[str, int | None, list[Segment], list[Entry]]]:
+def _allocators(
+    snapshot: Snapshot, pinned: PinnedMemory
+) -> Iterator[tuple[str, int | None, list[Segment], list[Entry]]]:
     traces = dict(enumerate(snapshot.device_traces))
     devices = {segment.device for segment in snapshot.segments}
     for device in sorted(devices | {device for device, trace in traces.items() if trace}):
         segments = [segment for segment in snapshot.segments if segment.device == device]
         yield TORCH_POOL, device, segments, traces.get(device, [])
-    parts = ([part] if isinstance(part, Entry) else part for part in snapshot.host_traces)
-    yield PINNED_POOL, None, snapshot.host_segments, [entry for part in parts for entry in part]
+    parts = ([part] if isinstance(part, Entry) else part for part in pinned.host_traces)
+    yield PINNED_POOL, None, pinned.host_segments, [entry for part in parts for entry in part]
 
 
 def _columns(entries: list[Entry], owner: dict[str, Any], stacks: _Stacks) -> dict[str, Any]:

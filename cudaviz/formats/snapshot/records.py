@@ -71,5 +71,10 @@ class Snapshot(msgspec.Struct):
     segments: list[Segment]
     device_traces: list[list[Entry]] = []
     external_annotations: list[Annotation] = []
+
+
+class PinnedMemory(msgspec.Struct):
+    """Read apart from the rest, as PyTorch does not document its layout."""
+
     host_segments: list[Segment] = []
     host_traces: list[Entry | list[Entry]] = []
