@@ -1,5 +1,6 @@
 """Holds the batches of a recording within a memory bound, and passes them on to listeners."""
 
+import mmap
 import threading
 import warnings
 from collections import deque
@@ -31,7 +32,7 @@ _SHARE_FOR_EVENTS = 0.5
 class _Chunk:
     """Consecutive events, compressed."""
 
-    frames: tuple[tuple[bytes, int], ...]
+    frames: tuple[tuple[mmap.mmap, int], ...]
     first_work_ns: int | None
 
     @classmethod
@@ -41,7 +42,7 @@ class _Chunk:
             pc.min(tables.stored(name)["start_ns"]).as_py() for name in ("launches", "copies")
         )
         return cls(
-            tuple((pa.compress(content, "zstd", asbytes=True), len(content)) for content in packed),
+            tuple((_compressed(content), len(content)) for content in packed),
             min((start for start in starts if start is not None), default=None),
         )
 
@@ -52,6 +53,14 @@ class _Chunk:
     def open(self) -> Tables:
         contents = (pa.decompress(payload, size, "zstd") for payload, size in self.frames)
         return Tables(dict(map(container.unpack, contents)))
+
+
+def _compressed(content: bytes) -> mmap.mmap:
+    """In pages of its own. On the heap it would keep freed working copies around it resident."""
+    payload = pa.compress(content, "zstd")
+    pages = mmap.mmap(-1, payload.size, flags=mmap.MAP_PRIVATE)
+    pages.write(payload)
+    return pages
 
 
 class Store:

@@ -1,5 +1,6 @@
 #include "cupy_hooks.h"
 
+#include "backlog.h"
 #include "handles.h"
 #include "live_memory.h"
 #include "patches.h"
@@ -148,6 +149,7 @@ struct PoolHook {
     bool has_size = count + (names ? PyTuple_GET_SIZE(names) : 0) == 1;
     if (!recording || current.pool_depth || !has_size)
       return entry.plain(self, values, count, names);
+    backlog::wait_for_room();
     if (config.padding_handler && !current.padding && pool != Pool::pinned) {
       return padded_request(self, pool, values[0]);
     }

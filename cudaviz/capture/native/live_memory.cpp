@@ -5,6 +5,7 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "backlog.h"
 #include "journal.h"
 #include "stacks.h"
 
@@ -46,6 +47,7 @@ Balance& balance_of(const MemoryRecord& record, Level level) {
 const MemoryRecord& journal(MemoryRecord& record) {
   record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
   record.thread = this_thread().id;
+  backlog::note_size(books.changes.size() + 1);
   return books.changes.emplace_back(record);
 }
 
@@ -155,6 +157,7 @@ Taken take(bool with_live) {
   taken.changes = Spare<MemoryRecord>::take();
   std::lock_guard lock(mutex);
   taken.changes.swap(books.changes);
+  backlog::note_size(0);
   if (!with_live) return taken;
   for (const auto& level : books.live) {
     for (const auto& [owner, record] : level) taken.live.push_back(record);
@@ -182,6 +185,7 @@ void forget(Pool pool) {
 void reset() {
   std::lock_guard lock(mutex);
   books = {};
+  backlog::note_size(0);
 }
 
 }  // namespace cudaviz::live_memory

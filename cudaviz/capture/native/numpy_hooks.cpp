@@ -2,6 +2,7 @@
 // threads. Changing the functions inside the default handler reaches them all, and can be undone.
 #include "numpy_hooks.h"
 
+#include "backlog.h"
 #include "live_memory.h"
 #include "process.h"
 #include "stacks.h"
@@ -28,7 +29,7 @@ struct Handler {
 Handler* patched;
 Allocator plain;
 
-void* note_allocation(void* data, size_t bytes) {
+void* note_allocation(void* data, size_t bytes, bool may_wait = true) {
   if (!data || !recording || this_thread().quiet) return data;
   stacks::Stack stack = stacks::current();
   if (stack.inside_cudaviz) return data;
@@ -38,6 +39,7 @@ void* note_allocation(void* data, size_t bytes) {
   record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
   record.stack = stack.id;
   live_memory::add(record.addr, record);
+  if (may_wait) backlog::wait_for_room();
   return data;
 }
 
@@ -58,7 +60,8 @@ void* on_calloc(void* context, size_t count, size_t each) {
 void* on_realloc(void* context, void* data, size_t bytes) {
   void* moved = plain.realloc(context, data, bytes);
   if (moved) note_free(data);
-  return note_allocation(moved, bytes);
+  // Its array still points to the old place, so no other thread may run.
+  return note_allocation(moved, bytes, false);
 }
 
 void on_free(void* context, void* data, size_t bytes) {
