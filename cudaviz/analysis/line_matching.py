@@ -188,9 +188,10 @@ def _match_in_file(before: list[Line], after: list[Line]) -> list[Pair]:
     _pair_equal(pairs, before, after, signature)
     if with_text:
         _pair_equal(pairs, before, after, lambda line: line.text)
+        functions = {line.function for line in before} & {line.function for line in after}
         for old, new in gaps:
-            _pair_alike(pairs, old, new, _ALIKE_IN_PLACE)
-        _pair_alike(pairs, before, after, _ALIKE_ELSEWHERE)
+            _pair_alike(pairs, old, new, functions, _ALIKE_IN_PLACE)
+        _pair_alike(pairs, before, after, functions, _ALIKE_ELSEWHERE)
     else:
         for old, new in gaps:
             _pair_in_order(pairs, old, new)
@@ -231,15 +232,23 @@ def _pair_in_order(pairs: list[Pair], before: list[Line], after: list[Line]) -> 
             pairs += zip(old, new, strict=True)
 
 
-def _pair_alike(pairs: list[Pair], before: list[Line], after: list[Line], least: float) -> None:
+def _pair_alike(
+    pairs: list[Pair],
+    before: list[Line],
+    after: list[Line],
+    functions: Collection[str | None],
+    least: float,
+) -> None:
+    """Lines stay within `functions`, which both sides have. Any other may have been renamed."""
     before, after = _unpaired(pairs, before, after)
-    tokens = {line: re.findall(r"\w+|\S", line.text or "") for line in (*before, *after)}
+    tokens = {line: _tokens(line) for line in (*before, *after)}
     candidates = []
     for j, new in enumerate(after):
         matcher = SequenceMatcher(None, b=tokens[new], autojunk=False)
         for i, old in enumerate(before):
             matcher.set_seq1(tokens[old])
-            comparable = old.text and new.text and old.function == new.function
+            renamed = old.function not in functions and new.function not in functions
+            comparable = old.text and new.text and (old.function == new.function or renamed)
             if comparable and matcher.quick_ratio() >= least and matcher.ratio() >= least:
                 candidates.append((-matcher.ratio(), abs(i - j), i, j))
     taken_before, taken_after = set(), set()
@@ -248,3 +257,8 @@ def _pair_alike(pairs: list[Pair], before: list[Line], after: list[Line], least:
             pairs.append((before[i], after[j]))
             taken_before.add(i)
             taken_after.add(j)
+
+
+def _tokens(line: Line) -> list[str]:
+    code = (line.text or "").partition(" #")[0]
+    return re.findall(r"\w+|\S", code)

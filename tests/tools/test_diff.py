@@ -111,6 +111,15 @@ def test_files_of_two_checkouts_pair_up_by_name():
     assert lines["file_before"].str[5:].tolist() == lines["file_after"].str[5:].tolist()
 
 
+def test_an_edited_line_is_followed_into_a_renamed_function_and_past_a_comment():
+    before = each_line_launches("def old():\n  y = scale(x, 2)\ndef kept():\n  z = f(y)")
+    comment = "# as the caller reads it twice over"
+    after = each_line_launches(
+        f"#\ndef new():\n  y = scale(x, 3)\ndef kept():\n  z = f(y)  {comment}\n  y = scale(x, 4)"
+    )
+    assert set(moves(before, after)) == {(2, 3), (4, 5), (0, 6)}
+
+
 def test_runs_of_one_cell_count_as_one_line():
     def runs(*names):
         tables = merge_tables([each_line_launches("y = step(x)", name) for name in names])
