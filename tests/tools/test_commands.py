@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pty
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,7 @@ def test_merge(call):
         ("summary", "TRACE"),
         ("summary missing.cudaviz", "missing.cudaviz"),
         ("summary .", "folder"),
+        ("summary ''", "argument is empty"),
         ("summary job.py", "job.py"),
         ("summary before.cudaviz --jsn", "--jsn"),
         ("summary before.cudaviz --max-memory lots", "not a size"),
@@ -110,7 +112,7 @@ def test_merge(call):
 def test_bad_input_gets_one_line_and_status_2(call, arguments, cause, folder, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("job.py").write_text("print('ran')")
-    status, output, errors = call(*arguments.split())
+    status, output, errors = call(*shlex.split(arguments))
     assert (status, output, errors.count("\n")) == (2, "", 1)
     assert cause in errors
     assert sorted(os.listdir(folder)) == ["after.cudaviz", "before.cudaviz", "job.py"]

@@ -45,6 +45,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if arguments and arguments[0].endswith(".py"):
         parser.error(f"name a command, as in `cudaviz run {arguments[0]}`")
     arguments, program = _split_at_program(arguments, commands.choices["run"])
+    if "" in (*arguments, *program[:1]):
+        parser.error("an argument is empty, as when a variable of the shell is not set")
     options, unknown = parser.parse_known_args(arguments)
     if unknown:
         commands.choices.get(options.command, parser).error(f"unknown argument {unknown[0]}")
