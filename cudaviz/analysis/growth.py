@@ -126,6 +126,8 @@ class _Memory:
         if len(chain) < FEWEST_ROUNDS or not chain.live[-1]:
             return None
         kept = chain.only(slice(-1, None))
+        if kept.trait("ignores_target")[0] and not self._has_steady_inputs(chain):
+            return None
         if (runs := int(_changes(chain.cell_runs()).sum())) >= FEWEST_ROUNDS:
             return Pile(kept, runs, by_cell=True, is_clear=True, shape="joined")
         others = self._others_beside(kept)
@@ -135,6 +137,14 @@ class _Memory:
             return None
         is_clear = int(_changes(passed).sum()) >= FEWEST_ROUNDS
         return Pile(kept, len(chain), by_cell=False, is_clear=is_clear, shape="joined")
+
+    def _has_steady_inputs(self, chain: History) -> bool:
+        """In a sweep over sizes, a join grows only because what it joins does."""
+        blocks = self.blocks
+        is_input = (blocks.statement != chain.statement[0]) & (blocks.bytes >= SMALLEST_OTHER_ARRAY)
+        totals = np.append(0, np.cumsum(blocks.bytes[is_input]))
+        by_round = np.diff(totals[np.searchsorted(blocks.allocated[is_input], chain.allocated)])
+        return bool(0 < by_round[-1] <= by_round[0])
 
     @cached_property
     def _passing(self) -> History:

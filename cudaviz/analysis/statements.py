@@ -15,7 +15,9 @@ _JOINING_CALL = re.compile(
     r"\b(concatenate|concat|cat|[vhd]stack|(np|cp|xp|numpy|cupy)\.append)\(|\.[rc]_\["
 )
 _ASSIGNMENT = re.compile(r"\s*(?:\w+\.)*(?P<name>\w+)(?:\[[^=]*\])?\s*=(?P<value>[^=].*)")
-_CONVERTING_CALL = re.compile(r"\.(astype|asarray|ascontiguousarray|to|cuda|half)\(")
+_CALL = re.compile(r"(\w*)\(")
+_CONVERTERS = {"astype", "asarray", "ascontiguousarray", "to", "cuda", "half"}
+_NUMBER = re.compile(r"(?<![\w.])\.?\d[\w.]*(?:(?<=[eE])[-+]\d+)?")
 _CREATING_CALL = re.compile(
     r"(rand|normal|uniform|sample|init|ones|zeros|empty|full|eye|arange|linspace|load|read|array"
     r"|from)[\w.]*\("
@@ -38,10 +40,11 @@ class Traits(NamedTuple):
     # The path of the outermost frame that, by its name, builds something.
     constructor: int = -1
     constructor_is_users: bool = False
-    # 1 if the statement makes one array of several, but -1 if its text shows that what it made
-    # last time is not among them.
+    # 1 if the statement makes one array of several.
     joins: int = 0
-    # 1 if the statement's text shows that it makes a new array, or changes one's type or device.
+    # 1 if its text is a whole assignment that does not read the name it assigns.
+    ignores_target: int = 0
+    # 1 if the statement's text shows that it makes a new array, or only converts one.
     creates: int = 0
     converts: int = 0
     # 1 if the statement's text shows that it only works on arrays that were there.
@@ -55,7 +58,8 @@ class Statements:
 
     def __init__(self, tables: Tables) -> None:
         self._texts = source_lines(tables)
-        self._labelled = set(tables.stored("files")["file"].to_pylist())
+        self._cell_ids = {row["file"]: row["cell_id"] for row in tables.stored("files").to_pylist()}
+        self._wordings: dict[object, str] = {}
         self._numbers: dict[object, int] = {}
         traits: dict[int, Traits] = {}
         # Callers are interned before their callees.
@@ -79,17 +83,17 @@ class Statements:
                 # A library that calls the user's code, as multiprocessing does, builds none of it.
                 caller = caller._replace(constructor=-1)
             text = self._texts.get((file, line))
-            if file in self._labelled or _CELL_FILE.search(file or ""):
+            if file in self._cell_ids or _CELL_FILE.search(file or ""):
                 if function.startswith(("<module>", "<cell line: ")):
                     # What called the shell is no part of the user's statement.
                     caller, function = Traits(cell_file=self._number(file)), "<module>"
-                key = key if text is None else (function, text.strip())
+                key = key if text is None else (function, self._wording(file, line, text))
             caller = caller._replace(
                 statement=self._number(("statement", caller.statement, key)),
                 line=self._number(key),
                 **_traits_of_text(text),
             )
-        elif function in _JOINING_FUNCTIONS and not caller.joins:
+        elif function in _JOINING_FUNCTIONS:
             caller = caller._replace(joins=1)
         if caller.constructor < 0 and _CONSTRUCTOR.match(function):
             caller = caller._replace(
@@ -100,6 +104,12 @@ class Statements:
             transforms=_FFT_FILE.search(file or "") is not None,
         )
 
+    def _wording(self, file: str, line: int, text: str) -> str:
+        """A line of a cell that was run again with other numbers in it keeps its first text."""
+        if (cell_id := self._cell_ids.get(file)) is None:
+            return text.strip()
+        return self._wordings.setdefault((cell_id, line, _NUMBER.sub("", text)), text.strip())
+
     def _number(self, key: object) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
@@ -107,16 +117,17 @@ class Statements:
 def _traits_of_text(text: str | None) -> dict[str, Any]:
     code = text or ""
     creates = _CREATING_CALL.search(code) is not None
+    calls = set(_CALL.findall(code)) - {"append"}
     return dict(
-        joins=-1 if _ignores_its_target(code) else _JOINING_CALL.search(code) is not None,
+        joins=_JOINING_CALL.search(code) is not None,
+        ignores_target=_ignores_its_target(code),
         creates=creates,
-        converts=_CONVERTING_CALL.search(code) is not None,
+        converts=bool(calls) and calls <= _CONVERTERS,
         computes=text is not None and not creates,
     )
 
 
 def _ignores_its_target(code: str) -> bool:
-    """Whether the line is a whole assignment that does not read the name it assigns."""
     assignment = _ASSIGNMENT.match(code)
     if assignment is None or sum(map(code.count, "([")) != sum(map(code.count, ")]")):
         return False

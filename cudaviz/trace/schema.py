@@ -26,16 +26,6 @@ ACTIONS = (
     "snapshot",
     "oom",
 )
-COPY_KINDS = (
-    "host_to_device",
-    "device_to_host",
-    "device_to_device",
-    "host_to_host",
-    "peer",
-    "memset",
-    "unknown",
-)
-SYNC_KINDS = ("device", "stream", "event", "stream_wait_event")
 
 HOST_POOL = "numpy"
 PINNED_POOL = "pinned"

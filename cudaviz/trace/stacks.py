@@ -89,10 +89,3 @@ def place(tables: Tables, file: Any, line: Any) -> str:
     labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
     name = labels.get(file) or PurePath(file.replace("\\", "/")).name
     return name if pd.isna(line) else f"{name} line {line}"
-
-
-def place_of_stack(tables: Tables, stack_id: Any) -> str:
-    """The user's innermost line in a stack, named as `place` does."""
-    frames = stack(tables, stack_id)
-    sites = frames.loc[frames["user"], ["file", "line"]].to_numpy()
-    return place(tables, *(sites[-1] if len(sites) else (None, None)))

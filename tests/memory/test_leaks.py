@@ -66,6 +66,14 @@ LEAKS = {
         20,
         "for i in range(5):\n b = load_batch()\n log = np.r_[log, b]  # <- cause",
     ),
+    "joined_under_another_name": (
+        20,
+        "for i in range(5):\n b = load_batch()\n new = np.hstack([log, b])  # <- cause\n log = new",
+    ),
+    "computed_and_converted": (
+        16,
+        "for i in range(4):\n b = load_batch()\n kept.append((b + 1).astype('i1'))  # <- cause",
+    ),
     "converted_results": (
         16,
         "b = make()\nfor i in range(4):\n b = b + 1\n kept.append(b.astype('i1'))  # <- cause",
@@ -186,3 +194,13 @@ def test_rounds_before_the_trace_are_not_counted_as_one():
     assert row.message.endswith(
         "40 MiB in 10 blocks is still live after 4 or more rounds of its loop."
     )
+
+
+@pytest.mark.parametrize(("cell_ids", "sizes"), [("aaaa", [22 * MiB]), ("abcd", [])])
+def test_a_cell_that_is_run_again_with_other_numbers(cell_ids, sizes):
+    with fresh_shell() as shell:
+        run(shell, PRELUDE, "%load_ext cudaviz", "%cudaviz off")
+        with cudaviz.record(host=True) as recording:
+            for size, cell_id in enumerate(cell_ids, 4):
+                shell.run_cell(f"kept.append(make({size}))", store_history=True, cell_id=cell_id)
+    assert list(memory_findings(recording.trace)["bytes"]) == sizes
