@@ -105,7 +105,7 @@ class Packer:
         # No value is further from zero, so the browser can choose a narrow array.
         described["bound"] = max(int(values.max()), -int(values.min()))
         near = _NEAR.get(name)
-        if near in table.column_names and not table[near].null_count:
+        if near and near in table.column_names and not table[near].null_count:
             return described | {"near": near} | self._planes(values - ints(table, near))
         if name.endswith("_ns") or name in _RISING:
             first = int(values[0]) - (self._origin_ns if name.endswith("_ns") else 0)

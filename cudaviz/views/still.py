@@ -1,6 +1,7 @@
 """A picture and the findings, for wherever the viewer cannot run."""
 
 import base64
+from collections.abc import Callable
 from html import escape
 
 import numpy as np
@@ -47,17 +48,14 @@ def still_html(digest: Digest) -> str:
 
 def _headline(digest: Digest) -> str:
     figures = digest.summary
-    parts = [
-        describe(figures[name])
-        for name, describe in (
-            ("peak_used_bytes", lambda size: f"peak {format_bytes(size)} on the GPU"),
-            ("peak_host_bytes", lambda size: f"peak {format_bytes(size)} in NumPy"),
-            ("launches", lambda count: format_count(count, "launch", "launches")),
-            ("busy_ns", lambda busy: f"GPU busy {format_duration(busy)}"),
-            ("assertions", lambda count: format_count(count, "failed assertion")),
-        )
-        if figures[name]
-    ]
+    phrases: dict[str, Callable[[int], str]] = {
+        "peak_used_bytes": lambda size: f"peak {format_bytes(size)} on the GPU",
+        "peak_host_bytes": lambda size: f"peak {format_bytes(size)} in NumPy",
+        "launches": lambda count: format_count(count, "launch", "launches"),
+        "busy_ns": lambda busy: f"GPU busy {format_duration(busy)}",
+        "assertions": lambda count: format_count(count, "failed assertion"),
+    }
+    parts = [phrase(figures[name]) for name, phrase in phrases.items() if figures[name]]
     return f"cudaviz: {', '.join(parts) or 'nothing recorded'}"
 
 
