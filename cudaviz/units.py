@@ -1,5 +1,6 @@
 """Bytes and times as people write them."""
 
+import math
 import re
 
 from cudaviz.errors import ArgumentError
@@ -39,8 +40,11 @@ def format_count(count: int, noun: str, plural: str | None = None) -> str:
 def parse_bytes(size: int | float | str) -> int:
     """A number of bytes from a number, or from text such as `2 GiB` or `500MB`."""
     match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*(?:e\+?\d+)?|\.\d+)\s*([a-z]*)\s*", str(size).lower())
-    if match is None or match[2] not in _BYTES_IN:
+    exact: float = math.nan
+    if match and match[2] in _BYTES_IN:
+        exact = float(match[1].replace("_", "")) * _BYTES_IN[match[2]]
+    if not math.isfinite(exact):
         raise ArgumentError(
             f"{size!r} is not a size. Give a number of bytes, or text such as '2 GiB' or '500 MB'."
         )
-    return int(round(float(match[1].replace("_", "")) * _BYTES_IN[match[2]], 0))
+    return round(exact)

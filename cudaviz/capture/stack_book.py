@@ -19,6 +19,7 @@ _NOT_THE_USERS = (
     PACKAGE,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib", "scripts")),
 )
+_CHILD_STARTERS = ("multiprocessing/spawn.py", "multiprocessing/forkserver.py")
 _MAX_SOURCE_CHARACTERS = 500
 
 
@@ -37,6 +38,13 @@ class StackBook:
         first, places = len(self._nodes), []
         for parent, file, line, function in frames:
             site = self._nodes[parent - 1][1] if parent else 0
+            # multiprocessing starts a child with `python -c`, which is not the user's doing.
+            if (
+                site
+                and file.endswith(_CHILD_STARTERS)
+                and self._nodes[site - 1][2].file == "<string>"
+            ):
+                site = 0
             if self._is_user_file(file):
                 site = len(self._nodes) + 1
                 if (file, line) not in self._places:

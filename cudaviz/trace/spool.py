@@ -25,6 +25,7 @@ class Spool:
             if self.path.is_file():
                 self._earlier = self.path.rename(_unused_name(self.path, "earlier"))
             self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_CLOEXEC, 0o666)
+            self._identity = os.fstat(self._file)
         except OSError as error:
             self._restore_earlier()
             raise WriteError.about(path, error) from error
@@ -55,12 +56,21 @@ class Spool:
         # Unbuffered: what the kernel has been given survives kill -9, and a fork repeats nothing.
         remaining = memoryview(b"".join(chunks))
         try:
+            if not self._owns_descriptor():
+                self._file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CLOEXEC)
             while remaining:
                 remaining = remaining[os.write(self._file, remaining) :]
         except OSError as error:
-            os.close(self._file)
+            if self._owns_descriptor():
+                os.close(self._file)
             self._restore_earlier()
             raise WriteError.about(self.path, error) from error
+
+    def _owns_descriptor(self) -> bool:
+        """A daemon closes all descriptors, and its own next file may then get this number."""
+        with suppress(OSError):
+            return os.path.samestat(os.fstat(self._file), self._identity)
+        return False
 
     def _restore_earlier(self) -> None:
         if self._earlier is None:

@@ -234,6 +234,36 @@ def test_a_forked_child_records_for_itself_and_exit_closes_the_file(tmp_path):
     assert (summary["complete"], summary["peak_host_bytes"]) == (True, 11)
 
 
+def test_another_process_that_closes_every_descriptor_keeps_its_own_file(tmp_path):
+    program = """
+        import os, numpy, cudaviz
+        with cudaviz.record(path="run.cudaviz"):
+            os.closerange(3, 100)
+            logs = [open("log", "a") for _ in range(20)]
+            numpy.empty(11, "u1")
+        print("mine", file=logs[0], flush=True)
+    """
+    output_of(program, tmp_path)
+    assert (tmp_path / "log").read_text() == "mine\n"
+    assert cudaviz.load(tmp_path / "run.cudaviz").summary()["peak_host_bytes"] == 11
+
+
+def test_the_start_of_another_process_is_no_line_of_the_users(tmp_path):
+    program = """
+        import multiprocessing, numpy, cudaviz
+        from concurrent.futures import ProcessPoolExecutor
+        from functools import partial
+
+        if __name__ == "__main__":
+            start = partial(cudaviz.record, path="run.cudaviz")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start) as pool:
+                pool.submit(numpy.empty, 11, "u1").result()
+    """
+    output_of(program, tmp_path)
+    made = allocations(cudaviz.load(tmp_path / "run.cudaviz"))
+    assert 11 in made.bytes.tolist() and made.file.isna().all()
+
+
 def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
     with (
         pytest.warns(cudaviz.CudavizWarning, match="fault of its own") as warned,
@@ -257,6 +287,7 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
         (dict(assertions="yes"), "'recover', 'trap' or 'off'"),
         (dict(checks="all"), "True or False"),
         (dict(max_bytes="lots"), "not a size"),
+        (dict(max_bytes="1e999"), "not a size"),
         (dict(max_bytes=0), "above 0"),
         (dict(path=3), "file name"),
         (dict(path="/no/such/folder/run.cudaviz"), "/no/such/folder"),

@@ -28,7 +28,7 @@ TESTS = [
     "tests/memory/test_holders.py",
 ]
 # These start another Python, which has the ordinary build.
-IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child")
+IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child", "another_process")
 
 
 def build(sanitizer, folder):

@@ -27,9 +27,8 @@ void walk_frames(Visit visit) {
   _PyInterpreterFrame* frame = thread->cframe->current_frame;
 #endif
   for (; frame; frame = frame->previous) {
-#if PY_VERSION_HEX >= 0x030C0000
-    if (frame->owner == FRAME_OWNED_BY_CSTACK) continue;
-#endif
+    // Such as the shims that the interpreter puts under calls from C and under `__init__`.
+    if (_PyFrame_IsIncomplete(frame)) continue;
 #if PY_VERSION_HEX >= 0x030D0000
     PyCodeObject* code = _PyFrame_GetCode(frame);
 #else
