@@ -11,6 +11,8 @@ from cudaviz.views.packet import Digest, encode_trace
 from cudaviz.views.still import still_html
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
+# Chromium parses short pieces of text over twice as fast as one long script or text.
+_PIECE = 60_000
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -25,7 +27,7 @@ _PAGE = """<!doctype html>
 <body>
 <div id="cudaviz"><p style="text-align: center">Loading the trace…</p></div>
 <noscript><style>#cudaviz {{ display: none }}</style>{still}</noscript>
-<script id="cudaviz-trace" type="application/octet-stream">{packet}</script>
+<div id="cudaviz-trace" hidden>{packet}</div>
 <script>{script}</script>
 </body>
 </html>
@@ -41,9 +43,13 @@ def render_report(tables: Tables, source: bool = True) -> str:
         policy=_POLICY,
         title=html.escape(" · ".join(filter(None, (tables.info.title, "cudaviz report")))),
         still=still_html(digest),
-        packet=base64.b64encode(encode_trace(digest)).decode("ascii"),
+        packet=_in_pieces(base64.b64encode(encode_trace(digest)).decode("ascii")),
         script=bundle("report.js"),
     )
+
+
+def _in_pieces(text: str) -> str:
+    return "".join(f"<i>{text[at : at + _PIECE]}</i>" for at in range(0, len(text), _PIECE))
 
 
 def write_report(tables: Tables, path: StrPath, source: bool = True) -> None:

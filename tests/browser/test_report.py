@@ -329,6 +329,6 @@ def test_a_report_for_sharing_shows_lines_without_their_text(open_report):
 def test_a_damaged_report_says_so(open_report, page, tmp_path):
     open_report(samples.solver())
     report = tmp_path / "report.html"
-    report.write_text(re.sub(r'(octet-stream">.{40}).{40}', r"\1", report.read_text()))
+    report.write_text(re.sub(r"(hidden><i>.{40}).{40}", r"\1", report.read_text()))
     page.reload()
     expect(page.get_by_text("This trace cannot be shown")).to_be_visible()

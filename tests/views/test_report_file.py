@@ -20,8 +20,9 @@ PRIVATE = ("/srv/private", "cp.empty(2**24)", "blockIdx.x * blockDim.x")
 
 def unpacked(report):
     """The page without the viewer's code, and with its trace inflated."""
-    packet = base64.b64decode(re.search(r'octet-stream">([^<]*)', report)[1])
-    return report.partition("<script>")[0] + zlib.decompress(packet[8:]).decode("latin-1")
+    page = report.partition("<script>")[0]
+    packet = base64.b64decode("".join(re.findall(r"<i>([^<]*)</i>", page)))
+    return page + zlib.decompress(packet[8:]).decode("latin-1")
 
 
 def picture_texts(still):
