@@ -9,6 +9,8 @@ _TERMINAL_NAME = re.compile(r"<ipython-input-(\d+)-")
 
 # The notebook's id of each cell that has run, by execution count. The magics fill it in.
 ids: dict[int, str] = {}
+# The execution count of each cell's file. The magics fill it in, as IPython 7 keeps no such map.
+counts: dict[str, int] = {}
 
 
 def label(file: str) -> str | None:
@@ -33,7 +35,7 @@ def files_of_cell(number: int) -> list[str]:
 
 def _counts_by_file() -> dict[str, int]:
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
-    return getattr(getattr(get_shell(), "compile", None), "_filename_map", {})
+    return getattr(getattr(get_shell(), "compile", None), "_filename_map", counts)
 
 
 def _execution_count(file: str) -> int | None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from cudaviz.capture import cells
+
 
 def run_body(shell: Any, codes: list[CodeType]) -> Any:
     """Returns the value of a last expression."""
@@ -27,6 +29,7 @@ def compile_body(shell: Any, body: str, cell_number: int) -> list[CodeType]:
     source = "\n" * (1 + blank_lines) + shell.transform_cell(body)
     # Unlike the cell's own text, so that the two get different file names.
     name = shell.compile.cache(source, cell_number, raw_code=f"{source}#{cell_number}")
+    cells.counts[name] = cell_number
     tree = shell.transform_ast(shell.compile.ast_parse(source, filename=name))
 
     parts: list[tuple[ast.AST, str]] = [(tree, "exec")]

@@ -108,6 +108,9 @@ class NotebookRecorder:
         self._cell_id = getattr(info, "cell_id", None)
         if self._cell_id:
             cells.ids[self.cell_number] = self._cell_id
+        compiler, code = self._shell.compile, getattr(info, "raw_cell", None)
+        if code and not hasattr(compiler, "_filename_map"):
+            cells.counts[compiler.get_code_name(code, code, self.cell_number)] = self.cell_number
         self.open_cell_range()
 
     def _after_cell(self, result: Any = None) -> None:

@@ -113,7 +113,7 @@ def test_it_works_on_colabs_versions(page, tmp_path):
         lab = Lab(page, server)
         viewer = grow_in_a_busy_cell(lab, tmp_path)
         end_the_cell(lab, viewer, tmp_path)
-        expect(viewer.root.locator(".legend").first).to_contain_text("line 6")
+        expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line 6")
 
 
 def link_package(folder):
