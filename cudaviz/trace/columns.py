@@ -60,6 +60,12 @@ def _as_arrow(values: Any, kind: pa.DataType) -> pa.Array:
     return values.cast(kind)
 
 
+def reordered(table: pa.Table, order: Ints) -> pa.Table:
+    """Column by column, so that a table in many pieces is never held whole twice."""
+    columns = [column.combine_chunks().take(order) for column in table.columns]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
 def to_pandas(table: pa.Table) -> pd.DataFrame:
     """Nullable integers, categoricals for labels, and tuples for lists."""
     # Arrays made on Arrow's threads have no stack, so a recording would take them for the user's.

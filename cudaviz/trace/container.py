@@ -20,7 +20,7 @@ SIGNATURE = b"\x89CUDAVIZ"
 # A transfer in text mode changes these line ends, and so shows.
 MAGIC = SIGNATURE + b"\r\n\x1a\n"
 VERSION = 1
-ROWS_PER_CHUNK = 1 << 20
+ROWS_PER_CHUNK = 1 << 18
 
 _HEADER = struct.Struct("<12sI4s")  # magic, version, state
 _CHUNK = struct.Struct("<4sQQI")  # tag, length, unpacked length, CRC-32 of the payload

@@ -9,11 +9,11 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.columns import ints, known, to_pandas, with_columns
+from cudaviz.trace.columns import ints, known, reordered, to_pandas, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, TIMES, Dropped, TraceInfo
 from cudaviz.trace.renumbering import Renumbering
 from cudaviz.trace.schema import FRAMES
-from cudaviz.trace.tables import Tables, concat
+from cudaviz.trace.tables import Tables, join_rows
 from cudaviz.units import format_count
 
 # Ends a key of `TraceInfo.lacks` where only some processes lack it. Figures are then too low.
@@ -42,15 +42,19 @@ def merge_tables(traces: Sequence[Tables]) -> Tables:
 
 def interleaved(parts: Sequence[Tables], info: TraceInfo) -> Tables:
     """Renumbered parts as one trace, in time order. The rows of each part keep their order."""
-    whole = concat(parts, info)
     frames = {}
-    for name, table in whole.filled.items():
-        if len(FRAMES[name].times) == 1:
-            times = [np.maximum.accumulate(ints(part.stored(name), "time_ns")) for part in parts]
-            frames[name] = table.take(np.argsort(np.concatenate(times), kind="stable"))
+    for name, spec in FRAMES.items():
+        pieces = [part.stored(name) for part in parts if name in part.filled]
+        if pieces and len(spec.times) == 1:
+            times = [np.maximum.accumulate(ints(piece, "time_ns")) for piece in pieces]
+            order = np.argsort(np.concatenate(times), kind="stable")
+            frames[name] = reordered(pa.concat_tables(pieces), order)
+        elif pieces:
+            frames[name] = join_rows(name, pieces)
+    whole = Tables(frames, info)
     sources = whole.stored("sources")
     repeated = to_pandas(sources.select(["file", "line"])).duplicated().to_numpy()
-    return whole.replace(sources=sources.filter(pa.array(~repeated, pa.bool_())), **frames)
+    return whole.replace(sources=sources.filter(pa.array(~repeated, pa.bool_())))
 
 
 def in_process(tables: Tables, process: int) -> Tables:

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import Rows, conform, to_pandas, with_columns
+from cudaviz.trace.columns import Rows, conform, reordered, to_pandas, with_columns
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.schema import FRAMES
 
@@ -72,7 +72,7 @@ def concat(parts: Iterable[Tables], info: TraceInfo) -> Tables:
 def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
     """Appended pieces of one frame, with replaced rows gone and GPU work in launch order."""
     spec = FRAMES[name]
-    table = pa.concat_tables(pieces).combine_chunks()
+    table = pa.concat_tables(pieces)
     if spec.key:
         keys = to_pandas(table.select(list(spec.key)))
         replaced = keys.duplicated(keep="last") & keys.notna().all(axis=1)
@@ -81,10 +81,10 @@ def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
     # Rows of these arrive when they end. The order of any other frame carries meaning.
     if len(spec.times) > 1:
         begins = pc.coalesce(*(table[column] for column in spec.times))
-        order = np.asarray(pc.sort_indices(begins))
+        order = np.asarray(pc.sort_indices(begins.combine_chunks()))
         if np.any(order[1:] < order[:-1]):
-            table = table.take(order)
-    return table
+            return reordered(table, order)
+    return table.combine_chunks()
 
 
 def _locate(events: pa.Table, stacks: pa.Table) -> pa.Table:
