@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from cudaviz.capture.checks.reports import Problem
 
 # Different uses that are remembered for one block on one stream.
 MAX_USES = 64
-_OVERLAP_WORK = 10_000
+_OVERLAP_WORK: Any = 10_000  # Older stubs of NumPy allow only 0 and -1.
 _VERBS = {"read": "reads", "write": "writes", "atomic": "updates"}
 
 
