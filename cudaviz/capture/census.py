@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain, compress, repeat, starmap
 from operator import is_not
-from types import GetSetDescriptorType, MemberDescriptorType, NoneType
+from types import CellType, GetSetDescriptorType, MemberDescriptorType, NoneType
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,11 @@ class Census:
     def __init__(self) -> None:
         self.objects: list[Any] = _tracked_objects()
         self._type_ids = ids_of(map(type, self.objects)).copy()
-        # Counting itself would make a cycle, which would keep the user's arrays after it.
-        for position in self.positions_of(Census).tolist():
+        # Counting itself would make a cycle, which would keep the user's arrays after it. So would
+        # a caller's variable that is still empty, and that a closure shares.
+        cells = self.positions_of(CellType).tolist()
+        is_empty = map(CellType().__eq__, map(self.objects.__getitem__, cells))
+        for position in (*self.positions_of(Census).tolist(), *compress(cells, is_empty)):
             self.objects[position] = None
             self._type_ids[position] = id(NoneType)
 

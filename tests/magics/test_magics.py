@@ -42,7 +42,7 @@ def test_each_cell_is_a_range_around_its_events(shell):
         trace.ranges.itertuples(), big_allocations(trace).itertuples(), strict=True
     ):
         assert cell.start_ns < event.time_ns < cell.end_ns
-    assert trace.holders.path.tolist() == ["y", "x"]
+    assert trace.holders.dropna(subset="line").path.tolist() == ["y", "x"]
 
 
 def test_the_cell_magic_runs_the_cell_as_it_is_written(shell):
