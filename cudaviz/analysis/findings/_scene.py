@@ -22,6 +22,7 @@ from cudaviz.analysis.lookups import (
 )
 from cudaviz.analysis.work import UNKNOWN, gpu_work, kept_for_latest
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
+from cudaviz.trace.schema import FRAMES, LABEL
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
 
@@ -50,11 +51,12 @@ class Scene:
         self.stacks = tables.stored("stacks")
         self._ranges = tables.stored("ranges")
         self._sources = source_lines(tables)
-        self._files: dict[str, int] = {}
+        # Places outlive a scene in other rules' results, so every scene must number them alike.
+        self._files = {file: number for number, file in enumerate(_files_in(tables))}
 
     def places(self, rows: pa.Table) -> Ints:
         codes, files = label_codes(rows, "file")
-        numbers = [self._files.setdefault(file, len(self._files)) for file in files]
+        numbers = [self._files[file] for file in files]
         lookup = np.array([*numbers, 0], np.int64) << _LINE_BITS
         return in_blocks(
             lambda code, line: np.where(code < 0, UNKNOWN, lookup[code] + np.maximum(line, 0)),
@@ -171,6 +173,14 @@ class Scene:
     @cached_property
     def _compiling(self) -> Coverage:
         return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
+
+
+def _files_in(tables: Tables) -> list[str]:
+    files: set[str] = set()
+    for name, table in tables.filled.items():
+        if FRAMES[name].columns.get("file") == LABEL:
+            files.update(*(chunk.dictionary.to_pylist() for chunk in table["file"].chunks))
+    return sorted(files)
 
 
 def code_of(source: str) -> str:
