@@ -167,7 +167,7 @@ class Scene:
     @cached_property
     def _busy(self) -> Coverage:
         work = self.work
-        due = np.minimum(work.start, work.launch + _LONGEST_START_NS)
+        due = np.where(work.start - work.launch > _LONGEST_START_NS, work.launch, work.start)
         return Coverage(within(work.process, work.device), due, work.end)
 
     @cached_property
