@@ -42,7 +42,9 @@ def test_each_cell_is_a_range_around_its_events(shell):
         trace.ranges.itertuples(), big_allocations(trace).itertuples(), strict=True
     ):
         assert cell.start_ns < event.time_ns < cell.end_ns
-    assert trace.holders.dropna(subset="line").path.tolist() == ["y", "x"]
+    # pytest holds the arrays among other tests' parameters.
+    paths = [path for path in trace.holders.path if not path.startswith("__loader__.session.")]
+    assert paths == ["y", "x"]
 
 
 def test_the_cell_magic_runs_the_cell_as_it_is_written(shell):
