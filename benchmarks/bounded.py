@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import cudaviz
-from cudaviz.trace.store import DEFAULT_MAX_BYTES
+from cudaviz.live.store import DEFAULT_MAX_BYTES
 
 STEPS = 10
 # One of each is made between looks at the count.

@@ -17,8 +17,8 @@ from pathlib import Path
 from repeated import count_events, repeated
 
 import cudaviz
+from cudaviz._util.units import format_bytes
 from cudaviz.analysis import findings as rules
-from cudaviz.units import format_bytes
 
 DATA = Path(__file__).parents[1] / "tests" / "data" / "gpu"
 # Launches with their allocations, then a trace full of waits, streams and threads in turn.

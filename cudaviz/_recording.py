@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from cudaviz._trace import Trace
+from cudaviz._util.atomic import StrPath
 from cudaviz.capture import engine, lifecycle
 from cudaviz.capture.assertions.error import error_for
 from cudaviz.capture.assertions.monitor import monitor
@@ -14,9 +15,8 @@ from cudaviz.capture.faults import FATAL_STATUSES
 from cudaviz.capture.recorder import Recorder
 from cudaviz.capture.settings import Assertions, Settings
 from cudaviz.errors import CudavizWarning, DeviceAssertionError, RecordingError
-from cudaviz.trace.atomic import StrPath
-from cudaviz.trace.feed import Feed, Listener
-from cudaviz.trace.store import DEFAULT_MAX_BYTES
+from cudaviz.live.feed import Feed, Listener
+from cudaviz.live.store import DEFAULT_MAX_BYTES
 from cudaviz.trace.tables import Tables, concat
 
 _OUT_OF_MEMORY = 2

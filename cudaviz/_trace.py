@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any, overload
 
 import pandas as pd
 
+from cudaviz._util.atomic import StrPath
+from cudaviz._util.units import format_count
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.timeline import memory_timeline
 from cudaviz.errors import ArgumentError
-from cudaviz.trace import container, stacks, window
-from cudaviz.trace.atomic import StrPath
+from cudaviz.formats import container
+from cudaviz.trace import stacks, window
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_duration, parse_bytes
 from cudaviz.analysis import measures
 from cudaviz.analysis.measures import Culprit, Measure
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_duration, parse_bytes
 
 _NANOSECONDS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
 

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.findings import findings
+from cudaviz.live.store import Store
 from cudaviz.trace.columns import Ints, ints, is_label, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.stacks import place, source_lines
-from cudaviz.trace.store import Store
 from cudaviz.trace.tables import Tables
 
 # Warnings come from the newest events that fit in this much, compressed.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from cudaviz._util.units import format_count
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 RESTART = "The CUDA context is dead: restart Python (in a notebook, its kernel) to use the GPU."
 

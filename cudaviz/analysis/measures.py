@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.blocks import Lives, rows_until_peak
 from cudaviz.analysis.breakdown import by_line
 from cudaviz.analysis.findings import findings
@@ -17,7 +18,6 @@ from cudaviz.trace.memory import in_array_pools
 from cudaviz.trace.merging import IN_PART
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count, format_duration
 
 # Less than this from one line is a constant or a small cache, such as an import leaves.
 _LEAST_LEFTOVER_BYTES = 2**20

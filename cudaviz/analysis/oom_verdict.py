@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.oom_causes import Failure, failures, on_device
 from cudaviz.analysis.segments import origin, split_segments
@@ -13,7 +14,6 @@ from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count
 
 _MOST_HOLDERS = 5
 _MOST_LINES_IN_A_MESSAGE = 3

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from importlib import metadata, util
 
 import cudaviz
+from cudaviz._util.units import format_bytes
 from cudaviz.capture import cupti, engine, gpus
 from cudaviz.errors import RecordingError
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
-from cudaviz.units import format_bytes
 
 _SUPPORTED_CUPY = (13, 14)
 _OLDEST_CUDA = 12

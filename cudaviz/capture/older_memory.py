@@ -4,13 +4,13 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+from cudaviz._util.gc_pause import collector_paused
 from cudaviz.capture import _native, cuda
 from cudaviz.capture._native import Level, Pool
 from cudaviz.capture.census import Census, attributes_of, loaded
 from cudaviz.capture.cupy_memory import ASYNC
 from cudaviz.capture.cupy_objects import device_blocks, device_pools, memory_name
 from cudaviz.capture.native import UNKNOWN
-from cudaviz.trace.collector import collector_paused
 
 
 def adopt_older_memory() -> None:

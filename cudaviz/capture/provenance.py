@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 import cudaviz
+from cudaviz._util.job_rank import launcher_rank
 from cudaviz.capture import cuda, gpus
 from cudaviz.capture.hooks import Hooks
 from cudaviz.trace.info import TraceInfo
-from cudaviz.trace.launcher import launcher_rank
 
 
 class Provenance:

@@ -7,16 +7,16 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.atomic import WriteError
+from cudaviz._util.units import format_count
 from cudaviz.capture import _native, gpus
 from cudaviz.capture.settings import Settings
-from cudaviz.trace.atomic import WriteError
+from cudaviz.live.spool import Spool
+from cudaviz.live.store import Store
 from cudaviz.trace.columns import ints, is_label, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.schema import HOST_POOL
-from cudaviz.trace.spool import Spool
-from cudaviz.trace.store import Store
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 _NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
 _TABLES_FULL = (

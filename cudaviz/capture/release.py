@@ -6,13 +6,13 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes
 from cudaviz.capture import cuda, device_memory
 from cudaviz.capture.census import Census
 from cudaviz.capture.cupy_objects import device_pools, pinned_bytes, pinned_pools, plan_caches
 from cudaviz.capture.handles import ask
 from cudaviz.capture.hidden import hidden_references
 from cudaviz.capture.holders import holders
-from cudaviz.units import format_bytes
 
 _SOURCES = {
     "output_history": "old outputs",

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
+from cudaviz._util.atomic import StrPath
+from cudaviz._util.units import parse_bytes
 from cudaviz.capture import gpus
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.atomic import StrPath
-from cudaviz.trace.store import DEFAULT_MAX_BYTES
-from cudaviz.units import parse_bytes
+from cudaviz.live.store import DEFAULT_MAX_BYTES
 
 Assertions: TypeAlias = Literal["recover", "trap", "off"]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz.formats.file_errors import corrupt
 from cudaviz.trace.columns import Mask, with_columns
-from cudaviz.trace.file_errors import corrupt
 from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL, LARGEST
 from cudaviz.trace.tables import Tables
 

@@ -6,11 +6,11 @@ import msgspec
 import pyarrow as pa
 
 from cudaviz.formats.chrome.events import EventStream
+from cudaviz.formats.file_errors import corrupt, not_a_trace
 from cudaviz.formats.kineto.conversion import kineto_tables
 from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.perfetto.reading import ExportedRows
 from cudaviz.formats.source import Source
-from cudaviz.trace.file_errors import corrupt, not_a_trace
 from cudaviz.trace.tables import Tables
 
 

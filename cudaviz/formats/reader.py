@@ -3,16 +3,16 @@
 import codecs
 import re
 
+from cudaviz._util.atomic import StrPath
+from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError
+from cudaviz.formats import container
 from cudaviz.formats.consistency import checked
+from cudaviz.formats.file_errors import empty, not_a_trace
 from cudaviz.formats.json_trace import read_json_trace
 from cudaviz.formats.snapshot import read_snapshot
 from cudaviz.formats.source import Source, open_source
-from cudaviz.trace import container
-from cudaviz.trace.atomic import StrPath
-from cudaviz.trace.file_errors import empty, not_a_trace
 from cudaviz.trace.tables import Tables
-from cudaviz.units import parse_bytes
 
 MAX_BYTES = 16 << 30
 MAX_DEPTH = 100

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
+from cudaviz._util.atomic import StrPath
 from cudaviz.errors import TraceFormatError
-from cudaviz.trace.atomic import StrPath
-from cudaviz.trace.file_errors import corrupt, cut_short, too_large
+from cudaviz.formats.file_errors import corrupt, cut_short, too_large
 
 BLOCK_BYTES = 1 << 20
 

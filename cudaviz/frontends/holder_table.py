@@ -6,8 +6,8 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.capture import cells
-from cudaviz.units import format_bytes, format_count
 
 _MOST_ROWS = 15
 _MARGIN = " " * 11

@@ -1,1 +1,1 @@
-"""The plain record that crosses between layers: its schema, stacks and file format."""
+"""The plain record that crosses between layers: its schema, pools, stacks and lines."""

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import ints, known, reordered, to_pandas, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, TIMES, Dropped, TraceInfo
 from cudaviz.trace.renumbering import Renumbering
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
-from cudaviz.units import format_count
 
 # Ends a key of `TraceInfo.lacks` where only some processes lack it. Figures are then too low.
 IN_PART = "_in_part"

@@ -4,8 +4,8 @@ import json
 
 import pandas as pd
 
+from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.analysis.diff import compare
-from cudaviz.trace.atomic import StrPath, atomic_write
 from cudaviz.trace.tables import Tables
 from cudaviz.views.diff_outline import outline
 from cudaviz.views.diff_page import diff_html, diff_page

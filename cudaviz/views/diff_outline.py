@@ -6,10 +6,10 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_duration
 from cudaviz.views.text import caveats
 
 _FIGURES = {

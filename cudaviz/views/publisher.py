@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from cudaviz.errors import CudavizWarning
-from cudaviz.trace.feed import Feed
+from cudaviz.live.feed import Feed
 from cudaviz.trace.tables import Tables
 from cudaviz.views.packet import Digest, encode_batch, encode_trace, origin_of
 

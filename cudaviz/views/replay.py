@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 from IPython.display import display
 
 from cudaviz.errors import ArgumentError
+from cudaviz.live.feed import Listener
 from cudaviz.trace.columns import Ints
-from cudaviz.trace.feed import Listener
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables

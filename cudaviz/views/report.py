@@ -3,7 +3,7 @@
 import base64
 import html
 
-from cudaviz.trace.atomic import StrPath, atomic_write
+from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.trace.scrub import without_folders, without_source
 from cudaviz.trace.tables import Tables
 from cudaviz.views.assets import bundle

@@ -7,13 +7,13 @@ from html import escape
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.trace.columns import Ints, ints, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count, format_duration
 from cudaviz.views.interpret import in_event_order
 from cudaviz.views.packet import Digest
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.budgets import Verdict
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.measures import array_pool, blocks_by_line, bytes_at_peak
@@ -14,7 +15,6 @@ from cudaviz.analysis.summary import summary
 from cudaviz.trace.info import HOST_MEMORY, TraceInfo
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count, format_duration
 from cudaviz.views.text_layout import paragraph, printable, shortened, table, width
 
 _MOST_CULPRITS = 5

@@ -11,8 +11,8 @@ import ipywidgets
 import traitlets
 from IPython.display import display, update_display
 
-from cudaviz.trace import container
-from cudaviz.trace.feed import Feed
+from cudaviz.formats import container
+from cudaviz.live.feed import Feed
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import live_before
 from cudaviz.trace.tables import Tables

@@ -18,7 +18,7 @@ import pandas as pd
 from jupyter_client.manager import start_new_kernel
 
 import cudaviz
-from cudaviz.trace import container
+from cudaviz.formats import container
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.scrub import without_folders
 

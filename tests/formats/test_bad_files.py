@@ -12,8 +12,8 @@ from formats.samples import PYTORCH, load_bytes, random_tables
 
 import cudaviz
 from cudaviz import ArgumentError, TraceFormatError
+from cudaviz.formats import container
 from cudaviz.formats.chrome import events
-from cudaviz.trace import container
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ from formats.samples import DATA, assert_same_frames, load_bytes, random_tables,
 
 import cudaviz
 from cudaviz import TraceFormatError
-from cudaviz.trace import container
+from cudaviz.formats import container
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 

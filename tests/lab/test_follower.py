@@ -5,7 +5,7 @@ import pytest
 from lab.batches import ON_A_GPU, MiB, at, batch, cell, change, churn, failed_request
 
 from cudaviz.frontends.lab import follower as following
-from cudaviz.trace.store import Store
+from cudaviz.live.store import Store
 
 
 class Browser:

@@ -12,7 +12,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tools.sketches import MS, MiB
 
 import cudaviz
-from cudaviz.trace import clocks
+from cudaviz.live import clocks
 from cudaviz.trace.tables import concat
 
 

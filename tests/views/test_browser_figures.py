@@ -11,7 +11,7 @@ import pytest
 from browser import samples
 
 from cudaviz import Trace
-from cudaviz.units import format_bytes, format_duration
+from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.views.packet import Digest, encode_batch, encode_trace, origin_of
 from cudaviz.views.replay import Replay
 

@@ -14,8 +14,8 @@ from tools.commands import python
 
 from cudaviz import Trace
 from cudaviz.errors import ArgumentError, CudavizWarning
+from cudaviz.live.store import Store
 from cudaviz.trace.info import TraceInfo
-from cudaviz.trace.store import Store
 from cudaviz.trace.tables import Tables
 from cudaviz.views import publisher
 from cudaviz.views.packet import Digest

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cudaviz._util.units import format_count
 from cudaviz.analysis.fault_verdict import RESTART
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 _CAUSE = ("filename", "line_number", "assertion_msg", "file", "line")
 _FIX = (

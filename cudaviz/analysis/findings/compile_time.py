@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import MATTERS_NS, Cause, Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
@@ -17,7 +18,6 @@ from cudaviz.analysis.lookups import numbered, within
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_duration
 
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4

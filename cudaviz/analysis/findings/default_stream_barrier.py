@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings._tally import Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.lookups import Ordering, largest, numbered, sums, within
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_duration
 
 _NON_BLOCKING = 1
 _FIX = (

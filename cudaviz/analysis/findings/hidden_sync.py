@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.findings._scene import Scene, code_of, scene_of
 from cudaviz.analysis.findings._stalls import Stalls, stalls_of
 from cudaviz.analysis.findings._tally import Cause, subject, times
@@ -14,7 +15,6 @@ from cudaviz.analysis.work import kept_for_latest
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.stacks import stack
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_duration
 
 _SAYS_IT_WAITS = re.compile(
     r"sync(?!\w*\s*=)(?<!async)|wait|benchmark|timeit|barrier|elapsed", re.I

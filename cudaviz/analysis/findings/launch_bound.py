@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_count, format_duration
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
@@ -13,7 +14,6 @@ from cudaviz.analysis.waits import find_waits
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, ints
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count, format_duration
 
 WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200

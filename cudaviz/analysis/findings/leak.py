@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.growth import Growth, Pile, growths
@@ -13,7 +14,6 @@ from cudaviz.analysis.oom_causes import failures
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count
 
 # Less than this is not reported.
 SMALLEST_LEAK = 2**20

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.findings._scene import scene_of
 from cudaviz.analysis.findings._stalls import stalls_of
 from cudaviz.analysis.findings._tally import HABIT, Cause, subject, times
@@ -12,7 +13,6 @@ from cudaviz.analysis.lookups import Ordering, within
 from cudaviz.analysis.work import kept_for_latest
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_duration
 
 # Pinned memory is at least twice as quick, so it saves at least this much of a transfer.
 _SAVED_SHARE = 0.5

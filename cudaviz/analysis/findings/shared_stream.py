@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_count, format_duration
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
@@ -20,7 +21,6 @@ from cudaviz.analysis.lookups import (
 from cudaviz.analysis.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count, format_duration
 
 # A kernel of this many threads fills the largest GPUs, and leaves no room to overlap.
 FULL_GPU_THREADS = 2**18

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.oom_causes import failures, on_device
 from cudaviz.analysis.segments import SPLITTING_POOLS, origin, split_segments
 from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count
 
 # A segment counts when it has this much free, and its blocks take no more than this part of it.
 SMALLEST_GAP = 32 * 2**20

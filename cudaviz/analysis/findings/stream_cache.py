@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.pieces import owners
 from cudaviz.analysis.segments import SPLITTING_POOLS
@@ -14,7 +15,6 @@ from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count
 
 # Growth by less than this is not looked at, and a finding needs this much in all.
 SMALLEST_SEGMENT = 2**20

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings import hidden_sync, pageable_copy
 from cudaviz.analysis.findings._scene import Scene, scene_of
 from cudaviz.analysis.findings._stalls import stalls_of
@@ -14,7 +15,6 @@ from cudaviz.analysis.waits import find_waits
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_duration
 
 # The share of a call that must pass before its copy starts.
 _MOSTLY_WAITING = 0.75

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cudaviz._util.units import format_count
 from cudaviz.capture.assertions.mailbox import MAP_CELLS, MAX_MAP_ROWS
-from cudaviz.units import format_count
 
 Row = dict[str, Any]
 

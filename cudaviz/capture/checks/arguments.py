@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cudaviz._util.units import format_count
 from cudaviz.capture.checks.reports import Problem, name_argument
 from cudaviz.capture.checks.signature import CType, Parameter
-from cudaviz.units import format_count
 
 # No device memory lies below this, so a smaller integer is a number and no address.
 _LOWEST_ADDRESS = 2**32

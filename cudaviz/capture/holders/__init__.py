@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.gc_pause import collector_paused
 from cudaviz.capture import engine, native
 from cudaviz.capture.census import Census
 from cudaviz.capture.cupy_objects import device_pools
@@ -14,7 +15,6 @@ from cudaviz.capture.holders.graph import Graph
 from cudaviz.capture.holders.owners import LiveBlock, find_device_blocks, find_host_blocks
 from cudaviz.capture.holders.paths import Paths
 from cudaviz.capture.holders.scopes import find_scopes
-from cudaviz.trace.collector import collector_paused
 from cudaviz.trace.columns import conform, is_label, known, to_pandas
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, PINNED_POOL
 

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.capture.census import is_a, of_class
 from cudaviz.capture.holders.graph import Graph
 from cudaviz.capture.holders.owners import LiveBlock, view_bytes
 from cudaviz.capture.holders.paths import MOST_REFERENCES, Holding, Paths, Place
 from cudaviz.capture.holders.steps import steps_from
-from cudaviz.units import format_bytes, format_count
 
 # Views are to blame when together they show no more than this part of their block.
 _SMALL_VIEW = 0.5

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from cudaviz._util.gc_pause import collector_paused
+from cudaviz._util.units import format_bytes
 from cudaviz.capture import engine, native
 from cudaviz.capture.census import Census
 from cudaviz.capture.cuda import CudaError
@@ -12,10 +14,8 @@ from cudaviz.capture.device_memory import devices_in_use
 from cudaviz.capture.ledger.account import Account, measure
 from cudaviz.capture.ledger.parts import own_share, parts_of
 from cudaviz.errors import CudavizError
-from cudaviz.trace.collector import collector_paused
 from cudaviz.trace.columns import conform, to_pandas
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes
 
 _NO_DEVICE = "This process uses no GPU, so there is no device memory to account for."
 

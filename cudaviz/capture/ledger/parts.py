@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from cudaviz._util.units import format_bytes
 from cudaviz.capture.ledger.account import Account
 from cudaviz.capture.processes import CONTEXT_SLACK, shares
-from cudaviz.units import format_bytes
 
 _FREE_ALL = "free_all_blocks()"
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaviz.formats.chrome.repair import repair
+from cudaviz.formats.file_errors import corrupt, cut_short, empty, not_a_trace, too_deep
 from cudaviz.formats.source import BLOCK_BYTES, Source
-from cudaviz.trace.file_errors import corrupt, cut_short, empty, not_a_trace, too_deep
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.units import format_count
 from cudaviz.formats.frames import stacks_frame
 from cudaviz.formats.kineto.activity import Activity, origin
 from cudaviz.formats.kineto.lines import Lines
@@ -15,7 +16,6 @@ from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.resources import resources, time_span
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 _NO_GPU = "This profile has no GPU events: it was not recorded with ProfilerActivity.CUDA."
 _NO_MEMORY = "This profile has no GPU memory events: it was not recorded with profile_memory=True."

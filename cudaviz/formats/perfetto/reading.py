@@ -9,8 +9,8 @@ import msgspec
 import pyarrow as pa
 
 from cudaviz.formats.chrome.events import Event, decode_args
+from cudaviz.formats.file_errors import too_new
 from cudaviz.trace.columns import conform
-from cudaviz.trace.file_errors import too_new
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.schema import FLAG, FRAMES, INT, INTS, LABEL, SMALL, TEXT
 from cudaviz.trace.tables import Tables

@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.formats.perfetto.lanes import Lane, Lanes, Row
 from cudaviz.formats.perfetto.reading import VERSION, Description
 from cudaviz.formats.resources import time_span
-from cudaviz.trace.atomic import StrPath, atomic_write
 from cudaviz.trace.columns import ints, known, label_codes, map_labels
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.schema import FRAMES

@@ -4,12 +4,12 @@ from pathlib import PurePath
 
 import msgspec
 
+from cudaviz._util.gc_pause import collector_paused
+from cudaviz.formats.file_errors import corrupt, not_a_trace
 from cudaviz.formats.snapshot.conversion import snapshot_tables
 from cudaviz.formats.snapshot.records import PinnedMemory, Snapshot
 from cudaviz.formats.snapshot.unpickling import load_plain_data
 from cudaviz.formats.source import Source
-from cudaviz.trace.collector import collector_paused
-from cudaviz.trace.file_errors import corrupt, not_a_trace
 from cudaviz.trace.tables import Tables
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.units import format_count
 from cudaviz.formats.frames import stack_builder, stacks_frame
 from cudaviz.formats.resources import resources, time_span
 from cudaviz.formats.snapshot.records import (
@@ -29,7 +30,6 @@ from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL, TORCH_POOL
 from cudaviz.trace.stacks import Frame
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 _NATIVE_FILE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|S|o|dll|so(\.\d+)*)$")
 

@@ -15,8 +15,8 @@ from itertools import compress
 from typing import Any, NoReturn
 
 from cudaviz.errors import TraceFormatError
+from cudaviz.formats.file_errors import corrupt, cut_short, too_deep
 from cudaviz.formats.source import Source
-from cudaviz.trace.file_errors import corrupt, cut_short, too_deep
 
 _OPCODES = {ord(opcode.code): opcode for opcode in pickletools.opcodes}
 _RUN_CODE = {

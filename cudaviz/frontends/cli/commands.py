@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cudaviz import _trace
+from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
-from cudaviz.units import format_count
 from cudaviz.views import text
 from cudaviz.views.text_layout import printable_path
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import cudaviz
+from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError
-from cudaviz.units import parse_bytes
 
 _TRACE_HELP = "a .cudaviz file, a PyTorch memory snapshot or a PyTorch profiler trace"
 _EXAMPLES = """

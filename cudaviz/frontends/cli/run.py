@@ -8,12 +8,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from cudaviz._recording import Recording, explain, record
+from cudaviz._util.job_rank import launcher_rank
 from cudaviz.errors import ArgumentError, DeviceAssertionError
 from cudaviz.frontends.cli import program as programs
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
-from cudaviz.trace.launcher import launcher_rank
-from cudaviz.trace.store import DEFAULT_MAX_BYTES
+from cudaviz.live.store import DEFAULT_MAX_BYTES
 from cudaviz.views.text import summary_text
 from cudaviz.views.text_layout import printable_path
 

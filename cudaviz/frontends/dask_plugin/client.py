@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 from distributed import Client, Queue
 
 from cudaviz._trace import Trace
+from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.frontends.dask_plugin import messages
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
 from cudaviz.frontends.dask_plugin.task_sources import TaskSources
 from cudaviz.frontends.dask_plugin.worker import RecorderPlugin
-from cudaviz.trace import clocks
-from cudaviz.trace.feed import Feed
-from cudaviz.trace.joint_feed import JointFeed
-from cudaviz.trace.store import DEFAULT_MAX_BYTES
-from cudaviz.units import parse_bytes
+from cudaviz.live import clocks
+from cudaviz.live.feed import Feed
+from cudaviz.live.joint_feed import JointFeed
+from cudaviz.live.store import DEFAULT_MAX_BYTES
 
 if TYPE_CHECKING:
     from cudaviz.views.widget import TraceView

@@ -4,8 +4,8 @@ import io
 
 import msgspec
 
-from cudaviz.trace import container
-from cudaviz.trace.clocks import Offset
+from cudaviz.formats import container
+from cudaviz.live.clocks import Offset
 from cudaviz.trace.tables import Tables
 
 

@@ -4,7 +4,7 @@ import pickle
 import time
 from typing import Any
 
-from cudaviz.trace.clocks import Offset, RoundTrip, estimate
+from cudaviz.live.clocks import Offset, RoundTrip, estimate
 
 _ROUND_TRIPS = 8
 # A function of the standard library, as the scheduler need not have cudaviz.

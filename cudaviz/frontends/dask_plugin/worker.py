@@ -13,7 +13,7 @@ from cudaviz.errors import DeviceAssertionError
 from cudaviz.frontends.dask_plugin import messages
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
 from cudaviz.frontends.dask_plugin.task_ranges import stop_watching_tasks, watch_tasks
-from cudaviz.trace import clocks
+from cudaviz.live import clocks
 from cudaviz.trace.tables import Tables
 
 _SEND_EVERY_SECONDS = 0.1

@@ -10,7 +10,7 @@ from typing import Any
 
 from cudaviz.analysis.cell_runs import CellRun, CellRuns
 from cudaviz.errors import CudavizWarning
-from cudaviz.trace.feed import Feed
+from cudaviz.live.feed import Feed
 from cudaviz.trace.tables import Tables, concat
 from cudaviz.views.publisher import Publisher, Send
 

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from plotly.graph_objects import Figure
 
+from cudaviz._util.units import format_count
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 
 # Okabe and Ito's hues, which colour-blind people can tell apart.
 BLUE, ORANGE, GREEN, PINK, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"

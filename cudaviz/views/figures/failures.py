@@ -7,9 +7,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.units import format_count
 from cudaviz.analysis.lookups import largest
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_count
 from cudaviz.views.figures.canvas import Canvas, hover
 
 

@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 from plotly.graph_objects import Figure
 
+from cudaviz._util.units import format_bytes
 from cudaviz.analysis.lookups import largest
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes
 from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, RED, Canvas, hover
 
 _COLUMNS = 1000

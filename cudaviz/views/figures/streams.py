@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 from plotly.graph_objects import Figure
 
+from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.lookups import largest, sums
 from cudaviz.analysis.work import UNKNOWN, Work, gpu_work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_bytes, format_count, format_duration
 from cudaviz.views.figures.canvas import BLUE, ORANGE, RED, Canvas, hover
 from cudaviz.views.figures.failures import failures, worst_of_each
 

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import cudaviz
-from cudaviz.trace.container import save
+from cudaviz.formats.container import save
 from cudaviz.trace.scrub import without_folders
 
 for path in map(Path, sys.argv[1:]):

@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cudaviz.trace.clocks import Offset
-from cudaviz.trace.feed import Listener
+from cudaviz._util.units import format_duration
+from cudaviz.live.clocks import Offset
+from cudaviz.live.feed import Listener
+from cudaviz.live.store import Store
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.merging import in_process, interleaved, merged_info
 from cudaviz.trace.renumbering import Renumbering
-from cudaviz.trace.store import Store
 from cudaviz.trace.tables import Tables
-from cudaviz.units import format_duration
 
 _EVERYTHING = (DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY)
 

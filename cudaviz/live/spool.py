@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from cudaviz.trace import container
-from cudaviz.trace.atomic import StrPath, WriteError
+from cudaviz._util.atomic import StrPath, WriteError
+from cudaviz.formats import container
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 

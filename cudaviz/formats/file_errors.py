@@ -1,7 +1,7 @@
 """Why a file cannot be read, in the same words from every reader."""
 
+from cudaviz._util.units import format_bytes
 from cudaviz.errors import TraceFormatError
-from cudaviz.units import format_bytes
 
 _LONGEST_CAUSE = 300
 

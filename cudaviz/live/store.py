@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.units import format_bytes, format_count
 from cudaviz.errors import CudavizWarning
-from cudaviz.trace import container
-from cudaviz.trace.feed import Listener
-from cudaviz.trace.folding import BULK_FRAMES, fold
+from cudaviz.formats import container
+from cudaviz.live.feed import Listener
+from cudaviz.live.folding import BULK_FRAMES, fold
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables, concat
-from cudaviz.units import format_bytes, format_count
 
 DEFAULT_MAX_BYTES = 256_000_000
 

@@ -9,9 +9,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.atomic import StrPath, atomic_write
+from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz.formats.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
 from cudaviz.trace.columns import conform
-from cudaviz.trace.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
