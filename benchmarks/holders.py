@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 import cudaviz
-from cudaviz.capture.gpus import why_no_gpu
+from cudaviz.capture.driver.gpus import why_no_gpu
 
 
 class Record:

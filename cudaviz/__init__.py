@@ -18,14 +18,14 @@ from cudaviz.errors import (
 if TYPE_CHECKING:
     from cudaviz._recording import Recording, record
     from cudaviz._trace import Trace, demo, diff, load, merge
-    from cudaviz.capture.assertions.prelude import get_include
-    from cudaviz.capture.contexts import Context
-    from cudaviz.capture.holders import holders
-    from cudaviz.capture.ledger import ledger
-    from cudaviz.capture.ranges import user_range as range
-    from cudaviz.capture.registry import registry
-    from cudaviz.capture.streams import Stream
+    from cudaviz.capture.core.ranges import user_range as range
+    from cudaviz.cuda_api.contexts import Context
+    from cudaviz.cuda_api.streams import Stream
+    from cudaviz.debugging.assertions.prelude import get_include
+    from cudaviz.debugging.registry import registry
     from cudaviz.frontends.magics import load_ipython_extension, unload_ipython_extension
+    from cudaviz.inspection.holders import holders
+    from cudaviz.inspection.ledger import ledger
     from cudaviz.views.diff import Diff
 
 __version__ = "0.1.0"
@@ -57,23 +57,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Context": "capture.contexts:Context",
+    "Context": "cuda_api.contexts:Context",
     "Diff": "views.diff:Diff",
     "Recording": "_recording:Recording",
-    "Stream": "capture.streams:Stream",
+    "Stream": "cuda_api.streams:Stream",
     "Trace": "_trace:Trace",
     "demo": "_trace:demo",
     "diff": "_trace:diff",
-    "get_include": "capture.assertions.prelude:get_include",
-    "holders": "capture.holders:holders",
-    "ledger": "capture.ledger:ledger",
+    "get_include": "debugging.assertions.prelude:get_include",
+    "holders": "inspection.holders:holders",
+    "ledger": "inspection.ledger:ledger",
     "load": "_trace:load",
-    "load_ipython_extension": "frontends.magics:load_ipython_extension",
+    "load_ipython_extension": "frontends.ipython.magics:load_ipython_extension",
     "merge": "_trace:merge",
-    "range": "capture.ranges:user_range",
+    "range": "capture.core.ranges:user_range",
     "record": "_recording:record",
-    "registry": "capture.registry:registry",
-    "unload_ipython_extension": "frontends.magics:unload_ipython_extension",
+    "registry": "debugging.registry:registry",
+    "unload_ipython_extension": "frontends.ipython.magics:unload_ipython_extension",
 }
 
 

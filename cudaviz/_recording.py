@@ -8,12 +8,12 @@ from typing import Self
 
 from cudaviz._trace import Trace
 from cudaviz._util.atomic import StrPath
-from cudaviz.capture import engine, lifecycle
-from cudaviz.capture.assertions.error import error_for
-from cudaviz.capture.assertions.monitor import monitor
-from cudaviz.capture.faults import FATAL_STATUSES
-from cudaviz.capture.recorder import Recorder
-from cudaviz.capture.settings import Assertions, Settings
+from cudaviz.capture.core import lifecycle, tracker
+from cudaviz.capture.core.settings import Assertions, Settings
+from cudaviz.capture.core.sink import Recorder
+from cudaviz.debugging.assertions.error import error_for
+from cudaviz.debugging.assertions.monitor import monitor
+from cudaviz.debugging.faults import FATAL_STATUSES
 from cudaviz.errors import CudavizWarning, DeviceAssertionError, RecordingError
 from cudaviz.live.feed import Feed, Listener
 from cudaviz.live.store import DEFAULT_MAX_BYTES
@@ -87,7 +87,7 @@ class Recording:
         """A consistent copy of everything so far. Launches still queued have no times yet."""
         if self._final is not None:
             return self._final
-        running = engine.current()
+        running = tracker.current()
         if running and self.active and running.hooks.checks:
             running.hooks.checks.flush()
         trace = Trace(self.feed.snapshot())
@@ -108,7 +108,7 @@ class Recording:
         if self._is_stopped:
             return
         self._is_stopped = True
-        patience_s = lifecycle.BRIEF_PATIENCE_S if is_interrupted else engine.PATIENCE_S
+        patience_s = lifecycle.BRIEF_PATIENCE_S if is_interrupted else tracker.PATIENCE_S
         self.left_overhead = not lifecycle.stop(self._recorder, patience_s)
         if failures := monitor.take_unraised():
             raise error_for(failures)
@@ -122,7 +122,7 @@ class _LiveFeed:
         return self._recorder.store.subscribe(listener)
 
     def snapshot(self) -> Tables:
-        recorder, running = self._recorder, engine.current()
+        recorder, running = self._recorder, tracker.current()
         if running is None or recorder.has_ended:
             return recorder.store.snapshot()
         # Taken together, or a launch that ends between the two would be there twice.
@@ -135,8 +135,8 @@ class _LiveFeed:
 
 def with_live_objects(tables: Tables) -> Tables:
     """`tables`, with what `holders()` and `ledger()` say now."""
-    from cudaviz.capture.holders import holders
-    from cudaviz.capture.ledger import ledger
+    from cudaviz.inspection.holders import holders
+    from cudaviz.inspection.ledger import ledger
 
     for name, read in (("holders", holders), ("ledger", ledger)):
         # Neither may stand between the user and a trace, as with a dead context.
@@ -164,7 +164,7 @@ def fault_verdict(recording: Recording) -> str | None:
     """Which launch ruined the context, if one did."""
     from cudaviz.analysis.fault_verdict import verdict
 
-    if running := engine.current():
+    if running := tracker.current():
         running.look_for_fault()
     return verdict(recording._recorder.store.lasting())
 

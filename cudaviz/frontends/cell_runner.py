@@ -9,7 +9,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from cudaviz.capture import cells
+from cudaviz.capture.core import cells
 
 
 def run_body(shell: Any, codes: list[CodeType]) -> Any:

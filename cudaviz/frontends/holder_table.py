@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.capture import cells
+from cudaviz.capture.core import cells
 
 _MOST_ROWS = 15
 _MARGIN = " " * 11

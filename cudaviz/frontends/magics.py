@@ -12,7 +12,7 @@ from IPython.display import display
 
 from cudaviz._recording import Recording, record
 from cudaviz._trace import Trace
-from cudaviz.capture import status
+from cudaviz.capture.core import status
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
 from cudaviz.frontends.cell_runner import compile_body, run_body
@@ -139,18 +139,18 @@ class CudavizMagics(Magics):
         )
 
     def _do_holders(self) -> Any:
-        from cudaviz.capture.holders import holders
         from cudaviz.frontends.holder_table import HolderTable
+        from cudaviz.inspection.holders import holders
 
         return HolderTable(holders())
 
     def _do_ledger(self) -> None:
-        from cudaviz.capture.ledger import ledger_text
+        from cudaviz.inspection.ledger import ledger_text
 
         print(ledger_text())
 
     def _do_release(self) -> None:
-        from cudaviz.capture.release import release
+        from cudaviz.inspection.release import release
 
         print(release(self._shell))
 
@@ -163,7 +163,7 @@ class CudavizMagics(Magics):
         print(f"cudaviz wrote {path}")
 
     def _do_doctor(self) -> None:
-        from cudaviz.capture.doctor import diagnosis
+        from cudaviz.inspection.doctor import diagnosis
 
         print(diagnosis())
 

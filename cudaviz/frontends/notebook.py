@@ -7,8 +7,8 @@ from typing import Any
 
 from cudaviz._recording import Recording, explain, fault_verdict, record, with_live_objects
 from cudaviz._trace import Trace
-from cudaviz.capture import cells, status
-from cudaviz.capture.ranges import Range
+from cudaviz.capture.core import cells, status
+from cudaviz.capture.core.ranges import Range
 from cudaviz.errors import DeviceAssertionError, RecordingError
 
 NO_RECORDING = "Nothing has been recorded. Run `%cudaviz on`, or start a cell with `%%cudaviz`."

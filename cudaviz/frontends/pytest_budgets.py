@@ -14,8 +14,8 @@ import pytest
 from cudaviz._recording import Recording, record
 from cudaviz._trace import Trace
 from cudaviz.analysis import budgets, measures
-from cudaviz.capture.holders import holders
 from cudaviz.errors import ArgumentError, CudavizError
+from cudaviz.inspection.holders import holders
 from cudaviz.views.text import verdicts_text
 
 # The marker passes these on to `cudaviz.record`. Its other keywords are budgets.

@@ -12,9 +12,9 @@ import pytest
 from cudaviz import Trace
 from cudaviz.capture import _native
 from cudaviz.capture._native import CallKind
-from cudaviz.capture.decoding.decoder import Decoder
-from cudaviz.capture.faults import first_unfinished
-from cudaviz.capture.stack_book import CALLERS, PACKAGE
+from cudaviz.capture.core.decoding.decoder import Decoder
+from cudaviz.capture.core.stack_table import CALLERS, PACKAGE
+from cudaviz.debugging.faults import first_unfinished
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 

@@ -7,8 +7,8 @@ import cupy
 import pytest
 
 import cudaviz
-from cudaviz.capture.assertions import mailbox, prelude
-from cudaviz.capture.checks.compiler import compile_source
+from cudaviz.debugging.assertions import mailbox, prelude
+from cudaviz.debugging.checks.compiler import compile_source
 
 OPTIONS = ["-arch=sm_80", "--std=c++17", "--device-as-default-execution-space"]
 CUPY_HEADERS = f"-I{Path(cupy.__file__).parent / '_core' / 'include'}"

@@ -14,8 +14,8 @@ import pytest
 from gpu.programs import output_of, run_python
 
 import cudaviz
-from cudaviz.capture import engine
-from cudaviz.capture.decoding.decoder import Decoder
+from cudaviz.capture.core import tracker
+from cudaviz.capture.core.decoding.decoder import Decoder
 
 
 def allocations(trace):
@@ -88,7 +88,7 @@ def test_recordings_nest_and_may_stop_in_any_order():
     assert outer.trace.memory_timeline().host_bytes.tolist() == [0, 800, 2400]
     assert inner.trace.memory_timeline().host_bytes.tolist() == [800, 2400, 1600, 0]
     assert blind.trace.allocator.empty and blind.trace.summary()["peak_host_bytes"] is None
-    assert engine.current() is None
+    assert tracker.current() is None
 
 
 def test_ranges_as_blocks_and_decorators():
@@ -152,7 +152,7 @@ def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
         for _ in range(30):
             for size in range(1, 5000):
                 np.empty(size, np.uint8)
-            engine.current().collect()
+            tracker.current().collect()
         assert recording._recorder.store.size <= 10**6
     trace, summary = recording.trace, recording.trace.summary()
     assert summary["dropped"] + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
@@ -165,7 +165,7 @@ def test_max_bytes_holds_with_ever_new_stacks():
     with cudaviz.record(max_bytes="8 MB") as recording:
         for number in range(30_000):
             exec(compile("np.empty(1)", f"generated_{number}.py", "exec"))
-        engine.current().collect()
+        tracker.current().collect()
         assert recording._recorder.store.size <= 8_000_000
     summary = recording.trace.summary()
     assert summary["dropped"] + len(recording.trace.allocator) == 60_000
@@ -272,7 +272,7 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
         np.empty(10)
         assert len(recording.trace.allocator) == 2
         monkeypatch.setattr(Decoder, "decode", lambda *_: 1 / 0)
-        wait_until(lambda: engine.current() is None)
+        wait_until(lambda: tracker.current() is None)
         assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active
     assert not recording.trace.info.complete
@@ -296,4 +296,4 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
 def test_bad_settings_start_nothing(settings, words):
     with pytest.raises(cudaviz.CudavizError, match=words):
         cudaviz.record(**settings)
-    assert engine.current() is None
+    assert tracker.current() is None

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import cudaviz
-from cudaviz.capture import gpus
+from cudaviz.capture.driver import gpus
 
 
 @pytest.fixture

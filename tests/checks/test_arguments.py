@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from cudaviz.capture.checks.arguments import DeviceArray, judge
-from cudaviz.capture.checks.ptx import Use
-from cudaviz.capture.checks.signature import CType, Parameter
+from cudaviz.debugging.checks.arguments import DeviceArray, judge
+from cudaviz.debugging.checks.ptx import Use
+from cudaviz.debugging.checks.signature import CType, Parameter
 
 
 def scalar(code, name="value", lanes=1):

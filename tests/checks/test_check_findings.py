@@ -1,5 +1,5 @@
 from cudaviz.analysis.findings import checks
-from cudaviz.capture.checks.reports import Problem, Reports
+from cudaviz.debugging.checks.reports import Problem, Reports
 from cudaviz.trace.stacks import Frame, StackBuilder
 from cudaviz.trace.tables import Tables
 

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from cudaviz.capture.checks import ordering, races
-from cudaviz.capture.checks.ordering import Ordering
-from cudaviz.capture.checks.races import Access, Footprint, History, describe
+from cudaviz.debugging.checks import ordering, races
+from cudaviz.debugging.checks.ordering import Ordering
+from cudaviz.debugging.checks.races import Access, Footprint, History, describe
 
 WHOLE = Footprint(2**40, 1024)
 KINDS = ("legacy", "blocking", "blocking", "non_blocking", "non_blocking")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudaviz.capture.checks.signature import CType, Program, parameter_names
+from cudaviz.debugging.checks.signature import CType, Program, parameter_names
 
 
 def parameters(source, symbol="k", options=(), expressions=None):

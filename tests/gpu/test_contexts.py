@@ -8,7 +8,7 @@ from gpu.cases import _ms, _spinner
 from gpu.nvtx_names import name_with_nvtx
 
 import cudaviz
-from cudaviz.capture.cuda import checked
+from cudaviz.capture.driver.cuda import checked
 
 Context = cudaviz.Context
 IDLE = b"""

@@ -9,7 +9,7 @@ from cuda.bindings import driver
 from gpu.cases import _kernel
 
 import cudaviz
-from cudaviz.capture.cuda import checked
+from cudaviz.capture.driver.cuda import checked
 
 MODES = ["streamCaptureModeRelaxed", "streamCaptureModeGlobal", "streamCaptureModeThreadLocal"]
 COUNT_DOWN = r"""

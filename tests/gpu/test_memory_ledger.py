@@ -11,7 +11,7 @@ from gpu.cases import GiB, MiB
 from gpu.memory_cases import ALLOCATORS, DriverBuffer, block, free_bytes, neighbour
 
 import cudaviz
-from cudaviz.capture.ledger import ledger_text
+from cudaviz.inspection.ledger import ledger_text
 
 with_and_without_a_recording = pytest.mark.parametrize("session", [cudaviz.record, nullcontext])
 # The driver takes whole pages, and some more for its page tables.

@@ -11,7 +11,7 @@ from cuda.bindings import driver
 from gpu.cases import _kernel, _ms, _spinner
 
 import cudaviz
-from cudaviz.capture.cuda import checked
+from cudaviz.capture.driver.cuda import checked
 
 
 def test_a_stream_works_wherever_cupys_does():

@@ -13,7 +13,7 @@ from memory.holder_cases import HOST_VARIABLES, PRELUDE, SIZE, VARIABLES, check_
 from memory.shells import fresh_shell, run, run_failing
 
 import cudaviz
-from cudaviz.capture.release import release
+from cudaviz.inspection.release import release
 
 FAILING_STEP = "def step():\n    scratch = make()\n    raise ValueError('diverged')"
 

@@ -6,10 +6,10 @@ import pytest
 from memory.diagnoses import MiB
 
 import cudaviz
-from cudaviz.capture.ledger import account_text, ledger_text
-from cudaviz.capture.ledger.account import Account
-from cudaviz.capture.ledger.parts import parts_of
-from cudaviz.capture.processes import NvmlView
+from cudaviz.capture.driver.processes import NvmlView
+from cudaviz.inspection.ledger import account_text, ledger_text
+from cudaviz.inspection.ledger.account import Account
+from cudaviz.inspection.ledger.parts import parts_of
 
 ME, HOST_PID = os.getpid(), 2**30
 

@@ -9,7 +9,7 @@ from capture.test_decoder import RECORDED
 
 import cudaviz
 from cudaviz.capture import _native
-from cudaviz.capture.stack_book import CALLERS, PACKAGE
+from cudaviz.capture.core.stack_table import CALLERS, PACKAGE
 
 THREADS, ROUNDS = 8, 1500
 DEFAULT_HANDLER_SLOT = 306

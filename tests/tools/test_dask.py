@@ -29,9 +29,9 @@ def by_value():
         return np.ones(mebibytes << 20, np.uint8).size
 
     def is_recording():
-        from cudaviz.capture import engine
+        from cudaviz.capture.core import tracker
 
-        return engine.current() is not None
+        return tracker.current() is not None
 
     return allocate, is_recording
 

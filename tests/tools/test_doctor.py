@@ -1,8 +1,8 @@
 import pytest
 from tools.commands import command
 
-from cudaviz.capture.doctor import check_cupy, check_driver
-from cudaviz.capture.gpus import Gpu, Machine
+from cudaviz.capture.driver.gpus import Gpu, Machine
+from cudaviz.inspection.doctor import check_cupy, check_driver
 
 
 def test_without_a_gpu_it_says_why_and_what_still_works():

@@ -74,7 +74,7 @@ def demo(options: Namespace) -> int:
 
 
 def doctor(options: Namespace) -> int:
-    from cudaviz.capture.doctor import diagnosis
+    from cudaviz.inspection.doctor import diagnosis
 
     print(diagnosis())
     return 0

@@ -6,7 +6,7 @@ from typing import Any
 
 from distributed import Worker
 
-from cudaviz.capture.ranges import Range
+from cudaviz.capture.core.ranges import Range
 
 
 class _WatchedThreads(UserDict[int, Any]):

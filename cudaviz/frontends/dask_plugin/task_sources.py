@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from cudaviz.capture.stack_book import describe_places
+from cudaviz.capture.core.stack_table import describe_places
 from cudaviz.trace.tables import Tables, concat
 
 _NAMELESS = "<dynamic-code>"

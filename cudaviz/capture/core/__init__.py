@@ -1,0 +1,1 @@
+"""One tracker for a process, and one sink for a recording. It imports no source."""

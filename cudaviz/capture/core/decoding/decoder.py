@@ -1,0 +1,85 @@
+"""Turns each drain of the native journals into one batch of frames."""
+
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cudaviz.capture import _native
+from cudaviz.capture.core.decoding.resources import ResourceBook
+from cudaviz.capture.core.decoding.rows import RowMaker
+from cudaviz.capture.core.decoding.work import NO_WORK, Records
+from cudaviz.capture.core.stack_table import StackBook
+from cudaviz.capture.native import UNKNOWN
+from cudaviz.trace.columns import Rows
+from cudaviz.trace.tables import Tables
+
+if TYPE_CHECKING:
+    from cudaviz.capture._native import Drained
+
+
+class Decoded(NamedTuple):
+    frames: dict[str, Rows]
+    kernels: Records
+    # No launch or copy in the frames was made before this.
+    earliest_call_ns: int
+
+
+class Decoder:
+    def __init__(self, process: int, start_ns: int) -> None:
+        self.stacks = StackBook()
+        self.resources = ResourceBook(process)
+        self.rows = RowMaker(process, self.resources)
+        self.pairing = _native.Pairing(start_ns)
+        # The threads that have called the driver.
+        self.cuda_threads: set[int] = set()
+        self._thread_names: dict[int, str | None] = {}
+        self._open_ranges = NO_WORK
+        self._process = process
+
+    def decode(self, drained: "Drained", now_ns: int) -> Decoded:
+        """The frames that are complete, and the kernels among them."""
+        calls, memory, ranges = drained["calls"], drained["memory"], drained["ranges"]
+        self._open_ranges = drained["open_ranges"]
+        self.rows.names += drained["names"]
+        self.resources.add(drained["resources"], self.rows.names)
+        frames = self.stacks.add(drained["frames"])
+
+        kernels, copies, earliest_call_ns = self.pairing.add(calls, drained["activities"], now_ns)
+        frames |= self._frames(launches=kernels, copies=copies, allocator=memory, ranges=ranges)
+        frames |= self.rows.host_calls(calls)
+        frames |= self.resources.take_changes()
+
+        self.cuda_threads |= (callers := _threads_in(calls))
+        frames["threads"] = self.new_threads(callers | _threads_in(memory) | _threads_in(ranges))
+        filled = {name: rows for name, rows in frames.items() if len(rows)}
+        return Decoded(filled, kernels, earliest_call_ns)
+
+    def queued_kernels(self) -> Records:
+        return self.pairing.outstanding()[0]
+
+    def outstanding(self) -> Tables:
+        """The launches and NVTX ranges that have not ended, as far as is known."""
+        kernels, copies, _ = self.pairing.outstanding()
+        return Tables(self._frames(launches=kernels, copies=copies, ranges=self._open_ranges))
+
+    def standing_rows(self) -> dict[str, Rows]:
+        """The streams, contexts and threads that a recording which starts now would not hear of."""
+        names = self._thread_names.items()
+        return {
+            **{frame: list(rows.values()) for frame, rows in self.resources.live.items()},
+            "threads": [dict(id=id, process=self._process, name=name) for id, name in names],
+        }
+
+    def new_threads(self, threads: set[int]) -> list[dict[str, Any]]:
+        """Rows for those of `threads` that have none yet."""
+        if not (new := threads - self._thread_names.keys()):
+            return []
+        names = {thread.native_id: thread.name for thread in threading.enumerate()}
+        self._thread_names |= {thread: names.get(thread) for thread in new}
+        return [dict(id=thread, process=self._process, name=names.get(thread)) for thread in new]
+
+    def _frames(self, **records: Records) -> dict[str, Rows]:
+        return {name: getattr(self.rows, name)(each) for name, each in records.items() if len(each)}
+
+
+def _threads_in(records: Records) -> set[int]:
+    return set(_native.distinct(records["thread"])) - {UNKNOWN}

@@ -1,0 +1,169 @@
+"""Native records as frames of the schema."""
+
+import numpy as np
+import pyarrow as pa
+
+from cudaviz.capture import _native
+from cudaviz.capture._native import MEMSET, PEER_COPY, CallKind, Pool
+from cudaviz.capture.core.decoding.arrow import Column, Labels, Numbers, table
+from cudaviz.capture.core.decoding.resources import ResourceBook
+from cudaviz.capture.core.decoding.work import Records, where
+from cudaviz.capture.native import UNKNOWN
+from cudaviz.trace.schema import ACTIONS
+
+_POOLS = [pool.name for pool in Pool]
+_CALL_KINDS = [kind.name for kind in CallKind]
+# By CUpti_ActivityMemcpyKind. A CUDA array is device memory.
+_COPY_KINDS = {
+    **dict.fromkeys((1, 3), "host_to_device"),
+    **dict.fromkeys((2, 4), "device_to_host"),
+    **dict.fromkeys((5, 6, 7, 8), "device_to_device"),
+    9: "host_to_host",
+    PEER_COPY: "peer",
+    MEMSET: "memset",
+}
+_SHAPE = (
+    "grid_x",
+    "grid_y",
+    "grid_z",
+    "block_x",
+    "block_y",
+    "block_z",
+    "shared_bytes",
+    "registers",
+)
+# The calls that need no answer from the GPU: their kinds, and the field for each column.
+_HOST_FRAMES = {
+    "graph_launches": (
+        (CallKind.graph_launch, CallKind.graph_launch),
+        dict(launch_ns="start_ns", return_ns="end_ns", correlation="correlation", stream="stream"),
+    ),
+    "event_records": (
+        (CallKind.event_record, CallKind.event_record),
+        dict(time_ns="end_ns", event="operand", stream="stream"),
+    ),
+    "syncs": (
+        (CallKind.device, CallKind.stream_wait_event),
+        dict(start_ns="start_ns", end_ns="end_ns", event="operand", stream="stream"),
+    ),
+    "context_events": ((CallKind.create, max(CallKind)), dict(time_ns="end_ns", peer="operand")),
+}
+
+
+class RowMaker:
+    def __init__(self, process: int, resources: ResourceBook) -> None:
+        self.names: list[str | None] = [None]
+        self._process, self._resources = process, resources
+
+    def allocator(self, records: Records) -> pa.Table:
+        action = Labels(records["action"], ACTIONS.__getitem__)
+        return table("allocator", len(records), action=action, **self._memory(records))
+
+    def baseline(self, records: Records) -> pa.Table:
+        records = records[np.lexsort((records["addr"], records["time_ns"]))]
+        level = Labels(
+            records["action"], lambda code: "block" if ACTIONS[code] == "alloc" else "segment"
+        )
+        return table("baseline", len(records), level=level, **self._memory(records))
+
+    def launches(self, work: Records) -> pa.Table:
+        activities = work["activity"]
+        return table(
+            "launches",
+            len(work),
+            generation=Numbers(work["generation"]),
+            kernel=Labels(activities["name"], self.names.__getitem__),
+            **{column: Numbers(activities[column]) for column in _SHAPE},
+            **self._work(work),
+        )
+
+    def copies(self, work: Records) -> pa.Table:
+        activities = work["activity"]
+        has_peers = PEER_COPY in _native.distinct(activities["copy_kind"])
+        return table(
+            "copies",
+            len(work),
+            kind=Labels(activities["copy_kind"], lambda code: _COPY_KINDS.get(code, "unknown")),
+            bytes=Numbers(activities["bytes"]),
+            pageable=Numbers(activities["pageable"]),
+            **self._work(work),
+            **(self._peer_ends(work) if has_peers else {}),
+        )
+
+    def host_calls(self, calls: Records) -> dict[str, pa.Table]:
+        frames = {}
+        for frame, (kinds, fields) in _HOST_FRAMES.items():
+            if len(rows := where(calls, calls["kind"], *kinds)):
+                frames[frame] = table(
+                    frame,
+                    len(rows),
+                    kind=Labels(rows["kind"], _CALL_KINDS.__getitem__),
+                    context=Numbers(rows["context"]),
+                    device=Numbers(rows["device"]),
+                    **{column: Numbers(rows[field]) for column, field in fields.items()},
+                    **self._origin(rows),
+                )
+        return frames
+
+    def ranges(self, records: Records) -> pa.Table:
+        return table(
+            "ranges",
+            len(records),
+            name=Labels(records["name"], self.names.__getitem__),
+            start_ns=Numbers(records["start_ns"]),
+            end_ns=Numbers(records["end_ns"]),
+            kind=Labels(records["thread"], lambda _: "nvtx"),
+            **self._origin(records),
+        )
+
+    def _memory(self, records: Records) -> dict[str, Column]:
+        numbers = ("time_ns", "addr", "bytes", "requested_bytes", "stream", "device", "inferred")
+        return {
+            **{column: Numbers(records[column]) for column in numbers},
+            "pool": Labels(records["pool"], _POOLS.__getitem__),
+            **self._origin(records),
+        }
+
+    def _work(self, work: Records) -> dict[str, Column]:
+        calls, activities = work["call"], work["activity"]
+        return {
+            "launch_ns": Numbers(calls["start_ns"]),
+            "return_ns": Numbers(calls["end_ns"]),
+            **{
+                column: Numbers(activities[column], 0)
+                for column in ("start_ns", "end_ns", "graph", "correlation")
+            },
+            **self._place(work),
+            **self._origin(calls),
+        }
+
+    def _place(self, work: Records) -> dict[str, Column]:
+        """A graph's nodes may run anywhere. For other work the call already says where."""
+        place = {column: work["call"][column] for column in ("stream", "context", "device")}
+        if True in _native.distinct(unplaced := work["is_unplaced"]):
+            place = {column: values.copy() for column, values in place.items()}
+            activities = work["activity"][unplaced]
+            place["stream"][unplaced] = self._resources.stream_ids(activities)
+            place["context"][unplaced] = self._resources.context_ids(activities["context"])
+            place["device"][unplaced] = activities["device"]
+        return {column: Numbers(values) for column, values in place.items()}
+
+    def _peer_ends(self, work: Records) -> dict[str, Column]:
+        calls, activities, columns = work["call"], work["activity"], {}
+        is_named = calls["source_context"] != UNKNOWN
+        for end in ("source", "target"):
+            reported = self._resources.context_ids(activities[f"{end}_context"])
+            contexts = np.where(is_named, calls[f"{end}_context"], reported)
+            devices = np.where(
+                is_named, self._resources.devices_of(contexts), activities[f"{end}_device"]
+            )
+            for column, values in ((f"{end}_context", contexts), (f"{end}_device", devices)):
+                columns[column] = np.where(activities["copy_kind"] == PEER_COPY, values, UNKNOWN)
+        return {column: Numbers(values) for column, values in columns.items()}
+
+    def _origin(self, records: Records) -> dict[str, Column]:
+        return dict(
+            process=self._process,
+            thread=Numbers(records["thread"]),
+            stack_id=Numbers(records["stack"], 0),
+        )

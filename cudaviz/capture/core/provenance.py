@@ -1,0 +1,64 @@
+"""What a recording says of the machine and the program that it was made on."""
+
+import os
+import platform
+import sys
+from contextlib import suppress
+from typing import Any
+
+import cudaviz
+from cudaviz._util.job_rank import launcher_rank
+from cudaviz.capture.core.hooks import Hooks
+from cudaviz.capture.driver import cuda, gpus
+from cudaviz.trace.info import TraceInfo
+
+
+class Provenance:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._title = _program_name()
+        self._rank = launcher_rank()
+        # CUDA's order and choice of GPUs can differ from NVML's, and is known only once it runs.
+        self._devices: tuple[dict[str, Any], ...] | None = None
+
+    def update(self, *, has_context: bool) -> None:
+        if has_context and self._devices is None:
+            self._devices = ()
+            with suppress(cuda.CudaError):
+                self._devices = cuda.describe_devices()
+
+    def info(self) -> TraceInfo:
+        has_gpu = self._hooks.no_gpu is None or bool(self._devices)
+        return TraceInfo(
+            source="cupy" if has_gpu else "numpy",
+            title=self._title,
+            lacks=dict(self._hooks.lacks),
+            devices=self._devices or (),
+            versions=self._versions(),
+            rank=self._rank,
+        )
+
+    def process_row(self) -> dict[str, Any]:
+        return dict(id=os.getpid(), pid=os.getpid(), name=self._title, host=platform.node())
+
+    def _versions(self) -> dict[str, str]:
+        machine = gpus.machine()
+        versions = {
+            "cudaviz": cudaviz.__version__,
+            "python": platform.python_version(),
+            "numpy": sys.modules["numpy"].__version__,
+            "cupy": getattr(sys.modules.get("cupy"), "__version__", None),
+            "driver": machine.driver,
+            "cuda": machine.cuda and "{}.{}".format(*machine.cuda),
+            "cupti": self._hooks.cupti and self._hooks.cupti.version,
+        }
+        return {name: str(version) for name, version in versions.items() if version}
+
+
+def _program_name() -> str | None:
+    if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+        path = os.environ.get("JPY_SESSION_NAME", "")
+        path = path if path.endswith(".ipynb") else ""
+    else:
+        path = sys.argv[0] if sys.argv and not sys.argv[0].startswith("-") else ""
+    return os.path.basename(path).encode(errors="replace").decode() or None

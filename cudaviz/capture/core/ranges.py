@@ -1,0 +1,53 @@
+"""Named spans of time: cells, tasks and the user's own."""
+
+import itertools
+import time
+from contextlib import ContextDecorator
+from typing import Any, Self
+
+from cudaviz.capture.core import tracker
+from cudaviz.errors import ArgumentError
+
+_ids = itertools.count(1)
+
+
+class Range(ContextDecorator):
+    """Does nothing while no recording runs."""
+
+    def __init__(self, name: str, kind: str, cell_id: str | None = None) -> None:
+        self._columns = dict(
+            name=name.encode(errors="replace").decode(), kind=kind, cell_id=cell_id
+        )
+        self._opened: list[tuple[tracker.Engine | None, dict[str, Any]]] = []
+
+    def open(self) -> None:
+        row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=time.time_ns())
+        if running := tracker.current():
+            running.open_ranges[row["id"]] = row = running.with_origin("ranges", row)
+        self._opened.append((running, row))
+
+    def close(self) -> None:
+        opened_in, row = self._opened.pop()
+        if running := tracker.current():
+            running.open_ranges.pop(row["id"], None)
+            # A stack's id means nothing to a later recording.
+            stack = {} if running is opened_in else {"stack_id": None}
+            running.emit("ranges", **row | stack, end_ns=time.time_ns())
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _recreate_cm(self) -> "Range":
+        """A decorated function may run on several threads at once."""
+        return Range(**self._columns)  # type: ignore[arg-type]
+
+
+def user_range(name: str) -> Range:
+    """Name a span of time, as `with cudaviz.range("step"):` or `@cudaviz.range("step")`."""
+    if not isinstance(name, str):
+        raise ArgumentError(f"A range needs a name, as in cudaviz.range('step'), not {name!r}.")
+    return Range(name, "user")

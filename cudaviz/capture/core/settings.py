@@ -1,0 +1,62 @@
+"""What one recording was asked for, checked."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeAlias, get_args
+
+from cudaviz._util.atomic import StrPath
+from cudaviz._util.units import parse_bytes
+from cudaviz.capture.driver import gpus
+from cudaviz.errors import ArgumentError
+from cudaviz.live.store import DEFAULT_MAX_BYTES
+
+Assertions: TypeAlias = Literal["recover", "trap", "off"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    assertions: Assertions
+    checks: bool
+    host: bool
+    path: StrPath | None
+    max_bytes: int
+    user_code: tuple[str, ...]
+
+    @classmethod
+    def checked(
+        cls,
+        assertions: Any,
+        checks: Any,
+        host: Any,
+        path: Any,
+        max_bytes: Any,
+        user_code: StrPath | Iterable[StrPath],
+    ) -> Self:
+        if assertions not in get_args(Assertions):
+            raise ArgumentError(
+                f"assertions must be 'recover', 'trap' or 'off', not {assertions!r}."
+            )
+        if checks not in (True, False):
+            raise ArgumentError(f"checks must be True or False, not {checks!r}.")
+        if host not in (True, False, None):
+            raise ArgumentError(f"host must be True, False or None, not {host!r}.")
+        if not isinstance(path, str | os.PathLike | None):
+            raise ArgumentError(f"path must be a file name such as 'run.cudaviz', not {path!r}.")
+        bound = DEFAULT_MAX_BYTES if max_bytes is None else parse_bytes(max_bytes)
+        if bound <= 0:
+            raise ArgumentError("max_bytes must be above 0. Give a size such as '64 MB'.")
+        places = [user_code] if isinstance(user_code, str | os.PathLike) else user_code
+        return cls(
+            assertions,
+            bool(checks),
+            gpus.why_no_gpu() is not None if host is None else bool(host),
+            path,
+            bound,
+            tuple(map(_as_prefix, places)),
+        )
+
+
+def _as_prefix(place: StrPath) -> str:
+    path = os.path.abspath(place)
+    return os.path.join(path, "") if os.path.isdir(path) else path

@@ -1,0 +1,118 @@
+"""One recording's share of what the engine collects."""
+
+import threading
+import time
+from collections.abc import Callable
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cudaviz._util.atomic import WriteError
+from cudaviz._util.units import format_count
+from cudaviz.capture import _native
+from cudaviz.capture.core.settings import Settings
+from cudaviz.capture.driver import gpus
+from cudaviz.live.spool import Spool
+from cudaviz.live.store import Store
+from cudaviz.trace.columns import ints, is_label, with_columns
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
+from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.tables import Tables
+
+_NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
+_TABLES_FULL = (
+    "There were too many distinct stacks or names for max_bytes, so some later events have none."
+)
+# A stack or name is held by the native recorder, the decoder and the store.
+_COPIES_OF_A_TABLE = 3
+
+
+class Recorder:
+    def __init__(self, settings: Settings, on_full_disk: Callable[["Recorder", str], None]) -> None:
+        self.settings = settings
+        self.notes: dict[str, None] = {}
+        self.store = Store(TraceInfo(), settings.max_bytes)
+        self.has_ended = self.was_cut_short = False
+        self._on_full_disk = on_full_disk
+        self._start_ns = time.time_ns()
+        self._shared_info = TraceInfo()
+        self._lost = self._untimed = 0
+        self._spool = None if settings.path is None else Spool(settings.path, TraceInfo())
+        instead = ", so NumPy's allocations are recorded" if settings.host else ""
+        self._no_gpu = f"There is no GPU ({gpus.why_no_gpu()}){instead}."
+
+    def begin(self, start_ns: int, state: Tables) -> None:
+        self._start_ns = start_ns
+        self.add(state)
+
+    def add(self, batch: Tables, lost: int = 0, earliest_call_ns: int = 0) -> None:
+        if self.has_ended:
+            return
+        self._shared_info, self._lost = batch.info, self._lost + lost
+        self.store.outside_bytes = _COPIES_OF_A_TABLE * _native.table_bytes()
+        if _native.tables_overflowed():
+            self.notes[_TABLES_FULL] = None
+        self._keep(self.own_share(batch, earliest_call_ns))
+
+    def end(self, outstanding: Tables) -> None:
+        if self.has_ended:
+            return
+        self.has_ended = True
+        self._keep(self.own_share(outstanding), end_ns=time.time_ns())
+        self.store.forget_listeners()
+
+    def abandon(self) -> None:
+        """For a forked child, where the file and the listeners are the parent's."""
+        self.has_ended, self._spool = True, None
+        self.store.lock = threading.RLock()
+        self.store.forget_listeners()
+
+    def own_share(self, batch: Tables, earliest_call_ns: int = 0) -> Tables:
+        """`batch` without what only another recording, or an earlier time, should have."""
+        changed = {}
+        for name, rows in batch.filled.items():
+            if name in ("launches", "copies") and earliest_call_ns < self._start_ns:
+                changed[name] = rows.filter(
+                    ints(rows, "launch_ns", self._start_ns) >= self._start_ns
+                )
+            elif name in ("allocator", "baseline") and not self.settings.host and _has_host(rows):
+                changed[name] = rows.filter(~is_label(rows, "pool", HOST_POOL))
+            elif name == "ranges":
+                starts = pc.max_element_wise(rows["start_ns"], self._start_ns)
+                changed[name] = with_columns(rows, start_ns=starts)
+        return batch.replace(None, **changed) if changed else batch
+
+    def _keep(self, batch: Tables, end_ns: int | None = None) -> None:
+        self._untimed += batch.stored("launches")["end_ns"].null_count
+        batch = batch.replace(self._info(end_ns))
+        self.store.add(batch)
+        if self._spool is None:
+            return
+        try:
+            self._spool.add(batch)
+            if end_ns:
+                self._spool.close()
+        except WriteError as error:
+            self._spool = None
+            self._on_full_disk(self, str(error))
+
+    def _info(self, end_ns: int | None) -> TraceInfo:
+        notes = list(self.notes)
+        if self._untimed:
+            launches = format_count(self._untimed, "launch", "launches")
+            notes.append(f"The GPU gave no times for {launches}, which GPU time leaves out.")
+        lacks = self._shared_info.lacks | ({} if self.settings.host else {HOST_MEMORY: _NO_HOST})
+        if self._shared_info.source == "numpy":
+            lacks |= dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), self._no_gpu)
+        return self._shared_info.replace(
+            start_ns=self._start_ns,
+            end_ns=end_ns,
+            complete=not self.was_cut_short,
+            lacks=lacks,
+            notes=tuple(notes),
+            lost_events=self._lost,
+        )
+
+
+def _has_host(rows: pa.Table) -> bool:
+    return any(HOST_POOL in chunk.dictionary.to_pylist() for chunk in rows["pool"].chunks)

@@ -1,0 +1,1 @@
+"""Access to CUDA and NVML."""

@@ -1,0 +1,104 @@
+"""The CUDA driver, for the few calls that cudaviz makes itself."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from cuda.bindings import driver
+
+from cudaviz.capture import _native, native
+from cudaviz.capture.driver import gpus
+from cudaviz.errors import CudavizError
+
+__all__ = ["CudaError", "checked", "driver", "own_calls", "wait_for_contexts"]
+
+
+class CudaError(CudavizError):
+    """A driver call failed."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(status)
+        self.status = status
+
+    def __str__(self) -> str:
+        return f"The CUDA driver answered {error_name(self.status)}."
+
+
+def error_name(status: int) -> str:
+    return str(driver.CUresult(status).name)
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """What a driver call returned beside its status: nothing, one value or a tuple."""
+    status, *values = result
+    if status:
+        raise CudaError(int(status))
+    return tuple(values) if len(values) > 1 else next(iter(values), None)
+
+
+@contextmanager
+def own_calls(context: int) -> Iterator[None]:
+    """Call into a context unrecorded, and without invalidating the user's graph capture."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    with native.quiet():
+        checked(driver.cuCtxPushCurrent(context))
+        mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)[1]
+        try:
+            yield
+        finally:
+            if mode is not None:
+                driver.cuThreadExchangeStreamCaptureMode(mode)
+            driver.cuCtxPopCurrent()
+
+
+def wait_for_contexts(contexts: Iterable[int], timeout_s: float | None = None) -> int | None:
+    """Wait until the contexts have run all their work.
+
+    Returns 0, or the status of one that failed, or None if the wait was not possible or timed out.
+    """
+    if _native.any_capture():
+        return None
+    contexts, statuses = list(contexts), []
+
+    def wait() -> None:
+        status = 0
+        for context in contexts:
+            try:
+                with own_calls(context):
+                    checked(driver.cuCtxSynchronize())
+            except CudaError as error:
+                status = status or error.status
+        statuses.append(status)
+
+    if not contexts:
+        return 0
+    # On a thread, so that Ctrl-C and the timeout work although a kernel never ends.
+    waiter = threading.Thread(target=wait, name="cudaviz wait", daemon=True)
+    try:
+        waiter.start()
+    except RuntimeError:  # The interpreter is shutting down.
+        wait()
+    else:
+        waiter.join(timeout_s)
+    return statuses[0] if statuses else None
+
+
+def current_device() -> int | None:
+    """The device of this thread's context, if it has one. Initialises nothing."""
+    if gpus.machine().problem:
+        return None
+    status, device = driver.cuCtxGetDevice()
+    return None if status else int(device)
+
+
+def describe_devices() -> tuple[dict[str, Any], ...]:
+    """The GPUs in CUDA's own order. CUDA must be initialised."""
+    with native.quiet():
+        return tuple(
+            {
+                "name": checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
+                "total_bytes": checked(driver.cuDeviceTotalMem(device)),
+            }
+            for device in range(checked(driver.cuDeviceGetCount()))
+        )

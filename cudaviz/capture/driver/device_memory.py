@@ -1,0 +1,160 @@
+"""What the driver says of this process's device memory. Nothing here creates a context."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cudaviz.capture import native
+from cudaviz.capture.driver import cuda
+from cudaviz.capture.driver.handles import ask, visiting
+
+# The driver maps device memory in pages of this size, and aligns small allocations inside them.
+_PAGE = 2 * 2**20
+_ALIGNMENT = 512
+# About a second of probing, which covers two TiB of addresses.
+_MOST_PROBES = 2**20
+# Device memory shows in the process's map as addresses that the host may not touch.
+_RESERVED_ADDRESSES = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ---", re.MULTILINE)
+# What a context needs beside its threads' stacks: the driver's tables, and CuPy's first kernels.
+_CONTEXT_BASE = 256 * 2**20
+
+
+def devices_in_use() -> list[int]:
+    """The devices on which this process already has a context."""
+    try:
+        # Until something has initialised CUDA this fails, as it does without a driver.
+        devices = range(ask(cuda.driver.cuDeviceGetCount))
+    except Exception:
+        return []
+    current = _device_of_current_context()
+    return [device for device in devices if device == current or _has_primary_context(device)]
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make current a context that a device in use already has."""
+    if device == _device_of_current_context():
+        yield
+        return
+    context = ask(cuda.driver.cuDevicePrimaryCtxRetain, device)
+    try:
+        with visiting(context):
+            yield
+    finally:
+        ask(cuda.driver.cuDevicePrimaryCtxRelease, device)
+
+
+def free_and_total() -> tuple[int, int]:
+    """`cudaMemGetInfo` for the current device."""
+    free, total = ask(cuda.driver.cuMemGetInfo)
+    return int(free), int(total)
+
+
+def async_pool_bytes(device: int) -> tuple[int, int]:
+    """The used and reserved bytes of the stream-ordered pool that `MemoryAsyncPool` draws on."""
+    pool = async_pool(device)
+    if pool is None:
+        return 0, 0
+    names = cuda.driver.CUmemPool_attribute
+    used, reserved = (
+        int(ask(cuda.driver.cuMemPoolGetAttribute, pool, name))
+        for name in (
+            names.CU_MEMPOOL_ATTR_USED_MEM_CURRENT,
+            names.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT,
+        )
+    )
+    return used, reserved
+
+
+def async_pool(device: int) -> Any:
+    supported = _device_attribute(device, "MEMORY_POOLS_SUPPORTED")
+    return ask(cuda.driver.cuDeviceGetMemPool, device) if supported else None
+
+
+def typical_context_bytes(device: int) -> int:
+    """An estimate. Most of a context is a stack for every thread that the device can run."""
+    stack = ask(cuda.driver.cuCtxGetLimit, cuda.driver.CUlimit.CU_LIMIT_STACK_SIZE)
+    threads = _device_attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR")
+    return _CONTEXT_BASE + int(stack) * threads * _device_attribute(device, "MULTIPROCESSOR_COUNT")
+
+
+def driver_allocations(device: int, known_addresses: Iterable[int] = ()) -> dict[int, int]:
+    """The size of each plain allocation on the current device, by address, whoever made it.
+
+    The driver lists none, but names the one around any address. So this asks about each page of
+    the process's reserved addresses. A small allocation is missed if a gap precedes it in its
+    page, unless it is among `known_addresses`. Managed and stream-ordered memory are left out.
+    """
+    found: dict[int, int] = {}
+    with native.quiet():
+        probes = 0
+        for low, high in _reserved_spans():
+            address = low
+            while address < high and probes < _MOST_PROBES:
+                probes += 1
+                end = _note_allocation(address, found)
+                address = _round_up(end, _ALIGNMENT) if end else _round_up(address + 1, _PAGE)
+        starts, reach = sorted(found), 0
+        for address in sorted(known_addresses):
+            before = bisect_right(starts, address) - 1
+            if address >= max(reach, starts[before] + found[starts[before]] if before >= 0 else 0):
+                reach = _note_allocation(address, found)
+        return {start: size for start, size in found.items() if _is_plain(start, device)}
+
+
+def _reserved_spans() -> list[tuple[int, int]]:
+    """Smallest first, so that a runtime's vast reservation cannot use up the probes."""
+    try:
+        text = Path("/proc/self/maps").read_bytes()
+    except OSError:
+        return []
+    spans = [(int(low, 16), int(high, 16)) for low, high in _RESERVED_ADDRESSES.findall(text)]
+    return sorted(spans, key=lambda span: span[1] - span[0])
+
+
+def _note_allocation(address: int, found: dict[int, int]) -> int:
+    """Returns where the allocation around `address` ends, or 0 if there is none."""
+    error, start, size = cuda.driver.cuMemGetAddressRange(address)
+    if error:
+        return 0
+    found[int(start)] = size
+    return max(int(start) + int(size), address + 1)
+
+
+def _is_plain(address: int, device: int) -> bool:
+    def attribute(name: str) -> int | None:
+        code = getattr(cuda.driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
+        error, value = cuda.driver.cuPointerGetAttribute(code, address)
+        return None if error else int(value)
+
+    return (
+        attribute("MEMORY_TYPE") == cuda.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        and attribute("DEVICE_ORDINAL") == device
+        and not attribute("IS_MANAGED")
+        and not attribute("MEMPOOL_HANDLE")
+    )
+
+
+def _round_up(address: int, unit: int) -> int:
+    return -(-address // unit) * unit
+
+
+def _device_attribute(device: int, name: str) -> int:
+    code = getattr(cuda.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(ask(cuda.driver.cuDeviceGetAttribute, code, device))
+
+
+def _has_primary_context(device: int) -> bool:
+    with native.quiet():
+        error, _, active = cuda.driver.cuDevicePrimaryCtxGetState(device)
+    # An error here is that of a context which a fatal fault has broken.
+    return bool(error or active)
+
+
+def _device_of_current_context() -> int | None:
+    with native.quiet():
+        error, device = cuda.driver.cuCtxGetDevice()
+    return None if error else int(device)

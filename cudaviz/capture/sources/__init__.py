@@ -1,0 +1,1 @@
+"""One source for each library that is recorded. None imports another."""

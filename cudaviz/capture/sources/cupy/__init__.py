@@ -1,0 +1,1 @@
+"""CuPy's allocators, compiles and live objects."""

@@ -1,0 +1,98 @@
+"""Tells the recorder of the memory that CuPy already held when it started."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from cudaviz._util.gc_pause import collector_paused
+from cudaviz._util.heap_scan import Census, attributes_of, loaded
+from cudaviz.capture import _native
+from cudaviz.capture._native import Level, Pool
+from cudaviz.capture.driver import cuda
+from cudaviz.capture.native import UNKNOWN
+from cudaviz.capture.sources.cupy.allocators import ASYNC
+from cudaviz.capture.sources.cupy.objects import device_blocks, device_pools, memory_name
+
+
+def adopt_older_memory() -> None:
+    """The hooks must be on already, so that nothing falls between the census and them."""
+    if not _native.cuda_is_initialised():
+        return
+    with collector_paused():
+        census = Census()
+        arrays = census.of_type(loaded("cupy._core.core", "_ndarray_base"))
+        pointers = [array.data for array in arrays] + census.of_type(memory_name("MemoryPointer"))
+        memories = list({id(each.mem): each.mem for each in pointers if each is not None}.values())
+        pooled = _adopt_blocks(census, [memory for memory in memories if memory is not None])
+        _adopt_pools(census, pooled)
+        _adopt_pinned(census)
+
+
+def _adopt_blocks(census: Census, memories: list[Any]) -> list[tuple[int, int]]:
+    """Returns the device and address of each block that came from a pool."""
+    # Unowned memory is an array's own only under a foreign allocator; else it is a tensor's.
+    allocator = memory_name("get_allocator")()
+    has_foreign_allocator = not isinstance(allocator, type(len))
+    has_async_pool = bool(census.of_type(memory_name("MemoryAsyncPool")))
+    pooled = []
+    for block in device_blocks(memories):
+        memory, pool = memories[block.members[0]], Pool[block.pool]
+        if type(memory) is memory_name("UnownedMemory") and not has_foreign_allocator:
+            continue
+        place = (pool, memory.ptr, memory.size, block.device)
+        _native.adopt(id(memory), Level.block, *place)
+        if pool == Pool.cupy:
+            pooled.append((block.device, block.addr))
+        elif pool != ASYNC or not has_async_pool:
+            _native.adopt(id(memory), Level.segment, *place)
+    for async_pool in census.of_type(memory_name("MemoryAsyncPool"))[:1]:
+        with suppress(RuntimeError):
+            device = loaded("cupy", "cuda").runtime.getDevice()
+            _native.set_total(ASYNC, device, Level.segment, async_pool.total_bytes())
+    return pooled
+
+
+def _adopt_pools(census: Census, places: list[tuple[int, int]]) -> None:
+    pools = device_pools(census)
+    places = places + [(pool.device, chunk.addr) for pool in pools for chunk in pool.free_chunks()]
+    segments = _segments_around(places)
+    used, reserved, found = Counter[int](), Counter[int](), Counter[int]()
+    for device, pool in pools:
+        used[device] += pool.used_bytes()
+        reserved[device] += pool.total_bytes()
+    for (device, _), size in segments.items():
+        found[device] += size
+    for (device, start), size in segments.items():
+        # A pool that draws on another allocator holds only parts of what the driver sees.
+        if found[device] <= reserved[device]:
+            _native.adopt(start, Level.segment, Pool.cupy, start, size, device)
+    # Some blocks belong to no array, such as an FFT plan's work area.
+    for device in reserved:
+        _native.set_total(Pool.cupy, device, Level.block, used[device])
+        _native.set_total(Pool.cupy, device, Level.segment, reserved[device])
+
+
+def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """The size of the driver's allocation around each address, by device and start."""
+    attributes, segments, end = cuda.driver.CUpointer_attribute, {}, 0
+    ask = cuda.driver.cuPointerGetAttribute
+    for device, address in sorted(places, key=lambda place: place[1]):
+        if address >= end:
+            with suppress(cuda.CudaError):
+                start = int(
+                    cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address))
+                )
+                size = int(cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
+                segments[device, start], end = size, start + size
+    return segments
+
+
+def _adopt_pinned(census: Census) -> None:
+    module = "cupy.cuda.pinned_memory"
+    pointers = census.of_type(loaded(module, "PinnedMemoryPointer"))
+    plain = loaded(module, "PinnedMemory")
+    owners = [memory for memory in census.of_type(plain) if type(memory) is plain]
+    for level, memories in ((Level.segment, owners), (Level.block, [p.mem for p in pointers])):
+        for memory in memories:
+            if isinstance(memory, plain) and attributes_of(memory).get("ptr"):
+                _native.adopt(id(memory), level, Pool.pinned, memory.ptr, memory.size, UNKNOWN)

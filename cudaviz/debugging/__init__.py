@@ -1,0 +1,1 @@
+"""Which launch failed: assertions, faults, checks and the launch registry."""

@@ -1,0 +1,111 @@
+"""One assertion that failed in one launch: its row, and the words of its error."""
+
+import linecache
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cudaviz._util.units import format_count
+from cudaviz.debugging.assertions.mailbox import MAP_CELLS, MAX_MAP_ROWS
+
+Row = dict[str, Any]
+
+_LINES_AROUND = 3
+_MOST_SITES_SHOWN = 3
+_FROM_THE_LAUNCH = ("kernel", "stream", "thread", "stack_id")
+
+
+@dataclass(frozen=True)
+class Failure:
+    row: Row
+    # The launch's row with its stack in words. Empty where no recording saw it.
+    launch: Row
+
+    @classmethod
+    def of(
+        cls, report: Any, tallies: Any, launch: Row, device: int, sources: Mapping[str, str]
+    ) -> "Failure":
+        """`tallies` are those of every slot that the site took in this launch, if known."""
+        message, file, function = (
+            report[field].split(b"\0")[0].decode(errors="replace")
+            for field in ("message", "file", "function")
+        )
+        line, grid = int(report["line"]), report["grid"].tolist()
+        row = dict(
+            assertion_msg=message,
+            filename=file,
+            function_name=function,
+            line_number=line,
+            caller=int(report["caller"]) or launch.get("generation"),
+            block_id=report["block"].tolist(),
+            thread_id=report["thread"].tolist(),
+            time_ns=launch.get("end_ns") or time.time_ns(),
+            trapped=bool(report["trapped"]),
+            grid=grid,
+            process=os.getpid(),
+            device=device,
+            **{column: launch.get(column) for column in _FROM_THE_LAUNCH},
+            **_excerpt(sources.get(file) or "".join(linecache.getlines(file)), line),
+        )
+        if tallies is not None:
+            rows = min(grid[1] * grid[2], MAX_MAP_ROWS)
+            columns = min(grid[0], MAP_CELLS // rows)
+            row |= dict(
+                failed_threads=int(tallies["threads"].sum()),
+                grid_map=tallies["map"].sum(axis=0)[: rows * columns].tolist(),
+                grid_map_columns=columns,
+            )
+        return cls(row, launch)
+
+    @property
+    def site(self) -> tuple[str, int, str]:
+        return self.row["filename"], self.row["line_number"], self.row["assertion_msg"]
+
+
+def error_text(failures: Sequence[Failure]) -> str:
+    by_site: dict[object, list[Failure]] = {}
+    for failure in failures:
+        by_site.setdefault(failure.site, []).append(failure)
+    parts = [_site_text(same) for same in list(by_site.values())[:_MOST_SITES_SHOWN]]
+    if (more := len(by_site) - _MOST_SITES_SHOWN) > 0:
+        parts.append(f"{format_count(more, 'more assertion')} failed: see trace.assertions.")
+    if any(failure.row["trapped"] for failure in failures):
+        outlook = "The kernel trapped, so restart Python (the notebook's kernel) to use the GPU."
+    else:
+        outlook = "The GPU is still usable."
+    parts.append(f"The launch's outputs, and all computed from them, are invalid. {outlook}")
+    return "cudaErrorAssert: " + "\n\n".join(parts)
+
+
+def _site_text(same: list[Failure]) -> str:
+    row, launch = same[0].row, same[0].launch
+    threads = row.get("failed_threads") or 0
+    lines = [
+        f"assertion `{row['assertion_msg']}` failed in {row['function_name']}, "
+        f"line {row['line_number']} of {row['filename']}, "
+        f"in block {tuple(row['block_id'])}, thread {tuple(row['thread_id'])}"
+        + (f" and {format_count(threads - 1, 'other thread')}." if threads > 1 else "."),
+    ]
+    for number, text in enumerate(row.get("source", "").split("\n"), row.get("source_line", 0)):
+        if "source" in row:
+            lines.append(f"{'->' if number == row['line_number'] else '':2} {number:>4} | {text}")
+    if launch:
+        generation = f" (generation {row['caller']})" if row["caller"] else ""
+        stack = launch.get("launch_stacktrace") or "  a thread that ran none of your code"
+        lines += [f"Kernel {launch['kernel']}{generation} was launched from:", stack]
+    if len(same) > 1:
+        lines.append(
+            f"It failed in {format_count(len(same) - 1, 'later launch', 'later launches')} too."
+        )
+    return "\n".join(lines)
+
+
+def _excerpt(source: str, line: int) -> Row:
+    first = max(1, line - _LINES_AROUND)
+    lines = source.encode(errors="replace").decode().rstrip().split("\n")
+    if not source or line > len(lines):
+        return {}
+    shown = (text.rstrip() for text in lines[first - 1 : line + _LINES_AROUND])
+    return dict(source="\n".join(shown), source_line=first)

@@ -1,0 +1,168 @@
+"""The state that the checks share: blocks, the order of streams, guards and reports."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import cupy
+
+from cudaviz.capture import native
+from cudaviz.capture.driver.cuda import checked, driver
+from cudaviz.debugging.checks import races
+from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
+from cudaviz.debugging.checks.guards import Guards
+from cudaviz.debugging.checks.operations import LEGACY_STREAM, Operation, Touch, handle_of
+from cudaviz.debugging.checks.ordering import Ordering, Stream
+from cudaviz.debugging.checks.overruns import Watch
+from cudaviz.debugging.checks.reports import Reports
+
+if TYPE_CHECKING:
+    from cudaviz.capture.core.tracker import Engine
+
+_UNGUARDED = (
+    "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
+    "from outside CuPy's pools. Writes out of their bounds can be missed: allocate them again."
+)
+
+
+class Checker:
+    def __init__(self, engine: "Engine") -> None:
+        self.reports = Reports(engine.emit)
+        self.sees_ordering = True
+        self._engine = engine
+        # Reentrant, as a finaliser may use CUDA in the middle of anything.
+        self._lock = threading.RLock()
+        self._ordering = Ordering()
+        self._blocks = Blocks()
+        self._guards: dict[int, Guards] = {}
+        self.tick: Callable[[], int] = self._ordering.tick
+
+    def stream(self, handle: int | None) -> Stream | None:
+        """The stream with a handle, or the current one. None while it captures a graph."""
+        handle = _resolve(handle)
+        if handle != LEGACY_STREAM and checked(driver.cuStreamIsCapturing(handle)):
+            return None
+        stream_id = int(checked(driver.cuStreamGetId(handle)))
+        with self._lock:
+            if stream := self._ordering.known(stream_id):
+                return stream
+            context = int(checked(driver.cuCtxGetId(checked(driver.cuStreamGetCtx(handle)))))
+            if handle == LEGACY_STREAM:
+                return self._ordering.add(stream_id, context, "legacy")
+            apart = checked(driver.cuStreamGetFlags(handle)) & 1
+            return self._ordering.add(stream_id, context, "non_blocking" if apart else "blocking")
+
+    def allocated(self, pointer: Any, size: int, padded: bool) -> Block:
+        # The block is registered first, since looking up the stream can fail.
+        stream = None
+        try:
+            stream = self.stream(None)
+        finally:
+            with self._lock:
+                block = self._blocks.add(pointer, size, padded, stream.id if stream else None)
+        return block
+
+    def ordered(self, kind: str, stream_handle: int | None, event: int) -> None:
+        """A CUDA call has ordered work."""
+        with self._lock:
+            if kind == "device":
+                context = checked(driver.cuCtxGetId(checked(driver.cuCtxGetCurrent())))
+                self._ordering.context_finished(int(context))
+            elif kind == "event":
+                self._ordering.event_finished(event)
+            elif stream := self.stream(stream_handle or LEGACY_STREAM):
+                if kind == "event_record":
+                    self._ordering.record(event, stream)
+                elif kind == "stream_wait_event":
+                    self._ordering.wait(stream, event)
+                else:
+                    self._ordering.stream_finished(stream)
+
+    def queued(self, operation: Operation, tick: int, generation: int | None = None) -> None:
+        """Look for races with an operation that began at `tick`."""
+        if not (self.sees_ordering and operation.touches):
+            return
+        if (stream := self.stream(operation.stream)) is None:
+            return
+        device = cupy.cuda.runtime.getDevice()
+        stack = native.current_stack()
+        with self._lock:
+            self._ordering.enqueue(stream)
+            for touch in operation.touches:
+                # CuPy switches device for some calls on such arrays, so the stream is unsure.
+                if touch.pointer.device_id == device:
+                    access = races.Access(
+                        stream,
+                        tick,
+                        touch.mode,
+                        touch.footprint,
+                        operation.name,
+                        stack,
+                        touch.offsets,
+                    )
+                    self._check(touch, access, generation)
+            # CUDA finishes a copy to pageable memory before it returns, whatever was asked.
+            if operation.host_address and not _is_pinned(operation.host_address):
+                self._ordering.stream_finished(stream)
+
+    def _check(self, touch: Touch, access: races.Access, generation: int | None) -> None:
+        if (block := self._blocks.find(touch.pointer)) is None:
+            return
+        for earlier in block.history.races(access):
+            size = block.extent.size if block.extent else touch.pointer.mem.size
+            self.reports.add(
+                "stream_race",
+                races.describe(earlier, access, size),
+                kernel=access.operation,
+                generation=generation,
+                stream=access.stream.id,
+                device=touch.pointer.device_id,
+                bytes=size,
+                stack_id=access.stack_id,
+                related_stack_id=earlier.stack_id,
+                allocation_stack_id=block.stack_id,
+            )
+        block.history.add(access)
+
+    def watch(self, kernel: str, handle: int | None) -> Watch | None:
+        """Guards for a launch on a stream, unless that is capturing a graph."""
+        if (stream := self.stream(handle)) is None:
+            return None
+        with self._lock:
+            if stream.context not in self._guards:
+                self._guards[stream.context] = Guards()
+        guards = self._guards[stream.context]
+        return Watch(guards, self.reports, kernel, _resolve(handle), stream.id)
+
+    def guard(self, watch: Watch, argument: Any, position: int, name: str | None) -> None:
+        """Guard an array or a MemoryPointer, as far as that is safe."""
+        is_array = isinstance(argument, cupy.ndarray)
+        rounding = rounding_of(argument) if is_array else None
+        pointer = argument.data if is_array else argument
+        if not pointer.ptr or pointer.device_id != cupy.cuda.runtime.getDevice():
+            return
+        with self._lock:
+            block = self._blocks.find(pointer)
+        if not (block and block.extent):
+            self._engine.note(_UNGUARDED)
+        if block:
+            watch.add(block.extent or rounding, block.stack_id, position, name)
+
+    def flush(self) -> None:
+        for guards in list(self._guards.values()):
+            guards.flush()
+        self.reports.flush()
+
+    def close(self) -> None:
+        while self._guards:
+            self._guards.popitem()[1].close()
+
+
+def _resolve(handle: int | None) -> int:
+    return handle or handle_of(cupy.cuda.get_current_stream()) or LEGACY_STREAM
+
+
+def _is_pinned(address: int) -> bool:
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, _ = driver.cuPointerGetAttribute(attribute, address)
+    return not status

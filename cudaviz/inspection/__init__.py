@@ -1,0 +1,1 @@
+"""The live objects and the machine, which need no recording."""

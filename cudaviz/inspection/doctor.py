@@ -1,0 +1,187 @@
+"""What this machine has for recording, what it lacks, and the command that mends it.
+
+Nothing here initialises CUDA: the trial on the GPU runs in a process of its own.
+"""
+
+import platform
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import metadata, util
+
+import cudaviz
+from cudaviz._util.units import format_bytes
+from cudaviz.capture.core import tracker
+from cudaviz.capture.driver import gpus
+from cudaviz.capture.sources import cupti
+from cudaviz.errors import RecordingError
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
+
+_SUPPORTED_CUPY = (13, 14)
+_OLDEST_CUDA = 12
+_TRIAL_SECONDS = 120
+_TRIAL = f"""
+import sys
+import cupy, cudaviz
+with cudaviz.record() as recording:
+    (cupy.arange(4) + 1).get()
+lacks = recording.trace.info.lacks
+sys.exit(
+    lacks.get({DEVICE_MEMORY!r})
+    or lacks.get({GPU_ACTIVITY!r})
+    or (0 if recording.trace.summary()["kernel_ns"] else "CUPTI reported no kernel.")
+)
+"""
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    found: str
+    # None where all is well.
+    fix: str | None = None
+
+
+def diagnosis() -> str:
+    """A line for each thing that recording needs, and what can be recorded here."""
+    machine, no_gpu = gpus.machine(), gpus.why_no_gpu()
+    major = gpus.cuda_major()
+    checks = [
+        Check("cudaviz", f"{cudaviz.__version__}, on Python {platform.python_version()}"),
+        *check_driver(machine, no_gpu),
+        check_cupy(_installed_cupy(), major),
+        _check_cupti(major),
+    ]
+    if not any(check.fix for check in checks):
+        checks.append(_try_on_the_gpu())
+    return _as_text([*checks, *_check_running_recording(no_gpu)], no_gpu)
+
+
+def check_driver(machine: gpus.Machine, no_gpu: str | None) -> list[Check]:
+    if machine.driver is None or machine.cuda is None:
+        fix = (
+            "If this machine has an NVIDIA GPU, install its driver and see that `nvidia-smi` "
+            "works. Start a container with `--gpus all`."
+        )
+        return [Check("Driver", str(no_gpu), fix)]
+    too_old = machine.cuda[0] < _OLDEST_CUDA
+    driver = Check(
+        "Driver",
+        f"{machine.driver}, for CUDA up to {machine.cuda[0]}.{machine.cuda[1]}",
+        "Update the driver to 525 or later, as cudaviz needs CUDA 12." if too_old else None,
+    )
+    cards = [Check(f"GPU {index}", _describe(gpu)) for index, gpu in enumerate(machine.gpus)]
+    if no_gpu and cards:
+        cards.append(Check("GPU", no_gpu, "Run `unset CUDA_VISIBLE_DEVICES`."))
+    elif no_gpu:
+        cards.append(Check("GPU", no_gpu, "Ask for a GPU for this job or container."))
+    return [driver, *cards]
+
+
+def check_cupy(installed: Mapping[str, str], major: int) -> Check:
+    """`installed` has the version of each package of CuPy. `major` is the CUDA that suits."""
+    install = f"pip install 'cupy-cuda{major}x[ctk]'"
+    if not installed:
+        return Check("CuPy", "not installed", f"Run `{install}`.")
+    found = ", ".join(f"{version} ({name})" for name, version in installed.items())
+    (name, version), *others = installed.items()
+    built_for = re.fullmatch(r"cupy-cuda(\d\d)\w", name)
+    if others:
+        problem = "These packages overwrite each other"
+    elif built_for and not _OLDEST_CUDA <= int(built_for[1]) <= major:
+        problem = f"This package is for CUDA {built_for[1]}, and this machine needs CUDA {major}"
+    elif "rocm" in name:
+        problem = "cudaviz records NVIDIA GPUs only"
+    elif int(version.partition(".")[0]) not in _SUPPORTED_CUPY:
+        problem = "cudaviz records CuPy 13 and 14"
+        install = f"pip install 'cupy-cuda{major}x[ctk]<{_SUPPORTED_CUPY[-1] + 1}'"
+    else:
+        return Check("CuPy", found)
+    commands = f"pip uninstall -y {' '.join(installed)} && {install}"
+    return Check("CuPy", found, f"{problem}. Run `{commands}`.")
+
+
+def _describe(gpu: gpus.Gpu) -> str:
+    memory = "" if gpu.total_bytes is None else f", {format_bytes(gpu.total_bytes)}"
+    return "{}{}, compute capability {}.{}".format(gpu.name, memory, *gpu.compute_capability)
+
+
+def _installed_cupy() -> dict[str, str]:
+    names = {package.name for package in metadata.distributions()}
+    ours = (name for name in names if re.fullmatch(r"cupy([-_](cuda|rocm).*)?", name or ""))
+    installed = {name.replace("_", "-"): metadata.version(name) for name in sorted(ours)}
+    if not installed and util.find_spec("cupy"):
+        import cupy
+
+        return {"cupy": cupy.__version__}
+    return installed
+
+
+def _check_cupti(major: int) -> Check:
+    install = cupti.install_command()
+    try:
+        path = cupti.load()
+    except RecordingError:
+        return Check("CUPTI", "not found", f"Run `{install}`.")
+    fix = None
+    if int(cupti.version()[:2]) > major:
+        fix = (
+            f"This machine needs CUPTI {major}. "
+            f"Run `pip uninstall -y nvidia-cuda-cupti && {install}`."
+        )
+    return Check("CUPTI", f"{cupti.version()}, from {path}", fix)
+
+
+def _try_on_the_gpu() -> Check:
+    command = [sys.executable, "-c", _TRIAL]
+    try:
+        trial = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        found = f"a new process did not finish one kernel in {_TRIAL_SECONDS} s"
+        return Check("Trial", found, "Run `nvidia-smi` to see what the GPU is doing.")
+    if not trial.returncode:
+        return Check("Trial", "a new process ran a kernel and recorded it")
+    if trial.returncode < 0:
+        cause = f"a new process died: {signal.strsignal(-trial.returncode)}"
+    else:
+        cause = trial.stderr.strip().rpartition("\n")[2]
+    fix = (
+        "Unless that names the fix, see whether CuPy works alone: "
+        '`python -c "import cupy; print(cupy.arange(4) + 1)"`.'
+    )
+    return Check("Trial", cause, fix)
+
+
+def _check_running_recording(no_gpu: str | None) -> list[Check]:
+    """What only this process knows, such as that another profiler holds CUPTI in it."""
+    running = tracker.current()
+    if running is None or no_gpu:
+        return []
+    lacks = running.hooks.lacks
+    reason = lacks.get(DEVICE_MEMORY) or lacks.get(GPU_ACTIVITY)
+    if reason is None:
+        return [Check("Recording", "running")]
+    return [Check("Recording", "running, but incomplete", reason)]
+
+
+def _as_text(checks: list[Check], no_gpu: str | None) -> str:
+    lines = []
+    for check in checks:
+        lines.append(f"{'--' if check.fix else 'ok'}  {check.subject:<9}  {check.found}")
+        if check.fix:
+            lines.append(f"{'':15}{check.fix}")
+    failed = {check.subject for check in checks if check.fix}
+    if no_gpu or "CuPy" in failed:
+        outcome = "Here cudaviz records NumPy arrays, and opens saved traces. It records no GPU."
+    elif failed == {"CUPTI"}:
+        outcome = "Here cudaviz records GPU memory, but no kernels, copies or waits."
+    elif failed:
+        outcome = "Recording may be incomplete until the lines marked -- are mended."
+    else:
+        outcome = "Everything that cudaviz needs is here."
+    return "\n".join([*lines, "", outcome])

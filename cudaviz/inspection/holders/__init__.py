@@ -1,0 +1,93 @@
+"""What keeps each live block alive."""
+
+from collections import Counter
+from typing import Any
+
+import pandas as pd
+
+from cudaviz._util.gc_pause import collector_paused
+from cudaviz._util.heap_scan import Census
+from cudaviz.capture import native
+from cudaviz.capture.core import tracker
+from cudaviz.capture.driver.device_memory import devices_in_use
+from cudaviz.capture.sources.cupy.objects import device_pools
+from cudaviz.inspection.holders.explanation import UNEXPLAINED, Explanation, explain
+from cudaviz.inspection.holders.graph import Graph
+from cudaviz.inspection.holders.owners import LiveBlock, find_device_blocks, find_host_blocks
+from cudaviz.inspection.holders.paths import Paths
+from cudaviz.inspection.holders.scopes import find_scopes
+from cudaviz.trace.columns import conform, is_label, known, to_pandas
+from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, PINNED_POOL
+
+# Libraries keep hundreds of small NumPy constants, which would bury the user's arrays.
+_SMALLEST_LIBRARY_ARRAY = 2**20
+
+Row = dict[str, Any]
+
+
+def holders() -> pd.DataFrame:
+    """One row for each live block, largest first: what holds it, and code that frees it.
+
+    The blocks are those of device arrays. NumPy's are listed where no GPU is in use, or where the
+    running recording has them. `file` and `line` are null for blocks that it did not see made.
+    """
+    with collector_paused(), native.quiet():
+        recorded = _recorded_blocks()
+        with_host = any(is_host for is_host, _ in recorded) or not devices_in_use()
+        rows = _rows(recorded, with_host)
+    rows.sort(key=lambda row: -row["bytes"])
+    return to_pandas(conform("holders", rows))
+
+
+def _recorded_blocks() -> dict[tuple[bool, int], Row]:
+    """By whether they are NumPy's, and by address."""
+    running = tracker.current()
+    if running is None:
+        return {}
+    live = running.live_memory().arrow("baseline")
+    wanted = is_label(live, "level", "block") & known(live, "addr")
+    live = live.filter(wanted & ~is_label(live, "pool", PINNED_POOL, DRIVER_POOL))
+    rows = live.select(["pool", "device", "addr", "bytes", "file", "line"]).to_pylist()
+    return {(row["pool"] == HOST_POOL, row["addr"]): row for row in rows}
+
+
+def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
+    census = Census()
+    ranks, muted = find_scopes(census)
+    graph = Graph(census, [scope.names for rank in ranks for scope in rank], muted)
+    blocks = find_device_blocks(graph) + (find_host_blocks(graph) if with_host else [])
+    paths = Paths(graph, ranks, [node for block in blocks for node in block.nodes])
+
+    explained = [(_as_recorded(block, recorded), explain(block, graph, paths)) for block in blocks]
+    explained += [(block, UNEXPLAINED) for block in recorded.values()]
+    rows = [
+        _row(block, why)
+        for block, why in explained
+        if block["pool"] != HOST_POOL or why.is_users or block["bytes"] >= _SMALLEST_LIBRARY_ARRAY
+    ]
+    return rows + _rest_of_pools(census, rows)
+
+
+def _as_recorded(block: LiveBlock, recorded: dict[tuple[bool, int], Row]) -> Row:
+    """Takes the block out of `recorded`, which leaves there what the heap does not show."""
+    seen = recorded.pop((block.pool == HOST_POOL, block.addr), None)
+    return seen or dict(pool=block.pool, device=block.device, addr=block.addr, bytes=block.bytes)
+
+
+def _row(block: Row, why: Explanation) -> Row:
+    return dict(block, kind=why.kind, path=why.path, fix=why.fix, detail=why.detail)
+
+
+def _rest_of_pools(census: Census, rows: list[Row]) -> list[Row]:
+    """What the pools count as used and nothing else has shown."""
+    rest: Counter[int] = Counter()
+    for device, pool in device_pools(census):
+        rest[device] += pool.used_bytes()
+    for row in rows:
+        if row["pool"] == "cupy":
+            rest[row["device"]] -= row["bytes"]
+    return [
+        _row(dict(pool="cupy", device=device, bytes=size), UNEXPLAINED)
+        for device, size in rest.items()
+        if size > 0
+    ]
