@@ -91,7 +91,7 @@ def until_sent(pause: str) -> None:
     import cupy
 
     import cudaviz
-    from cudaviz.views.publisher import Publisher
+    from cudaviz.views.live.publisher import Publisher
 
     array = cupy.zeros(2**20)
     array += 1

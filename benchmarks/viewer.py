@@ -24,7 +24,7 @@ from repeated import count_events, event_frames, repeated
 import cudaviz
 from cudaviz.trace.columns import ints, is_label, known, with_columns
 from cudaviz.trace.tables import Tables
-from cudaviz.views.report import write_report
+from cudaviz.views.html.report import write_report
 
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 CHARTS = "document.querySelector('.cudaviz-view')?.shadowRoot.querySelector('.charts')"

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from cudaviz.cuda_api.streams import Stream
     from cudaviz.debugging.assertions.prelude import get_include
     from cudaviz.debugging.registry import registry
-    from cudaviz.frontends.magics import load_ipython_extension, unload_ipython_extension
+    from cudaviz.frontends.ipython.magics import load_ipython_extension, unload_ipython_extension
     from cudaviz.inspection.holders import holders
     from cudaviz.inspection.ledger import ledger
     from cudaviz.views.diff import Diff

@@ -152,7 +152,7 @@ def explain(recording: Recording, error: BaseException) -> str | None:
     # A fault of ours here would hide the user's error.
     with suppress(Exception):
         if any(map(_is_out_of_memory, _chain(error))):
-            from cudaviz.analysis.oom_verdict import verdict
+            from cudaviz.analysis.memory.oom_verdict import verdict
 
             return verdict(with_live_objects(recording.feed.snapshot()))
         if any(map(_may_be_fatal, _chain(error))):
@@ -162,7 +162,7 @@ def explain(recording: Recording, error: BaseException) -> str | None:
 
 def fault_verdict(recording: Recording) -> str | None:
     """Which launch ruined the context, if one did."""
-    from cudaviz.analysis.fault_verdict import verdict
+    from cudaviz.analysis.kernels.fault_verdict import verdict
 
     if running := tracker.current():
         running.look_for_fault()

@@ -11,8 +11,8 @@ import pandas as pd
 
 from cudaviz._util.atomic import StrPath
 from cudaviz._util.units import format_count
+from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.analysis.summary import summary
-from cudaviz.analysis.timeline import memory_timeline
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
 from cudaviz.trace import stacks, window
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from cudaviz.views.diff import Diff
-    from cudaviz.views.widget import TraceView
+    from cudaviz.views.live.widget import TraceView
 
 # From pandas 3 on, a shallow copy is enough to keep a caller's edits out of the trace.
 _COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
@@ -108,31 +108,31 @@ class Trace:
 
     def live_blocks(self, at_ns: int | None = None) -> pd.DataFrame:
         """The blocks that are live at `at_ns`, or at the peak."""
-        from cudaviz.analysis.blocks import live_blocks
+        from cudaviz.analysis.memory.blocks import live_blocks
 
         return live_blocks(self._tables, at_ns)
 
     def by_kernel(self) -> pd.DataFrame:
         """Launches and GPU time for each kernel."""
-        from cudaviz.analysis.breakdown import by_kernel
+        from cudaviz.analysis.time.breakdown import by_kernel
 
         return by_kernel(self._tables)
 
     def by_line(self) -> pd.DataFrame:
         """Launches, GPU time, host wait and bytes for each line of the user's code."""
-        from cudaviz.analysis.breakdown import by_line
+        from cudaviz.analysis.time.breakdown import by_line
 
         return by_line(self._tables)
 
     def by_stream(self) -> pd.DataFrame:
         """Busy, idle and overlapped time for each stream."""
-        from cudaviz.analysis.utilisation import by_stream
+        from cudaviz.analysis.time.utilisation import by_stream
 
         return by_stream(self._tables)
 
     def by_device(self) -> pd.DataFrame:
         """Busy, idle and overlapped time for each device."""
-        from cudaviz.analysis.utilisation import by_device
+        from cudaviz.analysis.time.utilisation import by_device
 
         return by_device(self._tables)
 
@@ -155,13 +155,13 @@ class Trace:
 
     def show(self) -> "TraceView":
         """The interactive viewer, as a notebook widget."""
-        from cudaviz.views.widget import TraceView
+        from cudaviz.views.live.widget import TraceView
 
         return TraceView.of(self._tables, wrap=Trace)
 
     def replay(self, seconds: float = 5.0) -> None:
         """Play the trace in a live view over `seconds`, labelled as a replay."""
-        from cudaviz.views.replay import replay
+        from cudaviz.views.live.replay import replay
 
         replay(self._tables, wrap=Trace, seconds=seconds)
 
@@ -171,7 +171,7 @@ class Trace:
 
     def to_html(self, path: StrPath, *, source: bool = True) -> None:
         """Write the viewer as one offline file. `source=False` omits source text and folders."""
-        from cudaviz.views.report import write_report
+        from cudaviz.views.html.report import write_report
 
         write_report(self._tables, path, source=source)
 

@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
-from cudaviz.analysis.blocks import Lives, rows_until_peak
-from cudaviz.analysis.breakdown import by_line
 from cudaviz.analysis.findings import findings
+from cudaviz.analysis.memory.blocks import Lives, rows_until_peak
 from cudaviz.analysis.summary import summary
-from cudaviz.analysis.waits import find_waits, waits_by_line
+from cudaviz.analysis.time.breakdown import by_line
+from cudaviz.analysis.time.waits import find_waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import in_array_pools

@@ -8,9 +8,9 @@ from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.analysis.diff import compare
 from cudaviz.trace.tables import Tables
 from cudaviz.views.diff_outline import outline
-from cudaviz.views.diff_page import diff_html, diff_page
-from cudaviz.views.text import records
-from cudaviz.views.text_diff import diff_text
+from cudaviz.views.html.diff import diff_html, diff_page
+from cudaviz.views.text.diff import diff_text
+from cudaviz.views.text.summary import records
 
 _ROWS_IN_TEXT, _ROWS_IN_HTML = 6, 12
 

@@ -10,7 +10,7 @@ from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.views.text import caveats
+from cudaviz.views.text.summary import caveats
 
 _FIGURES = {
     "peak_used_bytes": "Peak GPU memory",

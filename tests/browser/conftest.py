@@ -10,7 +10,7 @@ from browser.lab import Lab, LabServer
 from browser.viewer import Viewer
 from playwright.sync_api import expect, sync_playwright
 
-from cudaviz.views.report import write_report
+from cudaviz.views.html.report import write_report
 
 PATIENCE_MS = 60_000
 

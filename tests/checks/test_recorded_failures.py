@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import cudaviz
-from cudaviz.analysis.fault_verdict import verdict
+from cudaviz.analysis.kernels.fault_verdict import verdict
 from cudaviz.trace.stacks import source_lines
 
 

@@ -164,7 +164,7 @@ def test_a_reused_handle_is_a_new_stream(keep):
 
 
 def test_waits_name_what_they_waited_for(keep):
-    from cudaviz.analysis.waits import host_waits
+    from cudaviz.analysis.time.waits import host_waits
 
     spin, first, second = _spinner(), cudaviz.Stream(), cudaviz.Stream()
     with cudaviz.record() as recording:

@@ -6,8 +6,8 @@ import pytest
 
 import cudaviz
 from cudaviz.analysis.findings import pageable_copy
-from cudaviz.analysis.findings._scene import scene_of
-from cudaviz.analysis.findings._stalls import stalls_of
+from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.stalls import stalls_of
 
 DATA = Path(__file__).parents[1] / "data" / "gpu"
 MS, MiB = 10**6, 2**20

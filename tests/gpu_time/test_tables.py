@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudaviz import Trace
-from cudaviz.analysis.lookups import Coverage, Ordering
-from cudaviz.analysis.waits import host_waits
+from cudaviz.analysis.time.lookups import Coverage, Ordering
+from cudaviz.analysis.time.waits import host_waits
 from cudaviz.trace.tables import Tables
 
 

@@ -4,8 +4,8 @@ import pytest
 from lab.batches import MS, ON_A_GPU, MiB, at, batch, cell, change, churn, failed_request, launch
 
 import cudaviz
-from cudaviz.analysis import cell_runs
-from cudaviz.analysis.cell_runs import CellRuns
+from cudaviz.frontends.lab import cell_runs
+from cudaviz.frontends.lab.cell_runs import CellRuns
 from cudaviz.trace.info import TraceInfo
 
 RECORDINGS = Path(__file__).parents[2] / "notebooks" / "recordings"

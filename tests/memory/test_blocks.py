@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 from cudaviz import ArgumentError
-from cudaviz.analysis.blocks import Lives, live_blocks
-from cudaviz.analysis.timeline import memory_timeline
+from cudaviz.analysis.memory.blocks import Lives, live_blocks
+from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
 

@@ -4,7 +4,7 @@ import pytest
 from memory.diagnoses import MiB, memory_warnings
 from memory.events import Events
 
-from cudaviz.analysis.oom_verdict import verdict
+from cudaviz.analysis.memory.oom_verdict import verdict
 
 CARD = dict(device_total=16_000, other_process=0)
 

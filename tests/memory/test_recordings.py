@@ -6,7 +6,7 @@ import pytest
 from memory.diagnoses import DIAGNOSES, HEALTHY, WHOLE_CARD, MiB, check_diagnosis, memory_warnings
 
 import cudaviz
-from cudaviz.analysis.oom_verdict import verdict
+from cudaviz.analysis.memory.oom_verdict import verdict
 
 
 def recording(name):

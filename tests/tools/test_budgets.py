@@ -5,7 +5,7 @@ from cudaviz import ArgumentError
 from cudaviz.analysis.budgets import BUDGETS, check, check_test, parse_limits
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, Dropped
 from cudaviz.trace.merging import merge_tables
-from cudaviz.views.text import verdicts_text
+from cudaviz.views.text.summary import verdicts_text
 
 SOURCE = "small = make()\nbig = make()\nrun(big)\nif big.sum(): pass\ndel big"
 NO_GPU = dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), "There is no GPU.")

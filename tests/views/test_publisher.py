@@ -17,9 +17,9 @@ from cudaviz.errors import ArgumentError, CudavizWarning
 from cudaviz.live.store import Store
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables
-from cudaviz.views import publisher
-from cudaviz.views.packet import Digest
-from cudaviz.views.publisher import Publisher
+from cudaviz.views.live import publisher
+from cudaviz.views.live.publisher import Publisher
+from cudaviz.views.viewer.messages import Digest
 
 RUNNING = TraceInfo(start_ns=EPOCH)
 NEVER_STOPPED = """

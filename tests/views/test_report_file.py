@@ -11,9 +11,9 @@ from browser import samples
 
 from cudaviz import Trace
 from cudaviz.trace.tables import Tables
-from cudaviz.views.packet import Digest
-from cudaviz.views.report import render_report
-from cudaviz.views.still import still_html, still_text
+from cudaviz.views.html.report import render_report
+from cudaviz.views.html.static_summary import still_html, still_text
+from cudaviz.views.viewer.messages import Digest
 
 PRIVATE = ("/srv/private", "cp.empty(2**24)", "blockIdx.x * blockDim.x")
 
@@ -46,7 +46,7 @@ def test_it_carries_the_licences_of_its_javascript():
 def test_an_earlier_report_survives_a_failure(tmp_path, monkeypatch):
     path = tmp_path / "run.html"
     path.write_text("earlier")
-    monkeypatch.setattr("cudaviz.views.report.encode_trace", lambda digest: 1 / 0)
+    monkeypatch.setattr("cudaviz.views.html.report.encode_trace", lambda digest: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Trace(samples.solver()).to_html(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudaviz._util.units import format_count
-from cudaviz.analysis.fault_verdict import RESTART
 from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.kernels.fault_verdict import RESTART
 from cudaviz.trace.tables import Tables
 
 _CAUSE = ("filename", "line_number", "assertion_msg", "file", "line")

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_duration
-from cudaviz.analysis.findings._scene import Scene, scene_of
-from cudaviz.analysis.findings._tally import MATTERS_NS, Cause, Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import numbered, within
-from cudaviz.analysis.work import UNKNOWN
+from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, Tally, subject, times
+from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.lookups import numbered, within
+from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.tables import Tables
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_duration
-from cudaviz.analysis.findings._scene import scene_of
-from cudaviz.analysis.findings._tally import Tally, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import Ordering, largest, numbered, sums, within
+from cudaviz.analysis.time.cost_by_line import Tally, subject, times
+from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.lookups import Ordering, largest, numbered, sums, within
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.tables import Tables
 

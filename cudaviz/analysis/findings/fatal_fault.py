@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from cudaviz.analysis.fault_verdict import RESTART, faults
 from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.kernels.fault_verdict import RESTART, faults
 from cudaviz.trace.tables import Tables
 
 

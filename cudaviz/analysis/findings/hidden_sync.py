@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
-from cudaviz.analysis.findings._scene import Scene, code_of, scene_of
-from cudaviz.analysis.findings._stalls import Stalls, stalls_of
-from cudaviz.analysis.findings._tally import Cause, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import for_each_value
-from cudaviz.analysis.work import kept_for_latest
+from cudaviz.analysis.time.cost_by_line import Cause, subject, times
+from cudaviz.analysis.time.gpu_timeline import Scene, code_of, scene_of
+from cudaviz.analysis.time.lookups import for_each_value
+from cudaviz.analysis.time.stalls import Stalls, stalls_of
+from cudaviz.analysis.time.work import kept_for_latest
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.stacks import stack
 from cudaviz.trace.tables import Tables

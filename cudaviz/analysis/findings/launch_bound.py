@@ -6,12 +6,12 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
-from cudaviz.analysis.findings._scene import scene_of
-from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import Coverage, largest, numbered, reach_in_order, sums, within
-from cudaviz.analysis.waits import find_waits
-from cudaviz.analysis.work import UNKNOWN
+from cudaviz.analysis.time.cost_by_line import Tally
+from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.lookups import Coverage, largest, numbered, reach_in_order, sums, within
+from cudaviz.analysis.time.waits import find_waits
+from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, ints
 from cudaviz.trace.tables import Tables
 

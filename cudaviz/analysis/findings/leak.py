@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.growth import Growth, Pile, growths
-from cudaviz.analysis.oom_causes import failures
+from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.growth import Growth, Pile, growths
+from cudaviz.analysis.memory.oom_causes import failures
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables

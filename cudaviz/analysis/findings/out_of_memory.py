@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.oom_causes import Failure, failures
-from cudaviz.analysis.oom_verdict import describe
+from cudaviz.analysis.memory.oom_causes import Failure, failures
+from cudaviz.analysis.memory.oom_verdict import describe
 from cudaviz.trace.tables import Tables
 
 

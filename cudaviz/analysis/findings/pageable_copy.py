@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
-from cudaviz.analysis.findings._scene import scene_of
-from cudaviz.analysis.findings._stalls import stalls_of
-from cudaviz.analysis.findings._tally import HABIT, Cause, subject, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import Ordering, within
-from cudaviz.analysis.work import kept_for_latest
+from cudaviz.analysis.time.cost_by_line import HABIT, Cause, subject, times
+from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.lookups import Ordering, within
+from cudaviz.analysis.time.stalls import stalls_of
+from cudaviz.analysis.time.work import kept_for_latest
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.tables import Tables
 

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
-from cudaviz.analysis.findings._scene import Scene, scene_of
-from cudaviz.analysis.findings._tally import Tally
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import (
+from cudaviz.analysis.time.cost_by_line import Tally
+from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.lookups import (
     compact,
     for_each_value,
     is_constant,
@@ -18,7 +18,7 @@ from cudaviz.analysis.lookups import (
     sums,
     within,
 )
-from cudaviz.analysis.work import UNKNOWN
+from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints
 from cudaviz.trace.tables import Tables
 

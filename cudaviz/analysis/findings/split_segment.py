@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.blocks import Lives
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.oom_causes import failures, on_device
-from cudaviz.analysis.segments import SPLITTING_POOLS, origin, split_segments
+from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.oom_causes import failures, on_device
+from cudaviz.analysis.memory.segments import SPLITTING_POOLS, origin, split_segments
 from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.tables import Tables
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings import hidden_sync, pageable_copy
-from cudaviz.analysis.findings._scene import Scene, scene_of
-from cudaviz.analysis.findings._stalls import stalls_of
-from cudaviz.analysis.findings._tally import Tally, times
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.lookups import largest, numbered, pairs, sums, within
-from cudaviz.analysis.waits import find_waits
+from cudaviz.analysis.time.cost_by_line import Tally, times
+from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.lookups import largest, numbered, pairs, sums, within
+from cudaviz.analysis.time.stalls import stalls_of
+from cudaviz.analysis.time.waits import find_waits
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables

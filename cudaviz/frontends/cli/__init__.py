@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from cudaviz.errors import CudavizError
 from cudaviz.frontends.cli.parser import parse
-from cudaviz.views.text_layout import printable
+from cudaviz.views.text.layout import printable
 
 BAD_INPUT = 2
 

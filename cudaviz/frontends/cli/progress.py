@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cudaviz.views.text_layout import printable, shortened
+from cudaviz.views.text.layout import printable, shortened
 
 _REDRAW_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"

@@ -14,8 +14,8 @@ from cudaviz.frontends.cli import program as programs
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
 from cudaviz.live.store import DEFAULT_MAX_BYTES
-from cudaviz.views.text import summary_text
-from cudaviz.views.text_layout import printable_path
+from cudaviz.views.text.layout import printable_path
+from cudaviz.views.text.summary import summary_text
 
 _MOST_FINDINGS = 5
 

@@ -22,7 +22,7 @@ from cudaviz.live.joint_feed import JointFeed
 from cudaviz.live.store import DEFAULT_MAX_BYTES
 
 if TYPE_CHECKING:
-    from cudaviz.views.widget import TraceView
+    from cudaviz.views.live.widget import TraceView
 
 _READ_EVERY_SECONDS = 0.1
 _READS_BETWEEN_ROLL_CALLS = 10
@@ -103,7 +103,7 @@ class ClusterRecording:
 
     def show(self) -> "TraceView":
         """A notebook view that grows as the workers run, with lanes for each."""
-        from cudaviz.views.widget import TraceView
+        from cudaviz.views.live.widget import TraceView
 
         return TraceView.live(self._feed, wrap=Trace) if self.active else self.trace.show()
 

@@ -8,11 +8,11 @@ from dataclasses import asdict
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from cudaviz.analysis.cell_runs import CellRun, CellRuns
 from cudaviz.errors import CudavizWarning
+from cudaviz.frontends.lab.cell_runs import CellRun, CellRuns
 from cudaviz.live.feed import Feed
 from cudaviz.trace.tables import Tables, concat
-from cudaviz.views.publisher import Publisher, Send
+from cudaviz.views.live.publisher import Publisher, Send
 
 # A busy kernel cannot hear that the panel was opened, so a hidden one is fed too, this far.
 ROWS_FOR_A_HIDDEN_PANEL = 200_000

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from cudaviz.errors import CudavizError
 from cudaviz.formats.reader import read_trace
-from cudaviz.views.packet import Digest, encode_trace
+from cudaviz.views.viewer.messages import Digest, encode_trace
 
 
 def main(path: str) -> None:

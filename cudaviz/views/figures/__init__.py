@@ -7,7 +7,7 @@ from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.assertions import assertions_figure
 from cudaviz.views.figures.memory import memory_figure
 from cudaviz.views.figures.streams import streams_figure
-from cudaviz.views.interpret import in_event_order
+from cudaviz.views.viewer.derived_tables import in_event_order
 
 _VIEWS = {"memory": memory_figure, "streams": streams_figure, "assertions": assertions_figure}
 

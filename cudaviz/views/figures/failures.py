@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
-from cudaviz.analysis.lookups import largest
+from cudaviz.analysis.time.lookups import largest
 from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import Canvas, hover
 

@@ -5,7 +5,7 @@ import pyarrow as pa
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_bytes
-from cudaviz.analysis.lookups import largest
+from cudaviz.analysis.time.lookups import largest
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY
 from cudaviz.trace.memory import running_bytes

@@ -5,8 +5,8 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
-from cudaviz.analysis.lookups import largest, sums
-from cudaviz.analysis.work import UNKNOWN, Work, gpu_work
+from cudaviz.analysis.time.lookups import largest, sums
+from cudaviz.analysis.time.work import UNKNOWN, Work, gpu_work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.tables import Tables

@@ -1,0 +1,1 @@
+"""Where memory went: lifetimes, segments, growth and refused requests."""

@@ -1,0 +1,165 @@
+"""Blocks and segments from allocation to free, and what is live at a moment."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.analysis.memory.pieces import Pieces, pieces_of
+from cudaviz.errors import ArgumentError
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, to_pandas, with_columns
+from cudaviz.trace.info import TIMES
+from cudaviz.trace.memory import in_array_pools, running_bytes
+from cudaviz.trace.schema import FRAMES, HOST_POOL, TORCH_POOL
+from cudaviz.trace.tables import Tables
+from cudaviz.trace.window import allocator_rows_until, moment
+
+_FRAMES = ("baseline", "allocator")
+_SHARED_COLUMNS = [name for name in FRAMES["baseline"].columns if name != "level"]
+_COLUMNS = [
+    *("addr", "bytes", "requested_bytes", "allocated_ns", "freed_ns", "older", "file", "line"),
+    *("stack_id", "pool", "stream", "device", "process", "thread", "inferred"),
+    *("allocated_row", "freed_row"),
+]
+_pieces: WeakKeyDictionary[Tables, dict[str, Pieces]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Lives:
+    """Every block or segment of a trace as plain arrays, for rules that need few as a frame."""
+
+    tables: Tables
+    # The baseline's rows, then the allocator's.
+    rows: pa.Table
+    pieces: Pieces
+
+    @classmethod
+    def of(cls, tables: Tables, level: str = "block") -> "Lives":
+        rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
+        # Pairing sorts the whole trace, and every memory rule and view starts from it.
+        paired = _pieces.setdefault(tables, {})
+        if level not in paired:
+            paired[level] = pieces_of(tables, rows, level)
+        return cls(tables, rows, paired[level])
+
+    @property
+    def end_row(self) -> int:
+        return int(self.tables.stored("allocator").num_rows)
+
+    def column(self, name: str, chosen: Mask | Ints | slice = slice(None)) -> Ints:
+        """An integer column, with -1 for what is unknown."""
+        return ints(self._take(self.pieces.source[chosen], [name]), name, -1)
+
+    def has_address(self) -> Mask:
+        return known(self.rows, "addr")[self.pieces.source]
+
+    def in_pools(self, *pools: str) -> Mask:
+        """Which belong to one of `pools`. None given means the allocators of device arrays."""
+        chosen = is_label(self.rows, "pool", *pools) if pools else in_array_pools(self.rows)
+        return chosen[self.pieces.source]
+
+    def is_expandable(self) -> Mask:
+        """Which segments are mapped page by page, so that their free parts can go back."""
+        allocator = self.tables.stored("allocator")
+        mapped = np.flatnonzero(is_label(allocator, "action", "segment_map", "segment_unmap"))
+        seen = np.isin(self.pieces.allocated, mapped) | np.isin(self.pieces.freed, mapped)
+        return seen | (self.in_pools(TORCH_POOL) & self.tables.info.has_expandable_segments)
+
+    def live_before(self, row: int) -> Mask:
+        """Which are live once `row` allocator rows have happened."""
+        return (self.pieces.allocated < row) & (self.pieces.freed >= row)
+
+    def frame(self, chosen: Mask | Ints | slice = slice(None)) -> pd.DataFrame:
+        """In the order of allocation.
+
+        `allocated_row` and `freed_row` number the rows of `allocator`. The first is null for what
+        was live before row 0, the second for what is never freed. The bytes live after any row add
+        up to the timeline's figure.
+        """
+        pieces, allocator = self.pieces, self.tables.stored("allocator")
+        source, allocated, freed = (
+            values[chosen] for values in (pieces.source, pieces.allocated, pieces.freed)
+        )
+        rows = self._take(source, _SHARED_COLUMNS)
+        # Of such a piece only the free was seen, whose time and stack are not the allocation's.
+        unseen = (allocated < 0) & (source >= self.tables.stored("baseline").num_rows)
+        if unseen.any():
+            again = pa.array(np.arange(len(source)), mask=unseen)
+            blanked = ("time_ns", "thread", "stack_id", "file", "line")
+            rows = with_columns(rows, **{name: rows[name].take(again) for name in blanked})
+        rows = with_columns(
+            rows,
+            bytes=pieces.bytes[chosen],
+            addr=pa.array(ints(rows, "addr") + pieces.offset[chosen], mask=~known(rows, "addr")),
+            inferred=pieces.guessed[chosen] | np.asarray(rows["inferred"].fill_null(False)),
+        )
+        rows = Tables({"baseline": rows, "stacks": self.tables.stored("stacks")}).arrow("baseline")
+        freed_row = pa.array(freed, mask=freed == self.end_row)
+        start_ns = self.tables.info.start_ns or np.iinfo(np.int64).max
+        added = {
+            "allocated_ns": rows["time_ns"],
+            "freed_ns": allocator["time_ns"].take(freed_row),
+            "older": (allocated < 0) & (ints(rows, "time_ns", -1) < start_ns),
+            "allocated_row": pa.array(allocated, mask=allocated < 0),
+            "freed_row": freed_row,
+        }
+        return to_pandas(
+            pa.table({name: added[name] if name in added else rows[name] for name in _COLUMNS})
+        )
+
+    def blocks_at(self, row: int, pool: str | None) -> pd.DataFrame:
+        """What is live in `pool`, or in the device's pools, once `row` rows have happened."""
+        chosen = self.in_pools(pool) if pool else self.in_pools()
+        return self.frame(chosen & self.live_before(row))
+
+    def _take(self, source: Ints, columns: list[str]) -> pa.Table:
+        """As `rows.take`, which would first copy the whole trace into one piece."""
+        older, newer = (self.tables.stored(name).select(columns) for name in _FRAMES)
+        if not older.num_rows:
+            return newer.take(source)
+        is_older = source < older.num_rows
+        parts = older.take(source[is_older]), newer.take(source[~is_older] - older.num_rows)
+        taken = pa.concat_tables(parts)
+        if is_older[: parts[0].num_rows].all():
+            return taken
+        return taken.take(np.where(is_older, 0, parts[0].num_rows) + _ranks(is_older))
+
+
+def _ranks(flags: Mask) -> Ints:
+    """How many of the same value come before each."""
+    return np.where(flags, np.cumsum(flags), np.cumsum(~flags)) - 1
+
+
+def live_blocks(tables: Tables, at_ns: int | None = None) -> pd.DataFrame:
+    """The device arrays' blocks at a moment or at the peak, largest first.
+
+    Where the trace has no device arrays, NumPy's blocks take their place.
+    """
+    lives = Lives.of(tables)
+    pool = None if lives.in_pools().any() else HOST_POOL
+    row = rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
+    return lives.blocks_at(row, pool).sort_values(
+        "bytes", ascending=False, kind="stable", ignore_index=True
+    )
+
+
+def rows_until_peak(tables: Tables, pool: str | None) -> int:
+    """How many allocator rows had happened at the peak of `pool`, or of the device's pools."""
+    used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pool)
+    return int(used.argmax())
+
+
+def _rows_until(tables: Tables, at_ns: Any) -> int:
+    if TIMES in tables.info.lacks:
+        raise ArgumentError(f"{tables.info.lacks[TIMES]} Leave out at_ns to see the peak.")
+    at_ns = moment(at_ns, "at_ns")
+    dropped_until = tables.info.dropped.until_ns
+    if dropped_until is not None and at_ns < dropped_until:
+        raise ArgumentError(
+            f"Events before {dropped_until} ns were dropped, so the blocks at {at_ns} are unknown. "
+            "Choose a later moment, or record with a larger max_bytes."
+        )
+    return allocator_rows_until(tables, at_ns)

@@ -1,0 +1,181 @@
+"""Why each failed request failed."""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.analysis.memory.pieces import owners
+from cudaviz.trace.columns import Ints, ints, is_label, with_columns
+from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.schema import DRIVER_POOL
+from cudaviz.trace.tables import Tables
+
+# Others' memory is blamed only if it is at least this part of the pool's live bytes. A library's
+# small workspace is not the cause of a full card, though freeing it might just do.
+NOTABLE_SHARE = 0.25
+# Where NVML's figures are missing, this much of the device's used memory may be the context.
+CONTEXT_ALLOWANCE = 2**30
+# The driver does not hand out its last few pages.
+DRIVER_MARGIN = 64 * 2**20
+
+_CIRCUMSTANCES = ["time_ns", "thread", "stream", "stack_id"]
+# Each with its level and pool. None is all allocators of device arrays.
+_TIMELINE_FIGURES = {
+    "used": ("block", "own"),
+    "reserved": ("segment", "own"),
+    "arrays": ("segment", None),
+    "custom": ("segment", "custom"),
+    "driver": ("segment", DRIVER_POOL),
+}
+_failures: "WeakKeyDictionary[Tables, list[Failure]]" = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    """One failed request. Figures of the device are None where the trace lacks them."""
+
+    # Its row of the `ooms` frame, and how many allocator rows came before it.
+    facts: dict[str, Any]
+    row: int
+    occurrences: int
+    request: int
+    used: int
+    cached: int
+    limit: int | None
+    free: int | None
+    total: int | None
+    # Held by this process outside the pool, and by other processes.
+    outside: int
+    others: int
+
+    @property
+    def is_over_limit(self) -> bool:
+        return self.limit is not None and self.used + self.cached + self.request > self.limit
+
+    @property
+    def shortfall(self) -> int | None:
+        """How much more the device would have needed, were every cached byte usable."""
+        return None if self.free is None else self.request - self.free - self.cached
+
+    @property
+    def kind(self) -> str:
+        if self.request > min(self.limit or self.request, self.total or self.request):
+            return "oom_too_large"
+        if self.limit is not None and self.used + self.request > self.limit:
+            return "oom_pool_limit"
+        shortfall = self.shortfall
+        if shortfall is not None and shortfall > 0:
+            return self._kind_of_shortage(shortfall)
+        if self.cached >= self.request or self.is_over_limit:
+            return "oom_fragmentation"
+        if self.free is None:
+            return "oom_full"
+        if self.free >= self.request + DRIVER_MARGIN:
+            # The device had room, so the allocator has a limit that the trace does not know.
+            return "oom_pool_limit"
+        return "oom_fragmentation" if self.free < self.request else "oom_full"
+
+    def _kind_of_shortage(self, shortfall: int) -> str:
+        if shortfall > self.used + self.outside + self.others:
+            return "oom_too_large"
+        foreign, kind = max((self.outside, "oom_outside_pool"), (self.others, "oom_other_process"))
+        is_enough = foreign >= shortfall and foreign >= self.used * NOTABLE_SHARE
+        return kind if is_enough or foreign > self.used else "oom_full"
+
+
+def failures(tables: Tables) -> list[Failure]:
+    """The failed requests, oldest first. Of those with equal figures, the last stands for all."""
+    if not tables.stored("ooms").num_rows:
+        return []
+    if tables not in _failures:
+        rows = _allocator_rows(tables)
+        timeline = _timeline_figures(tables, rows)
+        figures = tables["ooms"].drop(columns=_CIRCUMSTANCES).join(timeline)
+        alike = figures.groupby(list(figures), dropna=False, observed=True, sort=False).ngroup()
+        last = np.flatnonzero(~alike.duplicated(keep="last"))
+        _failures[tables] = list(
+            map(
+                _failure,
+                tables.arrow("ooms").take(last).to_pylist(),
+                timeline.iloc[last].to_dict("records"),
+                rows[last].tolist(),
+                np.bincount(alike)[alike.iloc[last]].tolist(),
+            )
+        )
+    return _failures[tables]
+
+
+def on_device(frame: pd.DataFrame, failure: Failure) -> "pd.Series[bool]":
+    """Which rows are of the failure's process and device, or may be."""
+    chosen = pd.Series(True, index=frame.index)
+    for column in ("process", "device"):
+        if column in frame and failure.facts[column] is not None:
+            chosen &= frame[column].eq(failure.facts[column]).fillna(True).astype(bool)
+    return chosen
+
+
+def _allocator_rows(tables: Tables) -> Ints:
+    marks = np.flatnonzero(is_label(tables.stored("allocator"), "action", "oom"))
+    failed_ns, times = (ints(tables.stored(name), "time_ns") for name in ("ooms", "allocator"))
+    if np.array_equal(times[marks], failed_ns):
+        return marks
+    return np.searchsorted(np.maximum.accumulate(times), failed_ns, side="right")
+
+
+def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
+    """The bytes on each failure's device at that moment, for the facts that a source lacks."""
+    ooms = tables.stored("ooms")
+    found = {name: np.zeros(len(rows), np.int64) for name in _TIMELINE_FIGURES}
+    codes, owner_of = pd.factorize(owners(ooms))
+    for chosen in (np.flatnonzero(codes == code) for code in range(len(owner_of))):
+        (owner,) = ooms.slice(chosen[0], 1).to_pylist()
+        older, newer = (_only_device(tables.stored(n), owner) for n in ("baseline", "allocator"))
+        for name, (level, pool) in _TIMELINE_FIGURES.items():
+            running = running_bytes(older, newer, level, owner["pool"] if pool == "own" else pool)
+            found[name][chosen] = running[rows[chosen]]
+    return pd.DataFrame(found)
+
+
+def _only_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
+    """`rows`, in which other devices' and processes' bytes are none."""
+    chosen = np.ones(rows.num_rows, dtype=bool)
+    for column in ("process", "device"):
+        if owner[column] is not None:
+            chosen &= ints(rows, column, owner[column]) == owner[column]
+    return rows if chosen.all() else with_columns(rows, bytes=ints(rows, "bytes") * chosen)
+
+
+def _failure(facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int) -> Failure:
+    used, reserved = (
+        timeline[name] if facts[f"{name}_bytes"] is None else facts[f"{name}_bytes"]
+        for name in ("used", "reserved")
+    )
+    reserved = max(used, reserved)
+    free, total = facts["device_free_bytes"], facts["device_total_bytes"]
+    arrays, custom, driver = (timeline[name] for name in ("arrays", "custom", "driver"))
+    allocated = facts["driver_bytes"]
+    if allocated is None:
+        # Custom blocks may lie inside driver segments, so the two are not added.
+        recorded = arrays - custom + max(custom, driver)
+        allocated = max(recorded, (facts["process_bytes"] or 0) - CONTEXT_ALLOWANCE)
+    allocated = max(allocated, arrays, driver, reserved)
+    others = facts["other_process_bytes"]
+    if others is None and free is not None and total is not None:
+        others = total - free - (facts["process_bytes"] or allocated + CONTEXT_ALLOWANCE)
+    return Failure(
+        facts=facts,
+        row=row,
+        occurrences=times,
+        request=facts["bytes"] or 0,
+        used=used,
+        cached=reserved - used,
+        limit=facts["limit_bytes"] or None,
+        free=free,
+        total=total,
+        outside=allocated - reserved,
+        others=max(0, others or 0),
+    )

@@ -1,0 +1,166 @@
+"""From single losses of time to one finding for each line, judged by what it cost its cell."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from cudaviz.analysis.findings.finding import Finding, Severity
+from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
+from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.trace.columns import Ints, Mask
+from cudaviz.trace.tables import Tables
+
+MATTERS_NS = 10_000_000
+MATTERS_SHARE = 0.1
+# Anything may happen once or twice, as a warm-up or as the reading of a result.
+HABIT = 3
+MOST_REMARKS = 5
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The losses at one line."""
+
+    severity: Severity
+    file: str | None
+    line: int | None
+    source: str
+    totals: Mapping[str, int]
+    # Positions among the losses given to the Tally.
+    members: Ints
+    worst: int
+    start_ns: int
+    end_ns: int
+    stack_id: int | None
+
+    def __getitem__(self, figure: str) -> int:
+        return self.totals[figure]
+
+    def finding(self, kind: str, message: str, fix: str) -> Finding:
+        return Finding(
+            kind=kind,
+            severity=self.severity,
+            file=self.file,
+            line=self.line,
+            bytes=self.totals.get("bytes") or None,
+            duration_ns=self["duration"],
+            occurrences=self["occurrences"],
+            message=message,
+            fix=fix,
+            start_ns=self.start_ns,
+            end_ns=self.end_ns,
+            stack_id=self.stack_id,
+        )
+
+
+class Tally:
+    """Losses added up for each line in each cell. `tally[figure]` has a total for each such pair.
+
+    `figures` must hold `duration`. Each loss is one occurrence unless `occurrences` says more.
+    """
+
+    def __init__(
+        self,
+        tables: Tables,
+        *,
+        place: Ints,
+        cell: Ints,
+        start: Ints,
+        end: Ints,
+        stack: Ints,
+        **figures: Ints | Mask,
+    ) -> None:
+        self._tables, self._scene = tables, scene_of(tables)
+        self._start, self._end, self._stack = start, end, stack
+        self._figures = {"occurrences": constant(1, len(place))} | {
+            name: np.asarray(values, np.int64) for name, values in figures.items()
+        }
+        self._pair, distinct = numbered(within(cell, place))
+        self._size = len(distinct)
+        self._losses = sums(self._pair, constant(1, len(place)), self._size)
+        self._worst = largest(self._pair, self._figures["duration"], self._size)
+        self.place, self.cell = place[self._worst], cell[self._worst]
+
+    def __getitem__(self, figure: str) -> Ints:
+        return sums(self._pair, self._figures[figure], self._size)
+
+    def habitual(self, figure: str) -> Ints:
+        """The total where it comes of a habit and not of one occasion, and otherwise 0."""
+        values, total = self._figures[figure], self[figure]
+        times = sums(self._pair, (values > 0).astype(np.int64), self._size)
+        rest = total - values[largest(self._pair, values, self._size)]
+        return np.where((times >= HABIT) & (2 * rest >= total), total, 0)
+
+    def matters(self, cost: Ints) -> Mask:
+        large: Mask = cost >= MATTERS_NS
+        if large.any():
+            large &= cost >= MATTERS_SHARE * self._scene.working_ns[self.cell]
+        return large
+
+    def causes(self, warning: Mask, info: Mask) -> list[Cause]:
+        """Every line with a warning in some cell, and the costliest of those with a remark."""
+        if not (warning | info).any():
+            return []
+        line, size = self._same_lines()
+        warned = np.bincount(line[warning], minlength=size) > 0
+        remarked = (np.bincount(line[info], minlength=size) > 0) & ~warned
+        totals = {name: sums(line, self[name], size) for name in self._figures}
+        by_cost = np.argsort(-totals["duration"], kind="stable")
+        chosen = [*by_cost[warned[by_cost]], *by_cost[remarked[by_cost]][:MOST_REMARKS]]
+        # The evidence is the latest cell in which the line earned its severity.
+        earned = np.where(warned[line], warning, info)
+        shown = largest(line, np.where(earned, self._start[self._worst], UNKNOWN), size)
+        # A stable sort of small integers takes linear time.
+        line_of_loss = line.astype(np.min_scalar_type(size))[self._pair]
+        order = np.argsort(line_of_loss, kind="stable")
+        bounds = np.append(0, np.cumsum(sums(line, self._losses, size)))
+        return [
+            self._cause(
+                "warning" if warned[each] else "info",
+                {name: int(values[each]) for name, values in totals.items()},
+                order[bounds[each] : bounds[each + 1]],
+                int(shown[each]),
+            )
+            for each in chosen
+        ]
+
+    def _same_lines(self) -> tuple[Ints, int]:
+        """A number for each pair's line. A rerun cell has a new file name, but the same text."""
+        files = self._tables.stored("files").to_pylist()
+        cell_ids = {row["file"]: row["cell_id"] for row in files}
+        codes, places = numbered(self.place)
+        numbers: dict[object, int] = {}
+        lookup = []
+        for place in places.tolist():
+            file, line = self._scene.file_and_line(place)
+            source = self._scene.source(place)
+            key = (cell_ids[file], line, source) if file in cell_ids and source else place
+            lookup.append(numbers.setdefault(key, len(numbers)))
+        return np.array(lookup)[codes], len(numbers)
+
+    def _cause(self, severity: Severity, totals: dict[str, int], members: Ints, pair: int) -> Cause:
+        place, worst = self.place[pair], int(self._worst[pair])
+        evidence = members[self._pair[members] == pair]
+        stack_id = int(self._stack[worst])
+        return Cause(
+            severity,
+            *self._scene.file_and_line(place),
+            source=self._scene.source(place),
+            totals=totals,
+            members=members,
+            worst=worst,
+            start_ns=int(self._start[evidence].min()),
+            end_ns=int(self._end[evidence].max()),
+            stack_id=None if stack_id == UNKNOWN else stack_id,
+        )
+
+
+def times(count: int) -> str:
+    return {1: "once", 2: "twice"}.get(count, f"{count:,} times")
+
+
+def subject(cause: Cause) -> str:
+    """How a message begins. Some traces hold no Python stacks."""
+    return "This line" if cause.file else "Code at an unknown line"

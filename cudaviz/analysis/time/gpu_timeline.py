@@ -1,0 +1,193 @@
+"""What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
+
+import re
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from cudaviz.analysis.time.lookups import (
+    Coverage,
+    Ordering,
+    compact,
+    constant,
+    for_each_value,
+    in_blocks,
+    is_constant,
+    pick,
+    reach_in_order,
+    sums,
+    within,
+)
+from cudaviz.analysis.time.work import UNKNOWN, gpu_work, kept_for_latest
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
+from cudaviz.trace.schema import FRAMES, LABEL
+from cudaviz.trace.stacks import source_lines
+from cudaviz.trace.tables import Tables
+
+# A pause longer than this is the host doing something else, which no fix on the GPU shortens.
+LONGEST_PAUSE_NS = 50_000_000
+
+_SHORTEST_COMPILE_NS = 100_000
+# Work that is still queued this long after its launch is held up by what the trace cannot see,
+# such as another process. The GPU is then not waiting for the host.
+_LONGEST_START_NS = 1_000_000
+_LINE_BITS = 32
+_ANY_TEXT = re.compile(".")
+_CUPY_KERNELS = ("cupy_", "cupyx_")
+# Frames that launch the user's own kernel for them.
+_LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
+
+
+class Scene:
+    """A "place" is a file and line as one number. A "cell" is a cell, or the time between two."""
+
+    def __init__(self, tables: Tables) -> None:
+        self.work = gpu_work(tables)
+        self.launches, self.copies = tables.arrow("launches"), tables.arrow("copies")
+        compiles = tables.arrow("compiles")
+        self.compiles = compiles.filter(known(compiles, "start_ns") & known(compiles, "end_ns"))
+        self.stacks = tables.stored("stacks")
+        self._ranges = tables.stored("ranges")
+        self._sources = source_lines(tables)
+        # Places outlive a scene in other rules' results, so every scene must number them alike.
+        self._files = {file: number for number, file in enumerate(_files_in(tables))}
+
+    def places(self, rows: pa.Table) -> Ints:
+        codes, files = label_codes(rows, "file")
+        numbers = [self._files[file] for file in files]
+        lookup = np.array([*numbers, 0], np.int64) << _LINE_BITS
+        return in_blocks(
+            lambda code, line: np.where(code < 0, UNKNOWN, lookup[code] + np.maximum(line, 0)),
+            codes,
+            compact(rows, "line"),
+        )
+
+    def file_and_line(self, place: int) -> tuple[str | None, int | None]:
+        if place == UNKNOWN:
+            return None, None
+        file, line = divmod(int(place), 1 << _LINE_BITS)
+        return list(self._files)[file], line or None
+
+    def source(self, place: int) -> str:
+        """The text of a line, or nothing where the trace does not hold it."""
+        file, line = self.file_and_line(place)
+        return (self._sources.get((file or "", line or 0)) or "").strip()
+
+    def lines_matching(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
+        return for_each_value(places, lambda at: bool(pattern.search(code_of(self.source(at)))))
+
+    def lines_without(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
+        """A line whose text is not in the trace neither matches nor is without."""
+        return self.lines_matching(places, _ANY_TEXT) & ~self.lines_matching(places, pattern)
+
+    @cached_property
+    def place(self) -> Ints:
+        """Of each item of work."""
+        return self.work.join(self.places(self.launches), self.places(self.copies))
+
+    @cached_property
+    def stack(self) -> Ints:
+        """Of each item of work."""
+        return self.work.column("stack_id")
+
+    def kernel_name(self, item: int) -> str:
+        name = self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py()
+        # A template's arguments can fill a screen.
+        return str(name or "unnamed").removeprefix("void ").split("<")[0][:80]
+
+    @cached_property
+    def own_kernel(self) -> Mask:
+        """Which items are kernels that the user wrote or fused, rather than a library's."""
+        codes, names = label_codes(self.launches, "kernel")
+        named = [not name.startswith(_CUPY_KERNELS) and "::" not in name for name in names]
+        files, paths = label_codes(self.stacks, "file")
+        launcher = np.array([*(any(p in path for p in _LAUNCHERS) for path in paths), False])[files]
+        ids = ints(self.stacks, "id")
+        library = ids[(ids != ints(self.stacks, "site", UNKNOWN)) & ~launcher]
+        own = self.work.join(np.array([*named, False])[codes], 0).astype(bool)
+        own[own] = ~np.isin(self.stack[own], library)
+        return own
+
+    def cells(self, process: Ints, times: Ints) -> Ints:
+        edges, processes = self._cell_edges
+        if not len(edges) and len(processes) == 1:
+            return constant(0, len(times))
+        rank = np.searchsorted(processes, process) if len(processes) > 1 else 0
+        return edges.count_until(process, times) * len(processes) + rank
+
+    @cached_property
+    def _cell_edges(self) -> tuple[Ordering, Ints]:
+        cells = self._ranges.filter(is_label(self._ranges, "kind", "cell"))
+        process, starts = ints(cells, "process"), ints(cells, "start_ns")
+        closed = known(cells, "end_ns")
+        edges = Ordering(
+            np.append(process, process[closed]), np.append(starts, ints(cells, "end_ns")[closed])
+        )
+        seen = (np.zeros(1, np.int64), ints(self.compiles, "process"))
+        process = self.work.process
+        working = process[:1] if is_constant(process) else pd.unique(process)
+        return edges, np.unique(np.concatenate([*seen, working]))
+
+    @cached_property
+    def cell(self) -> Ints:
+        """Of each item of work."""
+        return self.cells(self.work.process, self.work.launch)
+
+    @property
+    def cell_count(self) -> int:
+        edges, processes = self._cell_edges
+        return (len(edges) + 1) * len(processes) + 1
+
+    @cached_property
+    def working_ns(self) -> Ints:
+        """Each cell's time from its first GPU work to its last, less compiles and long pauses."""
+        work = self.work
+        ordering = Ordering(self.cell, work.start)
+        cell, starts, ends = map(ordering.arranged, (self.cell, work.start, work.end))
+        reach = reach_in_order(cell, starts, ends)
+        pauses = np.maximum(starts - reach, 0)
+        (long,) = np.nonzero(pauses > _SHORTEST_COMPILE_NS)
+        process = pick(work.process, ordering.events_at(long))
+        compiling = self._compiling.between(process, reach[long], starts[long])
+        pauses[long] = np.where(compiling, 0, np.minimum(pauses[long], LONGEST_PAUSE_NS))
+        running = np.maximum(ends - np.maximum(starts, reach), 0)
+        return sums(cell, pauses + running, self.cell_count)
+
+    def idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
+        """How long each item's device had nothing to do in a span, compiles apart."""
+        return in_blocks(self._idle_ns, items, starts, ends)
+
+    def _idle_ns(self, items: Ints, starts: Ints, ends: Ints) -> Ints:
+        process, device = pick(self.work.process, items), pick(self.work.device, items)
+        idle = ends - starts - self._busy.between(within(process, device), starts, ends)
+        return np.maximum(idle - self._compiling.between(process, starts, ends), 0)
+
+    @cached_property
+    def _busy(self) -> Coverage:
+        work = self.work
+        due = np.where(work.start - work.launch > _LONGEST_START_NS, work.launch, work.start)
+        return Coverage(within(work.process, work.device), due, work.end)
+
+    @cached_property
+    def _compiling(self) -> Coverage:
+        return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
+
+
+def _files_in(tables: Tables) -> list[str]:
+    files: set[str] = set()
+    for name, table in tables.filled.items():
+        if FRAMES[name].columns.get("file") == LABEL:
+            files.update(*(chunk.dictionary.to_pylist() for chunk in table["file"].chunks))
+    return sorted(files)
+
+
+def code_of(source: str) -> str:
+    """A line without its comment."""
+    return source.split("  #")[0]
+
+
+@kept_for_latest
+def scene_of(tables: Tables) -> Scene:
+    return Scene(tables)

@@ -1,0 +1,226 @@
+"""`%load_ext cudaviz`, `%cudaviz` and `%%cudaviz`."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import Magics, line_cell_magic, magics_class
+from IPython.display import display
+
+from cudaviz._recording import Recording, record
+from cudaviz._trace import Trace
+from cudaviz.capture.core import status
+from cudaviz.errors import CudavizError, DeviceAssertionError
+from cudaviz.frontends import lab
+from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
+from cudaviz.frontends.ipython.notebook import NO_RECORDING, NotebookRecorder
+from cudaviz.frontends.outputs import writable
+from cudaviz.views.text.summary import summary_text
+
+_USAGE = """%cudaviz COMMAND
+  show                       the viewer, for everything recorded so far
+  trace                      the same events as a Trace: `trace = %cudaviz trace`
+  holders                    what keeps each array alive, and how to free it
+  ledger                     where every byte of the GPU's memory is
+  release                    free what only IPython and CuPy's caches hold
+  report FILE [--no-source]  write the viewer as one offline HTML file
+  save FILE                  write a .cudaviz file
+  on [--checks] | off        start or stop recording; checks find silent kernel mistakes
+  clear                      forget the events so far
+  doctor                     what was found, what is missing, and how to mend it
+%%cudaviz [--checks]         run a cell under a live view"""
+
+_LEFT_OVERHEAD = (
+    "CUPTI cannot be unloaded safely while another thread or profiler may use it, so each CUDA "
+    "call stays a few µs slower until Python restarts."
+)
+_FILE_COMMANDS = {"report": "run.html", "save": "run.cudaviz"}
+_FLAGS = {"on": ("--checks",), "report": ("--no-source",)}
+
+
+@magics_class
+class CudavizMagics(Magics):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell)
+        self._shell = shell
+        self.notebook = NotebookRecorder(shell)
+        self._disconnect_lab: Callable[[], None] = lab.connect(shell, self.notebook)
+
+    @line_cell_magic
+    def cudaviz(self, line: str, cell: str | None = None) -> Any:
+        __tracebackhide__ = True
+        words = _words(line)
+        if cell is not None:
+            if words not in ([], ["--checks"]):
+                raise UsageError(f"%%cudaviz takes only --checks, not {line.strip()!r}.")
+            return self._watch(cell, checks=bool(words))
+        if words in ([], ["help"]) or {"--help", "-h"} & set(words):
+            return print(_USAGE)
+        command, arguments, flags = _parse(words)
+        try:
+            return getattr(self, f"_do_{command}")(*arguments, **flags)
+        except DeviceAssertionError:
+            raise
+        except CudavizError as error:
+            raise UsageError(str(error)) from None
+
+    cudaviz.__doc__ = _USAGE
+
+    def close(self) -> None:
+        try:
+            self.notebook.close()
+        finally:
+            self._disconnect_lab()
+
+    def _watch(self, body: str, *, checks: bool) -> Any:
+        __tracebackhide__ = True
+        # A cell that cannot run gets its error, and no empty view.
+        codes = compile_body(self._shell, body, self.notebook.cell_number)
+        with ExitStack() as at_end:
+            if not self.notebook.is_on:
+                at_end.callback(self.notebook.stop)
+                self.notebook.start()
+                self.notebook.open_cell_range()
+            finish_view = ExitStack()
+            at_end.enter_context(finish_view)
+            recording = record(checks=checks)
+            at_end.push(lambda _, error, __: _stop_cell(recording, error))
+            finish_view.callback(self._follow(recording))
+            return run_body(self._shell, codes)
+
+    def _follow(self, recording: Recording) -> Callable[[], None]:
+        """Show a live view, and return what finishes it."""
+        if not self._has_widgets:
+            return lambda: print(summary_text(recording.trace._tables))
+        from cudaviz.views.live.widget import TraceView
+
+        view = TraceView.live(recording.feed, wrap=Trace)
+        display(view)
+        return view.finish
+
+    @property
+    def _has_widgets(self) -> bool:
+        return type(self._shell).__name__ != "TerminalInteractiveShell"
+
+    def _do_show(self) -> None:
+        if self.notebook.recording is None:
+            print(NO_RECORDING)
+        elif self._has_widgets:
+            display(self.notebook.trace().show())
+        else:
+            print(summary_text(self.notebook.trace()._tables))
+
+    def _do_trace(self) -> Trace:
+        return self.notebook.trace()
+
+    def _do_on(self, checks: bool = False) -> None:
+        self.notebook.start(checks)
+        print(status.description() + " Checks are on." * checks)
+
+    def _do_off(self) -> None:
+        recording = self.notebook.recording
+        if recording is None or not recording.active:
+            return print("cudaviz is not recording. `%cudaviz on` starts it.")
+        self.notebook.stop()
+        print(
+            "cudaviz has stopped. `%cudaviz show` still shows the recording."
+            + f" {_LEFT_OVERHEAD}" * recording.left_overhead
+        )
+        return None
+
+    def _do_clear(self) -> None:
+        self.notebook.clear()
+        print(
+            "cudaviz forgot its events"
+            + (", and goes on recording." if self.notebook.is_on else ".")
+        )
+
+    def _do_holders(self) -> Any:
+        from cudaviz.frontends.ipython.holder_table import HolderTable
+        from cudaviz.inspection.holders import holders
+
+        return HolderTable(holders())
+
+    def _do_ledger(self) -> None:
+        from cudaviz.inspection.ledger import ledger_text
+
+        print(ledger_text())
+
+    def _do_release(self) -> None:
+        from cudaviz.inspection.release import release
+
+        print(release(self._shell))
+
+    def _do_report(self, path: str, no_source: bool = False) -> None:
+        self.notebook.trace().to_html(writable(path, "page"), source=not no_source)
+        print(f"cudaviz wrote {path}")
+
+    def _do_save(self, path: str) -> None:
+        self.notebook.trace().save(writable(path, "trace"))
+        print(f"cudaviz wrote {path}")
+
+    def _do_doctor(self) -> None:
+        from cudaviz.inspection.doctor import diagnosis
+
+        print(diagnosis())
+
+
+def _stop_cell(recording: Recording, error: BaseException | None) -> None:
+    """With the cell failing already, the end of the cell shows an assertion beside that error."""
+    __tracebackhide__ = True
+    if error is None:
+        return recording.stop()
+    try:
+        recording._stop(is_interrupted=isinstance(error, KeyboardInterrupt))
+    except DeviceAssertionError as unseen:
+        print(f"DeviceAssertionError: {unseen}", file=sys.stderr)
+    return None
+
+
+def _words(line: str) -> list[str]:
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UsageError(f"{error} in {line.strip()!r}. Quote a name that has a quote.") from None
+    # A comment starts at a word, so that `run#2.html` stays a name.
+    return words[: next((at for at, word in enumerate(words) if word.startswith("#")), None)]
+
+
+def _parse(words: list[str]) -> tuple[str, list[str], dict[str, bool]]:
+    command, *rest = words
+    if not hasattr(CudavizMagics, f"_do_{command}"):
+        raise UsageError(f"%cudaviz has no command {command!r}.\n{_USAGE}")
+    flags = [word for word in rest if word.startswith("-")]
+    arguments = [word for word in rest if word not in flags]
+    if unknown := [flag for flag in flags if flag not in _FLAGS.get(command, ())]:
+        raise UsageError(f"%cudaviz {command} has no option {unknown[0]}.\n{_USAGE}")
+    if command in _FILE_COMMANDS and len(arguments) != 1:
+        raise UsageError(
+            f"%cudaviz {command} takes one file, as in `%cudaviz {command} "
+            f"{_FILE_COMMANDS[command]}`. Quote a name that has spaces."
+        )
+    if command not in _FILE_COMMANDS and arguments:
+        raise UsageError(f"%cudaviz {command} takes no argument, but got {arguments[0]!r}.")
+    return command, arguments, {flag[2:].replace("-", "_"): True for flag in flags}
+
+
+def load_ipython_extension(shell: Any) -> None:
+    unload_ipython_extension(shell)
+    magics = CudavizMagics(shell)
+    shell.register_magics(magics)
+    magics.notebook.start()
+    print(status.description())
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop(CudavizMagics.__name__, None)
+    if magics is None:
+        return
+    for table in shell.magics_manager.magics.values():
+        table.pop("cudaviz", None)
+    if magics in shell.configurables:
+        shell.configurables.remove(magics)
+    magics.close()

@@ -1,0 +1,1 @@
+"""The viewer in a notebook, following a recording or a replay."""

@@ -1,0 +1,204 @@
+"""Pushing a trace or a recording to a viewer. labextension/viewer/data/receiver.ts listens.
+
+A busy kernel answers no request, so nothing here waits for the browser.
+"""
+
+import math
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from cudaviz.errors import CudavizWarning
+from cudaviz.live.feed import Feed
+from cudaviz.trace.tables import Tables
+from cudaviz.views.viewer.messages import Digest, encode_batch, encode_trace, origin_of
+
+# Takes a JSON message and its binary buffers, as a widget's `send` does.
+Send: TypeAlias = Callable[[dict[str, Any], list[bytes]], None]
+# Takes each whole trace that is sent, and whether it is the last.
+OnDigest: TypeAlias = Callable[[Digest, bool], None]
+
+# Jupyter's server refuses a websocket message of more than 10 MiB.
+_MESSAGE_BYTES = 4 << 20
+# The recording forgets old rows and the browser must too, so this many bring a fresh start.
+_ROWS_BETWEEN_RESYNCS = 4_000_000
+# How long `refresh` holds up the next cell. A longer resync ends in the background.
+_PATIENCE_SECONDS = 0.5
+# Findings and memory by line need a resync. During a long cell they get this much of a core.
+_SHARE_FOR_RESYNCS = 0.02
+_SECONDS_BETWEEN_RESYNCS = 5.0
+
+
+class Publisher:
+    """Sends a whole trace, then each new batch, with numbers that reveal a missed message."""
+
+    def __init__(
+        self, send: Send, *, replay: bool = False, on_digest: OnDigest | None = None
+    ) -> None:
+        self.origin_ns: int | None = None
+        self._send = send
+        self._replay = replay
+        self._on_digest = on_digest
+        self._feed: Feed | None = None
+        self._subscription: _Subscription | None = None
+        self._sequence = 0
+        self._rows_since_resync = 0
+        self._resync_due = math.inf
+        self._resync_queued = False
+        self._final_packet: bytes | None = None
+        self._sending = threading.RLock()
+        self._resyncing = threading.RLock()
+
+    def show(self, digest: Digest) -> None:
+        """Send a trace that will not grow."""
+        self._final_packet = self._encode(digest, final=True)
+        self.resend()
+
+    def resend(self) -> None:
+        """Send everything again, to a page that was reloaded or that missed a batch."""
+        if self._final_packet is None:
+            self._in_background(wait_seconds=_PATIENCE_SECONDS)
+        else:
+            self._publish(self._final_packet, whole=True, live=False)
+
+    def follow(self, feed: Feed) -> None:
+        """Send all that `feed` has, and keep sending."""
+        self._feed = feed
+        self._in_background(wait_seconds=None)
+
+    def refresh(self) -> None:
+        """Send the recording anew, with its findings and its blocks paired."""
+        if self._rows_since_resync:
+            self._in_background(wait_seconds=_PATIENCE_SECONDS)
+
+    def finish(self) -> None:
+        """Stop following, and send the recording as it stands now."""
+        with self._resyncing:
+            feed = self._feed
+            self.close()
+            try:
+                if feed is not None:
+                    self.show(Digest.of(feed.snapshot()))
+            except Exception as error:
+                # The user's cell is ending, perhaps with an error of its own that must show.
+                _warn(error)
+
+    def close(self) -> None:
+        with self._resyncing:
+            subscription, self._subscription, self._feed = self._subscription, None, None
+            if subscription is not None:
+                subscription.close()
+
+    def _in_background(self, wait_seconds: float | None) -> None:
+        # A recording that stops at exit still sends its last batch, but no thread can start then.
+        if self._resync_queued or not threading.main_thread().is_alive():
+            return
+        self._resync_queued = True
+        # Another thread also keeps these NumPy allocations out of the recording.
+        worker = threading.Thread(target=self._resync, name="cudaviz view", daemon=True)
+        worker.start()
+        worker.join(wait_seconds)
+
+    def _resync(self) -> None:
+        with self._resyncing:
+            self._resync_queued = False
+            if self._feed is None:
+                return
+            fresh, began = None, time.thread_time()
+            self._resync_due = math.inf
+            try:
+                # The old subscription keeps the view moving while the new start is worked out.
+                fresh = _Subscription(self._feed)
+                tables = fresh.everything_so_far()
+                if tables.info.end_ns is not None:
+                    fresh.close()
+                    self.close()
+                    self.show(Digest.of(tables))
+                    return
+                packet = self._encode(Digest.of(tables), final=False)
+                if self._subscription is not None:
+                    self._subscription.close()
+                self._subscription = fresh
+                self._rows_since_resync = 0
+                rest = (time.thread_time() - began) / _SHARE_FOR_RESYNCS
+                self._resync_due = time.monotonic() + max(rest, _SECONDS_BETWEEN_RESYNCS)
+                self._publish(packet, whole=True, live=True)
+                fresh.pass_on(self._push)
+            except Exception as error:
+                if fresh is not None:
+                    fresh.close()
+                _warn(error)
+
+    def _encode(self, digest: Digest, *, final: bool) -> bytes:
+        if self.origin_ns is None:
+            self.origin_ns = origin_of(digest.tables)
+        if self._on_digest is not None:
+            self._on_digest(digest, final)
+        return encode_trace(digest, self.origin_ns)
+
+    def _push(self, batch: Tables) -> None:
+        live = batch.info.end_ns is None
+        if live and not batch.filled:
+            return
+        self._publish(encode_batch(batch, self.origin_ns or 0), whole=False, live=live)
+        self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
+        due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or time.monotonic() > self._resync_due
+        if due or not live:
+            self._rows_since_resync, self._resync_due = 1, math.inf
+            self._in_background(wait_seconds=0)
+
+    def _publish(self, packet: bytes, *, whole: bool, live: bool) -> None:
+        starts = range(0, len(packet), _MESSAGE_BYTES)
+        with self._sending:
+            self._sequence += 1
+            about = dict(sequence=self._sequence, whole=whole, live=live, replay=self._replay)
+            for part, start in enumerate(starts):
+                message = dict(about, type="packet", part=part, parts=len(starts))
+                self._send(message, [packet[start : start + _MESSAGE_BYTES]])
+
+
+class _Subscription:
+    """Holds a feed's batches back until what came before them has been sent."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._held: list[Tables] = []
+        self._listener: Callable[[Tables], None] | None = self._held.append
+        self._changed = threading.Condition()
+        self._unsubscribe = feed.subscribe(self._receive)
+
+    def everything_so_far(self) -> Tables:
+        with self._changed:
+            self._changed.wait_for(lambda: self._held)
+            return self._held.pop(0)
+
+    def pass_on(self, listener: Callable[[Tables], None]) -> None:
+        with self._changed:
+            self._listener = listener
+            while self._held:
+                listener(self._held.pop(0))
+
+    def close(self) -> None:
+        with self._changed:
+            self._listener = None
+        self._unsubscribe()
+
+    def _receive(self, batch: Tables) -> None:
+        with self._changed:
+            try:
+                if self._listener is not None:
+                    self._listener(batch)
+            except Exception as error:
+                # This is the recorder's thread, which must outlive any view.
+                self._listener = None
+                _warn(error)
+            self._changed.notify_all()
+
+
+def _warn(error: Exception) -> None:
+    with warnings.catch_warnings():
+        # Under `-W error` the warning would be raised into the recorder.
+        warnings.simplefilter("always", CudavizWarning)
+        message = f"The live view stopped updating ({error!r}). The recording goes on."
+        warnings.warn(message, CudavizWarning, stacklevel=2)

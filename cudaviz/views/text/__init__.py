@@ -1,0 +1,1 @@
+"""Traces and comparisons for a terminal."""

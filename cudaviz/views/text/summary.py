@@ -1,0 +1,163 @@
+"""A trace's figures, findings and budgets as text, and as JSON for machines."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz.analysis.budgets import Verdict
+from cudaviz.analysis.findings import findings
+from cudaviz.analysis.measures import array_pool, blocks_by_line, bytes_at_peak
+from cudaviz.analysis.summary import summary
+from cudaviz.trace.info import HOST_MEMORY, TraceInfo
+from cudaviz.trace.stacks import place, source_lines
+from cudaviz.trace.tables import Tables
+from cudaviz.views.text.layout import paragraph, printable, shortened, table, width
+
+_MOST_CULPRITS = 5
+_MOST_PEAK_LINES = 3
+_STATUS_WORDS = {"kept": "kept", "exceeded": "EXCEEDED", "unmeasured": "NOT MEASURED"}
+
+_Figures = dict[str, Any]
+_ROWS: tuple[tuple[str, tuple[tuple[str, Callable[[int], str]], ...]], ...] = (
+    ("Duration", (("duration_ns", format_duration),)),
+    (
+        "GPU memory",
+        (
+            ("peak_used_bytes", lambda size: f"peak {format_bytes(size)} used"),
+            ("peak_reserved_bytes", lambda size: f"{format_bytes(size)} reserved"),
+            ("final_used_bytes", lambda size: f"{format_bytes(size)} used at the end"),
+        ),
+    ),
+    (
+        "NumPy memory",
+        (
+            ("peak_host_bytes", lambda size: f"peak {format_bytes(size)}"),
+            ("final_host_bytes", lambda size: f"{format_bytes(size)} at the end"),
+        ),
+    ),
+    (
+        "GPU work",
+        (
+            ("busy_ns", lambda busy: f"busy {format_duration(busy)}"),
+            ("launches", lambda count: format_count(count, "launch", "launches")),
+            ("copies", lambda count: format_count(count, "copy", "copies")),
+            ("copy_bytes", lambda size: f"{format_bytes(size)} copied"),
+            ("syncs", lambda count: format_count(count, "sync")),
+        ),
+    ),
+)
+
+
+def summary_text(tables: Tables, most_findings: int | None = None) -> str:
+    """The key figures, what the trace lacks, and the findings, worst first."""
+    sections = (
+        _figures(summary(tables), tables),
+        notes_text(caveats(tables.info)),
+        _peak(tables),
+        _findings(tables, most_findings),
+    )
+    return "\n\n".join(filter(None, sections))
+
+
+def summary_json(tables: Tables, verdicts: Sequence[Verdict]) -> str:
+    """The keys of `Trace.summary()`, with `findings` and `budgets` beside them."""
+    rows = records(findings(tables))
+    budgets = [asdict(verdict) for verdict in verdicts]
+    return json.dumps({**summary(tables), "findings": rows, "budgets": budgets}, indent=2)
+
+
+def records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
+    """Rows that JSON can hold."""
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def verdicts_text(tables: Tables, verdicts: Sequence[Verdict]) -> str:
+    """Each budget's outcome, and under one that is exceeded the lines at fault."""
+    lines = []
+    for verdict in verdicts:
+        outcome = f"{verdict.budget} {_STATUS_WORDS[verdict.status]}, {verdict.message}"
+        lines.append(paragraph(outcome, hanging=4))
+        for culprit in verdict.culprits[:_MOST_CULPRITS]:
+            where = place(tables, culprit.file, culprit.line)
+            lines.append(paragraph(f"{where}: {culprit.cost}", 2, hanging=4))
+            lines += _source(tables, culprit.file, culprit.line)
+        if (more := len(verdict.culprits) - _MOST_CULPRITS) > 0:
+            lines.append(f"  and {more:,} more")
+    return "\n".join(lines)
+
+
+def caveats(info: TraceInfo) -> list[str]:
+    """Sentences on what a trace lacks, estimated or dropped."""
+    # Nobody misses NumPy's arrays in a trace of a GPU, and no figure is shown for them.
+    lacks = [reason for key, reason in info.lacks.items() if not key.startswith(HOST_MEMORY)]
+    sentences = [*lacks, *info.notes]
+    if info.dropped.events:
+        dropped = format_count(info.dropped.events, "older event")
+        sentences.append(f"{dropped} went to stay within max_bytes, and count only in the totals.")
+    if info.lost_events:
+        sentences.append(f"{format_count(info.lost_events, 'event')} never reached the recorder.")
+    return list(dict.fromkeys(sentences))
+
+
+def notes_text(sentences: Sequence[str]) -> str:
+    return "\n".join(paragraph(f"Note: {sentence}", 2, hanging=6) for sentence in sentences)
+
+
+def _figures(figures: _Figures, tables: Tables) -> str:
+    if tables.info.source == "numpy":
+        figures = {name: figure or None for name, figure in figures.items()}
+    rows = [
+        (label, ", ".join(say(figures[name]) for name, say in parts if figures[name] is not None))
+        for label, parts in _ROWS
+        if any(figures[name] is not None for name, _ in parts)
+    ]
+    if (processes := tables.stored("processes").num_rows) > 1:
+        rows.insert(0, ("Processes", f"{processes:,}"))
+    if figures["assertions"]:
+        rows.append(("Assertions", f"{figures['assertions']:,} failed"))
+    return table(rows, "<<") if rows else ""
+
+
+def _peak(tables: Tables) -> str:
+    if tables.info.dropped.events:
+        return ""  # The peak may lie among them.
+    blocks = bytes_at_peak(tables, array_pool(tables))
+    lines = blocks_by_line(blocks, "")[:_MOST_PEAK_LINES]
+    if not any(line.file for line in lines):
+        return ""
+    texts: dict[Any, str] = source_lines(tables)
+    rows = [
+        (line.cost, place(tables, line.file, line.line), texts.get((line.file, line.line), ""))
+        for line in lines
+    ]
+    return "Largest at the peak\n" + table(rows, "<<<")
+
+
+def _findings(tables: Tables, most: int | None) -> str:
+    found = findings(tables)
+    if found.empty:
+        return "No findings."
+    counts = found["severity"].value_counts(sort=False)
+    tally = ", ".join(
+        format_count(count, str(severity), "info" if severity == "info" else None)
+        for severity, count in counts[counts > 0].items()
+    )
+    lines = [f"Findings: {tally}"]
+    rows: list[Any] = list(found.iloc[:most].itertuples())
+    for row in rows:
+        where = "" if pd.isna(row.file) else f" at {place(tables, row.file, row.line)}"
+        lines += ["", paragraph(f"{row.severity}: {row.kind}{where}", 2, hanging=4)]
+        lines += _source(tables, row.file, row.line)
+        lines += [paragraph(row.message, 4), paragraph(f"Fix: {row.fix}", 4)]
+    if more := len(found) - len(rows):
+        lines += ["", f"  and {more:,} more"]
+    return "\n".join(lines)
+
+
+def _source(tables: Tables, file: Any, line: Any) -> list[str]:
+    text = None if pd.isna(file) or pd.isna(line) else source_lines(tables).get((file, line))
+    return [shortened(f"    | {printable(text)}", width())] if text else []

@@ -1,0 +1,55 @@
+"""What the browser cannot work out by filtering and summing, as further tables."""
+
+import numpy as np
+import pyarrow as pa
+
+from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.time.waits import host_waits
+from cudaviz.trace.columns import to_pandas, with_columns
+from cudaviz.trace.info import TIMES
+from cudaviz.trace.schema import INT, LABEL
+from cudaviz.trace.tables import Tables
+
+
+def in_event_order(tables: Tables) -> Tables:
+    """A trace with no times, with each allocator row's number standing in for its time."""
+    if TIMES not in tables.info.lacks:
+        return tables
+    allocator = tables.stored("allocator")
+    numbers = np.arange(1, allocator.num_rows + 1)
+    info = tables.info.replace(start_ns=0, end_ns=allocator.num_rows + 1)
+    return tables.replace(info, allocator=with_columns(allocator, time_ns=numbers))
+
+
+def lifetime_rows(tables: Tables, level: str) -> pa.Table:
+    """Blocks or segments, as `analysis.pieces.Pieces` describes them."""
+    pieces = Lives.of(tables, level).pieces
+    names = ("source", "allocated", "freed", "bytes", "offset")
+    return pa.table({name: pa.array(getattr(pieces, name), INT) for name in names})
+
+
+def graph_spans(tables: Tables) -> pa.Table:
+    """Each graph launch, with when its first node started and its last one ended."""
+    launches = tables.stored("graph_launches")
+    if not launches.num_rows:
+        return launches
+    keys = ["process", "correlation"]
+    columns = [*keys, "start_ns", "end_ns"]
+    work = pa.concat_tables(tables.stored(name).select(columns) for name in ("launches", "copies"))
+    spans = (
+        to_pandas(work.filter(work["correlation"].is_valid()))
+        .groupby(keys, dropna=False, as_index=False)
+        .agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), nodes=("end_ns", "size"))
+    )
+    joined = to_pandas(launches.select(keys)).merge(spans, how="left", on=keys)
+    for name in ("start_ns", "end_ns", "nodes"):
+        launches = launches.append_column(name, pa.array(joined[name], INT, from_pandas=True))
+    return launches
+
+
+def wait_rows(tables: Tables) -> pa.Table:
+    """Each time that a host thread was blocked, and the work that it waited for."""
+    names = ["start_ns", "end_ns", "frame", "row", "waited_frame", "waited_row"]
+    waits = host_waits(tables)[names]
+    kinds = [(name, LABEL if name.endswith("frame") else INT) for name in names]
+    return pa.Table.from_pandas(waits, preserve_index=False).cast(pa.schema(kinds))
