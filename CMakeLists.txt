@@ -14,10 +14,11 @@ execute_process(
     "from importlib.metadata import distribution as d; print(d('nvidia-cuda-cupti').locate_file('nvidia/cu13/include'))"
   OUTPUT_VARIABLE cuda_headers OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
-file(GLOB sources CONFIGURE_DEPENDS cudaviz/capture/native/*.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS cudaviz/capture/native/*.cpp)
 Python_add_library(_native MODULE WITH_SOABI ${sources})
 set_target_properties(_native PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET hidden)
 target_include_directories(_native SYSTEM PRIVATE "${pybind11_headers}" "${cuda_headers}")
+target_include_directories(_native PRIVATE cudaviz/capture/native)
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-strict-aliasing)
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 if(CUDAVIZ_SANITIZER)

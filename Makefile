@@ -16,7 +16,7 @@ endif
 COMMA := ,
 IS_ROOT := $(filter 0,$(shell id -u))
 # What an install compiles or bundles. Python files are used from the checkout.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(wildcard cudaviz/capture/native/*.[ch]*) \
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cudaviz/capture/native -type f -name "*.[ch]*") \
 	$(shell find labextension \( -name node_modules -o -name dist -o -name build -o -name tests \
 	-o -name __pycache__ \) -prune -o -type f -print)
 FOR_LAB := $(VENV)/.installed-lab-$(or $(CUDA),no-gpu)

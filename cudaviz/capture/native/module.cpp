@@ -4,22 +4,22 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "activity.h"
-#include "alarm.h"
-#include "breadcrumbs.h"
-#include "callbacks.h"
-#include "columns.h"
-#include "courtesy.h"
-#include "cupy_hooks.h"
-#include "handles.h"
-#include "heap.h"
-#include "journal.h"
-#include "live_memory.h"
-#include "numpy_hooks.h"
-#include "nvtx.h"
-#include "pairing.h"
-#include "redirects.h"
-#include "stacks.h"
+#include "core/gil_yield.h"
+#include "core/journal.h"
+#include "core/live_memory.h"
+#include "core/stacks.h"
+#include "cuda/activity.h"
+#include "cuda/callbacks.h"
+#include "cuda/handles.h"
+#include "cuda/nvtx.h"
+#include "debugging/pending_assertions.h"
+#include "debugging/progress_markers.h"
+#include "decoding/columns.h"
+#include "decoding/pairing.h"
+#include "hooks/cupy_hooks.h"
+#include "hooks/numpy_hooks.h"
+#include "hooks/redirects.h"
+#include "inspection/heap.h"
 
 namespace py = pybind11;
 using namespace cudaviz;

@@ -1,0 +1,95 @@
+// Records waiting for Python to collect them, and the names that they refer to.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "core/process.h"
+#include "core/records.h"
+
+namespace cudaviz {
+
+// An emptied vector, kept for the next batch: new memory would grow, and fault in page by page,
+// inside the user's calls. Needs the GIL.
+template <class Record>
+class Spare {
+ public:
+  static std::vector<Record> take() { return std::exchange(kept, {}); }
+
+  static void offer(std::vector<Record> used) {
+    if (used.capacity() <= kept.capacity() || used.capacity() * sizeof(Record) > kMaxBytes) return;
+    used.clear();
+    kept = std::move(used);
+  }
+
+ private:
+  static constexpr size_t kMaxBytes = 4 << 20;
+  static inline std::vector<Record>& kept = *new std::vector<Record>;
+};
+
+template <class Record>
+class Journal {
+ public:
+  void add(const Record& record) {
+    std::lock_guard lock(mutex_);
+    records_.push_back(record);
+  }
+
+  void add(const std::vector<Record>& records) {
+    std::lock_guard lock(mutex_);
+    records_.insert(records_.end(), records.begin(), records.end());
+  }
+
+  std::vector<Record> take() {
+    std::vector<Record> taken = Spare<Record>::take();
+    std::lock_guard lock(mutex_);
+    taken.swap(records_);
+    return taken;
+  }
+
+ private:
+  LeafMutex mutex_;
+  std::vector<Record> records_;
+};
+
+// Gives each distinct text a number from 1 up. Not locked.
+class TextTable {
+ public:
+  // 0 if the text is new and would take the table past `max_bytes`.
+  uint32_t intern(std::string_view text, size_t max_bytes);
+  const std::string& text(uint32_t id) const { return texts_[id - 1]; }
+  size_t count() const { return texts_.size(); }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  std::deque<std::string> texts_;
+  std::unordered_map<std::string_view, uint32_t> ids_;
+  size_t bytes_ = 0;
+};
+
+// Never destroyed: CUPTI and NumPy may still call in while the process exits.
+extern Journal<CallRecord>& calls;
+extern Journal<ActivityRecord>& activities;
+extern Journal<ResourceRecord>& resources;
+extern Journal<RangeRecord>& ranges;
+
+// Kernel, range and stream names.
+namespace names {
+uint32_t intern(std::string_view name);
+std::string demangled(std::string name);
+// The names that are new since the last call, in the order of their ids, demangled.
+std::vector<std::string> take_new();
+void reset();
+size_t bytes();
+}  // namespace names
+
+// The most that the name table, and likewise the stack table, may hold.
+extern std::atomic<size_t> table_limit_bytes;
+// Set when a name or stack was left out for want of room.
+extern std::atomic<bool> tables_overflowed;
+
+}  // namespace cudaviz

@@ -1,0 +1,191 @@
+#include "core/live_memory.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include "core/backlog.h"
+#include "core/journal.h"
+#include "core/stacks.h"
+
+namespace cudaviz::live_memory {
+namespace {
+
+using Account = std::tuple<Pool, int, Level>;
+
+struct Balance {
+  int64_t addressed = 0;
+  int64_t remainder = 0;
+};
+
+struct Books {
+  std::unordered_map<uintptr_t, MemoryRecord> live[2];
+  std::map<Account, Balance> balances;
+  std::vector<MemoryRecord> changes;
+  int64_t last_time_ns = 0;
+};
+
+LeafMutex& mutex = *new LeafMutex;
+Books& books = *new Books;
+
+Level level_of(Action action) { return action == Action::alloc ? Level::block : Level::segment; }
+Action allocating(Level level) {
+  return level == Level::block ? Action::alloc : Action::segment_alloc;
+}
+Action freeing(Level level) {
+  return level == Level::block ? Action::free_completed : Action::segment_free;
+}
+
+auto& live_at(Level level) { return books.live[static_cast<int>(level)]; }
+
+Balance& balance_of(const MemoryRecord& record, Level level) {
+  return books.balances[{record.pool, record.device, level}];
+}
+
+// The clock is read under the lock and never runs back, so row order is time order.
+const MemoryRecord& journal(MemoryRecord& record) {
+  record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
+  record.thread = this_thread().id;
+  backlog::note_size(books.changes.size() + 1);
+  return books.changes.emplace_back(record);
+}
+
+void keep(uintptr_t owner, const MemoryRecord& record) {
+  Level level = level_of(record.action);
+  live_at(level).emplace(owner, record);
+  balance_of(record, level).addressed += record.bytes;
+}
+
+// The bytes that were freed, if any.
+std::optional<int64_t> release(uintptr_t owner, Level level, uint32_t stack) {
+  auto found = live_at(level).find(owner);
+  if (found == live_at(level).end()) return std::nullopt;
+  MemoryRecord record = found->second;
+  live_at(level).erase(found);
+  balance_of(record, level).addressed -= record.bytes;
+  record.action = record.action == Action::segment_map ? Action::segment_unmap : freeing(level);
+  record.stack = stack;
+  return journal(record).bytes;
+}
+
+MemoryRecord remainder_record(const Account& account, Action action, int64_t bytes) {
+  MemoryRecord record;
+  record.pool = std::get<Pool>(account);
+  record.device = static_cast<int16_t>(std::get<int>(account));
+  record.action = action;
+  record.bytes = bytes;
+  record.inferred = true;
+  return record;
+}
+
+}  // namespace
+
+void add(uintptr_t owner, MemoryRecord record) {
+  std::lock_guard lock(mutex);
+  // Memory can go without a call that we see, as when its context is destroyed.
+  release(owner, level_of(record.action), 0);
+  keep(owner, journal(record));
+}
+
+bool remove(uintptr_t owner, Level level) {
+  uint32_t stack = stacks::current().id;
+  std::lock_guard lock(mutex);
+  return release(owner, level, stack).has_value();
+}
+
+void unmap(uintptr_t address, int64_t bytes) {
+  uint32_t stack = stacks::current().id;
+  std::lock_guard lock(mutex);
+  for (uintptr_t end = address + bytes; address < end;) {
+    auto freed = release(address, Level::segment, stack);
+    if (!freed) return;
+    address += *freed;
+  }
+}
+
+void adopt(uintptr_t owner, MemoryRecord record) {
+  std::lock_guard lock(mutex);
+  if (!live_at(level_of(record.action)).count(owner)) keep(owner, record);
+}
+
+bool holds(uintptr_t owner, Level level) {
+  std::lock_guard lock(mutex);
+  return live_at(level).count(owner);
+}
+
+void set_total(Pool pool, int device, Level level, int64_t bytes) {
+  uint32_t stack = stacks::current().id;
+  std::lock_guard lock(mutex);
+  Account account{pool, device, level};
+  Balance& balance = books.balances[account];
+  int64_t change = std::max<int64_t>(bytes - balance.addressed, 0) - balance.remainder;
+  if (!change) return;
+  balance.remainder += change;
+  MemoryRecord record =
+      remainder_record(account, change > 0 ? allocating(level) : freeing(level), std::abs(change));
+  record.stack = stack;
+  journal(record);
+}
+
+void remove_from_remainder(MemoryRecord freed, Level level) {
+  freed.stack = stacks::current().id;
+  freed.action = freeing(level);
+  std::lock_guard lock(mutex);
+  Balance& balance = balance_of(freed, level);
+  if (balance.remainder < freed.bytes) return;
+  balance.remainder -= freed.bytes;
+  journal(freed);
+}
+
+int64_t add_failure(MemoryRecord record) {
+  record.action = Action::oom;
+  std::lock_guard lock(mutex);
+  return journal(record).time_ns;
+}
+
+std::optional<MemoryRecord> block_at(int64_t address) {
+  std::lock_guard lock(mutex);
+  for (const auto& [owner, block] : live_at(Level::block)) {
+    if (block.addr <= address && address < block.addr + block.bytes) return block;
+  }
+  return std::nullopt;
+}
+
+Taken take(bool with_live) {
+  Taken taken;
+  taken.changes = Spare<MemoryRecord>::take();
+  std::lock_guard lock(mutex);
+  taken.changes.swap(books.changes);
+  backlog::note_size(0);
+  if (!with_live) return taken;
+  for (const auto& level : books.live) {
+    for (const auto& [owner, record] : level) taken.live.push_back(record);
+  }
+  for (const auto& [account, balance] : books.balances) {
+    if (!balance.remainder) continue;
+    Action action = allocating(std::get<Level>(account));
+    taken.live.push_back(remainder_record(account, action, balance.remainder));
+  }
+  return taken;
+}
+
+void forget(Pool pool) {
+  std::lock_guard lock(mutex);
+  for (Level level : {Level::block, Level::segment}) {
+    auto& live = live_at(level);
+    for (auto entry = live.begin(); entry != live.end();) {
+      bool matches = entry->second.pool == pool;
+      if (matches) balance_of(entry->second, level).addressed -= entry->second.bytes;
+      entry = matches ? live.erase(entry) : std::next(entry);
+    }
+  }
+}
+
+void reset() {
+  std::lock_guard lock(mutex);
+  books = {};
+  backlog::note_size(0);
+}
+
+}  // namespace cudaviz::live_memory

@@ -1,0 +1,43 @@
+// The blocks and segments that are live, and the journal of their changes. One lock covers both,
+// so a copy of what is live belongs to an exact place in the journal.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "core/records.h"
+
+namespace cudaviz::live_memory {
+
+// `owner` identifies the memory until it is freed: the Python object that holds it, or its address.
+// The record's action is alloc, segment_alloc or segment_map; its time and thread are filled in.
+void add(uintptr_t owner, MemoryRecord record);
+// Whether `owner` held anything at that level.
+bool remove(uintptr_t owner, Level level);
+// Removes the mappings that lie end to end from `address`.
+void unmap(uintptr_t address, int64_t bytes);
+
+// Notes memory that is older than the recording, without an event.
+void adopt(uintptr_t owner, MemoryRecord record);
+bool holds(uintptr_t owner, Level level);
+
+// Whatever part of a pool's own figure no known address explains is kept as one inferred remainder.
+void set_total(Pool pool, int device, Level level, int64_t bytes);
+// Frees older memory whose address was never learnt, if the remainder covers it.
+void remove_from_remainder(MemoryRecord freed, Level level);
+
+// Journals a failed request and returns its time.
+int64_t add_failure(MemoryRecord record);
+
+// The live block that `address` lies in.
+std::optional<MemoryRecord> block_at(int64_t address);
+
+struct Taken {
+  std::vector<MemoryRecord> changes;
+  std::vector<MemoryRecord> live;
+};
+Taken take(bool with_live);
+void forget(Pool pool);
+void reset();
+
+}  // namespace cudaviz::live_memory

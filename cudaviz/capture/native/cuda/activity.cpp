@@ -1,0 +1,210 @@
+#include "cuda/activity.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <unordered_map>
+
+#include "core/journal.h"
+
+namespace cudaviz::activity {
+namespace {
+
+// CONCURRENT_KERNEL, since plain KERNEL would serialise the GPU. MEMCPY2 is the peer copy.
+constexpr CUpti_ActivityKind kKinds[] = {
+    CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL,
+    CUPTI_ACTIVITY_KIND_MEMCPY,
+    CUPTI_ACTIVITY_KIND_MEMCPY2,
+    CUPTI_ACTIVITY_KIND_MEMSET,
+};
+
+// One unfinished record holds its whole buffer back, so buffers follow the rate of finished work:
+// small ones keep slow kernels live, large ones keep quick kernels cheap.
+constexpr size_t kMinBufferBytes = 4 << 10;
+constexpr size_t kMaxBufferBytes = 256 << 10;
+constexpr size_t kBuffersAFlush = 8;
+
+std::atomic<size_t> buffer_bytes{kMinBufferBytes};
+std::atomic<size_t> bytes_since_flush{0};
+std::atomic<size_t> lost{0};
+std::atomic<bool> keeping_raw{false};
+Journal<RawBuffer>& raw_buffers = *new Journal<RawBuffer>;
+
+// After another profiler has run, a buffer that comes back may be one of its own.
+LeafMutex& lent_mutex = *new LeafMutex;
+std::unordered_map<uint8_t*, size_t>& lent_buffers = *new std::unordered_map<uint8_t*, size_t>;
+// Buffers are used again, since new memory would fault in page by page inside the user's launches.
+std::unordered_multimap<size_t, uint8_t*>& idle_buffers =
+    *new std::unordered_multimap<size_t, uint8_t*>;
+
+// These are the oldest layouts in CUDA 12. Later ones only add fields at the end.
+using Kernel = CUpti_ActivityKernel9;
+using Copy = CUpti_ActivityMemcpy5;
+using PeerCopy = CUpti_ActivityMemcpyPtoP4;
+using Memset = CUpti_ActivityMemset4;
+
+template <class Source>
+ActivityRecord common_fields(const Source& source, ActivityKind kind) {
+  ActivityRecord record{};
+  record.kind = kind;
+  record.start_ns = static_cast<int64_t>(source.start);
+  record.end_ns = static_cast<int64_t>(source.end);
+  record.correlation = source.correlationId;
+  record.stream = source.streamId;
+  record.context = source.contextId;
+  record.device = source.deviceId;
+  record.graph = source.graphId;
+  return record;
+}
+
+ActivityRecord from_kernel(const Kernel& kernel) {
+  ActivityRecord record = common_fields(kernel, ActivityKind::kernel);
+  record.name = kernel.name ? names::intern(kernel.name) : 0;
+  record.grid_id = kernel.gridId;
+  record.grid_x = kernel.gridX;
+  record.grid_y = kernel.gridY;
+  record.grid_z = kernel.gridZ;
+  record.block_x = kernel.blockX;
+  record.block_y = kernel.blockY;
+  record.block_z = kernel.blockZ;
+  record.shared_bytes = kernel.staticSharedMemory + kernel.dynamicSharedMemory;
+  record.registers = kernel.registersPerThread;
+  return record;
+}
+
+template <class Source>
+ActivityRecord from_copy(const Source& copy) {
+  ActivityRecord record = common_fields(copy, ActivityKind::copy);
+  record.bytes = static_cast<int64_t>(copy.bytes);
+  record.copy_kind = copy.copyKind;
+  record.pageable = copy.srcKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE ||
+                    copy.dstKind == CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE;
+  return record;
+}
+
+ActivityRecord from_peer_copy(const PeerCopy& copy) {
+  ActivityRecord record = from_copy(copy);
+  record.copy_kind = kPeerCopy;
+  record.source_device = copy.srcDeviceId;
+  record.source_context = copy.srcContextId;
+  record.target_device = copy.dstDeviceId;
+  record.target_context = copy.dstContextId;
+  return record;
+}
+
+ActivityRecord from_memset(const Memset& memset) {
+  ActivityRecord record = common_fields(memset, ActivityKind::copy);
+  record.copy_kind = kMemset;
+  record.bytes = static_cast<int64_t>(memset.bytes);
+  return record;
+}
+
+template <class Visit>
+void each_record(uint8_t* buffer, size_t used, Visit visit) {
+  CUpti_Activity* record = nullptr;
+  while (cupti.cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS) visit(record);
+}
+
+void keep_raw(uint8_t* buffer, size_t used) {
+  RawBuffer raw{std::string(reinterpret_cast<char*>(buffer), used), {}, {}};
+  each_record(buffer, used, [&](CUpti_Activity* record) {
+    size_t offset = reinterpret_cast<uint8_t*>(record) - buffer;
+    raw.record_offsets.push_back(offset);
+    if (record->kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return;
+    const char* name = reinterpret_cast<Kernel*>(record)->name;
+    raw.names.emplace_back(offset + offsetof(Kernel, name), name);
+  });
+  raw_buffers.add(raw);
+}
+
+void CUPTIAPI give_buffer(uint8_t** buffer, size_t* bytes, size_t* max_records) {
+  // Nobody would empty it in a forked child. Without a buffer CUPTI drops the records.
+  *bytes = recording ? buffer_bytes.load() : 0;
+  *buffer = nullptr;
+  *max_records = 0;
+  if (!*bytes) return;
+  std::lock_guard lock(lent_mutex);
+  auto idle = idle_buffers.extract(*bytes);
+  *buffer = idle ? idle.mapped() : static_cast<uint8_t*>(std::calloc(1, *bytes));
+  lent_buffers[*buffer] = *bytes;
+}
+
+// 0 if the buffer is not ours.
+size_t take_back(uint8_t* buffer) {
+  std::lock_guard lock(lent_mutex);
+  auto lent = lent_buffers.extract(buffer);
+  return lent ? lent.mapped() : 0;
+}
+
+void put_aside(uint8_t* buffer, size_t bytes) {
+  std::memset(buffer, 0, bytes);
+  std::lock_guard lock(lent_mutex);
+  if (bytes == buffer_bytes && idle_buffers.count(bytes) < kBuffersAFlush) {
+    idle_buffers.emplace(bytes, buffer);
+  } else {
+    std::free(buffer);
+  }
+}
+
+void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, size_t,
+                          size_t used) {
+  size_t bytes = take_back(buffer);
+  if (!bytes) return;
+  if (recording && used) {
+    if (keeping_raw) keep_raw(buffer, used);
+    each_record(buffer, used, decode);
+    bytes_since_flush += used;
+  }
+  if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
+    lost += dropped;
+  }
+  put_aside(buffer, bytes);
+}
+
+uint64_t CUPTIAPI timestamp() { return static_cast<uint64_t>(now_ns()); }
+
+}  // namespace
+
+CUptiResult enable() {
+  // CUPTI's own clock differs on WSL, and torch.profiler leaves one behind that counts CPU ticks.
+  CUptiResult result = cupti.cuptiActivityRegisterTimestampCallback(timestamp);
+  if (!result) result = cupti.cuptiActivityRegisterCallbacks(give_buffer, take_buffer);
+  for (CUpti_ActivityKind kind : kKinds) {
+    if (!result) result = cupti.cuptiActivityEnable(kind);
+  }
+  return result;
+}
+
+void disable() {
+  for (CUpti_ActivityKind kind : kKinds) cupti.cuptiActivityDisable(kind);
+}
+
+void flush(bool forced) {
+  cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+  size_t wanted = bytes_since_flush.exchange(0) / kBuffersAFlush, bytes = kMinBufferBytes;
+  while (bytes < kMaxBufferBytes && bytes * 2 <= wanted) bytes *= 2;
+  buffer_bytes = bytes;
+}
+
+size_t take_lost_count() { return lost.exchange(0); }
+
+void decode(const CUpti_Activity* record) {
+  switch (record->kind) {
+    case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
+      return activities.add(from_kernel(*reinterpret_cast<const Kernel*>(record)));
+    case CUPTI_ACTIVITY_KIND_MEMCPY:
+      return activities.add(from_copy(*reinterpret_cast<const Copy*>(record)));
+    case CUPTI_ACTIVITY_KIND_MEMCPY2:
+      return activities.add(from_peer_copy(*reinterpret_cast<const PeerCopy*>(record)));
+    case CUPTI_ACTIVITY_KIND_MEMSET:
+      return activities.add(from_memset(*reinterpret_cast<const Memset*>(record)));
+    default:
+      return;
+  }
+}
+
+void keep_raw_buffers(bool keep) { keeping_raw = keep; }
+
+std::vector<RawBuffer> take_raw_buffers() { return raw_buffers.take(); }
+
+}  // namespace cudaviz::activity

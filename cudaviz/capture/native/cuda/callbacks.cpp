@@ -1,0 +1,433 @@
+#include "cuda/callbacks.h"
+
+#include <cstring>
+#include <utility>
+
+#include "core/gil_yield.h"
+#include "core/journal.h"
+#include "core/live_memory.h"
+#include "core/stacks.h"
+#include "cuda/driver_calls.h"
+#include "cuda/handles.h"
+#include "debugging/pending_assertions.h"
+#include "debugging/progress_markers.h"
+
+namespace cudaviz::callbacks {
+
+std::atomic<int> fatal_status{0};
+std::atomic<bool> single_out_all{false};
+std::atomic<OrderListener> order_listener{nullptr};
+
+namespace {
+
+constexpr uint32_t kFirstCupti13 = 130000;
+
+CUpti_SubscriberHandle subscriber;
+DriverCall calls_by_id[CUPTI_DRIVER_TRACE_CBID_SIZE];
+
+// What a call's entry leaves for its exit. Driver calls do not nest.
+struct Entered {
+  uint32_t correlation;
+  int64_t start_ns;
+  CUcontext context;
+  handles::Identity subject;
+  bool captured, single_out, crumb_before;
+  bool made_context, is_runtime_call;
+};
+thread_local Entered entered;
+
+// One driver call, at its entry or its exit.
+struct Call {
+  const DriverCall& facts;
+  const CUpti_CallbackData& data;
+
+  template <class Value>
+  Value argument(size_t offset = 0) const {
+    Value value;
+    std::memcpy(&value, static_cast<const char*>(data.functionParams) + offset, sizeof value);
+    return value;
+  }
+
+  CUstream stream() const {
+    CUstream handle = nullptr;
+    if (facts.stream_at != kAbsent) handle = argument<CUstream>(facts.stream_at);
+    if (facts.role == Role::launch_with_config) {
+      if (auto* config = argument<const CUlaunchConfig*>()) handle = config->hStream;
+    }
+    return !handle && facts.per_thread ? CU_STREAM_PER_THREAD : handle;
+  }
+
+  int64_t event() const {
+    return facts.event_at == kAbsent ? kUnknown : argument<intptr_t>(facts.event_at);
+  }
+
+  CUresult& result() const { return *static_cast<CUresult*>(data.functionReturnValue); }
+};
+
+bool is_fatal(CUresult result) {
+  switch (result) {
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+      return true;
+    default:
+      return false;
+  }
+}
+
+// CuPy builds its own kernels with the classes that users do, and prefixes their names.
+bool is_users_kernel(const Call& call) {
+  if (call.facts.role == Role::graph_launch) return true;
+  const char* name = call.data.symbolName;
+  if (!this_thread().in_user_kernel || !name) return false;
+  return std::strncmp(name, "cupy_", 5) != 0 && std::strncmp(name, "cupyx_", 6) != 0;
+}
+
+// A copy to pageable memory waits for its stream, whatever its name.
+bool may_block(Role role) { return role >= Role::async_copy && role <= Role::event_sync; }
+
+void enter_stream_call(const Call& call, Entered& entry) {
+  entry.subject = handles::stream(call.stream(), call.data.context);
+  entry.captured = handles::is_capturing(call.stream());
+}
+
+void enter(const Call& call) {
+  Entered& entry = entered = {};
+  entry.correlation = call.data.correlationId;
+  entry.context = call.data.context;
+  switch (call.facts.role) {
+    case Role::launch:
+    case Role::launch_with_config:
+    case Role::graph_launch:
+      enter_stream_call(call, entry);
+      entry.single_out = single_out_all || is_users_kernel(call);
+      entry.crumb_before = !entry.captured && breadcrumbs::before_launch(
+                                                  call.stream(), entry.subject, entry.single_out);
+      break;
+    case Role::async_copy:
+    case Role::peer_copy:
+    case Role::blocking_copy:
+    case Role::stream_sync:
+    case Role::stream_query:
+    case Role::event_record:
+    case Role::stream_wait_event:
+    // A stream cannot be asked for its id once it captures, so ask now.
+    case Role::capture_begin:
+      enter_stream_call(call, entry);
+      break;
+    case Role::stream_destroy:
+      breadcrumbs::forget_stream(handles::stream(call.argument<CUstream>(), entry.context).id);
+      handles::destroy_stream(call.argument<CUstream>(), entry.context);
+      break;
+    case Role::context_destroy:
+      handles::context(call.argument<CUcontext>());
+      break;
+    case Role::primary_release:
+    case Role::primary_reset:
+      handles::context(entry.context);
+      entry.subject = handles::known_primary_context(call.argument<CUdevice>());
+      break;
+    case Role::free:
+      // Before the call, as another thread may be given the address as soon as it returns.
+      if (!this_thread().in_cupy_driver_call) {
+        live_memory::remove(call.argument<uintptr_t>(), Level::segment);
+      }
+      break;
+    case Role::unmap:
+      live_memory::unmap(call.argument<uintptr_t>(), call.argument<int64_t>(sizeof(uintptr_t)));
+      break;
+    default:
+      break;
+  }
+  if (may_block(call.facts.role)) courtesy::note_wait_start();
+  entry.start_ns = now_ns();
+}
+
+CallRecord new_record(CallKind kind, handles::Identity subject) {
+  CallRecord record;
+  record.end_ns = now_ns();
+  courtesy::note_call_end(record.end_ns);
+  record.start_ns = entered.start_ns;
+  record.correlation = entered.correlation;
+  record.kind = kind;
+  record.context = subject.context;
+  record.device = subject.device;
+  record.thread = this_thread().id;
+  record.stack = stacks::current().id;
+  return record;
+}
+
+CallRecord stream_record(const Call& call, CallKind kind) {
+  // The runtime may create the context only inside the call.
+  if (entered.subject.id == kUnknown) {
+    entered.subject = handles::stream(call.stream(), call.data.context);
+  }
+  CallRecord record = new_record(kind, entered.subject);
+  record.stream = entered.subject.id;
+  record.operand = call.event();
+  return record;
+}
+
+void tell_order(const Call& call, const char* kind, int64_t stream = kUnknown) {
+  if (OrderListener listener = order_listener.load())
+    listener(kind, stream, call.event(), call.stream());
+}
+
+void leave_launch(const Call& call) {
+  ThreadState& thread = this_thread();
+  int64_t announced = std::exchange(thread.announced_generation, 0);
+  if (call.result() || entered.captured) return;
+  bool is_graph = call.facts.role == Role::graph_launch;
+  CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
+  record.generation = thread.last_generation = announced ? announced : take_generations(1);
+  if (!is_graph && call.data.symbolName) record.name = names::intern(call.data.symbolName);
+  record.crumb_before = entered.crumb_before;
+  record.crumb_after = breadcrumbs::after_launch(call.stream(), entered.subject, record.generation,
+                                                 entered.single_out);
+  calls.add(record);
+}
+
+// For a call that hands the GPU's results to the host.
+void report_failed_assertions(const Call& call) {
+  if (!call.result() && alarm::rings_for(this_thread().id)) call.result() = CUDA_ERROR_ASSERT;
+}
+
+void leave_wait(const Call& call, CallRecord record, const char* kind) {
+  record.failed = call.result() != CUDA_SUCCESS;
+  record.operand = call.event();
+  calls.add(record);
+  if (!record.failed) tell_order(call, kind, record.stream);
+  report_failed_assertions(call);
+}
+
+handles::Identity waited_context(const Call& call) {
+  bool has_argument = call.facts.id == CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize_v2;
+  CUcontext named = has_argument ? call.argument<CUcontext>() : nullptr;
+  return handles::context(named ? named : call.data.context);
+}
+
+void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) {
+  if (entered.captured) return;
+  CallRecord record = stream_record(call, kind);
+  calls.add(record);
+  if (order) tell_order(call, order, record.stream);
+}
+
+// CUPTI calls a copy between two contexts of one GPU an ordinary one, and omits its ends.
+void leave_peer_copy(const Call& call) {
+  if (entered.captured) return;
+  CallRecord record = stream_record(call, CallKind::copy);
+  auto ends = call.argument<cuMemcpyPeer_params>();
+  record.source_context = static_cast<int32_t>(handles::context(ends.srcContext).id);
+  record.target_context = static_cast<int32_t>(handles::context(ends.dstContext).id);
+  calls.add(record);
+}
+
+void note_context(CallKind kind, handles::Identity context, int64_t peer = kUnknown) {
+  CallRecord record = new_record(kind, context);
+  record.operand = peer;
+  calls.add(record);
+}
+
+handles::Identity returned_context(const Call& call) {
+  bool is_new = std::exchange(entered.made_context, false);
+  handles::Identity context = handles::context(*call.argument<CUcontext*>(), is_new);
+  if (is_new) note_context(CallKind::create, context);
+  return context;
+}
+
+void note_memory(const Call& call, uintptr_t address, size_t bytes, Action action) {
+  if (this_thread().in_cupy_driver_call || !address) return;
+  MemoryRecord record;
+  record.action = action;
+  record.addr = static_cast<int64_t>(address);
+  record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
+  record.stack = stacks::current().id;
+  record.pool = call.facts.role == Role::allocate_host ? Pool::pinned : Pool::driver;
+  if (record.pool == Pool::driver) record.device = handles::context(call.data.context).device;
+  if (call.facts.stream_at != kAbsent) {
+    // A captured allocation belongs to its graph and has no memory yet.
+    if (handles::is_capturing(call.stream())) return;
+    record.stream = handles::stream(call.stream(), call.data.context).id;
+  }
+  live_memory::add(address, record);
+}
+
+void leave_after_success(const Call& call) {
+  constexpr size_t kSecond = sizeof(void*);
+  switch (call.facts.role) {
+    case Role::async_copy:
+      return leave_queued(call, CallKind::copy);
+    case Role::peer_copy:
+      return leave_peer_copy(call);
+    case Role::blocking_copy:
+      leave_queued(call, CallKind::copy, "copy");
+      return report_failed_assertions(call);
+    case Role::event_record:
+      return leave_queued(call, CallKind::event_record, "event_record");
+    case Role::stream_wait_event:
+      return leave_queued(call, CallKind::stream_wait_event, "stream_wait_event");
+    case Role::stream_query:
+      return tell_order(call, "stream", entered.subject.id);
+    case Role::event_query:
+      return tell_order(call, "event");
+    case Role::free:
+      // Unlike its stream-ordered form, a plain free waits for the device.
+      if (call.facts.stream_at == kAbsent && call.argument<uintptr_t>()) tell_order(call, "device");
+      return;
+    case Role::stream_create:
+      handles::stream(*call.argument<CUstream*>(), call.data.context, true);
+      return;
+    case Role::capture_begin:
+      return handles::capture_began();
+    case Role::context_create:
+      returned_context(call);
+      return;
+    case Role::primary_retain:
+      return note_context(CallKind::primary_retain, returned_context(call));
+    case Role::primary_release:
+      return note_context(CallKind::primary_release, entered.subject);
+    case Role::primary_reset:
+      return note_context(CallKind::primary_reset, entered.subject);
+    case Role::context_push:
+      return note_context(CallKind::push, handles::context(call.argument<CUcontext>()));
+    case Role::context_pop:
+      return note_context(CallKind::pop, handles::context(entered.context));
+    case Role::context_set:
+      // CuPy sets the context that is already current around every copy.
+      if (call.argument<CUcontext>() == entered.context) return;
+      return note_context(CallKind::set_current, handles::context(call.argument<CUcontext>()));
+    case Role::peer_enable:
+    case Role::peer_disable:
+      return note_context(
+          call.facts.role == Role::peer_enable ? CallKind::peer_enable : CallKind::peer_disable,
+          handles::context(call.data.context), handles::context(call.argument<CUcontext>()).id);
+    case Role::allocate:
+    case Role::allocate_host:
+      return note_memory(call, *call.argument<uintptr_t*>(), call.argument<size_t>(kSecond),
+                         Action::segment_alloc);
+    case Role::allocate_pitched: {
+      auto pitched = call.argument<cuMemAllocPitch_v2_params>();
+      return note_memory(call, *pitched.dptr, *pitched.pPitch * pitched.Height,
+                         Action::segment_alloc);
+    }
+    case Role::map:
+      return note_memory(call, call.argument<uintptr_t>(), call.argument<size_t>(kSecond),
+                         Action::segment_map);
+    default:
+      return;
+  }
+}
+
+void leave(const Call& call) {
+  if (is_fatal(call.result())) {
+    int none = 0;
+    fatal_status.compare_exchange_strong(none, call.result());
+  }
+  // The recording started while this call was under way.
+  if (entered.correlation != call.data.correlationId) return;
+  switch (call.facts.role) {
+    case Role::launch:
+    case Role::launch_with_config:
+    case Role::graph_launch:
+      return leave_launch(call);
+    case Role::device_sync:
+      return leave_wait(call, new_record(CallKind::device, waited_context(call)), "device");
+    case Role::stream_sync:
+      return leave_wait(call, stream_record(call, CallKind::stream), "stream");
+    case Role::event_sync:
+      return leave_wait(call, new_record(CallKind::event, handles::context(call.data.context)),
+                        "event");
+    // A capture ends even when the call reports that it had been invalidated.
+    case Role::capture_end:
+      if (!handles::is_capturing(call.stream())) handles::capture_ended();
+      return;
+    default:
+      if (call.result() == CUDA_SUCCESS) leave_after_success(call);
+  }
+}
+
+// The driver holds its locks here, so nothing may call it.
+void on_context_resource(CUpti_CallbackId id, CUcontext handle) {
+  if (id == CUPTI_CBID_RESOURCE_CONTEXT_CREATED) {
+    entered.made_context = true;
+    return;
+  }
+  CallRecord record = new_record(CallKind::destroy, handles::destroy_context(handle));
+  record.start_ns = record.end_ns;
+  if (record.context != kUnknown) calls.add(record);
+}
+
+// CUDA 13's runtime waits for the device through a driver call that CUDA 12's CUPTI does not know.
+void on_runtime_device_sync(const CUpti_CallbackData& data) {
+  static constexpr DriverCall kFacts{CUPTI_DRIVER_TRACE_CBID_cuCtxSynchronize, Role::device_sync};
+  Call call{kFacts, data};
+  if (data.callbackSite == CUPTI_API_ENTER) {
+    enter(call);
+    entered.is_runtime_call = true;
+  } else if (entered.is_runtime_call) {
+    // Else the driver's own call was heard in between, and recorded.
+    leave(call);
+  }
+}
+
+void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                          const void* raw) {
+  if (!recording) return;
+  if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+    return on_context_resource(id, static_cast<const CUpti_ResourceData*>(raw)->context);
+  }
+  if (domain == CUPTI_CB_DOMAIN_RUNTIME_API && !this_thread().quiet) {
+    return on_runtime_device_sync(*static_cast<const CUpti_CallbackData*>(raw));
+  }
+  if (domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= CUPTI_DRIVER_TRACE_CBID_SIZE) return;
+  Call call{calls_by_id[id], *static_cast<const CUpti_CallbackData*>(raw)};
+  bool entering = call.data.callbackSite == CUPTI_API_ENTER;
+  if (!this_thread().quiet) return entering ? enter(call) : leave(call);
+
+  // CUPTI reports cudaviz's own copies and launches all the same, so Python must know them.
+  bool is_work = call.facts.role >= Role::launch && call.facts.role <= Role::blocking_copy;
+  if (entering && is_work) {
+    CallRecord record;
+    record.kind = CallKind::own_work;
+    record.correlation = call.data.correlationId;
+    calls.add(record);
+  }
+}
+
+}  // namespace
+
+CUptiResult subscribe() {
+  CUpti_SubscriberHandle granted;
+  if (CUptiResult result = cupti.cuptiSubscribe(&granted, on_callback, nullptr)) return result;
+  subscriber = granted;
+  for (const DriverCall& call : driver_calls()) {
+    calls_by_id[call.id] = call;
+    // An older CUPTI refuses the calls that it does not know.
+    cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_DRIVER_API, call.id);
+  }
+  if (uint32_t version; !cupti.cuptiGetVersion(&version) && version < kFirstCupti13) {
+    cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API,
+                              CUPTI_RUNTIME_TRACE_CBID_cudaDeviceSynchronize_v3020);
+  }
+  for (auto id :
+       {CUPTI_CBID_RESOURCE_CONTEXT_CREATED, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING}) {
+    cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, id);
+  }
+  return CUPTI_SUCCESS;
+}
+
+void unsubscribe() {
+  if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
+  handles::reset(false);
+}
+
+bool subscribed() { return subscriber != nullptr; }
+
+}  // namespace cudaviz::callbacks

@@ -1,0 +1,62 @@
+// The driver calls that the recorder listens to, and where each keeps its arguments.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "cuda/libraries.h"
+
+namespace cudaviz {
+
+enum class Role : uint8_t {
+  none,
+  launch,
+  launch_with_config,
+  graph_launch,
+  async_copy,
+  peer_copy,
+  blocking_copy,
+  device_sync,
+  stream_sync,
+  event_sync,
+  stream_query,
+  event_query,
+  event_record,
+  stream_wait_event,
+  stream_create,
+  stream_destroy,
+  capture_begin,
+  capture_end,
+  context_create,
+  context_destroy,
+  context_push,
+  context_pop,
+  context_set,
+  primary_retain,
+  primary_release,
+  primary_reset,
+  peer_enable,
+  peer_disable,
+  allocate,
+  allocate_pitched,
+  allocate_host,
+  free,
+  map,
+  unmap,
+};
+
+constexpr int kAbsent = -1;
+
+struct DriverCall {
+  CUpti_CallbackId id = 0;
+  Role role = Role::none;
+  // Offsets in the call's parameter struct.
+  int stream_at = kAbsent;
+  int event_at = kAbsent;
+  // In the _ptsz and _ptds forms, stream 0 is the calling thread's own default stream.
+  bool per_thread = false;
+};
+
+const std::vector<DriverCall>& driver_calls();
+
+}  // namespace cudaviz

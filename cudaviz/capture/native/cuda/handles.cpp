@@ -1,0 +1,261 @@
+#include "cuda/handles.h"
+
+#include <map>
+#include <optional>
+#include <tuple>
+
+#include "core/journal.h"
+
+namespace cudaviz::handles {
+namespace {
+
+// A default stream's handle means a different stream in each context, or on each thread.
+using Key = std::tuple<void*, CUcontext, int32_t>;
+
+struct State {
+  LeafMutex mutex;
+  std::map<Key, ResourceRecord> known;
+  std::atomic<bool> with_cupti{false};
+  std::atomic<uint64_t> epoch{1};
+  std::atomic<int> captures{0};
+  // A capture that began before the recording was not counted.
+  std::atomic<bool> older_capture{false};
+};
+State& state = *new State;
+
+struct LastStream {
+  CUstream handle;
+  CUcontext current;
+  uint64_t epoch;
+  int64_t id, context;
+  int16_t device;
+};
+thread_local LastStream last_stream;
+
+Identity identity(const ResourceRecord& record) {
+  return {record.id, record.context, record.device};
+}
+
+Key context_key(CUcontext handle) { return {nullptr, handle, 0}; }
+
+Key stream_key(CUstream handle, CUcontext current) {
+  if (!handle || handle == CU_STREAM_LEGACY) return {CU_STREAM_LEGACY, current, 0};
+  if (handle == CU_STREAM_PER_THREAD) return {handle, current, this_thread().id};
+  return {handle, nullptr, 0};
+}
+
+std::optional<ResourceRecord> find(const Key& key) {
+  std::lock_guard lock(state.mutex);
+  auto found = state.known.find(key);
+  if (found == state.known.end()) return std::nullopt;
+  return found->second;
+}
+
+Identity remember(const Key& key, const ResourceRecord& record) {
+  {
+    std::lock_guard lock(state.mutex);
+    state.known[key] = record;
+  }
+  resources.add(record);
+  return identity(record);
+}
+
+CUcontext current_context() {
+  CUcontext current = nullptr;
+  if (driver.loaded) driver.cuCtxGetCurrent(&current);
+  return current;
+}
+
+bool is_primary(CUcontext handle, CUdevice device) {
+  unsigned flags;
+  int active = 0;
+  CUcontext primary = nullptr;
+  // Retaining an inactive primary context would create it.
+  if (driver.cuDevicePrimaryCtxGetState(device, &flags, &active) || !active) return false;
+  if (driver.cuDevicePrimaryCtxRetain(&primary, device)) return false;
+  driver.cuDevicePrimaryCtxRelease_v2(device);
+  return primary == handle;
+}
+
+void describe_context(CUcontext handle, ResourceRecord& record) {
+  record.kind = ResourceKind::context;
+  if (uint32_t id; state.with_cupti && !cupti.cuptiGetContextId(handle, &id)) record.cupti_id = id;
+  if (driver.cuCtxPushCurrent_v2(handle)) return;
+  if (CUdevice device; !driver.cuCtxGetDevice(&device)) {
+    record.device = static_cast<int16_t>(device);
+    if (is_primary(handle, device)) record.kind = ResourceKind::primary_context;
+  }
+  if (unsigned flags; !driver.cuCtxGetFlags(&flags)) record.creation_flags = flags;
+  driver.cuCtxPopCurrent_v2(&handle);
+}
+
+void describe_stream(CUstream handle, CUcontext owner, ResourceRecord& record) {
+  if (handle == CU_STREAM_PER_THREAD) {
+    record.kind = ResourceKind::per_thread;
+  } else if (!handle || handle == CU_STREAM_LEGACY) {
+    record.kind = ResourceKind::legacy;
+    record.handle = 0;
+  } else {
+    driver.cuStreamGetCtx(handle, &owner);
+  }
+  Identity home = context(owner);
+  record.context = home.id;
+  record.device = home.device;
+  driver.cuStreamGetPriority(handle, &record.priority);
+  if (unsigned flags; !driver.cuStreamGetFlags(handle, &flags)) record.creation_flags = flags;
+  if (uint32_t id; state.with_cupti && !cupti.cuptiGetStreamIdEx(owner, handle, 0, &id)) {
+    record.cupti_id = id;
+  }
+}
+
+ResourceRecord new_record(void* handle, unsigned long long id, bool just_created) {
+  ResourceRecord record;
+  record.id = static_cast<int64_t>(id);
+  record.handle = reinterpret_cast<intptr_t>(handle);
+  if (just_created) record.created_ns = now_ns();
+  return record;
+}
+
+Identity look_up_stream(CUstream handle, CUcontext current, bool just_created) {
+  Key key = stream_key(handle, current);
+  auto known = find(key);
+  if (known && state.with_cupti && !just_created) return identity(*known);
+
+  Raised quiet(this_thread().quiet);
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  unsigned long long id;
+  if (driver.cuStreamIsCapturing(handle, &capture)) return {};
+  if (capture != CU_STREAM_CAPTURE_STATUS_NONE) {
+    if (state.with_cupti && !state.captures) state.older_capture = true;
+    return known ? identity(*known) : Identity{};
+  }
+  if (driver.cuStreamGetId(handle, &id)) return {};
+  if (known && known->id == static_cast<int64_t>(id)) return identity(*known);
+  ResourceRecord record = new_record(handle, id, just_created);
+  describe_stream(handle, current, record);
+  return remember(key, record);
+}
+
+void rename(const Key& key, uint32_t name) {
+  if (auto record = find(key)) {
+    record->name = name;
+    remember(key, *record);
+  }
+}
+
+}  // namespace
+
+void reset(bool with_cupti) {
+  std::lock_guard lock(state.mutex);
+  state.known.clear();
+  state.with_cupti = with_cupti;
+  state.captures = 0;
+  state.older_capture = false;
+  ++state.epoch;
+}
+
+Identity context(CUcontext handle, bool just_created) {
+  if (!handle) return {};
+  auto known = find(context_key(handle));
+  if (known && state.with_cupti) return identity(*known);
+
+  Raised quiet(this_thread().quiet);
+  unsigned long long id;
+  if (driver.cuCtxGetId(handle, &id)) return {};
+  if (known && known->id == static_cast<int64_t>(id)) return identity(*known);
+  ResourceRecord record = new_record(handle, id, just_created);
+  record.context = record.id;
+  describe_context(handle, record);
+  return remember(context_key(handle), record);
+}
+
+Identity stream(CUstream handle, CUcontext current, bool just_created) {
+  if (!driver.loaded) return {};
+  LastStream& last = last_stream;
+  uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
+  if (last.handle == handle && last.current == current && last.epoch == epoch && !just_created) {
+    return {last.id, last.context, last.device};
+  }
+  Identity found = look_up_stream(handle, current, just_created);
+  if (state.with_cupti && found.id != kUnknown) {
+    last = {handle, current, epoch, found.id, found.context, found.device};
+  }
+  return found;
+}
+
+Identity stream_in_current_context(CUstream handle) { return stream(handle, current_context()); }
+
+Identity known_primary_context(CUdevice device) {
+  std::lock_guard lock(state.mutex);
+  for (const auto& [key, record] : state.known) {
+    if (record.kind == ResourceKind::primary_context && record.device == device) {
+      return identity(record);
+    }
+  }
+  return {kUnknown, kUnknown, static_cast<int16_t>(device)};
+}
+
+void destroy_stream(CUstream handle, CUcontext current) {
+  Key key = stream_key(handle, current);
+  auto record = find(key);
+  if (!record || record->kind != ResourceKind::created) return;
+  {
+    std::lock_guard lock(state.mutex);
+    state.known.erase(key);
+    ++state.epoch;
+  }
+  record->destroyed_ns = now_ns();
+  resources.add(*record);
+}
+
+Identity destroy_context(CUcontext handle) {
+  auto dying = find(context_key(handle));
+  if (!dying) return {};
+  std::vector<ResourceRecord> gone;
+  {
+    std::lock_guard lock(state.mutex);
+    for (auto entry = state.known.begin(); entry != state.known.end();) {
+      if (entry->second.context != dying->id) {
+        ++entry;
+        continue;
+      }
+      gone.push_back(entry->second);
+      gone.back().destroyed_ns = now_ns();
+      entry = state.known.erase(entry);
+    }
+    ++state.epoch;
+  }
+  resources.add(gone);
+  return identity(*dying);
+}
+
+void name_stream(CUstream handle, uint32_t name) {
+  CUcontext current = current_context();
+  stream(handle, current);
+  rename(stream_key(handle, current), name);
+}
+
+void name_context(CUcontext handle, uint32_t name) {
+  if (!driver.loaded) return;
+  context(handle);
+  rename(context_key(handle), name);
+}
+
+void capture_began() { ++state.captures; }
+
+void capture_ended() {
+  if (state.captures.fetch_sub(1) > 0) return;
+  ++state.captures;
+  state.older_capture = false;
+}
+
+bool any_capture() { return state.captures > 0 || state.older_capture; }
+
+bool is_capturing(CUstream handle) {
+  if (!any_capture()) return false;
+  Raised quiet(this_thread().quiet);
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  return driver.cuStreamIsCapturing(handle, &capture) || capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+}  // namespace cudaviz::handles

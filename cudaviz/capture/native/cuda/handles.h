@@ -1,0 +1,38 @@
+// Turns stream and context handles, which CUDA reuses, into the driver's ids, which it does not.
+// Each is written to the journal when first seen.
+#pragma once
+
+#include "core/records.h"
+#include "cuda/libraries.h"
+
+namespace cudaviz::handles {
+
+struct Identity {
+  int64_t id = kUnknown;
+  int64_t context = kUnknown;
+  int16_t device = kUnknown;
+};
+
+// With CUPTI we hear when a handle dies, so its id can be remembered. Without, we ask every time.
+void reset(bool with_cupti);
+
+Identity context(CUcontext handle, bool just_created = false);
+// `current` is the calling thread's context, which gives the default streams their meaning.
+Identity stream(CUstream handle, CUcontext current, bool just_created = false);
+Identity stream_in_current_context(CUstream handle);
+Identity known_primary_context(CUdevice device);
+
+void destroy_stream(CUstream handle, CUcontext current);
+// Makes no driver call, so it is safe while the context is being torn down.
+Identity destroy_context(CUcontext handle);
+
+void name_stream(CUstream handle, uint32_t name);
+void name_context(CUcontext handle, uint32_t name);
+
+// Graph capture forbids most calls on the capturing stream, and any wait for the whole context.
+void capture_began();
+void capture_ended();
+bool any_capture();
+bool is_capturing(CUstream handle);
+
+}  // namespace cudaviz::handles
