@@ -7,12 +7,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from tools.commands import PYTORCH, command, python
+from support.commands import PYTORCH, command, python
+from support.paths import CHECKOUT
 
 import cudaviz
 from cudaviz.trace.schema import FRAMES
 
-CHECKOUT = Path(__file__).parents[1]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run\b.*\n+)?^```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 USES_CUPY = re.compile(r"\b(import cupy|from cupy|cupy\.|cp\.)")

@@ -7,13 +7,13 @@ import subprocess
 import sys
 import time
 import urllib.request
-from pathlib import Path
 
 import nbformat
 from browser.viewer import Viewer
 from playwright.sync_api import expect
+from support.paths import CHECKOUT
 
-BUILT_EXTENSION = Path(__file__).parents[2] / "labextension" / "dist"
+BUILT_EXTENSION = CHECKOUT / "labextension" / "dist"
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},

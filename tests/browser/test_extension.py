@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 from browser.viewer import Viewer
 from playwright.sync_api import expect
+from support.paths import DATA
 
 import cudaviz
 
-PYTORCH = Path(__file__).parents[1] / "data" / "pytorch"
+PYTORCH = DATA / "pytorch"
 LOAD = "%load_ext cudaviz\nimport os, time\nimport numpy as np"
 LEAK = """kept = []
 for _ in range(8):

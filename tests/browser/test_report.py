@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from browser import samples
-from browser.samples import MS, US
 from playwright.sync_api import expect
+from support import samples
+from support.samples import MS, US
 
 from cudaviz.trace.tables import Tables
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from browser import samples
 from browser.lab import Lab, LabServer
-from browser.samples import EPOCH, MS
 from playwright.sync_api import expect
+from support import samples
+from support.paths import CHECKOUT
+from support.samples import EPOCH, MS
 
 import cudaviz
 
@@ -20,7 +21,7 @@ COLAB = (
     # Colab's own page cannot be installed. These are a front end for ipywidgets 7.
     *("jupyterlab==3.5.3", "jupyterlab-widgets==1.1.11"),
 )
-PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
+PYPROJECT = CHECKOUT / "pyproject.toml"
 # Each step waits for the test, so whatever the page shows by then came during the busy cell.
 GROWING = """%%cudaviz
 import os

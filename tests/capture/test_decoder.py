@@ -4,10 +4,10 @@ import base64
 import ctypes
 import gzip
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support.paths import DATA
 
 from cudaviz import Trace
 from cudaviz.capture import _native
@@ -18,9 +18,7 @@ from cudaviz.debugging.faults import first_unfinished
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 
-RECORDED = json.loads(
-    gzip.decompress((Path(__file__).parents[1] / "data/gpu/cupti_buffers.json.gz").read_bytes())
-)
+RECORDED = json.loads(gzip.decompress((DATA / "gpu/cupti_buffers.json.gz").read_bytes()))
 
 
 def records(columns, dtype):

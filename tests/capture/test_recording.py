@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 import pytest
-from gpu.programs import output_of, run_python
+from support.programs import output_of, run_python
 
 import cudaviz
 from cudaviz.capture.core import tracker

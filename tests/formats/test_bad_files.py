@@ -8,7 +8,7 @@ import threading
 import tracemalloc
 
 import pytest
-from formats.samples import PYTORCH, load_bytes, random_tables
+from support.files import PYTORCH, load_bytes, random_tables
 
 import cudaviz
 from cudaviz import ArgumentError, TraceFormatError

@@ -5,7 +5,7 @@ import zlib
 
 import pyarrow as pa
 import pytest
-from formats.samples import DATA, assert_same_frames, load_bytes, random_tables, rows
+from support.files import DATA, assert_same_frames, load_bytes, random_tables, rows
 
 import cudaviz
 from cudaviz import TraceFormatError

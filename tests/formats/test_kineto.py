@@ -6,7 +6,7 @@ import re
 
 import pandas as pd
 import pytest
-from formats.samples import PYTORCH, assert_same_frames, load_bytes, load_events, public, rows
+from support.files import PYTORCH, assert_same_frames, load_bytes, load_events, public, rows
 
 import cudaviz
 from cudaviz import TraceFormatError

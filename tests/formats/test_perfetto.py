@@ -2,7 +2,7 @@ import json
 from collections import Counter
 
 import pytest
-from formats.samples import EPOCH_NS, PYTORCH, assert_same_frames, load_bytes, random_tables
+from support.files import EPOCH_NS, PYTORCH, assert_same_frames, load_bytes, random_tables
 
 import cudaviz
 from cudaviz import TraceFormatError

@@ -5,7 +5,7 @@ import pickle
 import random
 
 import pytest
-from formats.samples import PYTORCH, load_bytes, load_pickled, public, rows
+from support.files import PYTORCH, load_bytes, load_pickled, public, rows
 
 import cudaviz
 from cudaviz import TraceFormatError

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from gpu import cases
 from gpu.cases import _sync, line_of
-from gpu.programs import output_of
-from memory.shells import fresh_shell, run
+from support.programs import output_of
+from support.shells import fresh_shell, run
 
 import cudaviz
 from cudaviz import DeviceAssertionError

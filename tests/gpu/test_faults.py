@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gpu import cases
 from gpu.cases import _kernel, _ms, _spinner, _sync, line_of
-from memory.shells import fresh_shell, run, run_failing
+from support.shells import fresh_shell, run, run_failing
 
 import cudaviz
 

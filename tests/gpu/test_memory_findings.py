@@ -5,8 +5,8 @@ import pytest
 from gpu import cases, memory_cases
 from gpu.cases import GiB, MiB
 from gpu.memory_cases import block, free_bytes
-from memory.diagnoses import DIAGNOSES, HEALTHY, WHOLE_CARD, check_diagnosis, memory_warnings
-from memory.shells import fresh_shell, run, run_failing
+from support.diagnoses import DIAGNOSES, HEALTHY, WHOLE_CARD, check_diagnosis, memory_warnings
+from support.shells import fresh_shell, run, run_failing
 
 import cudaviz
 

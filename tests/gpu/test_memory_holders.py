@@ -9,8 +9,8 @@ import pytest
 from gpu import cases
 from gpu.cases import MiB, line_of
 from gpu.memory_cases import ALLOCATORS, block
-from memory.holder_cases import PRELUDE, SIZE, VARIABLES, check_variables
-from memory.shells import fresh_shell, run
+from support.holder_cases import PRELUDE, SIZE, VARIABLES, check_variables
+from support.shells import fresh_shell, run
 
 import cudaviz
 

@@ -3,11 +3,11 @@
 import json
 import runpy
 import shutil
-from pathlib import Path
 
 import pytest
+from support.paths import CHECKOUT
 
-NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+NOTEBOOKS = CHECKOUT / "notebooks"
 _make = runpy.run_path(str(NOTEBOOKS / "recordings" / "make.py"))
 code_cells, kernel = _make["code_cells"], _make["kernel"]
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gpu import cases
 from gpu.cases import MiB, _kernel, _ms, _pool, _spinner, _sync, line_of
-from gpu.programs import output_of
+from support.programs import output_of
 
 import cudaviz
 from cudaviz.capture.sources import cupti

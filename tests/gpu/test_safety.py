@@ -10,8 +10,8 @@ import cupy as cp
 import numpy as np
 import pytest
 from gpu.cases import _ms, _pool, _spinner, _sync
-from gpu.programs import output_of, run_python
-from memory.shells import fresh_shell, run
+from support.programs import output_of, run_python
+from support.shells import fresh_shell, run
 
 import cudaviz
 

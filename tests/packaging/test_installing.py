@@ -9,11 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.paths import CHECKOUT
 from uv import find_uv_bin
 
 pytestmark = pytest.mark.timeout(1800)
 
-CHECKOUT = Path(__file__).parents[2]
 OLDEST_SUPPORTED = (3, 11)
 NOT_THE_USERS_TO_HAVE = re.compile(r"(node|nodejs|np[mx]|yarn|jlpm|nvcc|cmake|ninja|jupyter.*)")
 NOT_INHERITED = ("PYTHONPATH", "VIRTUAL_ENV", "CUDA_HOME", "CUDA_PATH", "JUPYTER_PATH")

@@ -8,9 +8,9 @@ import weakref
 import zlib
 
 import pytest
-from browser import samples
-from browser.samples import EPOCH, MS, MiB
-from tools.commands import python
+from support import samples
+from support.commands import python
+from support.samples import EPOCH, MS, MiB
 
 from cudaviz import Trace
 from cudaviz.errors import ArgumentError, CudavizWarning

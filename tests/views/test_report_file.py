@@ -7,7 +7,7 @@ import zlib
 from xml.etree import ElementTree
 
 import pytest
-from browser import samples
+from support import samples
 
 from cudaviz import Trace
 from cudaviz.trace.tables import Tables

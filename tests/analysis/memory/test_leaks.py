@@ -1,0 +1,206 @@
+"""Leaks and their healthy look-alikes, recorded from NumPy in a real IPython shell."""
+
+import pytest
+from support.diagnoses import MiB, memory_findings
+from support.events import Events
+from support.shells import fresh_shell, run
+
+import cudaviz
+
+PRELUDE = """
+import collections, numpy as np
+def make(size=4): return np.ones(size * 2**20, "u1")
+def load_batch(size=4): return np.zeros(size * 2**20, "u1")
+kept, log = [], make(0)
+"""
+# The bytes kept, in MiB, and the cells. The line to blame has `# <- cause`.
+LEAKS = {
+    "results": (24, "for i in range(6):\n b = load_batch()\n kept.append(b + 1)  # <- cause"),
+    "three_rounds": (12, "for i in range(3):\n b = load_batch()\n kept.append(b + 1)  # <- cause"),
+    "views": (
+        20,
+        "for i in range(5):\n b = make()\n c = b + 1  # <- cause\n kept += [c[:2]]",
+    ),
+    "inputs": (20, "for i in range(5):\n b = np.ones(2**19)  # <- cause\n kept += [b]\n b + 1"),
+    "one_line": (16, "b = make()\nfor i in range(4): kept.append(np.invert(b + i))  # <- cause"),
+    "sizes_vary": (
+        21,
+        "for n in (5, 2, 6, 1, 4, 3):\n b = load_batch(n)\n kept.append(b + 1)  # <- cause",
+    ),
+    "every_tenth_step": (
+        16,
+        "b = make()\nfor i in range(40):\n b = b + 1\n"
+        " if i % 10 == 0: kept.append(b.copy())  # <- cause",
+    ),
+    "several_a_round": (
+        32,
+        "for i in range(4):\n b = load_batch()\n kept += [b + n for n in range(2)]  # <- cause",
+    ),
+    "in_a_step_function": (
+        16,
+        "def step(b):\n h = b * 2\n return h + 1  # <- cause\n"
+        "b = make()\nfor i in range(4): kept.append(step(b))",
+    ),
+    "in_a_constructor": (
+        16,
+        "class Result:\n def __init__(self, b): self.b = b + 1  # <- cause\n"
+        "for i in range(4):\n b = load_batch()\n kept.append(Result(b))",
+    ),
+    "in_a_loop_of_a_helper": (
+        16,
+        "def fit():\n for i in range(4):\n  b = load_batch()\n  kept.append(b + 1)  # <- cause",
+        "fit()",
+        "for i in range(50): load_batch()",
+    ),
+    "called_by_a_librarys_constructor": (
+        16,
+        "def rounds():\n for i in range(4):\n  b = load_batch()\n"
+        "  kept.append(b + 1)  # <- cause\n  yield i",
+        "collections.Counter(rounds())",
+    ),
+    "concatenation": (
+        20,
+        "for i in range(5):\n b = load_batch()\n log = np.concatenate([log, b * 2])  # <- cause",
+    ),
+    "joined_by_index": (
+        20,
+        "for i in range(5):\n b = load_batch()\n log = np.r_[log, b]  # <- cause",
+    ),
+    "joined_under_another_name": (
+        20,
+        "for i in range(5):\n b = load_batch()\n new = np.hstack([log, b])  # <- cause\n log = new",
+    ),
+    "computed_and_converted": (
+        16,
+        "for i in range(4):\n b = load_batch()\n kept.append((b + 1).astype('i1'))  # <- cause",
+    ),
+    "converted_results": (
+        16,
+        "b = make()\nfor i in range(4):\n b = b + 1\n kept.append(b.astype('i1'))  # <- cause",
+    ),
+    "rerun_appends": (12, *["kept.append(np.ones(2**19))  # <- cause"] * 3),
+    "rerun_shows": (16, *["grid = np.ones(2**19)  # <- cause\ngrid"] * 4),
+    "rerun_joins": (16, *["log = np.append(log, make())  # <- cause"] * 4),
+    "rerun_between_other_cells": (
+        12,
+        *["kept.append(np.ones(2**19))  # <- cause", "other = make()"] * 3,
+    ),
+}
+HEALTHY = {
+    "steady_loop": ("b = make()\nfor i in range(20):\n c = b + 1\n b = c * 2",),
+    "two_rounds": ("for i in range(2):\n b = load_batch(16)\n kept.append(b + 1)",),
+    "small_results": ("for i in range(200):\n b = load_batch()\n kept.append(b[:64].copy())",),
+    "bounded_queue": (
+        "kept = collections.deque(maxlen=5)\n"
+        "for i in range(12):\n b = load_batch()\n kept.append(b + 1)",
+    ),
+    "cache_that_fills": (
+        "cache = {}\nfor i in range(40):\n b = load_batch()\n"
+        " if i % 4 not in cache: cache[i % 4] = b + 1",
+    ),
+    "model": ("weights = [make() for i in range(8)]",),
+    "model_with_temporaries": ("for i in range(8): kept.append(np.ones(2**20).astype('f4'))",),
+    "each_array_converted": (
+        "arrays = [make() for i in range(8)]",
+        "converted = [np.invert(b + 1) for b in arrays]",
+    ),
+    "model_of_layers": (
+        "class Layer:\n def __init__(self):\n  noise = load_batch()\n  self.w = noise * 2\n"
+        "for i in range(8): kept.append(Layer())",
+    ),
+    "model_from_a_builder": (
+        "def build_model():\n for i in range(8):\n  noise = load_batch()\n  kept.append(noise * 2)",
+        "build_model()",
+    ),
+    "weights_replaced_once": (
+        "kept = [make() for i in range(8)]",
+        "for i in range(8):\n step = load_batch()\n kept[i] = kept[i] - step",
+    ),
+    "optimiser_state": (
+        "weights = [make(n) for n in (4, 1, 8, 1, 4, 1)]",
+        "for w in weights:\n step = w * 2\n kept.append(step + 1)",
+    ),
+    "forward_and_backward": (
+        "for i in range(3):\n kept = []\n for n in range(5):\n  b = make()\n  kept += [b + 1]",
+    ),
+    "sizes_that_double": ("for n in range(6):\n b = load_batch(2**n)\n c = b + 1",),
+    "weights_converted_as_they_load": (
+        "for i in range(8):\n w = load_batch()\n kept.append(w.astype('i1'))",
+    ),
+    "pyramid": (
+        "level = make(64)\nfor i in range(4):\n blurred = level + 1\n"
+        " level = blurred[::4].copy()\n kept.append(level)",
+    ),
+    "basis_of_varying_length": (
+        "for length in (6, 8):\n kept = []\n for i in range(length):\n"
+        "  b = make()\n  kept.append(b + 1)",
+    ),
+    "joins_of_growing_inputs": (
+        "for n in (2, 4, 8, 16):\n b = load_batch(n)\n both = np.concatenate([b, b])",
+    ),
+    "stacks_of_growing_inputs": tuple(
+        cell for n in (2, 4, 8) for cell in (f"b = make({n})", "both = np.vstack([b, b])")
+    ),
+    "rerun_rebinds": ("weights = [make() for i in range(4)]",) * 4,
+    "rerun_joins_the_same": ("log = np.concatenate([make(), make(), make()])",) * 4,
+    "one_helper_in_many_cells": tuple(f"{name} = make(8)" for name in "abcd"),
+}
+
+
+def leaks(cells):
+    with fresh_shell() as shell:
+        run(shell, PRELUDE)
+        with cudaviz.record(host=True) as recording:
+            run(shell, *cells)
+    return recording.trace, memory_findings(recording.trace)
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_leak(name):
+    size, *cells = LEAKS[name]
+    trace, found = leaks(cells)
+    (row,) = found.itertuples()
+    assert (row.kind, row.severity, row.bytes) == ("leak", "warning", size * MiB)
+    assert trace.stack(row.stack_id).query("user")["source"].iloc[-1].endswith("# <- cause")
+    assert ("runs of its cell" in row.message) == name.startswith("rerun")
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_healthy(name):
+    _, found = leaks(HEALTHY[name])
+    assert set(found["severity"]) <= {"info"}
+
+
+def test_a_leak_below_the_warning_size_is_info():
+    _, found = leaks(["kept.append(make(1))"] * 3)
+    assert list(found["severity"]) == ["info"]
+
+
+def test_rounds_that_are_dealt_out_among_threads():
+    events = Events()
+    for step in range(6):
+        events.add("alloc", 900, 1, line=2, thread=step).add("alloc", 10 * step, 4, 3, thread=step)
+        events.add("free_completed", 900, 1, thread=step)
+    (row,) = memory_findings(events.trace).itertuples()
+    assert (row.severity, row.line, row.bytes) == ("warning", 3, 24 * MiB)
+
+
+def test_rounds_before_the_trace_are_not_counted_as_one():
+    events = Events()
+    for step in range(10):
+        events.add("alloc", 900, 1, line=2).add("alloc", 10 * step, 4, line=3)
+        events.add("free_completed", 900, 1)
+    (row,) = memory_findings(events.trace.between(21, None)).itertuples()
+    assert row.message.endswith(
+        "40 MiB in 10 blocks is still live after 4 or more rounds of its loop."
+    )
+
+
+@pytest.mark.parametrize(("cell_ids", "sizes"), [("aaaa", [22 * MiB]), ("abcd", [])])
+def test_a_cell_that_is_run_again_with_other_numbers(cell_ids, sizes):
+    with fresh_shell() as shell:
+        run(shell, PRELUDE, "%load_ext cudaviz", "%cudaviz off")
+        with cudaviz.record(host=True) as recording:
+            for size, cell_id in enumerate(cell_ids, 4):
+                shell.run_cell(f"kept.append(make({size}))", store_history=True, cell_id=cell_id)
+    assert list(memory_findings(recording.trace)["bytes"]) == sizes

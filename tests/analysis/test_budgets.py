@@ -1,0 +1,130 @@
+import pytest
+from support.sketches import MS, MiB, Sketch
+
+from cudaviz import ArgumentError
+from cudaviz.analysis.budgets import BUDGETS, check, check_test, parse_limits
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, Dropped
+from cudaviz.trace.merging import merge_tables
+from cudaviz.views.text.summary import verdicts_text
+
+SOURCE = "small = make()\nbig = make()\nrun(big)\nif big.sum(): pass\ndel big"
+NO_GPU = dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), "There is no GPU.")
+GENEROUS = dict.fromkeys(BUDGETS, 10**12) | dict(no_leaks=0, no_warnings=0)
+
+
+def program():
+    sketch = Sketch(SOURCE).alloc(1, 1, MiB // 2).alloc(2, 2, 8 * MiB)
+    sketch.launch(3, "run", 3 * MS).launch(3, "run", 3 * MS).launch(4, "sum", MS)
+    return sketch.download(4, MS).sync(4, 1000).free(5, 2, 8 * MiB)
+
+
+def verdict(tables, judge=check, **budget):
+    (only,) = judge(tables, parse_limits(budget))
+    return only
+
+
+@pytest.mark.parametrize(
+    ("name", "enough", "too_little", "line"),
+    [
+        ("max_memory", "8.5 MiB", 8.5 * MiB - 1, 2),
+        ("max_syncs", 1, 0, 4),
+        ("max_launches", 3, 2, 3),
+        ("max_gpu_time", "8 ms", "7999us", 3),
+    ],
+)
+def test_a_limit_may_be_reached_and_an_excess_names_the_worst_line(name, enough, too_little, line):
+    tables = program().tables()
+    assert verdict(tables, **{name: enough}).status == "kept"
+    excess = verdict(tables, **{name: too_little})
+    assert (excess.status, excess.culprits[0].line) == ("exceeded", line)
+    text = verdicts_text(tables, [excess])
+    assert f"train.py line {line}" in text
+    assert SOURCE.split("\n")[line - 1] in text
+
+
+def test_an_excess_too_small_to_show_is_spelled_out():
+    excess = verdict(program().tables(), max_memory=8.5 * MiB - 1)
+    assert "8.5 MiB and 1 B, over 8.5 MiB" in excess.message
+
+
+def test_a_blocking_copy_with_no_sync_is_a_wait():
+    tables = Sketch(SOURCE).download(4, MS).download(4, MS).sync(3, MS).tables()
+    assert verdict(tables, max_syncs=0).measured == 3
+
+
+@pytest.mark.parametrize(
+    "info",
+    [
+        dict(lacks={**NO_GPU, HOST_MEMORY: "Not asked for."}),
+        dict(complete=False),
+        dict(lost_events=3),
+    ],
+)
+def test_no_budget_is_kept_by_a_trace_that_may_hide_an_excess(info):
+    verdicts = check(program().tables(**info), GENEROUS)
+    assert [verdict.status for verdict in verdicts] == ["unmeasured"] * len(BUDGETS)
+    assert {verdict.status for verdict in check(program().tables(), GENEROUS)} == {"kept"}
+
+
+def test_an_incomplete_trace_can_still_prove_an_excess():
+    assert verdict(program().tables(complete=False), max_launches=1).status == "exceeded"
+
+
+def test_one_process_that_could_not_measure_spoils_the_budget_of_all():
+    blind = Sketch(SOURCE).tables(lacks={GPU_ACTIVITY: "CUPTI is missing."})
+    tables = merge_tables([program().tables(), blind])
+    assert "CUPTI is missing" in verdict(tables, max_syncs=100).message
+    assert verdict(tables, max_memory="1 GiB").status == "kept"
+
+
+def test_dropped_events_count_in_totals_but_leave_the_rules_unsure():
+    dropped = Dropped(events=9, launches=5, syncs=4, peak_used_bytes=100 * MiB)
+    tables = program().tables(dropped=dropped)
+    assert verdict(tables, max_launches=0).measured == 8
+    assert verdict(tables, max_syncs=0).measured == 5
+    excess = verdict(tables, max_memory="50 MiB")
+    assert (excess.status, excess.culprits) == ("exceeded", ())
+    assert verdict(tables, no_leaks=True).status == "unmeasured"
+
+
+def test_numpy_stands_in_for_a_missing_gpu_only_if_it_was_used():
+    used = Sketch(SOURCE).alloc(2, 1, 8 * MiB, "numpy").tables(lacks=NO_GPU)
+    assert "peak NumPy memory: 8 MiB, over" in verdict(used, max_memory="1 MiB").message
+    assert verdict(used, max_syncs=0).status == "unmeasured"
+    assert verdict(Sketch(SOURCE).tables(lacks=NO_GPU), max_memory="1 GiB").status == "unmeasured"
+
+
+def test_a_test_does_not_answer_for_what_earlier_tests_left():
+    tables = program().older(9, 100 * MiB).tables()
+    assert verdict(tables, max_memory="9 MiB").status == "exceeded"
+    assert verdict(tables, check_test, max_memory="9 MiB").status == "kept"
+    assert verdict(tables, check_test, no_leaks=True).status == "kept"
+
+
+def test_what_outlives_a_test_is_a_leak_but_what_outlives_a_script_is_not():
+    tables = program().alloc(2, 3, 8 * MiB).tables()
+    assert verdict(tables, no_leaks=True).status == "kept"
+    assert [c.line for c in verdict(tables, check_test, no_leaks=True).culprits] == [2]
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (dict(max_memroy=1), "Did you mean max_memory"),
+        (dict(max_memory="lots"), "max_memory: 'lots' is not a size"),
+        (dict(max_memory=True), "not a size"),
+        (dict(max_memory=float("nan")), "not a size"),
+        (dict(max_syncs=-1), "not a count"),
+        (dict(max_syncs=1.5), "not a count"),
+        (dict(max_gpu_time=5), "not a time"),
+        (dict(no_leaks="no"), "True or False"),
+    ],
+)
+def test_a_bad_budget_is_refused(given, message):
+    with pytest.raises(ArgumentError, match=message):
+        parse_limits(given)
+
+
+def test_zero_is_a_limit_and_none_or_false_is_not():
+    given = dict(max_syncs=0, max_memory=None, no_leaks=False, no_warnings=True)
+    assert parse_limits(given) == dict(max_syncs=0, no_warnings=0)

@@ -1,0 +1,362 @@
+"""The rules about time, on timelines whose losses are known."""
+
+import pytest
+from support.timelines import DEFAULT, MS, US, MiB, Timeline
+
+from cudaviz.analysis.findings import findings
+from cudaviz.trace.tables import Tables, concat
+
+STREAMS = (11, 12, 13, 14)
+
+
+def verdicts(timeline, severity="warning"):
+    found = findings(timeline.tables())
+    found = found[found.severity == severity]
+    return list(zip(found.kind, found.line, strict=True))
+
+
+def only_warning(timeline):
+    found = findings(timeline.tables())
+    (row,) = found[found.severity == "warning"].itertuples()
+    return row
+
+
+def in_turn(timeline, action, kernel_ns=20 * MS):
+    for stream in STREAMS:
+        timeline.launch(1, kernel_ns, stream)
+        action(timeline, stream)
+    timeline.sync(9)
+    return timeline
+
+
+def scalar_read(timeline, stream):
+    timeline.get(2, 4, stream)
+
+
+def test_no_rule_needs_any_row():
+    assert findings(Tables()).empty
+    blank = dict(launch_ns=5, stream=1)
+    assert findings(
+        Tables({"launches": [blank] * 300, "copies": [blank], "syncs": [{"stream": 1}]})
+    ).empty
+
+
+class TestHiddenSync:
+    def test_scalar_reads_keep_streams_from_overlapping(self):
+        row = only_warning(in_turn(Timeline(), scalar_read))
+        assert (row.kind, row.line, row.occurrences, row.bytes) == ("hidden_sync", 2, 4, 16)
+        assert row.duration_ns == pytest.approx(80 * MS, rel=0.01)
+        assert "60 ms of other streams' work" in row.message
+
+    def test_the_cause_has_no_second_row(self):
+        assert verdicts(in_turn(Timeline(), scalar_read), "info") == []
+
+    @pytest.mark.parametrize(
+        ("source", "advice"),
+        [
+            ("picked = values[mask]", "boolean mask"),
+            ("if error[0] < tolerance:", "every so many steps"),
+            ("losses.append(float(loss))", "fetch them together"),
+        ],
+    )
+    def test_the_fix_suits_the_line(self, source, advice):
+        assert advice in only_warning(in_turn(Timeline(sources={2: source}), scalar_read)).fix
+
+    @pytest.mark.parametrize(
+        ("source", "expected"),
+        [
+            ("ordered = cp.sort(values)", [("hidden_sync", 2)]),
+            ("run_async(values)", [("hidden_sync", 2)]),
+            ("stream.synchronize()", []),
+            ("", []),
+        ],
+    )
+    def test_a_sync_is_hidden_only_if_its_line_does_not_say_so(self, source, expected):
+        timeline = in_turn(Timeline(sources={2: source}), lambda t, stream: t.sync(2, stream))
+        assert verdicts(timeline) == expected
+
+    def test_a_blocking_get_into_pinned_memory_serialises_too(self):
+        row = only_warning(in_turn(Timeline(), lambda t, s: t.get(2, 16 * MiB, s, pageable=False)))
+        assert row.kind == "hidden_sync" and "blocking=False" in row.fix
+
+    def test_a_loop_that_drains_the_queue(self):
+        timeline = Timeline()
+        for _ in range(2000):
+            timeline.launch(1, 8 * US, kernel="cupy_add")
+            timeline.get(2, 1)
+        assert verdicts(timeline) == [("hidden_sync", 2)]
+
+    def test_waiting_for_a_gpu_that_stays_busy_is_a_remark(self):
+        timeline = Timeline()
+        for _ in range(20):
+            timeline.launch(1, 20 * MS)
+            timeline.get(2, 4)
+        assert verdicts(timeline) == []
+        assert ("hidden_sync", 2) in verdicts(timeline, "info")
+
+    @pytest.mark.parametrize("size", [4, 1024])
+    def test_a_gpu_that_another_process_holds_is_not_waiting_for_the_host(self, size):
+        timeline = Timeline()
+        for _ in range(20):
+            timeline.yield_gpu(20 * MS)
+            timeline.launch(1, 20 * MS)
+            timeline.get(2, size)
+        assert verdicts(timeline) == []
+
+    def test_streams_that_already_have_work_lose_nothing(self):
+        timeline = Timeline()
+        for _ in range(3):
+            timeline.launch(1, 20 * MS, 12)
+        for _ in range(6):
+            timeline.launch(1, 20 * MS, 11)
+            timeline.get(2, 4, 11)
+            timeline.launch(1, 20 * MS, 12)
+        assert verdicts(timeline) == []
+
+    def test_results_printed_at_the_end(self):
+        timeline = Timeline()
+        timeline.launch(1, 100 * MS)
+        for _ in range(5):
+            timeline.launch(2, 5 * US)
+            timeline.get(2, 4)
+            timeline.pause(30 * MS)
+        assert verdicts(timeline) == []
+
+    @pytest.mark.parametrize("with_cells", [True, False])
+    def test_a_notebook_that_idles_between_final_reads(self, with_cells):
+        timeline = Timeline()
+        for stream in STREAMS:
+            with timeline.cell():
+                timeline.launch(1, 100 * MS, stream)
+                timeline.get(2, 4, stream)
+        if not with_cells:
+            del timeline.rows["ranges"]
+        assert verdicts(timeline) == []
+
+
+class TestThresholds:
+    def test_under_ten_milliseconds(self):
+        assert findings(in_turn(Timeline(), scalar_read, kernel_ns=2 * MS).tables()).empty
+
+    def test_under_a_tenth_of_the_cell(self):
+        timeline = Timeline()
+        timeline.launch(5, 1000 * MS)
+        timeline.sync(6)
+        assert verdicts(in_turn(timeline, scalar_read)) == []
+
+    def test_other_cells_compiles_and_pauses_do_not_hide_a_loss(self):
+        timeline = Timeline()
+        with timeline.cell():
+            timeline.launch(5, 9000 * MS)
+            timeline.sync(6)
+        with timeline.cell():
+            for _ in range(20):
+                timeline.compile(7, "cupy_add")
+                timeline.launch(7, US, kernel="cupy_add")
+            timeline.pause(5000 * MS)
+            in_turn(timeline, scalar_read)
+        assert verdicts(timeline) == [("hidden_sync", 2)]
+
+    def test_a_rerun_cell_is_one_cause_shown_at_its_latest_run(self):
+        timeline = Timeline(sources={2: "values[mask]"})
+        for file in ("/tmp/1.py", "/tmp/2.py"):
+            with timeline.cell(file):
+                in_turn(timeline, scalar_read)
+        row = only_warning(timeline)
+        assert (row.file, row.occurrences) == ("/tmp/2.py", 8)
+        assert row.end_ns - row.start_ns < 100 * MS
+
+    def test_processes_with_the_same_thread_and_stream_ids_stay_apart(self):
+        parts = [in_turn(Timeline(process=process), scalar_read).tables() for process in (0, 1)]
+        (row,) = findings(concat(parts, parts[0].info)).itertuples()
+        assert (row.kind, row.severity, row.occurrences) == ("hidden_sync", "warning", 8)
+
+    def test_a_trace_without_stacks_still_gets_its_diagnosis(self):
+        row = only_warning(in_turn(Timeline(), lambda t, stream: t.get(None, 4, stream)))
+        assert row.kind == "hidden_sync" and "unknown line" in row.message
+
+
+class TestPageableCopy:
+    @pytest.mark.parametrize("kind", ["device_to_host", "host_to_device"])
+    def test_copies_that_were_meant_not_to_block(self, kind):
+        row = only_warning(in_turn(Timeline(), lambda t, s: t.copy(2, 16 * MiB, s, kind=kind)))
+        assert (row.kind, row.line, row.occurrences, row.bytes) == ("pageable_copy", 2, 4, 64 * MiB)
+
+    def test_pinned_copies(self):
+        timeline = in_turn(Timeline(), lambda t, s: t.copy(2, 16 * MiB, s, pageable=False))
+        assert findings(timeline.tables()).empty
+
+    def test_a_loop_that_spends_its_time_on_transfers(self):
+        timeline = Timeline()
+        for _ in range(10):
+            timeline.launch(1, MS)
+            timeline.get(2, 64 * MiB)
+        assert verdicts(timeline) == [("pageable_copy", 2)]
+
+    def test_loading_inputs_and_saving_results(self):
+        timeline = Timeline()
+        for _ in range(8):
+            timeline.copy(1, 256 * MiB, kind="host_to_device")
+        timeline.launch(2, MS)
+        for _ in range(8):
+            timeline.get(3, 256 * MiB)
+        assert verdicts(timeline) == []
+        assert set(verdicts(timeline, "info")) == {("pageable_copy", 1), ("pageable_copy", 3)}
+
+
+class TestWaitingForKernel:
+    def test_a_final_get_is_explained_at_the_kernels_line(self):
+        timeline = Timeline()
+        timeline.launch(1, 100 * MS, kernel="slow")
+        timeline.launch(2, 5 * US)
+        timeline.get(3, 4096)
+        (row,) = findings(timeline.tables()).itertuples()
+        assert (row.kind, row.severity, row.line) == ("waiting_for_kernel", "info", 1)
+        assert "solve.py line 3" in row.message and "`slow`" in row.message
+
+    def test_many_short_kernels_outweigh_one_longer(self):
+        timeline = Timeline()
+        timeline.launch(1, 10 * MS)
+        for _ in range(50):
+            timeline.launch(2, 2 * MS)
+        timeline.get(3, 4096)
+        assert verdicts(timeline, "info") == [("waiting_for_kernel", 2)]
+
+    def test_host_and_gpu_take_turns(self):
+        timeline = Timeline()
+        for _ in range(5):
+            timeline.launch(1, 20 * MS)
+            timeline.get(2, 4096)
+            timeline.pause(20 * MS)
+        assert verdicts(timeline) == [("waiting_for_kernel", 1)]
+
+
+class TestDefaultStreamBarrier:
+    def test_default_work_between_blocking_streams(self):
+        row = only_warning(in_turn(Timeline(blocking=STREAMS), lambda t, _: t.launch(2, 2 * US)))
+        assert (row.kind, row.line, row.occurrences) == ("default_stream_barrier", 2, 4)
+        assert row.duration_ns == pytest.approx(60 * MS, rel=0.01)
+
+    def test_non_blocking_streams(self):
+        assert findings(in_turn(Timeline(), lambda t, _: t.launch(2, 2 * US)).tables()).empty
+
+    def test_one_stream_takes_turns_with_the_default(self):
+        timeline = Timeline(blocking=[11])
+        for _ in range(4):
+            timeline.launch(1, 20 * MS, 11)
+            timeline.launch(2, 20 * MS, DEFAULT)
+        assert verdicts(timeline) == [("default_stream_barrier", 2)]
+
+    def test_a_fork_and_join_relies_on_the_barrier(self):
+        timeline = Timeline(blocking=STREAMS)
+        for _ in range(5):
+            timeline.launch(2, 20 * MS, DEFAULT)
+            for weight, stream in enumerate(STREAMS, start=1):
+                timeline.launch(1, weight * 10 * MS, stream)
+        assert verdicts(timeline) == []
+
+
+class TestSharedStream:
+    def threads(self, lines=(1, 1, 1, 1), streams=(DEFAULT,) * 4, first_thread=2, **kernel):
+        timeline = Timeline(sources={7: "loss.backward()"})
+        for thread, (line, stream) in enumerate(zip(lines, streams, strict=False), first_thread):
+            timeline.launch(line, 20 * MS, stream, thread=thread, **kernel)
+        return timeline
+
+    def test_four_threads_on_the_default_stream(self):
+        row = only_warning(self.threads())
+        assert (row.kind, row.line, row.occurrences) == ("shared_stream", 1, 4)
+        assert row.duration_ns == pytest.approx(60 * MS, rel=0.01)
+        assert "4 threads launch on one stream, the default one" in row.message
+
+    def test_threads_that_run_different_code_are_one_cause(self):
+        assert only_warning(self.threads(lines=(1, 2, 3))).occurrences == 3
+
+    def test_a_stream_each(self):
+        assert findings(self.threads(streams=STREAMS).tables()).empty
+
+    def test_kernels_that_fill_the_gpu_could_not_overlap(self):
+        timeline = self.threads(threads=2**22)
+        assert (verdicts(timeline), verdicts(timeline, "info")) == ([], [("shared_stream", 1)])
+
+    def test_a_handover_from_the_main_thread(self):
+        assert verdicts(self.threads(lines=(1, 2), first_thread=1)) == []
+
+    def test_a_backward_pass(self):
+        assert findings(self.threads(lines=(1, 7, 1, 7)).tables()).empty
+
+
+class TestCompileTime:
+    def first_call(self, kernel, timed):
+        timeline = Timeline()
+        timeline.compile(1, kernel)
+        for _ in range(3):
+            timeline.launch(1, 5 * US, kernel=kernel)
+            if timed:
+                timeline.sync(2)
+        return timeline
+
+    def test_a_first_call_that_spoils_a_measurement(self):
+        row = only_warning(self.first_call("shifted", timed=True))
+        assert (row.kind, row.line, row.occurrences) == ("compile_time", 1, 1)
+        assert row.duration_ns == 200 * MS and "`shifted`" in row.message
+
+    @pytest.mark.parametrize(("kernel", "timed"), [("shifted", False), ("cupy_add", True)])
+    def test_a_cold_cache_is_a_remark(self, kernel, timed):
+        timeline = self.first_call(kernel, timed)
+        assert (verdicts(timeline), verdicts(timeline, "info")) == ([], [("compile_time", 1)])
+
+    @pytest.mark.parametrize(
+        ("source", "remarks"), [("kernel.compile()", 0), ("module.get_function(name)", 1)]
+    )
+    def test_compiling_ahead_is_a_remark_unless_the_line_says_so(self, source, remarks):
+        timeline = Timeline(sources={1: source})
+        timeline.compile(1, "shifted")
+        timeline.launch(2, 5 * US, kernel="shifted")
+        assert list(findings(timeline.tables()).severity) == ["info"] * remarks
+
+    @pytest.mark.parametrize(
+        ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]
+    )
+    def test_a_kernel_compiled_anew_at_each_step(self, name, warns):
+        timeline = Timeline()
+        for step in range(6):
+            timeline.compile(1, name.format(step))
+            timeline.launch(1, 5 * US, kernel=name.format(step))
+        assert verdicts(timeline) == [("compile_time", 1)] * warns
+
+
+class TestLaunchBound:
+    def loop(self, timeline, steps, lines=(1, 1, 1), kernel="cupy_add", duration=2 * US):
+        for _ in range(steps):
+            for line in lines:
+                timeline.launch(line, duration, kernel=kernel)
+        return timeline
+
+    def test_tiny_kernels(self):
+        row = only_warning(self.loop(Timeline(), 2000))
+        assert (row.kind, row.line, row.occurrences) == ("launch_bound", 1, 6000)
+        assert row.duration_ns == pytest.approx(6000 * 8 * US, rel=0.01)
+
+    def test_a_loop_is_one_cause_and_two_loops_are_two(self):
+        timeline = self.loop(self.loop(Timeline(), 1000, (1, 2, 2)), 1000, (5, 5, 6))
+        assert sorted(verdicts(timeline)) == [("launch_bound", 2), ("launch_bound", 5)]
+
+    def test_kernels_that_outlast_their_launch(self):
+        assert findings(self.loop(Timeline(), 2000, duration=30 * US).tables()).empty
+
+    def test_tiny_kernels_queued_behind_a_long_one(self):
+        timeline = Timeline()
+        timeline.launch(9, 100 * MS)
+        assert findings(self.loop(timeline, 2000).tables()).empty
+
+    def test_a_host_that_is_busy_with_something_else(self):
+        timeline = Timeline()
+        for _ in range(2000):
+            timeline.launch(1, 2 * US, kernel="cupy_add")
+            timeline.pause(MS)
+        assert findings(timeline.tables()).empty
+
+    def test_fused_kernels_need_more_launches(self):
+        assert verdicts(self.loop(Timeline(), 2000, (1,), "fused")) == []
+        assert verdicts(self.loop(Timeline(), 5000, (1,), "fused")) == [("launch_bound", 1)]

@@ -1,0 +1,76 @@
+import json
+from queue import SimpleQueue
+
+import pytest
+from support.batches import ON_A_GPU, MiB, at, batch, cell, change, churn, failed_request
+
+from cudaviz.frontends.lab import follower as following
+from cudaviz.live.store import Store
+
+
+class Browser:
+    def __init__(self):
+        self._messages = SimpleQueue()
+        self.seen = []
+
+    def send(self, message, buffers):
+        self._messages.put(json.loads(json.dumps(message, allow_nan=False)))
+
+    def wait_for(self, **wanted):
+        while True:
+            self.seen.append(message := self._messages.get(timeout=60))
+            if wanted.items() <= message.items():
+                return message
+
+
+@pytest.fixture
+def following_a_store():
+    browser, store = Browser(), Store(ON_A_GPU)
+    follower = following.Follower(browser.send)
+    follower.follow(store)
+    browser.wait_for(type="packet", whole=True, live=True)
+    yield follower, store, browser
+    follower.close()
+
+
+def test_a_cell_gets_its_figures_and_then_its_warnings(following_a_store):
+    _, store, browser = following_a_store
+    store.add(batch(ranges=[cell("a", 0)], allocator=[change(1, 3)]))
+    store.add(batch(ranges=[cell("a", 0, 5)], **failed_request(2)))
+    (first,), (second,) = (browser.wait_for(type="cells")["cells"] for _ in range(2))
+    assert (first["peak_used_bytes"], first["warnings"]) == (3 * MiB, [])
+    assert [warning["kind"] for warning in second["warnings"]] == ["oom_too_large"]
+
+
+def test_a_hidden_panel_is_fed_only_so_far_and_catches_up_when_shown(
+    following_a_store, monkeypatch
+):
+    monkeypatch.setattr(following, "ROWS_FOR_A_HIDDEN_PANEL", 100)
+    follower, store, browser = following_a_store
+    follower.watch(shown=False, resend=False)
+    store.add(batch(allocator=churn(1, 100)))
+    browser.wait_for(type="state", paused=True)
+
+    browser.seen.clear()
+    store.add(batch(ranges=[cell("a", 2, 5)], allocator=[change(3, 1)]))
+    browser.wait_for(type="cells")
+    assert not any(message["type"] == "packet" for message in browser.seen)
+
+    follower.watch(shown=True, resend=False)
+    browser.wait_for(type="state", paused=False)
+    browser.wait_for(type="packet", whole=True)
+    store.add(batch(allocator=churn(6, 100)))
+    store.add(batch(ranges=[cell("b", 7, 8)]))
+    browser.wait_for(type="cells")
+    store.add(batch(allocator=churn(9, 1)))
+    browser.wait_for(type="packet")
+
+
+def test_the_end_of_a_recording_and_the_next_one_are_announced(following_a_store):
+    follower, store, browser = following_a_store
+    store.add(batch(ON_A_GPU.replace(end_ns=at(9))))
+    browser.wait_for(type="state", recording=1, active=False)
+    follower.follow(Store(ON_A_GPU))
+    browser.wait_for(type="state", recording=2, active=True)
+    follower.follow(None)
+    browser.wait_for(type="state", recording=None)

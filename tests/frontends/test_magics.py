@@ -1,0 +1,141 @@
+"""The magics in a real IPython shell, on real NumPy allocations."""
+
+import threading
+
+import pytest
+from IPython.core.error import UsageError
+from support.shells import fresh_shell, run
+
+import cudaviz
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with fresh_shell() as shell:
+        run(shell, "import numpy as np", "%load_ext cudaviz")
+        yield shell
+
+
+def trace_of(shell):
+    return shell.run_line_magic("cudaviz", "trace")
+
+
+def big_allocations(trace):
+    return trace.allocator.query("action == 'alloc' and bytes >= 1000")
+
+
+def test_loading_says_in_one_line_what_is_recorded_and_why(capsys):
+    with fresh_shell() as shell:
+        run(shell, "%load_ext cudaviz")
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "NumPy" in line and "no GPU: " in line
+
+
+def test_each_cell_is_a_range_around_its_events(shell):
+    shell.run_cell("\n\nx = np.empty(1000)", store_history=True, cell_id="abc")
+    run(shell, "y = np.empty(2000)")
+    trace = trace_of(shell)
+    assert trace.ranges.name.tolist() == ["In[3]", "In[4]"]
+    assert trace.ranges.cell_id[0] == "abc"
+    for cell, event in zip(
+        trace.ranges.itertuples(), big_allocations(trace).itertuples(), strict=True
+    ):
+        assert cell.start_ns < event.time_ns < cell.end_ns
+    # pytest holds the arrays among other tests' parameters.
+    paths = [path for path in trace.holders.path if not path.startswith("__loader__.session.")]
+    assert paths == ["y", "x"]
+
+
+def test_the_cell_magic_runs_the_cell_as_it_is_written(shell):
+    cell = "%%cudaviz\n\nx = 1\ndef make():\n    return np.empty(500)\ny = make()\n%who int\nx + 1"
+    assert shell.run_cell(cell, store_history=True).result == 2
+    assert shell.run_cell("%%cudaviz\nx + 1;  # quiet", store_history=True).result is None
+    assert shell.run_cell("%%cudaviz\nx + 1  # shown;", store_history=True).result == 2
+    trace = trace_of(shell)
+    (event,) = big_allocations(trace).itertuples()
+    stack = trace.stack(event.stack_id).query("user").tail(2)
+    assert stack.line.tolist() == [6, 5]
+    assert stack.source.tolist() == ["y = make()", "    return np.empty(500)"]
+    assert trace._tables["files"].set_index("file").label[event.file] == "In[3]"
+
+
+def test_an_error_in_a_watched_cell_is_the_cells_error(shell, capsys):
+    result = shell.run_cell("%%cudaviz\nx = np.empty(500)\n1 / 0", store_history=True)
+    assert isinstance(result.error_in_exec, ZeroDivisionError)
+    assert "cell_runner" not in capsys.readouterr().out
+    assert len(big_allocations(trace_of(shell))) == 1
+
+
+def test_the_cell_magic_records_just_its_cell_while_off(shell):
+    run(shell, "%cudaviz off", "a = np.empty(200)", "%%cudaviz\nb = np.empty(300)")
+    run(shell, "c = np.empty(400)")
+    assert big_allocations(trace_of(shell)).bytes.tolist() == [2400]
+
+
+def test_off_on_and_clear(shell, capsys):
+    run(shell, "a = np.empty(200)", "%cudaviz off", "b = np.empty(300)")
+    assert big_allocations(trace_of(shell)).bytes.tolist() == [1600]
+    run(shell, "%cudaviz clear", "%cudaviz show")
+    assert "%cudaviz on" in capsys.readouterr().out
+    run(shell, "%cudaviz on", "c = np.empty(400)", "%cudaviz on --checks", "%cudaviz clear")
+    trace = trace_of(shell)
+    assert big_allocations(trace).empty
+    assert trace.live_blocks().query("bytes == 3200").line.tolist() == [1]
+
+
+def test_report_and_save_take_names_as_people_type_them(shell, tmp_path):
+    run(shell, "secret = np.empty(500)", "name = 'a b'", "%cudaviz save '{name}.cudaviz'  # keep")
+    run(shell, "%cudaviz report run#1.html --no-source")
+    assert big_allocations(cudaviz.load(tmp_path / "a b.cudaviz")).bytes.tolist() == [4000]
+    assert (tmp_path / "run#1.html").read_text().lower().startswith("<!doctype html>")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("shwo", "no command 'shwo'"),
+        ("report", "run.html"),
+        ("save a b", "Quote a name"),
+        ("save it's", "No closing quotation"),
+        ("on --check", "no option --check"),
+        ("report -o run.html", "no option -o"),
+        ("report run.cudaviz", "End it in .html"),
+        ("save notes.ipynb", "End it in .cudaviz"),
+        ("off now", "takes no argument"),
+        ("save missing/run.cudaviz", "missing"),
+    ],
+)
+def test_bad_input_names_the_cause(shell, line, words):
+    with pytest.raises(UsageError, match=words):
+        shell.run_line_magic("cudaviz", line)
+
+
+def test_a_cell_with_a_syntax_error_shows_no_view(shell, capsys):
+    capsys.readouterr()
+    result = shell.run_cell("%%cudaviz\ndef (", store_history=True)
+    assert result.error_in_exec.lineno == 2
+    assert "cudaviz viewer" not in capsys.readouterr().out
+
+
+def test_await_is_refused_before_anything_runs(shell):
+    with pytest.raises(UsageError, match="await"):
+        shell.run_cell_magic("cudaviz", "", "x = 1\nawait y")
+    assert "x" not in shell.user_ns
+
+
+@pytest.mark.parametrize("command", ["", "holders", "ledger", "release", "doctor", "show"])
+def test_every_command_answers(shell, command, capsys):
+    run(shell, "x = np.empty(500)")
+    capsys.readouterr()
+    run(shell, f"%cudaviz {command}")
+    assert capsys.readouterr().out.strip()
+
+
+def test_unloading_leaves_nothing_behind(shell):
+    run(shell, "%reload_ext cudaviz", "x = np.empty(500)")
+    assert len(trace_of(shell).ranges) == 1
+    run(shell, "%unload_ext cudaviz")
+    assert shell.find_line_magic("cudaviz") is shell.find_cell_magic("cudaviz") is None
+    assert not [each for each in shell.events.callbacks["post_run_cell"] if "cudaviz" in repr(each)]
+    assert "cudaviz recorder" not in [thread.name for thread in threading.enumerate()]
