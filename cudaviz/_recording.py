@@ -10,7 +10,7 @@ from cudaviz._trace import Trace
 from cudaviz._util.atomic import StrPath
 from cudaviz.capture.core import lifecycle, tracker
 from cudaviz.capture.core.settings import Assertions, Settings
-from cudaviz.capture.core.sink import Recorder
+from cudaviz.capture.core.sink import Sink
 from cudaviz.debugging.assertions.error import error_for
 from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.debugging.faults import FATAL_STATUSES
@@ -49,7 +49,7 @@ def record(
 class Recording:
     """A running or stopped recording, from `cudaviz.record()`."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Sink) -> None:
         self._recorder = recorder
         self._final: Trace | None = None
         self._is_stopped = False
@@ -115,7 +115,7 @@ class Recording:
 
 
 class _LiveFeed:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Sink) -> None:
         self._recorder = recorder
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:

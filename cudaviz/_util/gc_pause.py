@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """A collection would walk them all again, and remove the cycles that a census should find."""
+def gc_paused() -> Iterator[None]:
+    """A collection would walk them all again, and remove the cycles that a heap scan should find."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

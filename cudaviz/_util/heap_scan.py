@@ -13,13 +13,12 @@ from types import CellType, GetSetDescriptorType, MemberDescriptorType, NoneType
 from typing import Any
 
 import numpy as np
-
-from cudaviz.trace.columns import Ints
+from numpy.typing import NDArray
 
 _is_subclass = type.__subclasscheck__
 
 
-class Census:
+class HeapScan:
     """The objects that the garbage collector tracks, but for tuples. It keeps them all alive."""
 
     def __init__(self) -> None:
@@ -29,11 +28,11 @@ class Census:
         # a caller's variable that is still empty, and that a closure shares.
         cells = self.positions_of(CellType).tolist()
         is_empty = map(CellType().__eq__, map(self.objects.__getitem__, cells))
-        for position in (*self.positions_of(Census).tolist(), *compress(cells, is_empty)):
+        for position in (*self.positions_of(HeapScan).tolist(), *compress(cells, is_empty)):
             self.objects[position] = None
             self._type_ids[position] = id(NoneType)
 
-    def positions_of(self, *classes: type | None) -> Ints:
+    def positions_of(self, *classes: type | None) -> NDArray[np.int64]:
         """Where the instances of `classes` are in `objects`. None stands for a missing class."""
         if len(self._type_ids) < len(self.objects):
             added = ids_of(map(type, self.objects[len(self._type_ids) :]))
@@ -45,7 +44,7 @@ class Census:
         return [self.objects[position] for position in self.positions_of(*classes).tolist()]
 
 
-def ids_of(objects: Iterable[Any]) -> Ints:
+def ids_of(objects: Iterable[Any]) -> NDArray[np.int64]:
     """The `id` of each. An object array holds just these, so no Python integers are made."""
     array = objects if type(objects) is np.ndarray else np.fromiter(objects, dtype=object)
     return np.frombuffer(array.tobytes(), dtype=np.int64)

@@ -6,7 +6,7 @@ import os
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
 
-def launcher_rank() -> int | None:
+def job_rank() -> int | None:
     """This process's rank, or None if no launcher started it."""
     values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
     return next((int(value) for value in values if value.isdecimal()), None)

@@ -60,15 +60,15 @@ class FaultWatch:
         error = cuda.error_name(_native.fatal_status() or self._heard)
         fault = dict(time_ns=time.time_ns(), error=error)
         work = joined(self._untimed, self._decoder.queued_kernels())
-        work = work[first_unfinished(work["call"], _native.breadcrumbs(), self._waited)]
+        work = work[first_unfinished(work["call"], _native.progress_markers(), self._waited)]
         if not len(work):
             return [dict(fault, certain=False)]
         launches = self._decoder.rows.launches(work[:_MAX_SUSPECTS]).select(_COLUMNS).to_pylist()
         return [dict(fault, **launch, certain=len(work) == 1) for launch in launches]
 
 
-def first_unfinished(calls: Records, crumbs: dict[int, int], waited: Waited) -> Ints:
-    """On each stream, the rows between its last breadcrumb and the next, which never came."""
+def first_unfinished(calls: Records, markers: dict[int, int], waited: Waited) -> Ints:
+    """On each stream, the rows between its last progress marker and the next, which never came."""
     # A graph's nodes share their call, and so its generation.
     generations = calls["generation"]
     suspects: list[int] = []
@@ -80,11 +80,11 @@ def first_unfinished(calls: Records, crumbs: dict[int, int], waited: Waited) -> 
             waited["context"].get(int(calls["context"][rows[0]]), UNKNOWN),
         )
         rows = rows[calls["end_ns"][rows] >= waited_ns]
-        if stream in crumbs:
-            # A breadcrumb holds the low 32 bits.
-            rows = rows[(generations[rows] - crumbs[stream]).astype(np.int32) > 0]
+        if stream in markers:
+            # A progress marker holds the low 32 bits.
+            rows = rows[(generations[rows] - markers[stream]).astype(np.int32) > 0]
         run = calls[rows]
-        is_fenced = run["crumb_after"][:-1] | run["crumb_before"][1:]
+        is_fenced = run["marker_after"][:-1] | run["marker_before"][1:]
         is_fenced &= run["generation"][:-1] != run["generation"][1:]
         suspects += rows[: np.argmax(is_fenced) + 1 if is_fenced.any() else None].tolist()
     return np.array(sorted(suspects, key=lambda row: generations[row]), np.int64)

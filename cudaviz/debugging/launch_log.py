@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.decoding.work import Records
-from cudaviz.capture.core.stack_table import StackBook, format_frames
+from cudaviz.capture.core.stack_table import StackTable, format_frames
 
 _MAX_LAUNCHES = 16_384
 _MAX_RECORDINGS = 4
@@ -28,7 +28,7 @@ class Batch:
         return [row | places[row["stack_id"]] for row in rows]
 
 
-def describe_stack(stacks: StackBook, stack_id: int | None, whole: bool = True) -> dict[str, Any]:
+def describe_stack(stacks: StackTable, stack_id: int | None, whole: bool = True) -> dict[str, Any]:
     frames = list(stacks.user_frames(stack_id))
     if not frames:
         return {}

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any, NamedTuple
 
-from cudaviz._util.heap_scan import Census, attributes_of, loaded
+from cudaviz._util.heap_scan import HeapScan, attributes_of, loaded
 
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
 _RECENT_OUTPUTS = ("_", "__", "___")
@@ -35,14 +35,12 @@ class Hidden(NamedTuple):
             self.namespace.pop(self.key, None)
 
 
-def find_shell(census: Census) -> Any:
+def find_shell(scan: HeapScan) -> Any:
     """The running IPython shell, or None."""
     shell_type = loaded("IPython.core.interactiveshell", "InteractiveShell")
     if shell_type is not None and shell_type.initialized():
         return shell_type.instance()
-    shells = [
-        shell for shell in census.of_type(shell_type) if "displayhook" in attributes_of(shell)
-    ]
+    shells = [shell for shell in scan.of_type(shell_type) if "displayhook" in attributes_of(shell)]
     return shells[-1] if shells else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from cudaviz._util.heap_scan import Census
+from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.units import format_bytes
 from cudaviz.capture.driver import cuda, device_memory
 from cudaviz.capture.driver.handles import ask
@@ -42,7 +42,7 @@ def release(shell: Any) -> str:
         lines.append(f"Returned {format_bytes(device_bytes)} of GPU memory to the driver.")
     if pinned:
         lines.append(f"Returned {format_bytes(pinned)} of pinned host memory.")
-    if stuck := sum(pool.free_bytes() for _, pool in device_pools(Census())):
+    if stuck := sum(pool.free_bytes() for _, pool in device_pools(HeapScan())):
         lines.append(f"{format_bytes(stuck)} stays cached, in segments shared with live arrays.")
     if len(after):
         lines.append(
@@ -53,7 +53,7 @@ def release(shell: Any) -> str:
 
 
 def _empty_plan_caches() -> None:
-    for cache in plan_caches(Census()):
+    for cache in plan_caches(HeapScan()):
         # Unlike clear(), this leaves the cache usable throughout, which its own thread needs.
         size = cache.get_size()
         cache.set_size(0)
@@ -62,8 +62,8 @@ def _empty_plan_caches() -> None:
 
 def _return_cached_blocks() -> tuple[int, int]:
     """How many device bytes and pinned bytes went back."""
-    census, returned = Census(), 0
-    for device, pool in device_pools(census):
+    scan, returned = HeapScan(), 0
+    for device, pool in device_pools(scan):
         with device_memory.on_device(device):
             returned += pool.total_bytes()
             pool.free_all_blocks()
@@ -71,12 +71,12 @@ def _return_cached_blocks() -> tuple[int, int]:
     for device in device_memory.devices_in_use():
         with device_memory.on_device(device):
             returned += _trim_async_pool(device)
-    pinned, pools = sum(pinned_bytes(census)), pinned_pools(census)
-    # The census holds the pinned blocks, which go back only with their last reference.
-    del census
+    pinned, pools = sum(pinned_bytes(scan)), pinned_pools(scan)
+    # The heap scan holds the pinned blocks, which go back only with their last reference.
+    del scan
     for pool in pools:
         pool.free_all_blocks()
-    return returned, pinned and pinned - sum(pinned_bytes(Census()))
+    return returned, pinned and pinned - sum(pinned_bytes(HeapScan()))
 
 
 def _trim_async_pool(device: int) -> int:

@@ -26,7 +26,7 @@ _NULLABLE = {
 
 def conform(name: str, rows: Rows) -> pa.Table:
     """`rows` in the schema of the frame `name`. Columns left out are null."""
-    courtesy.give_way()
+    courtesy.yield_gil()
     spec = FRAMES[name]
     if isinstance(rows, pa.Table):
         if rows.schema.equals(spec.arrow):

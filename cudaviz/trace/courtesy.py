@@ -3,4 +3,4 @@
 from collections.abc import Callable
 
 # Call it between short steps. The recorder puts its own function here.
-give_way: Callable[[], None] = lambda: None  # noqa: E731
+yield_gil: Callable[[], None] = lambda: None  # noqa: E731

@@ -116,12 +116,15 @@ def test_times_from_another_clock_are_unknown(journals):
 
 
 @pytest.mark.parametrize(
-    ("finished", "crumbs_after", "suspects"),
+    ("finished", "markers_after", "suspects"),
     [(0, [1, 2, 3], [1]), (1, [1, 2, 3], [2]), (0, [2], [1, 2]), (1, [1], [2, 3]), (3, [3], [])],
 )
-def test_the_suspects_lie_between_two_breadcrumbs(journals, finished, crumbs_after, suspects):
+def test_the_suspects_lie_between_two_markers(journals, finished, markers_after, suspects):
     calls = journals["calls"][journals["calls"]["kind"] == CallKind.launch]
-    calls["crumb_before"], calls["crumb_after"] = False, np.isin(calls["generation"], crumbs_after)
-    crumbs = {int(calls["stream"][0]): finished} if finished else {}
-    rows = first_unfinished(calls, crumbs, {"stream": {}, "context": {}})
+    calls["marker_before"], calls["marker_after"] = (
+        False,
+        np.isin(calls["generation"], markers_after),
+    )
+    markers = {int(calls["stream"][0]): finished} if finished else {}
+    rows = first_unfinished(calls, markers, {"stream": {}, "context": {}})
     assert calls["generation"][rows].tolist() == suspects

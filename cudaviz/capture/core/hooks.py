@@ -22,14 +22,14 @@ from cudaviz.errors import CudavizWarning, RecordingError
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Engine
+    from cudaviz.capture.core.tracker import Tracker
     from cudaviz.debugging.checks.interception import Checks
 
 _USER_KERNEL_TYPES = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
 
 
 class Hooks:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Tracker") -> None:
         self.lacks: dict[str, str] = {}
         self.no_gpu = gpus.why_no_gpu()
         self.cupti: cupti.Attachment | None = None

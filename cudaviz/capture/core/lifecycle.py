@@ -9,8 +9,8 @@ from contextlib import suppress
 from cudaviz.capture import _native
 from cudaviz.capture.core import tracker
 from cudaviz.capture.core.settings import Settings
-from cudaviz.capture.core.sink import Recorder
-from cudaviz.capture.core.tracker import PATIENCE_S, Engine
+from cudaviz.capture.core.sink import Sink
+from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
 from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.errors import CudavizWarning
 
@@ -22,13 +22,13 @@ _MIN_TABLE_BYTES = 1 << 20
 _changing = threading.RLock()
 
 
-def start(settings: Settings) -> Recorder:
-    recorder = Recorder(settings, _stop_for_full_disk)
+def start(settings: Settings) -> Sink:
+    recorder = Sink(settings, _stop_for_full_disk)
     with _changing:
         running = tracker.current()
         try:
             if running is None:
-                running = Engine(_stop_for_fault)
+                running = Tracker(_stop_for_fault)
                 running.start()
             _serve(running, [*running.recorders, recorder])
             running.join(recorder)
@@ -39,7 +39,7 @@ def start(settings: Settings) -> Recorder:
     return recorder
 
 
-def stop(recorder: Recorder, patience_s: float = PATIENCE_S) -> bool:
+def stop(recorder: Sink, patience_s: float = PATIENCE_S) -> bool:
     """Returns whether CUDA calls are as quick again as before, or another recording runs."""
     running = tracker.current()
     if running is None or recorder not in running.recorders:
@@ -53,7 +53,7 @@ def stop(recorder: Recorder, patience_s: float = PATIENCE_S) -> bool:
     return is_clean
 
 
-def _release(running: Engine, recorder: Recorder, is_settled: bool) -> bool:
+def _release(running: Tracker, recorder: Sink, is_settled: bool) -> bool:
     others = [other for other in running.recorders if other is not recorder]
     try:
         _serve(running, others)
@@ -63,14 +63,14 @@ def _release(running: Engine, recorder: Recorder, is_settled: bool) -> bool:
     return is_clean
 
 
-def _serve(running: Engine, recorders: list[Recorder]) -> None:
+def _serve(running: Tracker, recorders: list[Sink]) -> None:
     running.hooks.adjust([recorder.settings for recorder in recorders])
     if recorders:
         bound = max(recorder.settings.max_bytes for recorder in recorders)
         _native.limit_tables(max(_MIN_TABLE_BYTES, bound // _TABLES_SHARE_OF_MAX_BYTES))
 
 
-def _stop_for_full_disk(recorder: Recorder, cause: str) -> None:
+def _stop_for_full_disk(recorder: Sink, cause: str) -> None:
     _stop_unasked([recorder], f"cudaviz stopped recording. {cause}")
 
 
@@ -80,7 +80,7 @@ def _stop_for_fault(error: Exception) -> None:
         _stop_unasked(running.recorders, f"{cause} Your program is unaffected.")
 
 
-def _stop_unasked(recorders: list[Recorder], sentence: str) -> None:
+def _stop_unasked(recorders: list[Sink], sentence: str) -> None:
     def stop_all() -> None:
         for recorder in recorders:
             with suppress(Exception):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import cudaviz
-from cudaviz._util.job_rank import launcher_rank
+from cudaviz._util.job_rank import job_rank
 from cudaviz.capture.core.hooks import Hooks
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.trace.info import TraceInfo
@@ -17,7 +17,7 @@ class Provenance:
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
         self._title = _program_name()
-        self._rank = launcher_rank()
+        self._rank = job_rank()
         # CUDA's order and choice of GPUs can differ from NVML's, and is known only once it runs.
         self._devices: tuple[dict[str, Any], ...] | None = None
 

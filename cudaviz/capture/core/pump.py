@@ -18,7 +18,7 @@ from cudaviz.trace import courtesy
 _FIRST_TICK_S = 0.1
 _SWITCH_INTERVAL_S = 0.0002
 # How long a tick may put off its work while the user's thread is launching.
-_COURTESY_NS = 30_000_000
+_YIELDING_NS = 30_000_000
 
 Result = TypeVar("Result")
 
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 class Pump:
     def __init__(self, tick: Callable[[], float]) -> None:
         """`tick` returns the seconds from its start to the next."""
-        courtesy.give_way = _native.give_way
+        courtesy.yield_gil = _native.yield_gil
         self._tick = tick
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._requests = queue.SimpleQueue()
@@ -68,10 +68,10 @@ class Pump:
                 request = self._requests.get(timeout=max(0, due - time.monotonic()))
             except queue.Empty:
                 began = time.monotonic()
-                _native.allow_courtesy(_COURTESY_NS)
+                _native.allow_gil_yield(_YIELDING_NS)
                 with _quick_handovers():
                     due = began + self._tick()
-                _native.allow_courtesy(0)
+                _native.allow_gil_yield(0)
                 continue
             if request is None:
                 return

@@ -18,7 +18,7 @@ class Range(ContextDecorator):
         self._columns = dict(
             name=name.encode(errors="replace").decode(), kind=kind, cell_id=cell_id
         )
-        self._opened: list[tuple[tracker.Engine | None, dict[str, Any]]] = []
+        self._opened: list[tuple[tracker.Tracker | None, dict[str, Any]]] = []
 
     def open(self) -> None:
         row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=time.time_ns())

@@ -27,8 +27,8 @@ _TABLES_FULL = (
 _COPIES_OF_A_TABLE = 3
 
 
-class Recorder:
-    def __init__(self, settings: Settings, on_full_disk: Callable[["Recorder", str], None]) -> None:
+class Sink:
+    def __init__(self, settings: Settings, on_full_disk: Callable[["Sink", str], None]) -> None:
         self.settings = settings
         self.notes: dict[str, None] = {}
         self.store = Store(TraceInfo(), settings.max_bytes)

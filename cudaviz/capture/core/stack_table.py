@@ -23,7 +23,7 @@ _CHILD_STARTERS = ("multiprocessing/spawn.py", "multiprocessing/forkserver.py")
 _MAX_SOURCE_CHARACTERS = 500
 
 
-class StackBook:
+class StackTable:
     """Every stack seen since the recorder started."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.sink import Recorder
+    from cudaviz.capture.core.sink import Sink
 
 Row = dict[str, Any]
 
@@ -35,15 +35,15 @@ _PATIENCE_AFTER_A_FAILURE_S = 10.0
 _WATCHED_PERIOD_S, _UNWATCHED_PERIOD_S, _FLOODED_PERIOD_S = 0.1, 0.2, 0.03
 _ROWS_OF_A_FLOOD = 50_000
 
-_current: "Engine | None" = None
+_current: "Tracker | None" = None
 
 
-def current() -> "Engine | None":
+def current() -> "Tracker | None":
     """The engine, while any recording runs."""
     return _current
 
 
-class Engine:
+class Tracker:
     """Methods whose names start with an underscore run on the pump's thread."""
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
@@ -52,7 +52,7 @@ class Engine:
         _native.announce_generation(0)
         self.process = os.getpid()
         self.decoder = Decoder(self.process, time.time_ns())
-        self.recorders: list[Recorder] = []
+        self.recorders: list[Sink] = []
         self.open_ranges: dict[int, Row] = {}
         self.hooks = Hooks(self)
         self.provenance = Provenance(self.hooks)
@@ -96,10 +96,10 @@ class Engine:
         self._pump.abandon()
         self.hooks.remove()
 
-    def join(self, recorder: "Recorder") -> None:
+    def join(self, recorder: "Sink") -> None:
         self._pump.call(lambda: self._join(recorder))
 
-    def leave(self, recorder: "Recorder") -> None:
+    def leave(self, recorder: "Sink") -> None:
         self._pump.call(lambda: self._leave(recorder))
 
     def collect(self) -> None:
@@ -182,7 +182,7 @@ class Engine:
         others = self.decoder.cuda_threads - {threading.get_native_id()}
         return not any(os.path.exists(f"/proc/self/task/{thread}") for thread in others)
 
-    def _join(self, recorder: "Recorder") -> None:
+    def _join(self, recorder: "Sink") -> None:
         self.decoder.stacks.user_folders += recorder.settings.user_code
         start_ns = time.time_ns()
         state = self._live_memory().replace(
@@ -194,7 +194,7 @@ class Engine:
         self.recorders = [*self.recorders, recorder]
         recorder.begin(start_ns, state)
 
-    def _leave(self, recorder: "Recorder") -> None:
+    def _leave(self, recorder: "Sink") -> None:
         self._collect(is_last=self.recorders == [recorder])
         self.recorders = [other for other in self.recorders if other is not recorder]
         recorder.end(Tables() if self._broken else self.decoder.outstanding())

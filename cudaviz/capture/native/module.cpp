@@ -31,7 +31,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 // The array takes the records over, without a copy.
 template <class Record>
 py::array_t<Record> as_array(std::vector<Record> records) {
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   auto* kept = new std::vector<Record>(std::move(records));
   py::capsule owner(kept, [](void* each) {
     std::unique_ptr<std::vector<Record>> used(static_cast<std::vector<Record>*>(each));
@@ -98,7 +98,7 @@ void clear() {
   live_memory::reset();
   names::reset();
   handles::reset(false);
-  breadcrumbs::reset();
+  progress_markers::reset();
   tables_overflowed = false;
   callbacks::fatal_status = 0;
 }
@@ -192,7 +192,7 @@ void bind_types(py::module_& module) {
                        device, action, pool, inferred);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
                        source_context, target_context, correlation, stack, name, thread, device,
-                       kind, failed, crumb_before, crumb_after);
+                       kind, failed, marker_before, marker_after);
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
@@ -239,8 +239,8 @@ void bind_recorder(py::module_& module) {
   module.def("pop_range", nvtx::pop_range);
   module.def("start_range", nvtx::start_range);
   module.def("end_range", nvtx::end_range);
-  module.def("allow_courtesy", courtesy::allow);
-  module.def("give_way", courtesy::give_way);
+  module.def("allow_gil_yield", gil_yield::allow);
+  module.def("yield_gil", gil_yield::yield_gil);
   module.def("take_generations", take_generations);
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });
@@ -299,10 +299,10 @@ void bind_cuda(py::module_& module) {
   module.def("set_order_listener", set_order_listener);
   module.def("single_out_all_launches", [](bool on) { callbacks::single_out_all = on; });
   module.def("fatal_status", [] { return callbacks::fatal_status.load(); });
-  module.def("breadcrumbs", breadcrumbs::progress);
-  module.def("watch_alarms", alarm::watch);
-  module.def("set_alarm_debts", alarm::set_debts);
-  module.def("alarm_rang", alarm::take_rang);
+  module.def("progress_markers", progress_markers::progress);
+  module.def("watch_assertion_flags", pending_assertions::watch);
+  module.def("set_pending_assertions", pending_assertions::set_unraised);
+  module.def("take_failed_wait", pending_assertions::take_failed_wait);
 }
 
 void bind_memory(py::module_& module) {

@@ -99,7 +99,7 @@ class Monitor:
             return []
         with self._lock:
             # Every wait must keep raising between the alarm's end and the debts below.
-            _native.set_alarm_debts(True, [])
+            _native.set_pending_assertions(True, [])
             try:
                 failures = [
                     failure
@@ -153,7 +153,7 @@ class Monitor:
 
     def abandon(self) -> None:
         """For a forked child, which has none of the contexts."""
-        _native.watch_alarms([])
+        _native.watch_assertion_flags([])
         is_enabled = self._is_enabled
         self.__init__()  # type: ignore[misc]
         self.set_enabled(is_enabled)
@@ -163,9 +163,9 @@ class Monitor:
         explicit = Mode.recover if self._mode is None else compiled
         for box in self._mailboxes.values():
             box.set_modes(*((compiled, explicit) if self._is_enabled else (Mode.plain, Mode.plain)))
-        _native.watch_alarms([box.alarm_address for box in self._mailboxes.values()])
+        _native.watch_assertion_flags([box.alarm_address for box in self._mailboxes.values()])
         owed = [thread for thread, failures in self._owed.items() if failures]
-        _native.set_alarm_debts(bool(self._unraised or self._open), owed)
+        _native.set_pending_assertions(bool(self._unraised or self._open), owed)
 
     def _read(
         self, box: Mailbox, decoder: Decoder | None, kernels: Records, is_final: bool

@@ -29,7 +29,7 @@ def _watching(name: str, initialise: Any, settle_failures: Callable[[], None]) -
             return
         # CuPy's own error is still right if cudaviz cannot better it.
         with suppress(Exception):
-            was_ours = _native.alarm_rang()
+            was_ours = _native.take_failed_wait()
             if monitor.has_news:
                 settle_failures()
             if not (was_ours or monitor.has_trapped):

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Engine
+    from cudaviz.capture.core.tracker import Tracker
     from cudaviz.debugging.checks.interception import Checks
 
 
-def install(engine: "Engine") -> "Checks":
+def install(engine: "Tracker") -> "Checks":
     """Start checking CuPy's calls, without touching CUDA."""
     # Imported late, as the modules that only reason about calls must load without CuPy.
     from cudaviz.debugging.checks.interception import Checks

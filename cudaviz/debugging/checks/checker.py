@@ -17,7 +17,7 @@ from cudaviz.debugging.checks.overruns import Watch
 from cudaviz.debugging.checks.reports import Reports
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Engine
+    from cudaviz.capture.core.tracker import Tracker
 
 _UNGUARDED = (
     "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
@@ -26,7 +26,7 @@ _UNGUARDED = (
 
 
 class Checker:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Tracker") -> None:
         self.reports = Reports(engine.emit)
         self.sees_ordering = True
         self._engine = engine

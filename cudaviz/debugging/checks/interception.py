@@ -24,7 +24,7 @@ from cudaviz.debugging.checks.signature import Parameter
 from cudaviz.errors import ArgumentError, CudavizWarning, DeviceAssertionError
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Engine
+    from cudaviz.capture.core.tracker import Tracker
 
 Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
 Handler: TypeAlias = Callable[[Proceed, Any, Any, Any], Any]
@@ -73,7 +73,7 @@ class _Harmless:
 class Checks:
     """The installed checks."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Tracker") -> None:
         self._engine = engine
         self._checker = Checker(engine)
         self._thread = _Thread()

@@ -4,7 +4,7 @@ from pathlib import PurePath
 
 import msgspec
 
-from cudaviz._util.gc_pause import collector_paused
+from cudaviz._util.gc_pause import gc_paused
 from cudaviz.formats.file_errors import corrupt, not_a_trace
 from cudaviz.formats.snapshot.conversion import snapshot_tables
 from cudaviz.formats.snapshot.records import PinnedMemory, Snapshot
@@ -14,7 +14,7 @@ from cudaviz.trace.tables import Tables
 
 
 def read_snapshot(source: Source) -> Tables:
-    with collector_paused():
+    with gc_paused():
         data = load_plain_data(source)
         # Pickling torch.cuda.memory_snapshot() gives the segments alone.
         if isinstance(data, list) and all(isinstance(x, dict) and "blocks" in x for x in data[:1]):

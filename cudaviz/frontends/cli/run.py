@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cudaviz._recording import Recording, explain, record
-from cudaviz._util.job_rank import launcher_rank
+from cudaviz._util.job_rank import job_rank
 from cudaviz.errors import ArgumentError, DeviceAssertionError
 from cudaviz.frontends.cli import program as programs
 from cudaviz.frontends.cli.progress import progress
@@ -64,7 +64,7 @@ def run(options: Namespace) -> int:
 
 
 def _output_path(pattern: str | None, program: programs.Program) -> Path:
-    rank = launcher_rank()
+    rank = job_rank()
     if pattern is None:
         pattern = program.name + ("" if rank is None else f".rank{rank}") + ".cudaviz"
         return writable(pattern, "trace")

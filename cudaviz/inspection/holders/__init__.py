@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from cudaviz._util.gc_pause import collector_paused
-from cudaviz._util.heap_scan import Census
+from cudaviz._util.gc_pause import gc_paused
+from cudaviz._util.heap_scan import HeapScan
 from cudaviz.capture import native
 from cudaviz.capture.core import tracker
 from cudaviz.capture.driver.device_memory import devices_in_use
@@ -31,7 +31,7 @@ def holders() -> pd.DataFrame:
     The blocks are those of device arrays. NumPy's are listed where no GPU is in use, or where the
     running recording has them. `file` and `line` are null for blocks that it did not see made.
     """
-    with collector_paused(), native.quiet():
+    with gc_paused(), native.quiet():
         recorded = _recorded_blocks()
         with_host = any(is_host for is_host, _ in recorded) or not devices_in_use()
         rows = _rows(recorded, with_host)
@@ -52,9 +52,9 @@ def _recorded_blocks() -> dict[tuple[bool, int], Row]:
 
 
 def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
-    census = Census()
-    ranks, muted = find_scopes(census)
-    graph = Graph(census, [scope.names for rank in ranks for scope in rank], muted)
+    scan = HeapScan()
+    ranks, muted = find_scopes(scan)
+    graph = Graph(scan, [scope.names for rank in ranks for scope in rank], muted)
     blocks = find_device_blocks(graph) + (find_host_blocks(graph) if with_host else [])
     paths = Paths(graph, ranks, [node for block in blocks for node in block.nodes])
 
@@ -65,7 +65,7 @@ def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
         for block, why in explained
         if block["pool"] != HOST_POOL or why.is_users or block["bytes"] >= _SMALLEST_LIBRARY_ARRAY
     ]
-    return rows + _rest_of_pools(census, rows)
+    return rows + _rest_of_pools(scan, rows)
 
 
 def _as_recorded(block: LiveBlock, recorded: dict[tuple[bool, int], Row]) -> Row:
@@ -78,10 +78,10 @@ def _row(block: Row, why: Explanation) -> Row:
     return dict(block, kind=why.kind, path=why.path, fix=why.fix, detail=why.detail)
 
 
-def _rest_of_pools(census: Census, rows: list[Row]) -> list[Row]:
+def _rest_of_pools(scan: HeapScan, rows: list[Row]) -> list[Row]:
     """What the pools count as used and nothing else has shown."""
     rest: Counter[int] = Counter()
-    for device, pool in device_pools(census):
+    for device, pool in device_pools(scan):
         rest[device] += pool.used_bytes()
     for row in rows:
         if row["pool"] == "cupy":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaviz._util.heap_scan import Census, with_subclasses
+from cudaviz._util.heap_scan import HeapScan, with_subclasses
 from cudaviz.capture import _native
 from cudaviz.capture.sources.cupy.objects import memory_name
 from cudaviz.trace.columns import Ints, Mask
@@ -43,9 +43,9 @@ class Graph:
     Nothing leads into `roots`, and nothing leads out of `muted` objects.
     """
 
-    def __init__(self, census: Census, roots: list[Any], muted: list[Any]) -> None:
-        self.census = census
-        self.objects = census.objects
+    def __init__(self, scan: HeapScan, roots: list[Any], muted: list[Any]) -> None:
+        self.scan = scan
+        self.objects = scan.objects
         owners = (cls for cls in (np.ndarray, memory_name("BaseMemory")) if cls is not None)
         leaves = [each for cls in owners for each in with_subclasses(cls)]
         self._sources, self._targets, self.roots = _native.heap_references(

@@ -22,7 +22,7 @@ class LiveBlock:
 
 
 def find_device_blocks(graph: Graph) -> list[LiveBlock]:
-    memories = graph.census.positions_of(memory_name("BaseMemory")).tolist()
+    memories = graph.scan.positions_of(memory_name("BaseMemory")).tolist()
     # The memory of a pool's segment has no parent here, as chunks are muted.
     memories = [node for node in memories if len(graph.parents(node))]
     wrappers = [
@@ -40,7 +40,7 @@ def find_device_blocks(graph: Graph) -> list[LiveBlock]:
 
 def find_host_blocks(graph: Graph) -> list[LiveBlock]:
     blocks, viewers = [], _Wrappers(graph, np.ndarray, "base")
-    for node in graph.census.positions_of(np.ndarray).tolist():
+    for node in graph.scan.positions_of(np.ndarray).tolist():
         array = graph.objects[node]
         plain = np.ndarray.view(array, type=np.ndarray)
         if plain.nbytes and np.ndarray.flags.__get__(array).owndata:
@@ -66,7 +66,7 @@ class _Wrappers:
     def __init__(self, graph: Graph, cls: type | None, attribute: str) -> None:
         self._around: dict[int, list[int]] = {}
         self._objects = graph.objects
-        for node in graph.census.positions_of(cls).tolist():
+        for node in graph.scan.positions_of(cls).tolist():
             wrapped = getattr(cls, attribute).__get__(self._objects[node])
             self._around.setdefault(id(wrapped), []).append(node)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
-from cudaviz._util.heap_scan import Census, attributes_of, is_a, loaded
+from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 from cudaviz.capture.sources.cupy.objects import memory_name, plan_caches
 from cudaviz.inspection.holders.frame_locals import locals_of
 from cudaviz.inspection.ipython_references import (
@@ -57,12 +57,12 @@ def is_user_module(name: object) -> bool:
     return name == "__main__" or file is None or is_user_file(file)
 
 
-def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
+def find_scopes(scan: HeapScan) -> tuple[list[list[Scope]], list[Any]]:
     """Scopes in ranks, and the objects that they stand in for, which a search must not enter.
 
     What an earlier rank holds is reported as its own: dropping a later one would not free it.
     """
-    shell = find_shell(census)
+    shell = find_shell(scan)
     hidden = hidden_references(shell)
     frames = list(_running_frames())
     user_frames = [frame for frame in frames if is_user_file(frame[0].f_code.co_filename)]
@@ -88,14 +88,14 @@ def find_scopes(census: Census) -> tuple[list[list[Scope]], list[Any]]:
             for names in internals
         ],
         *([scope] for scope in _hidden_scopes(shell, hidden, aliases)),
-        list(_plan_scopes(census, shell, aliases)),
+        list(_plan_scopes(scan, shell, aliases)),
         [_frame_scope(*frame) for frame in frames if frame not in user_frames],
     ]
     muted = [*namespaces, *internals, *(each.namespace for each in hidden)]
     # From Python 3.13 an object refers to its attributes directly, also when it has a `__dict__`.
     muted += hiding_objects(shell)
     # A pool's chunks lead to its segments, and a plan cache's nodes to a registry of finalizers.
-    muted += census.of_type(memory_name("_Chunk"), loaded("cupy.fft._cache", "_Node"))
+    muted += scan.of_type(memory_name("_Chunk"), loaded("cupy.fft._cache", "_Node"))
     return ranks, muted
 
 
@@ -174,8 +174,8 @@ def _hidden_scopes(shell: Any, hidden: list[Hidden], aliases: Aliases) -> Iterat
         yield Scope(names, kind, release=release)
 
 
-def _plan_scopes(census: Census, shell: Any, aliases: Aliases) -> Iterator[Scope]:
-    for cache in plan_caches(census):
+def _plan_scopes(scan: HeapScan, shell: Any, aliases: Aliases) -> Iterator[Scope]:
+    for cache in plan_caches(scan):
         plans = {_as_typed(_PLAN_CACHE, aliases): tuple(node.plan for _, node in cache)}
         if cache is loaded("cupy.fft._cache", "get_plan_cache")():
             release, remark = f"import cupy; {_PLAN_CACHE}.clear()", "The work area of an FFT plan."

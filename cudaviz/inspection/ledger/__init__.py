@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from cudaviz._util.gc_pause import collector_paused
-from cudaviz._util.heap_scan import Census
+from cudaviz._util.gc_pause import gc_paused
+from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.units import format_bytes
 from cudaviz.capture import native
 from cudaviz.capture.core import tracker
@@ -68,17 +68,17 @@ def _read_books() -> _Books:
     if not devices:
         return _Books([])
     running = tracker.current()
-    with collector_paused(), native.quiet():
+    with gc_paused(), native.quiet():
         live = Tables() if running is None else running.live_memory()
-        census = Census()
+        scan = HeapScan()
         try:
-            accounts = [measure(device, census, live) for device in devices]
+            accounts = [measure(device, scan, live) for device in devices]
         except CudaError as error:
             raise CudavizError(
                 f"Cannot measure the GPU's memory. {error} After a fatal fault only a restart "
                 "brings the context back; cudaviz.holders() still works."
             ) from None
-        return _Books(accounts, *pinned_bytes(census))
+        return _Books(accounts, *pinned_bytes(scan))
 
 
 def _nvidia_smi_note(account: Account) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from cudaviz._util.heap_scan import Census, loaded
+from cudaviz._util.heap_scan import HeapScan, loaded
 from cudaviz.capture.core import tracker
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.processes import NvmlView, nvml_view
@@ -43,13 +43,13 @@ class Account:
     nvml: NvmlView = NvmlView()  # noqa: RUF009  (a tuple)
 
 
-def measure(device: int, census: Census, live: Tables) -> Account:
+def measure(device: int, scan: HeapScan, live: Tables) -> Account:
     """`live` has the running recording's blocks and segments in its baseline, if there is one."""
-    pools = [pool for pool in device_pools(census) if pool.device == device and not pool.is_managed]
+    pools = [pool for pool in device_pools(scan) if pool.device == device and not pool.is_managed]
     chunks = [chunk for pool in pools for chunk in pool.free_chunks()]
     cached = sum(pool.pool.free_bytes() for pool in pools)
     split = min(cached, sum(chunk.bytes for chunk in chunks if chunk.split))
-    blocks = [block for block in _array_blocks(census) if block.device == device]
+    blocks = [block for block in _array_blocks(scan) if block.device == device]
     recorded = [row for row in live.arrow("baseline").to_pylist() if row["device"] == device]
     segments = [row for row in recorded if row["pool"] == DRIVER_POOL and row["addr"]]
     running = tracker.current()
@@ -69,7 +69,7 @@ def measure(device: int, census: Census, live: Tables) -> Account:
         free=free,
         blocks=sum(pool.pool.used_bytes() for pool in pools)
         + sum(block.bytes for block in blocks if block.pool != "cupy"),
-        rounding=_rounding(blocks, census, live),
+        rounding=_rounding(blocks, scan, live),
         releasable=cached - split,
         split=split,
         async_cached=async_reserved - async_used,
@@ -81,8 +81,8 @@ def measure(device: int, census: Census, live: Tables) -> Account:
     )
 
 
-def _array_blocks(census: Census) -> list[DeviceBlock]:
-    memories = (pointer.mem for pointer in census.of_type(memory_name("MemoryPointer")))
+def _array_blocks(scan: HeapScan) -> list[DeviceBlock]:
+    memories = (pointer.mem for pointer in scan.of_type(memory_name("MemoryPointer")))
     return device_blocks(
         memory
         for memory in memories
@@ -91,11 +91,11 @@ def _array_blocks(census: Census) -> list[DeviceBlock]:
     )
 
 
-def _rounding(blocks: list[DeviceBlock], census: Census, live: Tables) -> int:
+def _rounding(blocks: list[DeviceBlock], scan: HeapScan, live: Tables) -> int:
     array_type = loaded("cupy._core.core", "_ndarray_base")
     asked = {
         pointer.ptr: array_type.nbytes.__get__(array)
-        for array in census.of_type(array_type)
+        for array in scan.of_type(array_type)
         if array_type.base.__get__(array) is None and (pointer := array_type.data.__get__(array))
     }
     baseline = live.stored("baseline")

@@ -67,7 +67,7 @@ class Packer:
         return start
 
     def _plain_column(self, table: pa.Table, name: str) -> dict[str, Any]:
-        courtesy.give_way()
+        courtesy.yield_gil()
         column = table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         validity, values = array.buffers()[:2]

@@ -35,7 +35,7 @@ def table(frame: str, length: int, **columns: Column) -> pa.Table:
 
 
 def _array(column: Column | None, kind: pa.DataType, length: int) -> pa.Array:
-    _native.give_way()
+    _native.yield_gil()
     if column is None:
         return _nulls(kind, length)
     if isinstance(column, int):

@@ -7,7 +7,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.resources import ResourceBook
 from cudaviz.capture.core.decoding.rows import RowMaker
 from cudaviz.capture.core.decoding.work import NO_WORK, Records
-from cudaviz.capture.core.stack_table import StackBook
+from cudaviz.capture.core.stack_table import StackTable
 from cudaviz.capture.native import UNKNOWN
 from cudaviz.trace.columns import Rows
 from cudaviz.trace.tables import Tables
@@ -25,7 +25,7 @@ class Decoded(NamedTuple):
 
 class Decoder:
     def __init__(self, process: int, start_ns: int) -> None:
-        self.stacks = StackBook()
+        self.stacks = StackTable()
         self.resources = ResourceBook(process)
         self.rows = RowMaker(process, self.resources)
         self.pairing = _native.Pairing(start_ns)

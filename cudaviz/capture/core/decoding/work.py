@@ -22,5 +22,5 @@ def where(
     records: Records, field: NDArray[np.generic], low: int, high: int | None = None
 ) -> Records:
     """The records whose `field` is `low`, or lies from `low` to `high`."""
-    _native.give_way()
+    _native.yield_gil()
     return _native.rows_between(records, field, low, low if high is None else high)

@@ -5,7 +5,7 @@
 
 #include "core/process.h"
 
-namespace cudaviz::courtesy {
+namespace cudaviz::gil_yield {
 namespace {
 
 // Longer than a CuPy operation takes between two launches.
@@ -15,7 +15,7 @@ constexpr useconds_t kNapUs = 50;
 std::atomic<int64_t> last_call_ns{0};
 thread_local int64_t deadline_ns;
 
-bool should_give_way() {
+bool should_yield() {
   int64_t now = now_ns();
   return now < deadline_ns && now - last_call_ns.load(std::memory_order_relaxed) < kQuietNs;
 }
@@ -27,11 +27,11 @@ void note_wait_start() { note_call_end(0); }
 
 void allow(int64_t nanoseconds) { deadline_ns = nanoseconds ? now_ns() + nanoseconds : 0; }
 
-void give_way() {
-  if (!deadline_ns || !should_give_way()) return;
+void yield_gil() {
+  if (!deadline_ns || !should_yield()) return;
   PyThreadState* thread = PyEval_SaveThread();
-  while (should_give_way()) usleep(kNapUs);
+  while (should_yield()) usleep(kNapUs);
   PyEval_RestoreThread(thread);
 }
 
-}  // namespace cudaviz::courtesy
+}  // namespace cudaviz::gil_yield

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-namespace cudaviz::courtesy {
+namespace cudaviz::gil_yield {
 
 // From the user's threads.
 void note_call_end(int64_t time_ns);
@@ -14,6 +14,6 @@ void note_wait_start();
 
 // From the recorder's thread, with the GIL. It gives way for at most `nanoseconds` from now on.
 void allow(int64_t nanoseconds);
-void give_way();
+void yield_gil();
 
-}  // namespace cudaviz::courtesy
+}  // namespace cudaviz::gil_yield

@@ -32,7 +32,7 @@ struct ThreadState {
   int32_t id;
   int quiet;                // Inside cudaviz's own work.
   int in_user_kernel;       // Inside a call of a RawKernel or the like.
-  int in_cupy_driver_call;  // Inside a driver allocation that CuPy's own hook reports.
+  int in_reporting_allocator;  // Inside a driver allocation that CuPy's own hook reports.
   int64_t announced_generation;
   int64_t last_generation;
 };
@@ -40,12 +40,12 @@ struct ThreadState {
 ThreadState& this_thread();
 
 // Raises a counter for a scope.
-class Raised {
+class ScopedIncrement {
  public:
-  explicit Raised(int& counter) : counter_(counter) { ++counter_; }
-  ~Raised() { --counter_; }
-  Raised(const Raised&) = delete;
-  Raised& operator=(const Raised&) = delete;
+  explicit ScopedIncrement(int& counter) : counter_(counter) { ++counter_; }
+  ~ScopedIncrement() { --counter_; }
+  ScopedIncrement(const ScopedIncrement&) = delete;
+  ScopedIncrement& operator=(const ScopedIncrement&) = delete;
 
  private:
   int& counter_;

@@ -79,8 +79,8 @@ struct CallRecord {
   int16_t device = kUnknown;
   CallKind kind = CallKind::launch;
   bool failed = false;
-  bool crumb_before = false;
-  bool crumb_after = false;
+  bool marker_before = false;
+  bool marker_after = false;
 };
 
 enum class ActivityKind : uint8_t { kernel, copy };

@@ -31,7 +31,7 @@ struct Entered {
   int64_t start_ns;
   CUcontext context;
   handles::Identity subject;
-  bool captured, single_out, crumb_before;
+  bool captured, single_out, marker_before;
   bool made_context, is_runtime_call;
 };
 thread_local Entered entered;
@@ -107,7 +107,7 @@ void enter(const Call& call) {
     case Role::graph_launch:
       enter_stream_call(call, entry);
       entry.single_out = single_out_all || is_users_kernel(call);
-      entry.crumb_before = !entry.captured && breadcrumbs::before_launch(
+      entry.marker_before = !entry.captured && progress_markers::before_launch(
                                                   call.stream(), entry.subject, entry.single_out);
       break;
     case Role::async_copy:
@@ -122,7 +122,7 @@ void enter(const Call& call) {
       enter_stream_call(call, entry);
       break;
     case Role::stream_destroy:
-      breadcrumbs::forget_stream(handles::stream(call.argument<CUstream>(), entry.context).id);
+      progress_markers::forget_stream(handles::stream(call.argument<CUstream>(), entry.context).id);
       handles::destroy_stream(call.argument<CUstream>(), entry.context);
       break;
     case Role::context_destroy:
@@ -135,7 +135,7 @@ void enter(const Call& call) {
       break;
     case Role::free:
       // Before the call, as another thread may be given the address as soon as it returns.
-      if (!this_thread().in_cupy_driver_call) {
+      if (!this_thread().in_reporting_allocator) {
         live_memory::remove(call.argument<uintptr_t>(), Level::segment);
       }
       break;
@@ -145,14 +145,14 @@ void enter(const Call& call) {
     default:
       break;
   }
-  if (may_block(call.facts.role)) courtesy::note_wait_start();
+  if (may_block(call.facts.role)) gil_yield::note_wait_start();
   entry.start_ns = now_ns();
 }
 
 CallRecord new_record(CallKind kind, handles::Identity subject) {
   CallRecord record;
   record.end_ns = now_ns();
-  courtesy::note_call_end(record.end_ns);
+  gil_yield::note_call_end(record.end_ns);
   record.start_ns = entered.start_ns;
   record.correlation = entered.correlation;
   record.kind = kind;
@@ -187,15 +187,15 @@ void leave_launch(const Call& call) {
   CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
   if (!is_graph && call.data.symbolName) record.name = names::intern(call.data.symbolName);
-  record.crumb_before = entered.crumb_before;
-  record.crumb_after = breadcrumbs::after_launch(call.stream(), entered.subject, record.generation,
+  record.marker_before = entered.marker_before;
+  record.marker_after = progress_markers::after_launch(call.stream(), entered.subject, record.generation,
                                                  entered.single_out);
   calls.add(record);
 }
 
 // For a call that hands the GPU's results to the host.
 void report_failed_assertions(const Call& call) {
-  if (!call.result() && alarm::rings_for(this_thread().id)) call.result() = CUDA_ERROR_ASSERT;
+  if (!call.result() && pending_assertions::must_fail_wait(this_thread().id)) call.result() = CUDA_ERROR_ASSERT;
 }
 
 void leave_wait(const Call& call, CallRecord record, const char* kind) {
@@ -243,7 +243,7 @@ handles::Identity returned_context(const Call& call) {
 }
 
 void note_memory(const Call& call, uintptr_t address, size_t bytes, Action action) {
-  if (this_thread().in_cupy_driver_call || !address) return;
+  if (this_thread().in_reporting_allocator || !address) return;
   MemoryRecord record;
   record.action = action;
   record.addr = static_cast<int64_t>(address);

@@ -13,7 +13,7 @@ bool subscribed();
 
 // The first error that ruined a context, or 0.
 extern std::atomic<int> fatal_status;
-// Breadcrumbs around every launch, not only the user's own kernels.
+// Progress markers around every launch, not only the user's own kernels.
 extern std::atomic<bool> single_out_all;
 
 // Called on the user's thread after each call that orders work, if set.

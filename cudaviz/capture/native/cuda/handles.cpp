@@ -121,7 +121,7 @@ Identity look_up_stream(CUstream handle, CUcontext current, bool just_created) {
   auto known = find(key);
   if (known && state.with_cupti && !just_created) return identity(*known);
 
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   unsigned long long id;
   if (driver.cuStreamIsCapturing(handle, &capture)) return {};
@@ -159,7 +159,7 @@ Identity context(CUcontext handle, bool just_created) {
   auto known = find(context_key(handle));
   if (known && state.with_cupti) return identity(*known);
 
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   unsigned long long id;
   if (driver.cuCtxGetId(handle, &id)) return {};
   if (known && known->id == static_cast<int64_t>(id)) return identity(*known);
@@ -253,7 +253,7 @@ bool any_capture() { return state.captures > 0 || state.older_capture; }
 
 bool is_capturing(CUstream handle) {
   if (!any_capture()) return false;
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   return driver.cuStreamIsCapturing(handle, &capture) || capture != CU_STREAM_CAPTURE_STATUS_NONE;
 }

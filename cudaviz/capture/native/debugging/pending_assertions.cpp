@@ -5,7 +5,7 @@
 
 #include "core/process.h"
 
-namespace cudaviz::alarm {
+namespace cudaviz::pending_assertions {
 namespace {
 
 struct State {
@@ -15,7 +15,7 @@ struct State {
   bool everyone = false;
 };
 State& state = *new State;
-thread_local bool rang;
+thread_local bool failed_wait;
 
 bool is_set(uintptr_t flag) { return *reinterpret_cast<const volatile uint32_t*>(flag); }
 
@@ -26,18 +26,18 @@ void watch(std::vector<uintptr_t> flags) {
   state.flags = std::move(flags);
 }
 
-void set_debts(bool everyone, std::vector<int32_t> threads) {
+void set_unraised(bool everyone, std::vector<int32_t> threads) {
   std::lock_guard lock(state.mutex);
   state.everyone = everyone;
   state.threads = std::move(threads);
 }
 
-bool rings_for(int32_t thread) {
+bool must_fail_wait(int32_t thread) {
   std::lock_guard lock(state.mutex);
-  return rang = state.everyone || std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
+  return failed_wait = state.everyone || std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
                 std::count(state.threads.begin(), state.threads.end(), thread);
 }
 
-bool take_rang() { return std::exchange(rang, false); }
+bool take_failed_wait() { return std::exchange(failed_wait, false); }
 
-}  // namespace cudaviz::alarm
+}  // namespace cudaviz::pending_assertions

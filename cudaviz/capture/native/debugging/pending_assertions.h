@@ -5,14 +5,14 @@
 #include <cstdint>
 #include <vector>
 
-namespace cudaviz::alarm {
+namespace cudaviz::pending_assertions {
 
 // `flags` are the addresses of words that kernels set when they fail.
 void watch(std::vector<uintptr_t> flags);
 // For failures that Python has already read: every thread must report them, or only these threads.
-void set_debts(bool everyone, std::vector<int32_t> threads);
-bool rings_for(int32_t thread);
-// Whether it has rung for the calling thread since that thread last asked.
-bool take_rang();
+void set_unraised(bool everyone, std::vector<int32_t> threads);
+bool must_fail_wait(int32_t thread);
+// Whether a wait of the calling thread was made to fail since that thread last asked.
+bool take_failed_wait();
 
-}  // namespace cudaviz::alarm
+}  // namespace cudaviz::pending_assertions

@@ -6,10 +6,10 @@
 
 #include "core/process.h"
 
-namespace cudaviz::breadcrumbs {
+namespace cudaviz::progress_markers {
 namespace {
 
-constexpr int kLaunchesACrumb = 16;
+constexpr int kLaunchesAMarker = 16;
 constexpr size_t kSlots = 4096;
 
 // A context's slots. Queued writes may land at any later time, so a page is never unmapped.
@@ -23,7 +23,7 @@ struct Page {
 struct Trail {
   CUdeviceptr slot = 0;
   int64_t last_generation = 0;
-  int launches_since_crumb = 0;
+  int launches_since_marker = 0;
 };
 
 struct State {
@@ -71,7 +71,7 @@ CUdeviceptr slot_of(handles::Identity stream) {
 }
 
 bool write(CUstream handle, handles::Identity stream, int64_t generation) {
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   // In a graph the write would be replayed, with a stale generation.
   CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
   if (driver.cuStreamIsCapturing(handle, &capture) || capture) return false;
@@ -82,9 +82,9 @@ bool write(CUstream handle, handles::Identity stream, int64_t generation) {
 
 bool drop(CUstream handle, handles::Identity stream, int64_t generation) {
   if (write(handle, stream, generation)) return true;
-  // Or the next launch would count on a crumb that is not there.
+  // Or the next launch would count on a marker that is not there.
   std::lock_guard lock(state.mutex);
-  ++state.trails[stream.id].launches_since_crumb;
+  ++state.trails[stream.id].launches_since_marker;
   return false;
 }
 
@@ -96,8 +96,8 @@ bool before_launch(CUstream handle, handles::Identity stream, bool single_out) {
   {
     std::lock_guard lock(state.mutex);
     Trail& trail = state.trails[stream.id];
-    if (!trail.launches_since_crumb) return true;
-    trail.launches_since_crumb = 0;
+    if (!trail.launches_since_marker) return true;
+    trail.launches_since_marker = 0;
     previous = trail.last_generation;
   }
   return drop(handle, stream, previous);
@@ -109,8 +109,8 @@ bool after_launch(CUstream handle, handles::Identity stream, int64_t generation,
     std::lock_guard lock(state.mutex);
     Trail& trail = state.trails[stream.id];
     trail.last_generation = generation;
-    if (!single_out && ++trail.launches_since_crumb < kLaunchesACrumb) return false;
-    trail.launches_since_crumb = 0;
+    if (!single_out && ++trail.launches_since_marker < kLaunchesAMarker) return false;
+    trail.launches_since_marker = 0;
   }
   return drop(handle, stream, generation);
 }
@@ -137,4 +137,4 @@ void reset() {
   for (auto& [context, page] : state.pages) page.stream_of_slot.clear();
 }
 
-}  // namespace cudaviz::breadcrumbs
+}  // namespace cudaviz::progress_markers

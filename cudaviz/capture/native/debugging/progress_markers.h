@@ -6,10 +6,10 @@
 
 #include "cuda/handles.h"
 
-namespace cudaviz::breadcrumbs {
+namespace cudaviz::progress_markers {
 
-// Each returns whether the stream's progress will be known at that point. A launch with a crumb on
-// both sides is singled out; others get one now and then, since a crumb costs device time.
+// Each returns whether the stream's progress will be known at that point. A launch with a marker on
+// both sides is singled out; others get one now and then, since a marker costs device time.
 bool before_launch(CUstream handle, handles::Identity stream, bool single_out);
 bool after_launch(CUstream handle, handles::Identity stream, int64_t generation, bool single_out);
 
@@ -19,4 +19,4 @@ std::unordered_map<int64_t, uint32_t> progress();
 void forget_stream(int64_t stream);
 void reset();
 
-}  // namespace cudaviz::breadcrumbs
+}  // namespace cudaviz::progress_markers

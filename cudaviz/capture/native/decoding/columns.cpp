@@ -96,7 +96,7 @@ py::array rows_between(py::array records, py::array field, int64_t low, int64_t 
   each(field, [&](py::ssize_t row, int64_t value) {
     if (low <= value && value <= high) rows.push_back(row);
   });
-  Raised quiet(this_thread().quiet);
+  ScopedIncrement quiet(this_thread().quiet);
   py::array chosen(records.dtype(), static_cast<py::ssize_t>(rows.size()));
   size_t size = records.itemsize();
   for (size_t index = 0; index < rows.size(); ++index) {

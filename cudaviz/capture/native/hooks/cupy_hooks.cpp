@@ -157,7 +157,7 @@ struct PoolHook {
     int64_t requested_bytes = current.padding ? current.unpadded_bytes : as_integer(values[0]);
     PyObject* pointer;
     {
-      Raised in_request(current.depth), in_pool(current.pool_depth);
+      ScopedIncrement in_request(current.depth), in_pool(current.pool_depth);
       current.pool = pool;
       pointer = entry.plain(self, values, count, names);
     }
@@ -183,8 +183,8 @@ struct ConstructorHook {
     int64_t blocks_before = current.blocks_seen;
     int failed, unused = 0;
     {
-      Raised in_request(current.depth);
-      Raised in_driver(entry.hook.calls_driver ? this_thread().in_cupy_driver_call : unused);
+      ScopedIncrement in_request(current.depth);
+      ScopedIncrement in_driver(entry.hook.calls_driver ? this_thread().in_reporting_allocator : unused);
       failed = entry.plain(self, args, kwargs);
     }
     std::optional<Pool> alone = entry.hook.alone;
@@ -230,7 +230,7 @@ struct DestructorHook {
     // First, as another thread may be given the address as soon as it is free.
     if (recording) note_release(self, entry.hook.calls_driver);
     if (!entry.hook.calls_driver) return entry.plain(self);
-    Raised in_driver(this_thread().in_cupy_driver_call);
+    ScopedIncrement in_driver(this_thread().in_reporting_allocator);
     entry.plain(self);
   }
 };
@@ -241,7 +241,7 @@ PyObject* call_foreign_allocator(PyObject* allocator, PyObject* size) {
   int64_t blocks_before = current.blocks_seen, requested_bytes = as_integer(size);
   PyObject* pointer;
   {
-    Raised in_request(current.depth);
+    ScopedIncrement in_request(current.depth);
     pointer = PyObject_CallOneArg(allocator, size);
   }
   if (!pointer) {

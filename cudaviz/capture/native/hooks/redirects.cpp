@@ -45,7 +45,7 @@ struct CallHook {
   template <class Entry>
   static PyObject* proceed(Entry& entry, PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!entry.hook.marks_user_kernels) return entry.plain(self, args, kwargs);
-    Raised inside(this_thread().in_user_kernel);
+    ScopedIncrement inside(this_thread().in_user_kernel);
     return entry.plain(self, args, kwargs);
   }
 

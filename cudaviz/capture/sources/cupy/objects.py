@@ -1,11 +1,11 @@
-"""CuPy's memory, pools and plan caches, as found in a census. Nothing here calls CUDA."""
+"""CuPy's memory, pools and plan caches, as found in a heap scan. Nothing here calls CUDA."""
 
 import gc
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from cudaviz._util.heap_scan import Census, attributes_of, is_a, loaded
+from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 
 _POOL_OF_TYPE = {"PooledMemory": "cupy", "MemoryAsync": "async", "Memory": "unpooled"}
 
@@ -86,13 +86,13 @@ class DevicePool(NamedTuple):
                         yield from [chunk for chunks in bins for chunk in chunks or ()]
 
 
-def device_pools(census: Census) -> list[DevicePool]:
+def device_pools(scan: HeapScan) -> list[DevicePool]:
     """Every pool that holds memory, the default one or a user's own."""
     single = memory_name("SingleDeviceMemoryPool")
     return [
         # A pool's own `_device_id` is that of whichever device was current when it was made.
         DevicePool(device, pool)
-        for owner in census.of_type(memory_name("MemoryPool"))
+        for owner in scan.of_type(memory_name("MemoryPool"))
         # CuPy 13 keeps them in a dict, and 14 in a tuple.
         for pools in _parts(owner, dict, list, tuple)
         for device, pool in (list(pools.items()) if is_a(pools, dict) else enumerate(pools))
@@ -100,19 +100,19 @@ def device_pools(census: Census) -> list[DevicePool]:
     ]
 
 
-def pinned_pools(census: Census) -> list[Any]:
-    return census.of_type(loaded("cupy.cuda.pinned_memory", "PinnedMemoryPool"))
+def pinned_pools(scan: HeapScan) -> list[Any]:
+    return scan.of_type(loaded("cupy.cuda.pinned_memory", "PinnedMemoryPool"))
 
 
-def pinned_bytes(census: Census) -> tuple[int, int]:
+def pinned_bytes(scan: HeapScan) -> tuple[int, int]:
     """The page-locked host bytes that CuPy has in use, and those that its pools have cached."""
     pinned = loaded("cupy.cuda.pinned_memory", "PinnedMemory")
     # A pooled block is an instance of a subclass that stands for one of these.
-    owners = [memory for memory in census.of_type(pinned) if type(memory) is pinned]
+    owners = [memory for memory in scan.of_type(pinned) if type(memory) is pinned]
     total = sum(memory.size for memory in owners if attributes_of(memory).get("ptr"))
     cached = sum(
         memory.size
-        for pool in pinned_pools(census)
+        for pool in pinned_pools(scan)
         for bins in _parts(pool, dict)
         for memories in list(bins.values())
         if type(memories) is list
@@ -121,9 +121,9 @@ def pinned_bytes(census: Census) -> tuple[int, int]:
     return total - cached, cached
 
 
-def plan_caches(census: Census) -> list[Any]:
+def plan_caches(scan: HeapScan) -> list[Any]:
     """The FFT plan caches of all threads and devices that have a plan."""
-    caches = census.of_type(loaded("cupy.fft._cache", "PlanCache"))
+    caches = scan.of_type(loaded("cupy.fft._cache", "PlanCache"))
     return [cache for cache in caches if cache.get_curr_size()]
 
 

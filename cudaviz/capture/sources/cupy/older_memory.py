@@ -4,8 +4,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from cudaviz._util.gc_pause import collector_paused
-from cudaviz._util.heap_scan import Census, attributes_of, loaded
+from cudaviz._util.gc_pause import gc_paused
+from cudaviz._util.heap_scan import HeapScan, attributes_of, loaded
 from cudaviz.capture import _native
 from cudaviz.capture._native import Level, Pool
 from cudaviz.capture.driver import cuda
@@ -15,25 +15,25 @@ from cudaviz.capture.sources.cupy.objects import device_blocks, device_pools, me
 
 
 def adopt_older_memory() -> None:
-    """The hooks must be on already, so that nothing falls between the census and them."""
+    """The hooks must be on already, so that nothing falls between the heap scan and them."""
     if not _native.cuda_is_initialised():
         return
-    with collector_paused():
-        census = Census()
-        arrays = census.of_type(loaded("cupy._core.core", "_ndarray_base"))
-        pointers = [array.data for array in arrays] + census.of_type(memory_name("MemoryPointer"))
+    with gc_paused():
+        scan = HeapScan()
+        arrays = scan.of_type(loaded("cupy._core.core", "_ndarray_base"))
+        pointers = [array.data for array in arrays] + scan.of_type(memory_name("MemoryPointer"))
         memories = list({id(each.mem): each.mem for each in pointers if each is not None}.values())
-        pooled = _adopt_blocks(census, [memory for memory in memories if memory is not None])
-        _adopt_pools(census, pooled)
-        _adopt_pinned(census)
+        pooled = _adopt_blocks(scan, [memory for memory in memories if memory is not None])
+        _adopt_pools(scan, pooled)
+        _adopt_pinned(scan)
 
 
-def _adopt_blocks(census: Census, memories: list[Any]) -> list[tuple[int, int]]:
+def _adopt_blocks(scan: HeapScan, memories: list[Any]) -> list[tuple[int, int]]:
     """Returns the device and address of each block that came from a pool."""
     # Unowned memory is an array's own only under a foreign allocator; else it is a tensor's.
     allocator = memory_name("get_allocator")()
     has_foreign_allocator = not isinstance(allocator, type(len))
-    has_async_pool = bool(census.of_type(memory_name("MemoryAsyncPool")))
+    has_async_pool = bool(scan.of_type(memory_name("MemoryAsyncPool")))
     pooled = []
     for block in device_blocks(memories):
         memory, pool = memories[block.members[0]], Pool[block.pool]
@@ -45,15 +45,15 @@ def _adopt_blocks(census: Census, memories: list[Any]) -> list[tuple[int, int]]:
             pooled.append((block.device, block.addr))
         elif pool != ASYNC or not has_async_pool:
             _native.adopt(id(memory), Level.segment, *place)
-    for async_pool in census.of_type(memory_name("MemoryAsyncPool"))[:1]:
+    for async_pool in scan.of_type(memory_name("MemoryAsyncPool"))[:1]:
         with suppress(RuntimeError):
             device = loaded("cupy", "cuda").runtime.getDevice()
             _native.set_total(ASYNC, device, Level.segment, async_pool.total_bytes())
     return pooled
 
 
-def _adopt_pools(census: Census, places: list[tuple[int, int]]) -> None:
-    pools = device_pools(census)
+def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]]) -> None:
+    pools = device_pools(scan)
     places = places + [(pool.device, chunk.addr) for pool in pools for chunk in pool.free_chunks()]
     segments = _segments_around(places)
     used, reserved, found = Counter[int](), Counter[int](), Counter[int]()
@@ -87,11 +87,11 @@ def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int
     return segments
 
 
-def _adopt_pinned(census: Census) -> None:
+def _adopt_pinned(scan: HeapScan) -> None:
     module = "cupy.cuda.pinned_memory"
-    pointers = census.of_type(loaded(module, "PinnedMemoryPointer"))
+    pointers = scan.of_type(loaded(module, "PinnedMemoryPointer"))
     plain = loaded(module, "PinnedMemory")
-    owners = [memory for memory in census.of_type(plain) if type(memory) is plain]
+    owners = [memory for memory in scan.of_type(plain) if type(memory) is plain]
     for level, memories in ((Level.segment, owners), (Level.block, [p.mem for p in pointers])):
         for memory in memories:
             if isinstance(memory, plain) and attributes_of(memory).get("ptr"):
