@@ -69,6 +69,7 @@ class Trace:
     ranges = _Frame()
     threads = _Frame()
     processes = _Frame()
+    pools = _Frame()
     holders = _Frame()
     ledger = _Frame()
 

@@ -14,8 +14,8 @@ from cudaviz.analysis.time.breakdown import by_line
 from cudaviz.analysis.time.waits import find_waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
-from cudaviz.trace.memory import in_array_pools
 from cudaviz.trace.merging import IN_PART
+from cudaviz.trace.pools import Pools, PoolSet
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
 
@@ -186,7 +186,7 @@ def _culprits(rows: pd.DataFrame, cost: Callable[[Any], str]) -> list[Culprit]:
 
 def _older_bytes(tables: Tables, pool: str | None) -> int:
     baseline = tables.stored("baseline")
-    chosen = is_label(baseline, "pool", pool) if pool else in_array_pools(baseline)
+    chosen = (PoolSet.named(pool) if pool else Pools(tables).arrays()).rows_in(baseline)
     # Once events are dropped, the baseline also holds blocks that the recording saw allocated.
     older = ints(baseline, "time_ns", -1) < (tables.info.start_ns or 0)
     return int(ints(baseline, "bytes")[chosen & older & is_label(baseline, "level", "block")].sum())

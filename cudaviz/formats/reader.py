@@ -12,6 +12,7 @@ from cudaviz.formats.file_errors import empty, not_a_trace
 from cudaviz.formats.json_trace import read_json_trace
 from cudaviz.formats.snapshot import read_snapshot
 from cudaviz.formats.source import Source, open_source
+from cudaviz.trace.pools import with_pools
 from cudaviz.trace.tables import Tables
 
 MAX_BYTES = 16 << 30
@@ -42,7 +43,7 @@ def read_trace(
     if not isinstance(depth_limit, int) or depth_limit < 1:
         raise ArgumentError(f"max_depth is {max_depth!r}. Give a whole number of at least 1.")
     with open_source(path, size_limit, depth_limit) as source:
-        return checked(_read(source), source.name)
+        return with_pools(checked(_read(source), source.name))
 
 
 def _read(source: Source) -> Tables:

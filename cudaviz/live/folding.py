@@ -34,7 +34,7 @@ def fold(
 ) -> tuple[Tables, Dropped]:
     """The lasting frames and the totals, once the events in `oldest` are gone."""
     until_ns = max(dropped.until_ns or 0, _last_time(oldest))
-    memory = oldest.replace(baseline=lasting.stored("baseline"))
+    memory = oldest.replace(baseline=lasting.stored("baseline"), pools=lasting.stored("pools"))
     totals = work_totals(oldest)
     # Time that kept work also covers is counted with that work.
     kept = [frame for part in kept_work_starting_before(until_ns) for frame in _work(part)]

@@ -8,7 +8,6 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cudaviz.trace import courtesy
 from cudaviz.trace.schema import FRAMES, INTS, LABEL
 
 Ints: TypeAlias = NDArray[np.int64]
@@ -26,7 +25,6 @@ _NULLABLE = {
 
 def conform(name: str, rows: Rows) -> pa.Table:
     """`rows` in the schema of the frame `name`. Columns left out are null."""
-    courtesy.yield_gil()
     spec = FRAMES[name]
     if isinstance(rows, pa.Table):
         if rows.schema.equals(spec.arrow):

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from cudaviz.trace.columns import (
     Ints,
-    Mask,
     conform,
     ints,
     is_label,
@@ -20,7 +19,7 @@ from cudaviz.trace.columns import (
     to_pandas,
 )
 from cudaviz.trace.intervals import union
-from cudaviz.trace.schema import HOST_POOL, NON_ARRAY_POOLS
+from cudaviz.trace.pools import DEVICE, HOST, Pools, PoolSet
 from cudaviz.trace.tables import Tables
 
 # How each action changes the bytes at each level: blocks are used, segments are reserved.
@@ -31,32 +30,24 @@ SIGNS = {
 _OWNER = ["process", "device", "pool"]
 
 
-def in_array_pools(rows: pa.Table) -> Mask:
-    """Which rows belong to an allocator of device arrays."""
-    return ~is_label(rows, "pool", *NON_ARRAY_POOLS)
-
-
-def running_bytes(baseline: pa.Table, allocator: pa.Table, level: str, pool: str | None) -> Ints:
-    """Bytes at the start, then after each allocator row. No `pool` means the array pools."""
-
-    def chosen(rows: pa.Table) -> Mask:
-        return in_array_pools(rows) if pool is None else is_label(rows, "pool", pool)
-
-    start = ints(baseline, "bytes")[chosen(baseline) & is_label(baseline, "level", level)].sum()
+def running_bytes(baseline: pa.Table, allocator: pa.Table, level: str, pools: PoolSet) -> Ints:
+    """Bytes at the start, then after each allocator row."""
+    older = pools.rows_in(baseline) & is_label(baseline, "level", level)
     changes = ints(allocator, "bytes") * map_labels(allocator, "action", SIGNS[level])
-    return np.cumsum(np.concatenate(([start], changes * chosen(allocator))))
+    changes *= pools.rows_in(allocator)
+    return np.cumsum(np.concatenate(([ints(baseline, "bytes")[older].sum()], changes)))
 
 
 def peaks_and_finals(tables: Tables) -> dict[str, int]:
     """The memory figures of a summary, from these rows alone."""
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
-    figures = {}
-    for name, level, pool in (
-        ("used", "block", None),
-        ("reserved", "segment", None),
-        ("host", "block", HOST_POOL),
+    figures, pools = {}, Pools(tables)
+    for name, level, memory in (
+        ("used", "block", DEVICE),
+        ("reserved", "segment", DEVICE),
+        ("host", "block", HOST),
     ):
-        running = running_bytes(baseline, allocator, level, pool)
+        running = running_bytes(baseline, allocator, level, pools.arrays(memory))
         figures[f"peak_{name}_bytes"] = int(running.max())
         figures[f"final_{name}_bytes"] = int(running[-1])
     return figures

@@ -31,9 +31,6 @@ HOST_POOL = "numpy"
 PINNED_POOL = "pinned"
 DRIVER_POOL = "driver"
 TORCH_POOL = "torch"
-# Every other pool holds device arrays.
-NON_ARRAY_POOLS = (HOST_POOL, PINNED_POOL, DRIVER_POOL)
-POOLS = ("cupy", "async", "unpooled", "custom", TORCH_POOL, *NON_ARRAY_POOLS)
 
 
 @dataclass(frozen=True)
@@ -230,6 +227,18 @@ FRAMES: Mapping[str, FrameSpec] = {
             complete=FLAG,
         ),
         key=("id",),
+    ),
+    "pools": FrameSpec(
+        dict(
+            name=TEXT,
+            library=LABEL,
+            memory=LABEL,
+            draws_on=TEXT,
+            holds_arrays=FLAG,
+            splits_segments=FLAG,
+            process=SMALL,
+        ),
+        key=("process", "name"),
     ),
     # A tree of Python frames: a stack is its innermost frame's id. `site` is the id of the
     # innermost frame of the user's at or above this one.

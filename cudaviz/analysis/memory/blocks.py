@@ -12,7 +12,8 @@ from cudaviz.analysis.memory.pieces import Pieces, pieces_of
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, to_pandas, with_columns
 from cudaviz.trace.info import TIMES
-from cudaviz.trace.memory import in_array_pools, running_bytes
+from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.pools import Pools, PoolSet
 from cudaviz.trace.schema import FRAMES, HOST_POOL, TORCH_POOL
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import allocator_rows_until, moment
@@ -58,7 +59,11 @@ class Lives:
 
     def in_pools(self, *pools: str) -> Mask:
         """Which belong to one of `pools`. None given means the allocators of device arrays."""
-        chosen = is_label(self.rows, "pool", *pools) if pools else in_array_pools(self.rows)
+        chosen = (
+            is_label(self.rows, "pool", *pools)
+            if pools
+            else Pools(self.tables).arrays().rows_in(self.rows)
+        )
         return chosen[self.pieces.source]
 
     def is_expandable(self) -> Mask:
@@ -148,7 +153,8 @@ def live_blocks(tables: Tables, at_ns: int | None = None) -> pd.DataFrame:
 
 def rows_until_peak(tables: Tables, pool: str | None) -> int:
     """How many allocator rows had happened at the peak of `pool`, or of the device's pools."""
-    used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pool)
+    pools = PoolSet.named(pool) if pool else Pools(tables).arrays()
+    used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pools)
     return int(used.argmax())
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from cudaviz.analysis.memory.pieces import owners
 from cudaviz.trace.columns import Ints, ints, is_label, with_columns
 from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.pools import Pools, PoolSet
 from cudaviz.trace.schema import DRIVER_POOL
 from cudaviz.trace.tables import Tables
 
@@ -135,7 +136,9 @@ def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
         (owner,) = ooms.slice(chosen[0], 1).to_pylist()
         older, newer = (_only_device(tables.stored(n), owner) for n in ("baseline", "allocator"))
         for name, (level, pool) in _TIMELINE_FIGURES.items():
-            running = running_bytes(older, newer, level, owner["pool"] if pool == "own" else pool)
+            named = owner["pool"] if pool == "own" else pool
+            pools = PoolSet.named(named) if named else Pools(tables).arrays()
+            running = running_bytes(older, newer, level, pools)
             found[name][chosen] = running[rows[chosen]]
     return pd.DataFrame(found)
 

@@ -11,7 +11,8 @@ from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import is_label, to_pandas
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY
 from cudaviz.trace.memory import SIGNS, running_bytes
-from cudaviz.trace.schema import HOST_POOL, INT, PINNED_POOL, POOLS
+from cudaviz.trace.pools import HOST, PINNED, Pools, PoolSet
+from cudaviz.trace.schema import INT
 from cudaviz.trace.tables import Tables
 
 
@@ -23,7 +24,8 @@ def memory_timeline(
     `used_bytes` and `reserved_bytes` are those of `pool`, or of all device array allocators.
     """
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
-    _check_choice(device, pool, baseline, allocator)
+    pools = Pools(tables)
+    _check_choice(device, pool, pools.names, baseline, allocator)
     allocator = allocator.filter(is_label(allocator, "action", *SIGNS["block"], *SIGNS["segment"]))
     if device is not None:
         baseline, allocator = (
@@ -35,14 +37,16 @@ def memory_timeline(
         start_ns = min(start_ns, allocator["time_ns"][0].as_py() or start_ns)
     start = pa.array([start_ns], INT)
     columns = {"time_ns": pa.chunked_array([start, *allocator["time_ns"].chunks])}
+    asked = pools.arrays() if pool is None else PoolSet.named(pool)
     for name, level, chosen in (
-        ("used_bytes", "block", pool),
-        ("reserved_bytes", "segment", pool),
-        ("pinned_bytes", "block", PINNED_POOL),
-        ("host_bytes", "block", HOST_POOL),
+        ("used_bytes", "block", asked),
+        ("reserved_bytes", "segment", asked),
+        ("pinned_bytes", "block", pools.arrays(PINNED)),
+        ("host_bytes", "block", pools.arrays(HOST)),
     ):
         running = running_bytes(baseline, allocator, level, chosen)
-        lacking = tables.info.is_unknown(HOST_MEMORY if chosen == HOST_POOL else DEVICE_MEMORY)
+        is_host = not chosen.is_inverted and chosen.names <= pools.arrays(HOST).names
+        lacking = tables.info.is_unknown(HOST_MEMORY if is_host else DEVICE_MEMORY)
         if name == "reserved_bytes" and not running.any():
             # Blocks lie in segments, so this source does not report its segments.
             lacking = lacking or bool(pc.max(columns["used_bytes"]).as_py())
@@ -50,12 +54,12 @@ def memory_timeline(
     return to_pandas(pa.table(columns))
 
 
-def _check_choice(device: object, pool: object, *frames: pa.Table) -> None:
+def _check_choice(device: object, pool: object, known: list[str], *frames: pa.Table) -> None:
     """A misspelt pool would otherwise read as one that used no memory."""
     if device is not None and not (isinstance(device, Integral) and abs(int(device)) < 2**31):
         raise ArgumentError(f"device is {device!r}. Give a GPU's number, such as 0.")
-    if pool is not None and pool not in POOLS:
+    if pool is not None and pool not in known:
         used = {name for rows in frames for name in rows["pool"].unique().drop_null().to_pylist()}
         if pool not in list(used):
-            names = ", ".join(map(repr, sorted(used) or POOLS))
+            names = ", ".join(map(repr, sorted(used) or known))
             raise ArgumentError(f"There is no pool {pool!r}. Choose one of {names}.")

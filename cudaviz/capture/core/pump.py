@@ -13,7 +13,6 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from cudaviz.capture import _native
-from cudaviz.trace import courtesy
 
 _FIRST_TICK_S = 0.1
 _SWITCH_INTERVAL_S = 0.0002
@@ -26,7 +25,6 @@ Result = TypeVar("Result")
 class Pump:
     def __init__(self, tick: Callable[[], float]) -> None:
         """`tick` returns the seconds from its start to the next."""
-        courtesy.yield_gil = _native.yield_gil
         self._tick = tick
         self._requests: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
         self._requests = queue.SimpleQueue()

@@ -27,6 +27,7 @@ from cudaviz.formats.snapshot.rewinding import rewind
 from cudaviz.trace.columns import conform, ints, is_label, known
 from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
 from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.pools import PoolSet
 from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL, TORCH_POOL
 from cudaviz.trace.stacks import Frame
 from cudaviz.trace.tables import Tables
@@ -124,7 +125,9 @@ def _ooms(
     baseline: pa.Table, history: pa.Table, entries: list[Entry], pool: str
 ) -> list[dict[str, Any]]:
     failures = np.flatnonzero(is_label(history, "action", "oom"))
-    used, reserved = (running_bytes(baseline, history, each, pool) for each in ("block", "segment"))
+    used, reserved = (
+        running_bytes(baseline, history, each, PoolSet.named(pool)) for each in ("block", "segment")
+    )
     shared = ["time_ns", "bytes", "pool", "stream", "process", "device", "stack_id"]
     return [
         dict(

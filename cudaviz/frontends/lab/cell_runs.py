@@ -13,14 +13,14 @@ from cudaviz.live.store import Store
 from cudaviz.trace.columns import Ints, ints, is_label, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import DEVICE, HOST, Pools
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
 
 # Warnings come from the newest events that fit in this much, compressed.
 RECENT_BYTES = 4_000_000
 
-_POOLS = {DEVICE_MEMORY: None, HOST_MEMORY: HOST_POOL}
+_KINDS = {DEVICE_MEMORY: DEVICE, HOST_MEMORY: HOST}
 _NEVER = np.iinfo(np.int64).max
 
 
@@ -49,7 +49,7 @@ class CellRuns:
         self.latest: dict[str, CellRun] = {}
         self._recent_bytes = recent_bytes
         self._recent: Store | None = None
-        self._levels = dict.fromkeys(_POOLS, 0)
+        self._levels = dict.fromkeys(_KINDS, 0)
 
     def add(self, batch: Tables) -> list[CellRun]:
         """Returns the finished runs whose figures changed. GPU work may end after its cell."""
@@ -105,7 +105,7 @@ class CellRuns:
                 run.events += last - first
         for memory, name in ((DEVICE_MEMORY, "peak_used_bytes"), (HOST_MEMORY, "peak_host_bytes")):
             levels = self._levels[memory] + running_bytes(
-                baseline, allocator, "block", _POOLS[memory]
+                baseline, allocator, "block", Pools(batch).arrays(_KINDS[memory])
             )
             self._levels[memory] = int(levels[-1])
             if memory in batch.info.lacks:

@@ -9,16 +9,21 @@ from cudaviz.analysis.time.lookups import largest
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
+from cudaviz.trace.pools import DEVICE, HOST, PINNED, Pools
 from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, RED, Canvas, hover
 
 _COLUMNS = 1000
 _SERIES = (
-    ("used", "block", None, dict(line_color=BLUE, fill="tozeroy", fillcolor="rgba(0,114,178,.25)")),
-    ("reserved", "segment", None, dict(line_color=GREY, zorder=-1)),
-    ("pinned", "block", PINNED_POOL, dict(line_color=PINK)),
-    ("NumPy", "block", HOST_POOL, dict(line_color=GREEN)),
+    (
+        "used",
+        "block",
+        DEVICE,
+        dict(line_color=BLUE, fill="tozeroy", fillcolor="rgba(0,114,178,.25)"),
+    ),
+    ("reserved", "segment", DEVICE, dict(line_color=GREY, zorder=-1)),
+    ("pinned", "block", PINNED, dict(line_color=PINK)),
+    ("NumPy", "block", HOST, dict(line_color=GREEN)),
 )
 
 
@@ -29,8 +34,8 @@ def memory_figure(tables: Tables) -> Figure:
     # The order of the rows is the truth, even where the clocks of two threads disagree.
     times = np.maximum.accumulate(np.append(canvas.start_ns, ints(allocator, "time_ns")))
     most, reduced = 0, False
-    for name, level, pool, style in _SERIES:
-        sizes = running_bytes(baseline, allocator, level, pool)
+    for name, level, memory, style in _SERIES:
+        sizes = running_bytes(baseline, allocator, level, Pools(tables).arrays(memory))
         if not sizes.any():
             continue
         changes = np.append(0, np.flatnonzero(np.diff(sizes)) + 1)
@@ -87,7 +92,9 @@ def _mark_failed_requests(canvas: Canvas, tables: Tables, times: Ints) -> None:
     canvas.figure.add_scatter(
         name="out of memory",
         x=canvas.x(times[rows + 1]),
-        y=running_bytes(tables.stored("baseline"), allocator, "block", None)[rows],
+        y=running_bytes(tables.stored("baseline"), allocator, "block", Pools(tables).arrays())[
+            rows
+        ],
         hovertext=[
             hover(f"A request for {format_bytes(size)} failed", place)
             for size, place in zip(requests[rows], _places(canvas, allocator, rows), strict=True)

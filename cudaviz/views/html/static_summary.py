@@ -11,7 +11,7 @@ from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.trace.columns import Ints, ints, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import DEVICE, HOST, Pools
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.derived_tables import in_event_order
@@ -118,13 +118,13 @@ def _memory(tables: Tables, axis: _Axis) -> list[str]:
     columns = np.maximum.accumulate(axis.columns(ints(allocator, "time_ns")))
     firsts = np.searchsorted(columns, np.arange(_COLUMNS + 1))
 
-    def peaks(level: str, pool: str | None) -> Ints:
-        running = running_bytes(baseline, allocator, level, pool)
+    def peaks(level: str, memory: str = DEVICE) -> Ints:
+        running = running_bytes(baseline, allocator, level, Pools(tables).arrays(memory))
         return np.maximum(np.maximum.reduceat(running, firsts[:-1]), running[firsts[1:]])
 
-    used, reserved, label = peaks("block", None), peaks("segment", None), "GPU memory"
+    used, reserved, label = peaks("block"), peaks("segment"), "GPU memory"
     if not (used.any() or reserved.any()):
-        used, label = peaks("block", HOST_POOL), "NumPy memory"
+        used, label = peaks("block", HOST), "NumPy memory"
     most = int(max(used.max(), reserved.max()))
     if most <= 0:
         return []

@@ -8,7 +8,6 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cudaviz.trace import courtesy
 from cudaviz.trace.columns import Ints, ints, known, label_codes
 from cudaviz.trace.schema import INT, LABEL
 
@@ -67,7 +66,6 @@ class Packer:
         return start
 
     def _plain_column(self, table: pa.Table, name: str) -> dict[str, Any]:
-        courtesy.yield_gil()
         column = table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         validity, values = array.buffers()[:2]
