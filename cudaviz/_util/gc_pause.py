@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def gc_paused() -> Iterator[None]:
-    """A collection would walk them all again, and remove the cycles that a heap scan should find."""
+    """A collection would walk them again, and remove the cycles that a heap scan should find."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,7 +10,7 @@ from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
-from cudaviz.views.text import summary
+from cudaviz.views.text import summary as text
 from cudaviz.views.text.layout import printable_path
 
 BUDGET_NOT_KEPT = 1
@@ -22,10 +22,10 @@ def summary(options: Namespace) -> int:
     with progress("Analysing"):
         verdicts = budgets.check(tables, limits)
         if options.json:
-            output = summary.summary_json(tables, verdicts)
+            output = text.summary_json(tables, verdicts)
         else:
-            output = f"{printable_path(options.trace)}\n{summary.summary_text(tables)}"
-            output += f"\n\n{summary.verdicts_text(tables, verdicts)}" if verdicts else ""
+            output = f"{printable_path(options.trace)}\n{text.summary_text(tables)}"
+            output += f"\n\n{text.verdicts_text(tables, verdicts)}" if verdicts else ""
     print(output)
     return 0 if all(verdict.status == "kept" for verdict in verdicts) else BUDGET_NOT_KEPT
 
@@ -63,7 +63,7 @@ def merge(options: Namespace) -> int:
         merged.save(output)
     processes = format_count(len(merged.processes), "process", "processes")
     print(f"Wrote {printable_path(output)}, with {processes}.")
-    if notes := summary.notes_text(summary.caveats(merged.info)):
+    if notes := text.notes_text(text.caveats(merged.info)):
         print(notes)
     return 0
 
