@@ -87,14 +87,15 @@ class Pools:
 
 
 def with_pools(tables: Tables) -> Tables:
-    """`tables`, with a row in `pools` for each pool that an older file used without one."""
-    pools, rows = Pools(tables), tables.stored("pools").to_pylist()
+    """`tables`, with the `pools` frame that an older file, or another tool's, lacks."""
+    if "pools" in tables.filled:
+        return tables
+    pools, rows = Pools(tables), []
     used: set[tuple[str, int | None]] = set()
     for frame in ("baseline", "allocator", "ooms"):
         owners = tables.stored(frame).select(["pool", "process"]).unify_dictionaries()
         distinct = owners.group_by(["pool", "process"], use_threads=False).aggregate([])
         used.update((row["pool"], row["process"]) for row in distinct.to_pylist() if row["pool"])
-    used.difference_update((row["name"], row["process"]) for row in rows)
     # PyTorch's files are the only ones in which its pool appears, and its pinned memory with it.
     torchs = {process for name, process in used if name == "torch"}
     for name, process in sorted(used, key=str):

@@ -11,6 +11,7 @@ import cudaviz
 from cudaviz import TraceFormatError
 from cudaviz.formats import container
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.pools import with_pools
 from cudaviz.trace.tables import Tables, concat
 
 BATCHES = [
@@ -55,7 +56,7 @@ def with_rows(frame, table):
 @pytest.mark.parametrize("seed", range(8))
 def test_save_then_load_gives_every_frame_back(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(container, "ROWS_PER_CHUNK", 5 if seed % 2 else 1000)
-    tables = random_tables(seed)
+    tables = with_pools(random_tables(seed))
     cudaviz.Trace(tables).save(tmp_path / "a")
     loaded = cudaviz.load(tmp_path / "a")
     assert loaded.info == tables.info

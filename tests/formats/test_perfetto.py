@@ -6,6 +6,7 @@ from support.files import EPOCH_NS, PYTORCH, assert_same_frames, load_bytes, ran
 
 import cudaviz
 from cudaviz import TraceFormatError
+from cudaviz.trace.pools import with_pools
 from cudaviz.trace.tables import Tables
 
 
@@ -16,7 +17,7 @@ def exported(trace, folder):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_load_reads_every_frame_back(tmp_path, seed):
-    tables = random_tables(seed)
+    tables = with_pools(random_tables(seed))
     exported(cudaviz.Trace(tables), tmp_path)
     loaded = cudaviz.load(tmp_path / "out.json")
     assert loaded.info == tables.info

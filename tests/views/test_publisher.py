@@ -24,7 +24,7 @@ from cudaviz.views.viewer.messages import Digest
 RUNNING = TraceInfo(start_ns=EPOCH)
 NEVER_STOPPED = """
 import cudaviz
-from cudaviz.views.publisher import Publisher
+from cudaviz.views.live.publisher import Publisher
 recording = cudaviz.record().__enter__()
 Publisher(lambda message, buffers: print(message["live"])).follow(recording.feed)
 """
