@@ -8,7 +8,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.findings import findings
-from cudaviz.analysis.memory.blocks import Lives, rows_until_peak
+from cudaviz.analysis.memory.blocks import Lifetimes, rows_until_peak
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.time.breakdown import by_line
 from cudaviz.analysis.time.waits import find_waits, waits_by_line
@@ -51,7 +51,7 @@ def array_pool(tables: Tables) -> str | None:
 
 def bytes_at_peak(tables: Tables, pool: str | None) -> pd.DataFrame:
     """The blocks that are live at the peak of `pool`, or of the device's pools."""
-    return Lives.of(tables).blocks_at(rows_until_peak(tables, pool), pool)
+    return Lifetimes.of(tables).blocks_at(rows_until_peak(tables, pool), pool)
 
 
 def peak_memory(tables: Tables, pool: str | None, *, with_older: bool = True) -> Measure:
@@ -124,8 +124,8 @@ def leaks(tables: Tables) -> Measure:
 
 def leftovers(tables: Tables) -> pd.DataFrame:
     """The blocks that the recording saw allocated and not freed, from lines that left enough."""
-    lives = Lives.of(tables)
-    blocks = lives.blocks_at(lives.end_row, array_pool(tables))
+    lifetimes = Lifetimes.of(tables)
+    blocks = lifetimes.blocks_at(lifetimes.end_row, array_pool(tables))
     blocks = blocks[~blocks["older"]]
     by_place = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"]
     return blocks[by_place.transform("sum") >= _LEAST_LEFTOVER_BYTES]

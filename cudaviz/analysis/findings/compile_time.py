@@ -12,8 +12,8 @@ import pandas as pd
 
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, Tally, subject, times
-from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import numbered, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
@@ -27,27 +27,27 @@ _SERIAL_NUMBER = re.compile(r"\d+")
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    scene = scene_of(tables)
-    compiles, work = scene.compiles, scene.work
+    timeline = gpu_timeline(tables)
+    compiles, work = timeline.compiles, timeline.work
     if not compiles.num_rows:
         return
     start, end, process = (ints(compiles, name) for name in ("start_ns", "end_ns", "process"))
-    place, cell = scene.places(compiles), scene.cells(process, start)
+    place, cell = timeline.places(compiles), timeline.cells(process, start)
     built = ~np.asarray(compiles["cached"].fill_null(False), dtype=bool)
     # A compile that its line launches straight away was not asked for.
     launched = work.by_thread.first_after(
         within(process, ints(compiles, "thread", UNKNOWN)), end - 1
     )
     on_demand = launched >= 0
-    on_demand[on_demand] = scene.place[launched[on_demand]] == place[on_demand]
+    on_demand[on_demand] = timeline.place[launched[on_demand]] == place[on_demand]
     launched = np.where(on_demand & (launched < work.kernels), launched, -1)
     own = launched >= 0
-    own[own] = scene.own_kernel[launched[own]]
-    codes, names = _names(scene, launched)
+    own[own] = timeline.own_kernel[launched[own]]
+    codes, names = _names(timeline, launched)
     again = _again(codes, names, own | ~on_demand, built, within(cell, place))
-    unasked = on_demand | scene.lines_without(place, _SAYS_IT_COMPILES)
+    unasked = on_demand | timeline.lines_without(place, _SAYS_IT_COMPILES)
 
-    tally = Tally(
+    costs = CostByLine(
         tables,
         place=place,
         cell=cell,
@@ -60,20 +60,20 @@ def find(tables: Tables) -> Iterator[Finding]:
         again=(end - start) * again,
         timed=(end - start) * _in_timing_loop(tables, launched, own & built),
     )
-    timed = tally["timed"]
-    dominates = (timed >= MATTERS_NS) & (timed >= scene.working_ns[tally.cell])
-    warning = tally.matters(tally["again"]) | dominates
-    for cause in tally.causes(warning, info=tally.matters(tally["unasked"])):
+    timed = costs["timed"]
+    dominates = (timed >= MATTERS_NS) & (timed >= timeline.working_ns[costs.cell])
+    warning = costs.matters(costs["again"]) | dominates
+    for cause in costs.causes(warning, info=costs.matters(costs["unasked"])):
         kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.members]))
         yield cause.finding("compile_time", *_advice(cause, list(filter(None, kernels))))
 
 
-def _names(scene: Scene, launched: Ints) -> tuple[Ints, list[str]]:
+def _names(timeline: GpuTimeline, launched: Ints) -> tuple[Ints, list[str]]:
     """The kernel that each compile was for, as indices into names. The last name is blank."""
-    codes, names = label_codes(scene.compiles, "name")
-    kernel_codes, kernels = label_codes(scene.launches, "kernel")
+    codes, names = label_codes(timeline.compiles, "name")
+    kernel_codes, kernels = label_codes(timeline.launches, "kernel")
     (known,) = np.nonzero(launched >= 0)
-    launched_codes = kernel_codes[scene.work.rows(launched[known])]
+    launched_codes = kernel_codes[timeline.work.rows(launched[known])]
     codes = codes.copy()
     codes[known] = np.where(launched_codes < 0, -1, launched_codes + len(names))
     return codes, [*names, *kernels, ""]
@@ -95,14 +95,14 @@ def _in_timing_loop(tables: Tables, launched: Ints, candidate: Mask) -> Mask:
     """Which compiles are at a line that is run again and again, with a sync after every run."""
     if not candidate.any():
         return candidate
-    scene, syncs = scene_of(tables), tables.stored("syncs")
-    work = scene.work
+    timeline, syncs = gpu_timeline(tables), tables.stored("syncs")
+    work = timeline.work
     syncs = syncs.filter(~is_label(syncs, "kind", "stream_wait_event"))
     threads = within(ints(syncs, "process"), ints(syncs, "thread", UNKNOWN))
     synced = np.zeros(len(work) + 1, bool)
     synced[work.by_thread.last_until(threads, ints(syncs, "start_ns"))] = True
-    (items,) = np.nonzero(np.isin(scene.place, scene.place[launched[candidate]]))
-    runs = pd.Series(synced[items]).groupby(within(scene.cell[items], scene.place[items]))
+    (items,) = np.nonzero(np.isin(timeline.place, timeline.place[launched[candidate]]))
+    runs = pd.Series(synced[items]).groupby(within(timeline.cell[items], timeline.place[items]))
     is_timed = np.zeros(len(work), bool)
     is_timed[items] = (runs.transform("size") > 1) & runs.transform("all")
     return candidate & is_timed[launched]

@@ -6,9 +6,9 @@ import numpy as np
 
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Tally, subject, times
-from cudaviz.analysis.time.gpu_timeline import scene_of
-from cudaviz.analysis.time.lookups import Ordering, largest, numbered, sums, within
+from cudaviz.analysis.time.cost_by_line import CostByLine, subject, times
+from cudaviz.analysis.time.gpu_timeline import gpu_timeline
+from cudaviz.analysis.time.lookups import TimeIndex, largest, numbered, sums, within
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.tables import Tables
 
@@ -28,8 +28,8 @@ def find(tables: Tables) -> Iterator[Finding]:
     blocking |= is_label(streams, "kind", "per_thread")
     if not (legacy.any() and blocking.any()):
         return
-    scene = scene_of(tables)
-    work = scene.work
+    timeline = gpu_timeline(tables)
+    work = timeline.work
     on_default, on_blocking = np.isin(work.stream, ids[legacy]), np.isin(work.stream, ids[blocking])
     if not (on_default.any() and on_blocking.any()):
         return
@@ -37,7 +37,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     # In launch order, each context's work falls into phases: default, others, default, ...
     (items,) = np.nonzero(on_default | on_blocking)
     context = within(work.process, work.column("context"))[items]
-    order = Ordering(context, work.launch[items]).order
+    order = TimeIndex(context, work.launch[items]).order
     items, context = items[order], context[order]
     default, lane = on_default[items], work.lane[items]
     launch, start, end = work.launch[items], work.start[items], work.end[items]
@@ -51,7 +51,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     before, phase_end = np.append(before, -1), np.append(phase_end, 0)
 
     # A share is one stream's work in one phase. Only its first item can be held up.
-    previous = Ordering(lane, launch).previous()
+    previous = TimeIndex(lane, launch).previous()
     ready = np.where(previous < 0, launch, np.maximum(launch, end[previous]))
     share, shares = numbered(within(phase, lane))
     heads = largest(share, -np.arange(len(items)), len(shares))
@@ -73,19 +73,19 @@ def find(tables: Tables) -> Iterator[Finding]:
         return worst[barriers]
 
     culprits = largest(phase, end - ready, phases)[barriers]
-    tally = Tally(
+    costs = CostByLine(
         tables,
-        place=scene.place[items[culprits]],
-        cell=scene.cell[items[culprits]],
+        place=timeline.place[items[culprits]],
+        cell=timeline.cell[items[culprits]],
         start=launch[culprits],
         end=phase_end[np.minimum(barriers + 1, phases - 1)],
-        stack=scene.stack[items[culprits]],
+        stack=timeline.stack[items[culprits]],
         duration=per_barrier(held),
         by_others=per_barrier(by_others),
         taking_turns=per_barrier(taking_turns),
     )
-    warning = tally.matters(tally["by_others"]) | tally.matters(tally.habitual("taking_turns"))
-    for cause in tally.causes(warning, info=tally.matters(tally["duration"])):
+    warning = costs.matters(costs["by_others"]) | costs.matters(costs.habitual("taking_turns"))
+    for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
         message = (
             f"{subject(cause)} runs on the default stream, which waits for every blocking stream "
             f"and makes each wait for it. That happened {times(cause['occurrences'])}, and kept "

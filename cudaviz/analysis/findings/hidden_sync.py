@@ -8,7 +8,7 @@ import numpy as np
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.time.cost_by_line import Cause, subject, times
-from cudaviz.analysis.time.gpu_timeline import Scene, code_of, scene_of
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, code_of, gpu_timeline
 from cudaviz.analysis.time.lookups import for_each_value
 from cudaviz.analysis.time.stalls import Stalls, stalls_of
 from cudaviz.analysis.time.work import kept_for_latest
@@ -35,14 +35,14 @@ def find(tables: Tables) -> Iterator[Finding]:
 @kept_for_latest
 def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     """Each cause with its stalls."""
-    scene, stalls = scene_of(tables), stalls_of(tables)
+    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
     has_copy = stalls.copy >= 0
     unannounced = ~has_copy & ~stalls.on_event
-    unannounced[unannounced] = _unannounced(scene, stalls, np.flatnonzero(unannounced))
+    unannounced[unannounced] = _unannounced(timeline, stalls, np.flatnonzero(unannounced))
     hidden = stalls.scalar | unannounced
     # A larger `.get()` is plain to see, but not that it holds back the other streams.
     (chosen,) = np.nonzero(hidden | (has_copy & stalls.download & ~stalls.wants_pinning))
-    tally = stalls.tally(
+    costs = stalls.by_line(
         tables,
         chosen,
         serialised=stalls.serialised,
@@ -51,18 +51,20 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
         scalars=stalls.scalar,
         copies=has_copy,
     )
-    asked_for = scene.lines_matching(tally.place, _SAYS_IT_COPIES)
-    repeated = tally["occurrences"] > 1
-    serialises = tally.matters(tally["serialised"])
-    warning = (serialises & (repeated | ~asked_for)) | tally.matters(tally.habitual("drained"))
-    found = tally.causes(warning, info=serialises | tally.matters(tally["mid_run"] * repeated))
+    asked_for = timeline.lines_matching(costs.place, _SAYS_IT_COPIES)
+    repeated = costs["occurrences"] > 1
+    serialises = costs.matters(costs["serialised"])
+    warning = (serialises & (repeated | ~asked_for)) | costs.matters(costs.habitual("drained"))
+    found = costs.causes(warning, info=serialises | costs.matters(costs["mid_run"] * repeated))
     return [(cause, chosen[cause.members]) for cause in found]
 
 
-def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
+def _unannounced(timeline: GpuTimeline, stalls: Stalls, syncs: Ints) -> Mask:
     """Syncs that a library made on its own, as far as the line and the frames below it tell."""
     frames = (
-        scene.stacks.select(["id", "parent", "site", "function"]).to_pylist() if len(syncs) else []
+        timeline.stacks.select(["id", "parent", "site", "function"]).to_pylist()
+        if len(syncs)
+        else []
     )
     by_id = {frame["id"]: frame for frame in frames}
 
@@ -77,7 +79,7 @@ def _unannounced(scene: Scene, stalls: Stalls, syncs: Ints) -> Mask:
         return False
 
     by_name = for_each_value(stalls.stack[syncs], called_by_name)
-    return ~by_name & scene.lines_without(stalls.place[syncs], _SAYS_IT_WAITS)
+    return ~by_name & timeline.lines_without(stalls.place[syncs], _SAYS_IT_WAITS)
 
 
 def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:

@@ -7,8 +7,8 @@ import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Tally
-from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.cost_by_line import CostByLine
+from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import Coverage, largest, numbered, reach_in_order, sums, within
 from cudaviz.analysis.time.waits import find_waits
 from cudaviz.analysis.time.work import UNKNOWN
@@ -28,8 +28,8 @@ _WAITING_SHARE = 0.5
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    scene = scene_of(tables)
-    work = scene.work
+    timeline = gpu_timeline(tables)
+    work = timeline.work
     if work.kernels < INFO_LAUNCHES:
         return
     lines = _lines_that_starve_the_gpu(tables)
@@ -41,23 +41,23 @@ def find(tables: Tables) -> Iterator[Finding]:
     loop = np.cumsum(reach_in_order(cell, start, end) <= start) - 1
     leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
     sample = lines["sample"].to_numpy()[leaders[loop]]
-    tally = Tally(
+    costs = CostByLine(
         tables,
-        place=scene.place[sample],
+        place=timeline.place[sample],
         cell=cell,
         start=start,
         end=end,
-        stack=scene.stack[sample],
+        stack=timeline.stack[sample],
         duration=lines["idle"].to_numpy(),
         **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
         waiting=_waiting(tables, work.thread[sample], loop, start, end)
         * (leaders[loop] == lines.index),
     )
-    idle, launches = tally["duration"], tally["occurrences"]
-    costly = tally.matters(idle) & (tally["waiting"] < _WAITING_SHARE * idle)
+    idle, launches = costs["duration"], costs["occurrences"]
+    costly = costs.matters(idle) & (costs["waiting"] < _WAITING_SHARE * idle)
     warning = costly & (launches >= WARNING_LAUNCHES)
-    warning &= (tally["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
-    for cause in tally.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
+    warning &= (costs["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
+    for cause in costs.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
         count = cause["occurrences"]
         in_its_cell = cause.members[cell[cause.members] == cell[cause.worst]]
         others = lines["place"].iloc[in_its_cell].nunique() - 1
@@ -77,9 +77,9 @@ def find(tables: Tables) -> Iterator[Finding]:
 
 def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
     """Totals for each line and cell in which the GPU mostly idled from one launch to the next."""
-    scene = scene_of(tables)
-    work = scene.work
-    by_host = work.join(ints(scene.launches, "graph") == 0, 0)[: work.kernels]
+    timeline = gpu_timeline(tables)
+    work = timeline.work
+    by_host = work.join(ints(timeline.launches, "graph") == 0, 0)[: work.kernels]
     (kernels,) = np.nonzero(by_host)
     previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
     since = np.where(previous < 0, launch, work.launch[previous])
@@ -87,21 +87,21 @@ def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
     since = np.where(
         (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels), launch, since
     )
-    line, distinct = numbered(within(scene.cell[kernels], scene.place[kernels]))
+    line, distinct = numbered(within(timeline.cell[kernels], timeline.place[kernels]))
     size = len(distinct)
     sample = kernels[largest(line, -launch, size)]
     lines = pd.DataFrame(
         {
             "sample": sample,
-            "place": scene.place[sample],
-            "cell": scene.cell[sample],
+            "place": timeline.place[sample],
+            "cell": timeline.cell[sample],
             "start": work.launch[sample],
             "end": launch[largest(line, launch, size)],
             "occurrences": np.bincount(line, minlength=size),
-            "own": np.bincount(line[scene.own_kernel[kernels]], minlength=size),
+            "own": np.bincount(line[timeline.own_kernel[kernels]], minlength=size),
             "running": sums(line, work.end[kernels] - work.start[kernels], size),
             "launching": sums(line, launch - since, size),
-            "idle": sums(line, scene.idle_ns(kernels, since, launch), size),
+            "idle": sums(line, timeline.idle_ns(kernels, since, launch), size),
         }
     )
     return lines[

@@ -8,9 +8,9 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.growth import Growth, Pile, growths
-from cudaviz.analysis.memory.oom_causes import failures
+from cudaviz.analysis.memory.oom_causes import failed_requests
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
@@ -23,28 +23,28 @@ WARNING_SHARE = 1 / 100
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    lives = Lives.of(tables)
+    lifetimes = Lifetimes.of(tables)
     # The arrays that led to a failed request are often freed as its exception unwinds.
-    failed = [failure.row for failure in failures(tables)[-1:]]
+    failed = [failure.row for failure in failed_requests(tables)[-1:]]
     reported: set[object] = set()
-    for row in (lives.end_row, *failed):
+    for row in (lifetimes.end_row, *failed):
         by_line: dict[object, list[Growth]] = {}
-        for growth in growths(lives, row, SMALLEST_LEAK):
+        for growth in growths(lifetimes, row, SMALLEST_LEAK):
             if growth.place not in reported:
                 by_line.setdefault(growth.place, []).append(growth)
         reported.update(by_line)
         for found in by_line.values():
             piles = [growth.pile for growth in found]
             clear = [pile for pile in piles if pile.is_clear]
-            yield _finding(clear or piles, found[0].all_live_bytes, lives)
+            yield _finding(clear or piles, found[0].all_live_bytes, lifetimes)
 
 
-def _finding(piles: list[Pile], all_live_bytes: int, lives: Lives) -> Finding:
-    tables = lives.tables
+def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Finding:
+    tables = lifetimes.tables
     worst = max(piles, key=lambda pile: pile.kept.bytes.sum())
     kept = np.concatenate([pile.kept.positions for pile in piles])
-    ends = lives.frame(np.array([kept.min(), kept.max()]))
-    newest, size = ends.iloc[-1], int(lives.pieces.bytes[kept].sum())
+    ends = lifetimes.frame(np.array([kept.min(), kept.max()]))
+    newest, size = ends.iloc[-1], int(lifetimes.columns.bytes[kept].sum())
     is_costly = size >= max(WARNING_BYTES, all_live_bytes * WARNING_SHARE)
     unit = "runs of its cell" if worst.by_cell else "rounds of its loop"
     after = f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each"

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.memory.oom_causes import Failure, failures
+from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.memory.oom_verdict import describe
 from cudaviz.trace.tables import Tables
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    by_cause: dict[tuple[str, str | None, int | None], list[Failure]] = {}
-    for failure in failures(tables):
+    by_cause: dict[tuple[str, str | None, int | None], list[FailedRequest]] = {}
+    for failure in failed_requests(tables):
         cause = (failure.kind, failure.facts["file"], failure.facts["line"])
         by_cause.setdefault(cause, []).append(failure)
     for (kind, file, line), failed in by_cause.items():

@@ -7,8 +7,8 @@ import numpy as np
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.time.cost_by_line import HABIT, Cause, subject, times
-from cudaviz.analysis.time.gpu_timeline import scene_of
-from cudaviz.analysis.time.lookups import Ordering, within
+from cudaviz.analysis.time.gpu_timeline import gpu_timeline
+from cudaviz.analysis.time.lookups import TimeIndex, within
 from cudaviz.analysis.time.stalls import stalls_of
 from cudaviz.analysis.time.work import kept_for_latest
 from cudaviz.trace.columns import Ints
@@ -26,8 +26,8 @@ def find(tables: Tables) -> Iterator[Finding]:
 @kept_for_latest
 def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     """Each cause with its stalls."""
-    scene, stalls = scene_of(tables), stalls_of(tables)
-    work = scene.work
+    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+    work = timeline.work
     (chosen,) = np.nonzero(stalls.wants_pinning)
     copies = stalls.copy[chosen]
     transfer = np.zeros(len(stalls.copy), np.int64)
@@ -35,7 +35,7 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     transfer[chosen] -= np.minimum(work.start[copies], transfer[chosen])
     # A download's last piece is still to be moved out of the driver's staging buffer.
     transfer[chosen] += np.maximum(stalls.end[chosen] - work.end[copies], 0)
-    tally = stalls.tally(
+    costs = stalls.by_line(
         tables,
         chosen,
         serialised=stalls.serialised,
@@ -45,14 +45,14 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
         downloads=stalls.download,
         unsynced=~stalls.synced,
     )
-    serialises = tally.matters(tally["serialised"])
-    slow = tally.matters((tally["transfer"] * _SAVED_SHARE).astype(np.int64))
+    serialises = costs.matters(costs["serialised"])
+    slow = costs.matters((costs["transfer"] * _SAVED_SHARE).astype(np.int64))
     warning = (
-        (serialises & ((tally["occurrences"] > 1) | (tally["unsynced"] > 0)))
-        | (slow & (tally["rounds"] >= HABIT))
-        | tally.matters(tally.habitual("drained"))
+        (serialises & ((costs["occurrences"] > 1) | (costs["unsynced"] > 0)))
+        | (slow & (costs["rounds"] >= HABIT))
+        | costs.matters(costs.habitual("drained"))
     )
-    found = tally.causes(warning, info=serialises | tally.matters(tally["transfer"]))
+    found = costs.causes(warning, info=serialises | costs.matters(costs["transfer"]))
     return [(cause, chosen[cause.members]) for cause in found]
 
 
@@ -61,14 +61,14 @@ def _starts_a_round(tables: Tables, chosen: Ints) -> Ints:
 
     That tells a loop from a program that loads its input or saves its results.
     """
-    scene, stalls = scene_of(tables), stalls_of(tables)
+    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
     rounds = np.zeros(len(stalls.copy), np.int64)
     chosen = chosen[stalls.resumed[chosen] >= 0]
     if len(chosen):
-        work = scene.work
-        kernels = Ordering(work.thread[: work.kernels], work.launch[: work.kernels])
+        work = timeline.work
+        kernels = TimeIndex(work.thread[: work.kernels], work.launch[: work.kernels])
         following = kernels.first_after(work.thread[stalls.copy[chosen]], stalls.end[chosen] - 1)
-        computed = (following >= 0) & (scene.cell[following] == stalls.cell[chosen])
+        computed = (following >= 0) & (timeline.cell[following] == stalls.cell[chosen])
         chosen, following = chosen[computed], following[computed]
         _, first = np.unique(within(following, stalls.place[chosen]), return_index=True)
         rounds[chosen[first]] = 1

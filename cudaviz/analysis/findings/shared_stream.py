@@ -7,8 +7,8 @@ import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Tally
-from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.cost_by_line import CostByLine
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import (
     compact,
     for_each_value,
@@ -27,8 +27,8 @@ FULL_GPU_THREADS = 2**18
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    scene = scene_of(tables)
-    work = scene.work
+    timeline = gpu_timeline(tables)
+    work = timeline.work
     if is_constant(work.thread):
         return
     # A turn is a stretch of one thread's work on a stream.
@@ -39,14 +39,14 @@ def find(tables: Tables) -> Iterator[Finding]:
     running = (work.end - work.start)[items]
     first, last = items[firsts], items[np.append(firsts[1:], len(items)) - 1]
     longest = items[largest(np.cumsum(opens) - 1, running, len(firsts))]
-    could_overlap = np.add.reduceat(running * ~_fills_the_gpu(scene)[items], firsts)
+    could_overlap = np.add.reduceat(running * ~_fills_the_gpu(timeline)[items], firsts)
 
     ahead, behind = slice(None, -1), slice(1, None)
     since = np.maximum(work.launch[first[behind]], work.start[first[ahead]])
     queued = work.end[last[ahead]] - since
-    same_line = scene.place[longest[ahead]] == scene.place[longest[behind]]
+    same_line = timeline.place[longest[ahead]] == timeline.place[longest[behind]]
     # PyTorch runs a backward pass on a thread of its own, which must wait for the forward pass.
-    independent = (scene.place[longest] != UNKNOWN) & ~_is_backward(tables, scene, longest)
+    independent = (timeline.place[longest] != UNKNOWN) & ~_is_backward(tables, timeline, longest)
     (turns,) = np.nonzero(
         (lane[firsts][ahead] == lane[firsts][behind])
         & (queued > 0)
@@ -58,27 +58,27 @@ def find(tables: Tables) -> Iterator[Finding]:
     blocker, blocked = longest[turns], longest[turns + 1]
     queued = queued[turns]
     # All of a stream's queueing in a cell is one cause: its costliest line stands for it.
-    queue, queues = numbered(within(scene.cell[blocked], work.lane[blocked]))
-    line, lines = numbered(within(queue, scene.place[blocker]))
+    queue, queues = numbered(within(timeline.cell[blocked], work.lane[blocked]))
+    line, lines = numbered(within(queue, timeline.place[blocker]))
     of_line = largest(line, queued, len(lines))
     leader = blocker[of_line[largest(queue[of_line], sums(line, queued, len(lines)), len(queues))]]
     sizes = np.diff(np.append(firsts, len(items)))
     newly_involved = np.append(True, turns[1:] != turns[:-1] + 1)
-    tally = Tally(
+    costs = CostByLine(
         tables,
-        place=scene.place[leader][queue],
-        cell=scene.cell[blocked],
+        place=timeline.place[leader][queue],
+        cell=timeline.cell[blocked],
         start=since[turns],
         end=work.end[last[turns + 1]],
-        stack=scene.stack[leader][queue],
+        stack=timeline.stack[leader][queue],
         duration=queued,
         occurrences=sizes[turns + 1] + sizes[turns] * newly_involved,
         avoidable=np.minimum(queued, np.minimum(could_overlap[turns], could_overlap[turns + 1])),
         # One wait behind other code may be a handover of results.
-        evidence=1 + (same_line[turns] | _both_workers(tables, scene, blocker, blocked)),
+        evidence=1 + (same_line[turns] | _both_workers(tables, timeline, blocker, blocked)),
     )
-    warning = tally.matters(tally["avoidable"]) & (tally["evidence"] > 1)
-    for cause in tally.causes(warning, info=tally.matters(tally["duration"])):
+    warning = costs.matters(costs["avoidable"]) & (costs["evidence"] > 1)
+    for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
         involved = np.append(blocker[cause.members], blocked[cause.members])
         message = (
             f"{format_count(len(pd.unique(work.thread[involved])), 'thread')} launch on one "
@@ -96,12 +96,12 @@ def find(tables: Tables) -> Iterator[Finding]:
         yield cause.finding("shared_stream", message, fix)
 
 
-def _fills_the_gpu(scene: Scene) -> Mask:
-    threads = np.ones(scene.launches.num_rows)
+def _fills_the_gpu(timeline: GpuTimeline) -> Mask:
+    threads = np.ones(timeline.launches.num_rows)
     for part in ("grid", "block"):
         for axis in "xyz":
-            threads *= compact(scene.launches, f"{part}_{axis}", null=1)
-    return scene.work.join(threads >= FULL_GPU_THREADS, 0).astype(bool)
+            threads *= compact(timeline.launches, f"{part}_{axis}", null=1)
+    return timeline.work.join(threads >= FULL_GPU_THREADS, 0).astype(bool)
 
 
 def _threads_named(tables: Tables, prefix: str) -> Ints:
@@ -110,14 +110,16 @@ def _threads_named(tables: Tables, prefix: str) -> Ints:
     return within(ints(threads, "process"), ints(threads, "id"))[np.array(named, np.bool_)]
 
 
-def _is_backward(tables: Tables, scene: Scene, items: Ints) -> Mask:
-    by_line = for_each_value(scene.place[items], lambda place: ".backward(" in scene.source(place))
-    return by_line | np.isin(scene.work.thread[items], _threads_named(tables, "pt_autograd"))
+def _is_backward(tables: Tables, timeline: GpuTimeline, items: Ints) -> Mask:
+    by_line = for_each_value(
+        timeline.place[items], lambda place: ".backward(" in timeline.source(place)
+    )
+    return by_line | np.isin(timeline.work.thread[items], _threads_named(tables, "pt_autograd"))
 
 
-def _both_workers(tables: Tables, scene: Scene, ones: Ints, others: Ints) -> Mask:
+def _both_workers(tables: Tables, timeline: GpuTimeline, ones: Ints, others: Ints) -> Mask:
     main = _threads_named(tables, "MainThread")
-    return ~np.isin(scene.work.thread[ones], main) & ~np.isin(scene.work.thread[others], main)
+    return ~np.isin(timeline.work.thread[ones], main) & ~np.isin(timeline.work.thread[others], main)
 
 
 def _stream_name(tables: Tables, stream_id: int) -> str:

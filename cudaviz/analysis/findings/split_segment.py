@@ -8,8 +8,8 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.memory.blocks import Lives
-from cudaviz.analysis.memory.oom_causes import failures, on_device
+from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.oom_causes import failed_requests, on_device
 from cudaviz.analysis.memory.segments import SPLITTING_POOLS, origin, split_segments
 from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.tables import Tables
@@ -25,9 +25,9 @@ _DEVICE = ["process", "device"]
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    segments = Lives.of(tables, "segment")
+    segments = Lifetimes.of(tables, "segment")
     live = segments.live_before(segments.end_row) & segments.in_pools(*SPLITTING_POOLS)
-    sizes = segments.pieces.bytes[live]
+    sizes = segments.columns.bytes[live]
     if sizes.max(initial=0) < SMALLEST_GAP:
         return
     split = split_segments(tables, segments.end_row)
@@ -37,8 +37,8 @@ def find(tables: Tables) -> Iterator[Finding]:
     ]
     if split.empty:
         return
-    is_wasted = _idle(split, Lives.of(tables))
-    for failure in failures(tables):
+    is_wasted = _idle(split, Lifetimes.of(tables))
+    for failure in failed_requests(tables):
         if failure.kind == "oom_fragmentation":
             # Its finding has already told of the segments that were split by then.
             is_earlier = split["pin_allocated_row"].fillna(-1) < failure.row
@@ -55,17 +55,17 @@ def find(tables: Tables) -> Iterator[Finding]:
         yield _finding(pinned, is_costly, tables)
 
 
-def _idle(split: pd.DataFrame, blocks: Lives) -> "pd.Series[bool]":
+def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
     """Whether no large block has come and gone in each segment since its pin's line began.
 
     A pin that is older than the recording has an unknown past, and is not called idle.
     """
-    pieces, stacks = blocks.pieces, blocks.column("stack_id")
-    large = (pieces.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (pieces.freed < blocks.end_row)
-    addr, freed = blocks.column("addr", large), pieces.freed[large]
+    columns, stacks = blocks.columns, blocks.column("stack_id")
+    large = (columns.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (columns.freed < blocks.end_row)
+    addr, freed = blocks.column("addr", large), columns.freed[large]
     process = blocks.column("process", large)
     of_pins = np.isin(stacks, split["pin_stack_id"].fillna(-1).to_numpy(np.int64))
-    first_rows = pd.Series(pieces.allocated[of_pins]).groupby(stacks[of_pins]).min()
+    first_rows = pd.Series(columns.allocated[of_pins]).groupby(stacks[of_pins]).min()
 
     def is_idle(segment: Any) -> bool:
         if pd.isna(segment.pin_allocated_row):

@@ -7,8 +7,8 @@ import numpy as np
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.findings import hidden_sync, pageable_copy
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Tally, times
-from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.cost_by_line import CostByLine, times
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import largest, numbered, pairs, sums, within
 from cudaviz.analysis.time.stalls import stalls_of
 from cudaviz.analysis.time.waits import find_waits
@@ -21,8 +21,8 @@ _MOSTLY_WAITING = 0.75
 
 
 def find(tables: Tables) -> Iterator[Finding]:
-    scene, stalls = scene_of(tables), stalls_of(tables)
-    work = scene.work
+    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+    work = timeline.work
     candidate = stalls.copy >= 0
     for cause, explained in (*hidden_sync.causes(tables), *pageable_copy.causes(tables)):
         if cause.severity == "warning":
@@ -38,25 +38,25 @@ def find(tables: Tables) -> Iterator[Finding]:
     if not len(chosen):
         return
     start = stalls.start[chosen]
-    kernels = _slowest_lines(scene, awaited, start, start + queued)
-    tally = Tally(
+    kernels = _slowest_lines(timeline, awaited, start, start + queued)
+    costs = CostByLine(
         tables,
-        place=scene.place[kernels],
+        place=timeline.place[kernels],
         cell=stalls.cell[chosen],
         start=np.minimum(work.start[kernels], start),
         end=stalls.end[chosen],
-        stack=scene.stack[kernels],
+        stack=timeline.stack[kernels],
         duration=queued,
         blocked=length,
         drained=stalls.drained[chosen] * ~stalls.scalar[chosen],
     )
-    warning = tally.matters(tally.habitual("drained"))
-    for cause in tally.causes(warning, info=tally.matters(tally["duration"])):
-        seen = place(tables, *scene.file_and_line(stalls.place[chosen[cause.worst]]))
+    warning = costs.matters(costs.habitual("drained"))
+    for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
+        seen = place(tables, *timeline.file_and_line(stalls.place[chosen[cause.worst]]))
         message = (
             f"The copy at {seen} seems to take {format_duration(cause['blocked'])}, but for "
             f"{format_duration(cause['duration'])} of that it waited for earlier kernels, chiefly "
-            f"`{scene.kernel_name(kernels[cause.worst])}`"
+            f"`{timeline.kernel_name(kernels[cause.worst])}`"
             f"{', launched at this line' if cause.file else ''}. "
             f"This happened {times(cause['occurrences'])}."
         )
@@ -76,9 +76,9 @@ def find(tables: Tables) -> Iterator[Finding]:
         yield cause.finding("waiting_for_kernel", message, fix)
 
 
-def _slowest_lines(scene: Scene, longest: Ints, start: Ints, end: Ints) -> Ints:
+def _slowest_lines(timeline: GpuTimeline, longest: Ints, start: Ints, end: Ints) -> Ints:
     """A kernel of the line that ran most in each span: many short kernels may outweigh one long."""
-    work = scene.work
+    work = timeline.work
     blamed = longest.copy()
     (open_cases,) = np.nonzero(2 * (work.end[longest] - work.start[longest]) < end - start)
     lanes = work.lane[longest[open_cases]]
@@ -87,7 +87,7 @@ def _slowest_lines(scene: Scene, longest: Ints, start: Ints, end: Ints) -> Ints:
         spans, items = open_cases[owners], work.by_lane.events_at(positions)
         spans, items = spans[items < work.kernels], items[items < work.kernels]
         running = work.end[items] - np.maximum(work.start[items], start[spans])
-        lines, distinct = numbered(within(spans, scene.place[items]))
+        lines, distinct = numbered(within(spans, timeline.place[items]))
         leaders = largest(lines, running, len(distinct))
         cases, each = numbered(spans[leaders])
         best = largest(cases, sums(lines, running, len(distinct)), len(each))

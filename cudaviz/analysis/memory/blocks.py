@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.analysis.memory.pieces import Pieces, pieces_of
+from cudaviz.analysis.memory.lifetime_columns import LifetimeColumns, lifetime_columns
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, to_pandas, with_columns
 from cudaviz.trace.info import TIMES
@@ -25,25 +25,25 @@ _COLUMNS = [
     *("stack_id", "pool", "stream", "device", "process", "thread", "inferred"),
     *("allocated_row", "freed_row"),
 ]
-_pieces: WeakKeyDictionary[Tables, dict[str, Pieces]] = WeakKeyDictionary()
+_pieces: WeakKeyDictionary[Tables, dict[str, LifetimeColumns]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Lives:
+class Lifetimes:
     """Every block or segment of a trace as plain arrays, for rules that need few as a frame."""
 
     tables: Tables
     # The baseline's rows, then the allocator's.
     rows: pa.Table
-    pieces: Pieces
+    columns: LifetimeColumns
 
     @classmethod
-    def of(cls, tables: Tables, level: str = "block") -> "Lives":
+    def of(cls, tables: Tables, level: str = "block") -> "Lifetimes":
         rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
         # Pairing sorts the whole trace, and every memory rule and view starts from it.
         paired = _pieces.setdefault(tables, {})
         if level not in paired:
-            paired[level] = pieces_of(tables, rows, level)
+            paired[level] = lifetime_columns(tables, rows, level)
         return cls(tables, rows, paired[level])
 
     @property
@@ -52,10 +52,10 @@ class Lives:
 
     def column(self, name: str, chosen: Mask | Ints | slice = slice(None)) -> Ints:
         """An integer column, with -1 for what is unknown."""
-        return ints(self._take(self.pieces.source[chosen], [name]), name, -1)
+        return ints(self._take(self.columns.source[chosen], [name]), name, -1)
 
     def has_address(self) -> Mask:
-        return known(self.rows, "addr")[self.pieces.source]
+        return known(self.rows, "addr")[self.columns.source]
 
     def in_pools(self, *pools: str) -> Mask:
         """Which belong to one of `pools`. None given means the allocators of device arrays."""
@@ -64,18 +64,18 @@ class Lives:
             if pools
             else Pools(self.tables).arrays().rows_in(self.rows)
         )
-        return chosen[self.pieces.source]
+        return chosen[self.columns.source]
 
     def is_expandable(self) -> Mask:
         """Which segments are mapped page by page, so that their free parts can go back."""
         allocator = self.tables.stored("allocator")
         mapped = np.flatnonzero(is_label(allocator, "action", "segment_map", "segment_unmap"))
-        seen = np.isin(self.pieces.allocated, mapped) | np.isin(self.pieces.freed, mapped)
+        seen = np.isin(self.columns.allocated, mapped) | np.isin(self.columns.freed, mapped)
         return seen | (self.in_pools(TORCH_POOL) & self.tables.info.has_expandable_segments)
 
     def live_before(self, row: int) -> Mask:
         """Which are live once `row` allocator rows have happened."""
-        return (self.pieces.allocated < row) & (self.pieces.freed >= row)
+        return (self.columns.allocated < row) & (self.columns.freed >= row)
 
     def frame(self, chosen: Mask | Ints | slice = slice(None)) -> pd.DataFrame:
         """In the order of allocation.
@@ -84,9 +84,9 @@ class Lives:
         was live before row 0, the second for what is never freed. The bytes live after any row add
         up to the timeline's figure.
         """
-        pieces, allocator = self.pieces, self.tables.stored("allocator")
+        columns, allocator = self.columns, self.tables.stored("allocator")
         source, allocated, freed = (
-            values[chosen] for values in (pieces.source, pieces.allocated, pieces.freed)
+            values[chosen] for values in (columns.source, columns.allocated, columns.freed)
         )
         rows = self._take(source, _SHARED_COLUMNS)
         # Of such a piece only the free was seen, whose time and stack are not the allocation's.
@@ -97,9 +97,9 @@ class Lives:
             rows = with_columns(rows, **{name: rows[name].take(again) for name in blanked})
         rows = with_columns(
             rows,
-            bytes=pieces.bytes[chosen],
-            addr=pa.array(ints(rows, "addr") + pieces.offset[chosen], mask=~known(rows, "addr")),
-            inferred=pieces.guessed[chosen] | np.asarray(rows["inferred"].fill_null(False)),
+            bytes=columns.bytes[chosen],
+            addr=pa.array(ints(rows, "addr") + columns.offset[chosen], mask=~known(rows, "addr")),
+            inferred=columns.guessed[chosen] | np.asarray(rows["inferred"].fill_null(False)),
         )
         rows = Tables({"baseline": rows, "stacks": self.tables.stored("stacks")}).arrow("baseline")
         freed_row = pa.array(freed, mask=freed == self.end_row)
@@ -143,10 +143,10 @@ def live_blocks(tables: Tables, at_ns: int | None = None) -> pd.DataFrame:
 
     Where the trace has no device arrays, NumPy's blocks take their place.
     """
-    lives = Lives.of(tables)
-    pool = None if lives.in_pools().any() else HOST_POOL
+    lifetimes = Lifetimes.of(tables)
+    pool = None if lifetimes.in_pools().any() else HOST_POOL
     row = rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
-    return lives.blocks_at(row, pool).sort_values(
+    return lifetimes.blocks_at(row, pool).sort_values(
         "bytes", ascending=False, kind="stable", ignore_index=True
     )
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.history import History
 from cudaviz.analysis.memory.statements import Statements
 from cudaviz.trace.columns import Ints, Mask
@@ -37,19 +37,19 @@ class Growth(NamedTuple):
     all_live_bytes: int
 
 
-def growths(lives: Lives, row: int, smallest_bytes: int) -> Iterator[Growth]:
+def growths(lifetimes: Lifetimes, row: int, smallest_bytes: int) -> Iterator[Growth]:
     """What had piled up once `row` allocator rows had happened."""
-    live = lives.live_before(row)
-    if lives.pieces.bytes[live].sum() < smallest_bytes:
+    live = lifetimes.live_before(row)
+    if lifetimes.columns.bytes[live].sum() < smallest_bytes:
         return
-    statements = Statements(lives.tables)
-    followed = (lives.pieces.allocated < row) & lives.has_address()
+    statements = Statements(lifetimes.tables)
+    followed = (lifetimes.columns.allocated < row) & lifetimes.has_address()
     for pools in ((), (HOST_POOL,), (PINNED_POOL,)):
-        chosen = followed & lives.in_pools(*pools)
-        processes = lives.column("process", np.flatnonzero(chosen & live))
+        chosen = followed & lifetimes.in_pools(*pools)
+        processes = lifetimes.column("process", np.flatnonzero(chosen & live))
         for process in np.unique(processes).tolist():
-            blocks = History(lives, statements, row, np.flatnonzero(chosen))
-            if lives.tables.stored("processes").num_rows > 1 or np.ptp(processes):
+            blocks = History(lifetimes, statements, row, np.flatnonzero(chosen))
+            if lifetimes.tables.stored("processes").num_rows > 1 or np.ptp(processes):
                 blocks = blocks.only(blocks.column("process") == process)
             memory = _Memory(blocks)
             for pile in memory.piles(smallest_bytes):

@@ -5,19 +5,19 @@ from functools import cached_property
 
 import numpy as np
 
-from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.statements import Statements
 from cudaviz.trace.columns import Ints, Mask, ints, is_label
 
 
 @dataclass(frozen=True)
 class History:
-    """Some of `lives`, oldest first, as things stood once `row` allocator rows had happened.
+    """Some of `lifetimes`, oldest first, as things stood once `row` allocator rows had happened.
 
     Columns are read when first needed: most statements are cleared by a look at two of them.
     """
 
-    lives: Lives
+    lifetimes: Lifetimes
     statements: Statements
     row: int
     positions: Ints = field(repr=False)
@@ -30,16 +30,16 @@ class History:
 
     @cached_property
     def bytes(self) -> Ints:
-        return self.lives.pieces.bytes[self.positions]
+        return self.lifetimes.columns.bytes[self.positions]
 
     @cached_property
     def allocated(self) -> Ints:
         """All of the baseline is at -1: a snapshot orders it by address, not by age."""
-        return np.maximum(self.lives.pieces.allocated[self.positions], -1)
+        return np.maximum(self.lifetimes.columns.allocated[self.positions], -1)
 
     @cached_property
     def freed(self) -> Ints:
-        return self.lives.pieces.freed[self.positions]
+        return self.lifetimes.columns.freed[self.positions]
 
     @cached_property
     def live(self) -> Mask:
@@ -57,11 +57,11 @@ class History:
         return self.statements.trait(name, self._stacks)
 
     def column(self, name: str) -> Ints:
-        return self.lives.column(name, self.positions)
+        return self.lifetimes.column(name, self.positions)
 
     def cell_runs(self) -> Ints:
         """A number that changes whenever another run of a cell begins."""
-        ranges = self.lives.tables.stored("ranges")
+        ranges = self.lifetimes.tables.stored("ranges")
         starts = np.sort(ints(ranges, "start_ns")[is_label(ranges, "kind", "cell")])
         run = np.searchsorted(starts, self.column("time_ns"), side="right")
         # Without ranges, or where they were dropped, a new file name still shows a new run.

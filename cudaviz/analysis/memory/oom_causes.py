@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.analysis.memory.pieces import owners
+from cudaviz.analysis.memory.lifetime_columns import owners
 from cudaviz.trace.columns import Ints, ints, is_label, with_columns
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import Pools, PoolSet
@@ -32,11 +32,11 @@ _TIMELINE_FIGURES = {
     "custom": ("segment", "custom"),
     "driver": ("segment", DRIVER_POOL),
 }
-_failures: "WeakKeyDictionary[Tables, list[Failure]]" = WeakKeyDictionary()
+_failures: "WeakKeyDictionary[Tables, list[FailedRequest]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Failure:
+class FailedRequest:
     """One failed request. Figures of the device are None where the trace lacks them."""
 
     # Its row of the `ooms` frame, and how many allocator rows came before it.
@@ -88,7 +88,7 @@ class Failure:
         return kind if is_enough or foreign > self.used else "oom_full"
 
 
-def failures(tables: Tables) -> list[Failure]:
+def failed_requests(tables: Tables) -> list[FailedRequest]:
     """The failed requests, oldest first. Of those with equal figures, the last stands for all."""
     if not tables.stored("ooms").num_rows:
         return []
@@ -110,7 +110,7 @@ def failures(tables: Tables) -> list[Failure]:
     return _failures[tables]
 
 
-def on_device(frame: pd.DataFrame, failure: Failure) -> "pd.Series[bool]":
+def on_device(frame: pd.DataFrame, failure: FailedRequest) -> "pd.Series[bool]":
     """Which rows are of the failure's process and device, or may be."""
     chosen = pd.Series(True, index=frame.index)
     for column in ("process", "device"):
@@ -152,7 +152,9 @@ def _only_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
     return rows if chosen.all() else with_columns(rows, bytes=ints(rows, "bytes") * chosen)
 
 
-def _failure(facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int) -> Failure:
+def _failure(
+    facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int
+) -> FailedRequest:
     used, reserved = (
         timeline[name] if facts[f"{name}_bytes"] is None else facts[f"{name}_bytes"]
         for name in ("used", "reserved")
@@ -169,7 +171,7 @@ def _failure(facts: dict[str, Any], timeline: dict[Any, int], row: int, times: i
     others = facts["other_process_bytes"]
     if others is None and free is not None and total is not None:
         others = total - free - (facts["process_bytes"] or allocated + CONTEXT_ALLOWANCE)
-    return Failure(
+    return FailedRequest(
         facts=facts,
         row=row,
         occurrences=times,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.memory.blocks import Lives
-from cudaviz.analysis.memory.oom_causes import Failure, failures, on_device
+from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests, on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, TORCH_POOL
@@ -27,7 +27,7 @@ class Words(NamedTuple):
 
 def verdict(tables: Tables) -> str | None:
     """The text that goes under the traceback of the latest failed request, if there was one."""
-    failed = failures(tables)
+    failed = failed_requests(tables)
     if not failed:
         return None
     failure = failed[-1]
@@ -43,7 +43,7 @@ def verdict(tables: Tables) -> str | None:
     return "\n".join(lines)
 
 
-def describe(failure: Failure, tables: Tables) -> Words:
+def describe(failure: FailedRequest, tables: Tables) -> Words:
     """The whole message of a finding, and its fix."""
     words = _WORDS[failure.kind](failure, tables)
     message = f"{_headline(failure, tables)} {words.cause}"
@@ -52,12 +52,12 @@ def describe(failure: Failure, tables: Tables) -> Words:
     return Words(message, words.fix)
 
 
-def _headline(failure: Failure, tables: Tables) -> str:
+def _headline(failure: FailedRequest, tables: Tables) -> str:
     where = place(tables, failure.facts["file"], failure.facts["line"])
     return f"{format_bytes(failure.request)} was refused at {where}."
 
 
-def _too_large(failure: Failure, tables: Tables) -> Words:
+def _too_large(failure: FailedRequest, tables: Tables) -> Words:
     doubt = ""
     if failure.limit is not None and failure.request > failure.limit:
         room, name = failure.limit, "the pool's limit"
@@ -79,7 +79,7 @@ def _too_large(failure: Failure, tables: Tables) -> Words:
     )
 
 
-def _pool_limit(failure: Failure, tables: Tables) -> Words:
+def _pool_limit(failure: FailedRequest, tables: Tables) -> Words:
     free = "" if failure.free is None else f" The GPU itself had {format_bytes(failure.free)} free."
     needed = failure.used + failure.request
     if failure.limit is None:
@@ -104,7 +104,7 @@ def _pool_limit(failure: Failure, tables: Tables) -> Words:
     )
 
 
-def _fragmentation(failure: Failure, tables: Tables) -> Words:
+def _fragmentation(failure: FailedRequest, tables: Tables) -> Words:
     cause = f"This is fragmentation: {format_bytes(failure.used)} is live"
     if failure.limit is not None and failure.is_over_limit:
         cause += f" under a limit of {format_bytes(failure.limit)}"
@@ -134,7 +134,7 @@ def _fragmentation(failure: Failure, tables: Tables) -> Words:
     )
 
 
-def _outside_pool(failure: Failure, tables: Tables) -> Words:
+def _outside_pool(failure: FailedRequest, tables: Tables) -> Words:
     lines = _largest_lines(tables, "segment", failure)[:_MOST_LINES_IN_A_MESSAGE]
     origin = f" ({'; '.join(lines)})" if lines else ""
     return Words(
@@ -146,7 +146,7 @@ def _outside_pool(failure: Failure, tables: Tables) -> Words:
     )
 
 
-def _other_process(failure: Failure, tables: Tables) -> Words:
+def _other_process(failure: FailedRequest, tables: Tables) -> Words:
     return Words(
         f"{_shortage(failure)} Other processes hold {format_bytes(failure.others)} of it, against "
         f"{format_bytes(failure.used)} live in this pool.",
@@ -155,7 +155,7 @@ def _other_process(failure: Failure, tables: Tables) -> Words:
     )
 
 
-def _full(failure: Failure, tables: Tables) -> Words:
+def _full(failure: FailedRequest, tables: Tables) -> Words:
     shortfall = failure.shortfall or 0
     amount = f"at least {format_bytes(shortfall)} of " if shortfall > 0 else ""
     return Words(
@@ -164,7 +164,7 @@ def _full(failure: Failure, tables: Tables) -> Words:
     )
 
 
-_WORDS: dict[str, Callable[[Failure, Tables], Words]] = {
+_WORDS: dict[str, Callable[[FailedRequest, Tables], Words]] = {
     "oom_too_large": _too_large,
     "oom_pool_limit": _pool_limit,
     "oom_fragmentation": _fragmentation,
@@ -174,7 +174,7 @@ _WORDS: dict[str, Callable[[Failure, Tables], Words]] = {
 }
 
 
-def _shortage(failure: Failure) -> str:
+def _shortage(failure: FailedRequest) -> str:
     if failure.free is None:
         return ""
     total = "" if failure.total is None else f" of {format_bytes(failure.total)}"
@@ -183,26 +183,26 @@ def _shortage(failure: Failure) -> str:
     return f"The GPU had {format_bytes(failure.free)}{total} free{short}."
 
 
-def _room_now(failure: Failure) -> int | None:
+def _room_now(failure: FailedRequest) -> int | None:
     under_limit = None if failure.limit is None else failure.limit - failure.used - failure.cached
     rooms = [room for room in (failure.free, under_limit) if room is not None]
     return max(0, min(rooms)) if rooms else None
 
 
-def _is_torch(failure: Failure) -> bool:
+def _is_torch(failure: FailedRequest) -> bool:
     return bool(failure.facts["pool"] == TORCH_POOL)
 
 
-def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
+def _largest_lines(tables: Tables, level: str, failure: FailedRequest) -> list[str]:
     """Lines by the bytes live at the failure: of arrays, or of segments outside its pool."""
-    lives = Lives.of(tables, level)
-    chosen: Mask = lives.in_pools()
+    lifetimes = Lifetimes.of(tables, level)
+    chosen: Mask = lifetimes.in_pools()
     if level == "segment":
         # A second pool of the same kind shows only by segments too large to be this one's.
-        may_be_own = lives.pieces.bytes <= failure.used + failure.cached
-        may_be_own &= lives.in_pools(failure.facts["pool"])
-        chosen = (chosen | lives.in_pools(DRIVER_POOL)) & ~may_be_own
-    frame = lives.frame(chosen & lives.live_before(failure.row))
+        may_be_own = lifetimes.columns.bytes <= failure.used + failure.cached
+        may_be_own &= lifetimes.in_pools(failure.facts["pool"])
+        chosen = (chosen | lifetimes.in_pools(DRIVER_POOL)) & ~may_be_own
+    frame = lifetimes.frame(chosen & lifetimes.live_before(failure.row))
     grouped = frame[on_device(frame, failure)].groupby(
         ["file", "line"], observed=True, dropna=False
     )
@@ -213,12 +213,12 @@ def _largest_lines(tables: Tables, level: str, failure: Failure) -> list[str]:
     ]
 
 
-def _device_holders(failure: Failure, tables: Tables) -> pd.DataFrame:
+def _device_holders(failure: FailedRequest, tables: Tables) -> pd.DataFrame:
     holders = tables["holders"]
     return holders[on_device(holders, failure) & (holders["pool"] != HOST_POOL)]
 
 
-def _holder_lines(failure: Failure, tables: Tables) -> list[str]:
+def _holder_lines(failure: FailedRequest, tables: Tables) -> list[str]:
     """The items of one container count together, as a list of a thousand arrays is one holder."""
     holders = _device_holders(failure, tables)
     paths = holders["path"].fillna("something unknown")
@@ -243,7 +243,7 @@ def _holder_lines(failure: Failure, tables: Tables) -> list[str]:
     return lines
 
 
-def _hidden_bytes(failure: Failure, tables: Tables) -> int:
+def _hidden_bytes(failure: FailedRequest, tables: Tables) -> int:
     """The traceback's arrays are left out: they belong to the call that has just failed."""
     holders = _device_holders(failure, tables)
     return int(holders.loc[holders["kind"].isin(_HIDDEN_KINDS), "bytes"].sum())

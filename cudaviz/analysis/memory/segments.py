@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.memory.blocks import Lives
-from cudaviz.analysis.memory.pieces import owners
+from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.lifetime_columns import owners
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
@@ -22,7 +22,7 @@ def split_segments(tables: Tables, row: int) -> pd.DataFrame:
     Beside a segment's own columns: `used_bytes`, `free_bytes`, `largest_gap`, `blocks`, and with
     the prefix `pin_` the columns of its newest block. Most free bytes first.
     """
-    blocks, segments = (Lives.of(tables, level) for level in ("block", "segment"))
+    blocks, segments = (Lifetimes.of(tables, level) for level in ("block", "segment"))
     live = blocks.live_before(row) & blocks.in_pools(*SPLITTING_POOLS)
     inside = blocks.frame(live & blocks.has_address())
     whole = segments.frame(_mappable(segments, row, blocks, live))
@@ -57,13 +57,13 @@ def origin(tables: Tables, segment: "pd.Series[Any]", prefix: str = "") -> str:
     return place(tables, segment[f"{prefix}file"], segment[f"{prefix}line"])
 
 
-def _mappable(segments: Lives, row: int, blocks: Lives, live: Mask) -> Mask:
+def _mappable(segments: Lifetimes, row: int, blocks: Lifetimes, live: Mask) -> Mask:
     """A gap may be no gap where some of an allocator's blocks are known only as a total."""
     chosen = segments.live_before(row) & segments.in_pools(*SPLITTING_POOLS)
     chosen &= segments.has_address() & ~segments.is_expandable()
     if (totals := live & ~blocks.has_address()).any():
         owner = owners(segments.rows)
-        chosen &= ~np.isin(owner[segments.pieces.source], owner[blocks.pieces.source[totals]])
+        chosen &= ~np.isin(owner[segments.columns.source], owner[blocks.columns.source[totals]])
     return chosen
 
 

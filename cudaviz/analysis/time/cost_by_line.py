@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudaviz.analysis.findings.finding import Finding, Severity
-from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
@@ -28,7 +28,7 @@ class Cause:
     line: int | None
     source: str
     totals: Mapping[str, int]
-    # Positions among the losses given to the Tally.
+    # Positions among the losses given to the CostByLine.
     members: Ints
     worst: int
     start_ns: int
@@ -55,8 +55,8 @@ class Cause:
         )
 
 
-class Tally:
-    """Losses added up for each line in each cell. `tally[figure]` has a total for each such pair.
+class CostByLine:
+    """Losses added up for each line in each cell. `costs[figure]` has a total for each such pair.
 
     `figures` must hold `duration`. Each loss is one occurrence unless `occurrences` says more.
     """
@@ -72,7 +72,7 @@ class Tally:
         stack: Ints,
         **figures: Ints | Mask,
     ) -> None:
-        self._tables, self._scene = tables, scene_of(tables)
+        self._tables, self._timeline = tables, gpu_timeline(tables)
         self._start, self._end, self._stack = start, end, stack
         self._figures = {"occurrences": constant(1, len(place))} | {
             name: np.asarray(values, np.int64) for name, values in figures.items()
@@ -96,7 +96,7 @@ class Tally:
     def matters(self, cost: Ints) -> Mask:
         large: Mask = cost >= MATTERS_NS
         if large.any():
-            large &= cost >= MATTERS_SHARE * self._scene.working_ns[self.cell]
+            large &= cost >= MATTERS_SHARE * self._timeline.working_ns[self.cell]
         return large
 
     def causes(self, warning: Mask, info: Mask) -> list[Cause]:
@@ -134,8 +134,8 @@ class Tally:
         numbers: dict[object, int] = {}
         lookup = []
         for place in places.tolist():
-            file, line = self._scene.file_and_line(place)
-            source = self._scene.source(place)
+            file, line = self._timeline.file_and_line(place)
+            source = self._timeline.source(place)
             key = (cell_ids[file], line, source) if file in cell_ids and source else place
             lookup.append(numbers.setdefault(key, len(numbers)))
         return np.array(lookup)[codes], len(numbers)
@@ -146,8 +146,8 @@ class Tally:
         stack_id = int(self._stack[worst])
         return Cause(
             severity,
-            *self._scene.file_and_line(place),
-            source=self._scene.source(place),
+            *self._timeline.file_and_line(place),
+            source=self._timeline.source(place),
             totals=totals,
             members=members,
             worst=worst,

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cudaviz.analysis.time.lookups import (
     Coverage,
-    Ordering,
+    TimeIndex,
     compact,
     constant,
     for_each_value,
@@ -40,7 +40,7 @@ _CUPY_KERNELS = ("cupy_", "cupyx_")
 _LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
 
 
-class Scene:
+class GpuTimeline:
     """A "place" is a file and line as one number. A "cell" is a cell, or the time between two."""
 
     def __init__(self, tables: Tables) -> None:
@@ -51,7 +51,7 @@ class Scene:
         self.stacks = tables.stored("stacks")
         self._ranges = tables.stored("ranges")
         self._sources = source_lines(tables)
-        # Places outlive a scene in other rules' results, so every scene must number them alike.
+        # Places outlive a timeline in other rules' results, so all must number them alike.
         self._files = {file: number for number, file in enumerate(_files_in(tables))}
 
     def places(self, rows: pa.Table) -> Ints:
@@ -118,11 +118,11 @@ class Scene:
         return edges.count_until(process, times) * len(processes) + rank
 
     @cached_property
-    def _cell_edges(self) -> tuple[Ordering, Ints]:
+    def _cell_edges(self) -> tuple[TimeIndex, Ints]:
         cells = self._ranges.filter(is_label(self._ranges, "kind", "cell"))
         process, starts = ints(cells, "process"), ints(cells, "start_ns")
         closed = known(cells, "end_ns")
-        edges = Ordering(
+        edges = TimeIndex(
             np.append(process, process[closed]), np.append(starts, ints(cells, "end_ns")[closed])
         )
         seen = (np.zeros(1, np.int64), ints(self.compiles, "process"))
@@ -144,12 +144,12 @@ class Scene:
     def working_ns(self) -> Ints:
         """Each cell's time from its first GPU work to its last, less compiles and long pauses."""
         work = self.work
-        ordering = Ordering(self.cell, work.start)
-        cell, starts, ends = map(ordering.arranged, (self.cell, work.start, work.end))
+        index = TimeIndex(self.cell, work.start)
+        cell, starts, ends = map(index.arranged, (self.cell, work.start, work.end))
         reach = reach_in_order(cell, starts, ends)
         pauses = np.maximum(starts - reach, 0)
         (long,) = np.nonzero(pauses > _SHORTEST_COMPILE_NS)
-        process = pick(work.process, ordering.events_at(long))
+        process = pick(work.process, index.events_at(long))
         compiling = self._compiling.between(process, reach[long], starts[long])
         pauses[long] = np.where(compiling, 0, np.minimum(pauses[long], LONGEST_PAUSE_NS))
         running = np.maximum(ends - np.maximum(starts, reach), 0)
@@ -189,5 +189,5 @@ def code_of(source: str) -> str:
 
 
 @kept_for_latest
-def scene_of(tables: Tables) -> Scene:
-    return Scene(tables)
+def gpu_timeline(tables: Tables) -> GpuTimeline:
+    return GpuTimeline(tables)

@@ -167,7 +167,7 @@ class _Axis:
         return keys
 
 
-class Ordering(_Axis):
+class TimeIndex(_Axis):
     """Events in order of group, then time."""
 
     def __init__(self, groups: Ints, times: Ints) -> None:
@@ -230,14 +230,14 @@ class Coverage(_Axis):
     """The time that each group's spans cover, with overlaps counted once."""
 
     def __init__(self, groups: Ints, starts: Ints, ends: Ints) -> None:
-        ordering = Ordering(groups, starts)
+        index = TimeIndex(groups, starts)
         super().__init__(groups, starts, ends)
         # Each span is cut to what it adds to those before it, so that none overlap.
         self._starts = np.empty(len(groups), np.int64)
         self._totals = np.zeros(len(groups) + 1, np.int64)
         reach = 0
         for block in blocks(len(groups)):
-            spans = ordering.events_at(np.arange(block.start, block.stop))
+            spans = index.events_at(np.arange(block.start, block.stop))
             owners = pick(groups, spans)
             reaches = np.maximum.accumulate(np.append(reach, self._key(owners, ends[spans])))
             self._starts[block] = np.maximum(self._key(owners, starts[spans]), reaches[:-1])

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaviz.analysis.time.cost_by_line import Tally
-from cudaviz.analysis.time.gpu_timeline import Scene, scene_of
+from cudaviz.analysis.time.cost_by_line import CostByLine
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import (
     Coverage,
     compact,
@@ -68,28 +68,28 @@ class Stalls:
         """Copies that are slow, or that block against the caller's wish, for being pageable."""
         return self.pageable & ~self.scalar & ((self.bytes >= BULK_BYTES) | ~self.synced)
 
-    def tally(self, tables: Tables, chosen: Ints, **figures: Ints | Mask) -> Tally:
+    def by_line(self, tables: Tables, chosen: Ints, **figures: Ints | Mask) -> CostByLine:
         """The chosen stalls at their own lines, with their blocked time as the duration."""
         columns: dict[str, Any] = dict(
             place=self.place, cell=self.cell, start=self.start, end=self.end
         )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
         columns |= figures
-        return Tally(tables, **{name: pick(each, chosen) for name, each in columns.items()})
+        return CostByLine(tables, **{name: pick(each, chosen) for name, each in columns.items()})
 
 
 @kept_for_latest
 def stalls_of(tables: Tables) -> Stalls:
-    scene, waits = scene_of(tables), find_waits(tables)
-    work, rows, syncs = scene.work, waits.table, len(waits.sync_rows)
+    timeline, waits = gpu_timeline(tables), find_waits(tables)
+    work, rows, syncs = timeline.work, waits.table, len(waits.sync_rows)
     start, end = ints(rows, "start_ns").copy(), ints(rows, "end_ns")
-    process, place = compact(rows, "process"), scene.places(rows)
+    process, place = compact(rows, "process"), timeline.places(rows)
     thread = within(process, compact(rows, "thread", UNKNOWN))
     copy = np.append(np.full(syncs, -1), work.copy_items(waits.copy_rows))
     wait = np.arange(len(copy))
 
     # Each sync takes over the copy that it ends.
-    closers, closed = _syncs_that_end_copies(scene, thread[:syncs], start[:syncs], place[:syncs])
+    closers, closed = _syncs_that_end_copies(timeline, thread[:syncs], start[:syncs], place[:syncs])
     copy[closers], start[closers] = closed, work.launch[closed]
     wait_of_copy = np.full(len(work) - work.kernels, -1)
     timed = syncs + np.flatnonzero(copy[syncs:] >= 0)
@@ -101,11 +101,11 @@ def stalls_of(tables: Tables) -> Stalls:
     start, end, process, thread, copy, wait = (
         pick(column, kept) for column in (start, end, process, thread, copy, wait)
     )
-    cell = scene.cells(process, start)
+    cell = timeline.cells(process, start)
     resumed = work.by_thread.first_after(thread, end - 1)
     (going_on,) = np.nonzero(resumed >= 0)
     later = resumed[going_on]
-    stopped = (scene.cell[later] != cell[going_on]) | (
+    stopped = (timeline.cell[later] != cell[going_on]) | (
         work.launch[later] - end[going_on] > _RESUMES_NS
     )
     resumed[going_on[stopped]] = -1
@@ -129,26 +129,26 @@ def stalls_of(tables: Tables) -> Stalls:
         resumed=resumed,
         synced=kept < syncs,
         on_event=is_label(rows, "kind", "event")[kept],
-        bytes=of_copy(ints(scene.copies, "bytes")),
-        pageable=of_copy(np.asarray(scene.copies["pageable"].fill_null(False))),
-        download=of_copy(is_label(scene.copies, "kind", "device_to_host")),
+        bytes=of_copy(ints(timeline.copies, "bytes")),
+        pageable=of_copy(np.asarray(timeline.copies["pageable"].fill_null(False))),
+        download=of_copy(is_label(timeline.copies, "kind", "device_to_host")),
         serialised=_serialised(tables, start, end, wait, copy, resumed),
-        drained=_drained(scene, start, end, resumed),
+        drained=_drained(timeline, start, end, resumed),
     )
 
 
 def _syncs_that_end_copies(
-    scene: Scene, thread: Ints, start: Ints, place: Ints
+    timeline: GpuTimeline, thread: Ints, start: Ints, place: Ints
 ) -> tuple[Ints, Ints]:
-    work = scene.work
+    work = timeline.work
     latest = work.by_thread.last_until(thread, start)
     (syncs,) = np.nonzero(latest >= work.kernels)
     items = latest[syncs]
     rows = work.rows(items)
     same_call = (
-        is_label(scene.copies, "kind", *HOST_COPIES)[rows]
-        & (scene.place[items] == place[syncs])
-        & (start[syncs] - ints(scene.copies, "return_ns")[rows] <= _SAME_CALL_NS)
+        is_label(timeline.copies, "kind", *HOST_COPIES)[rows]
+        & (timeline.place[items] == place[syncs])
+        & (start[syncs] - ints(timeline.copies, "return_ns")[rows] <= _SAME_CALL_NS)
     )
     items, first = np.unique(items[same_call], return_index=True)
     return syncs[same_call][first], items
@@ -158,8 +158,8 @@ def _serialised(
     tables: Tables, start: Ints, end: Ints, wait: Ints, copy: Ints, resumed: Ints
 ) -> Ints:
     """Kernel time that other streams were given soon after a stall, having sat idle through it."""
-    scene = scene_of(tables)
-    work = scene.work
+    timeline = gpu_timeline(tables)
+    work = timeline.work
     if is_constant(work.lane):
         return constant(0, len(start))
     lost, length = np.zeros(len(start), np.int64), end - start
@@ -176,21 +176,21 @@ def _serialised(
     for owners, positions in pairs(firsts, lasts):
         stall, item = stalls[owners], work.by_thread.events_at(positions)
         elsewhere = (item < work.kernels) & (work.lane[item] != held_lane[owners])
-        elsewhere &= scene.cell[item] == scene.cell[resumed[stall]]
+        elsewhere &= timeline.cell[item] == timeline.cell[resumed[stall]]
         stall, item = stall[elsewhere], item[elsewhere]
         starved = 2 * busy.between(work.lane[item], start[stall], end[stall]) < length[stall]
         np.add.at(lost, stall[starved], (work.end[item] - work.start[item])[starved])
     return lost.clip(max=length)
 
 
-def _drained(scene: Scene, start: Ints, end: Ints, resumed: Ints) -> Ints:
+def _drained(timeline: GpuTimeline, start: Ints, end: Ints, resumed: Ints) -> Ints:
     """Idle time that the host would have filled, had it been ahead by the length of the stall."""
     lost = np.zeros(len(start), np.int64)
     (stalls,) = np.nonzero(resumed >= 0)
     if len(stalls):
         start, end, resumed = start[stalls], end[stalls], resumed[stalls]
-        last_start = np.zeros(scene.cell_count, np.int64)
-        np.maximum.at(last_start, scene.cell, scene.work.start)
-        horizon = np.minimum(2 * end - start, last_start[scene.cell[resumed]])
-        lost[stalls] = np.minimum(scene.idle_ns(resumed, start, horizon), end - start)
+        last_start = np.zeros(timeline.cell_count, np.int64)
+        np.maximum.at(last_start, timeline.cell, timeline.work.start)
+        horizon = np.minimum(2 * end - start, last_start[timeline.cell[resumed]])
+        lost[stalls] = np.minimum(timeline.idle_ns(resumed, start, horizon), end - start)
     return lost

@@ -7,7 +7,7 @@ All rows share one span, from the first start to the last end of any GPU work in
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.time.lookups import Coverage, Ordering, reach_in_order, sums, within
+from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within
 from cudaviz.analysis.time.work import UNKNOWN, Work, gpu_work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.tables import Tables
@@ -50,7 +50,7 @@ def _group(**keys: Ints) -> tuple[Ints, pd.DataFrame]:
 
 def _reach_before(groups: Ints, starts: Ints, ends: Ints) -> Ints:
     """For each span, the latest end among those of its group that started before it."""
-    order = Ordering(groups, starts).order
+    order = TimeIndex(groups, starts).order
     before = np.empty_like(starts)
     before[order] = reach_in_order(groups[order], starts[order], ends[order])
     return before

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz.analysis.time.lookups import (
-    Ordering,
+    TimeIndex,
     compact,
     joined,
     largest,
@@ -140,7 +140,7 @@ def _targets_of_syncs(syncs: pa.Table, records: pa.Table) -> tuple[Ints, Ints]:
         within(ints(rows, "process"), ints(rows, "event", UNKNOWN)) for rows in (syncs, records)
     )
     times = ints(records, "time_ns")
-    latest = Ordering(recorded, times).last_until(sought[on_events], cutoffs[on_events])
+    latest = TimeIndex(recorded, times).last_until(sought[on_events], cutoffs[on_events])
     on_events, latest = on_events[latest >= 0], latest[latest >= 0]
     streams[on_events] = ints(records, "stream", UNKNOWN)[latest]
     cutoffs[on_events] = times[latest]
@@ -153,7 +153,7 @@ def _awaited(
     awaited = np.full(len(starts), -1)
     explained = np.zeros(len(starts), np.int64)
 
-    def search(asking: Ints, their_groups: Ints, finishing: Ordering) -> None:
+    def search(asking: Ints, their_groups: Ints, finishing: TimeIndex) -> None:
         groups = pick(their_groups, asking)
         firsts = finishing.count_until(groups, starts[asking])
         lasts = finishing.count_until(groups, ends[asking] + _CLOCK_SKEW_NS)

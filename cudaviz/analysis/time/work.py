@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from cudaviz.analysis.time.lookups import Ordering, compact, joined, pick, within
+from cudaviz.analysis.time.lookups import TimeIndex, compact, joined, pick, within
 from cudaviz.trace.columns import Ints, Mask, known
 from cudaviz.trace.tables import Tables
 
@@ -98,19 +98,19 @@ class Work:
         return within(self.process, self.stream)
 
     @cached_property
-    def by_lane(self) -> Ordering:
+    def by_lane(self) -> TimeIndex:
         """Each stream's work in the order that it ended."""
-        return Ordering(self.lane, self.end)
+        return TimeIndex(self.lane, self.end)
 
     @cached_property
-    def by_process(self) -> Ordering:
+    def by_process(self) -> TimeIndex:
         """Each process's work in the order that it ended."""
-        return Ordering(self.process, self.end)
+        return TimeIndex(self.process, self.end)
 
     @cached_property
-    def by_thread(self) -> Ordering:
+    def by_thread(self) -> TimeIndex:
         """Each thread's work in the order that it was launched."""
-        return Ordering(self.thread, self.launch)
+        return TimeIndex(self.thread, self.launch)
 
 
 @kept_for_latest

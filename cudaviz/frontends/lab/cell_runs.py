@@ -56,7 +56,7 @@ class CellRuns:
         if self._recent is None:
             self._recent = Store(batch.info, self._recent_bytes)
         self._recent.add(batch)
-        mentioned = self._take_failed_waites(batch)
+        mentioned = self._take_ranges(batch)
         changed = mentioned | self._add_memory(batch, mentioned) | self._add_work(batch)
         if batch.info.end_ns is not None:
             # The recording was stopped inside these cells.
@@ -81,7 +81,7 @@ class CellRuns:
             run.warnings = [_warning(row, tables) for row in own.to_dict("records")]
             run.judged_whole = (tables.info.dropped.until_ns or 0) < run.start_ns
 
-    def _take_failed_waites(self, batch: Tables) -> set[str]:
+    def _take_ranges(self, batch: Tables) -> set[str]:
         ranges = batch.stored("ranges")
         cells = ranges.filter(is_label(ranges, "kind", "cell") & known(ranges, "cell_id"))
         rows = cells.select(["cell_id", "start_ns", "end_ns"]).to_pylist()

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from cudaviz.analysis.memory.blocks import Lives
+from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.time.waits import host_waits
 from cudaviz.trace.columns import to_pandas, with_columns
 from cudaviz.trace.info import TIMES
@@ -22,10 +22,10 @@ def in_event_order(tables: Tables) -> Tables:
 
 
 def lifetime_rows(tables: Tables, level: str) -> pa.Table:
-    """Blocks or segments, as `analysis.pieces.Pieces` describes them."""
-    pieces = Lives.of(tables, level).pieces
+    """Blocks or segments, as `LifetimeColumns` describes them."""
+    columns = Lifetimes.of(tables, level).columns
     names = ("source", "allocated", "freed", "bytes", "offset")
-    return pa.table({name: pa.array(getattr(pieces, name), INT) for name in names})
+    return pa.table({name: pa.array(getattr(columns, name), INT) for name in names})
 
 
 def graph_spans(tables: Tables) -> pa.Table:

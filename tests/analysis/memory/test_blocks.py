@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from cudaviz import ArgumentError
-from cudaviz.analysis.memory.blocks import Lives, live_blocks
+from cudaviz.analysis.memory.blocks import Lifetimes, live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
@@ -25,7 +25,7 @@ def trace(*events, baseline=(), pool="cupy", **info):
 
 
 def lifetimes(tables, level="block"):
-    return Lives.of(tables, level).frame()
+    return Lifetimes.of(tables, level).frame()
 
 
 def rows(frame, *columns):

@@ -5,7 +5,7 @@ from support.paths import DATA
 
 import cudaviz
 from cudaviz.analysis.findings import pageable_copy
-from cudaviz.analysis.time.gpu_timeline import scene_of
+from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.stalls import stalls_of
 
 RECORDINGS = DATA / "gpu"
@@ -78,6 +78,6 @@ def test_the_tables_show_that_pinning_lets_streams_overlap():
 def test_a_rule_survives_a_live_view_that_analyses_another_trace_meanwhile():
     tables, other = recording("pageable_copy")._tables, recording("boolean_mask")._tables
     stalls_of(tables)
-    scene_of(other)
+    gpu_timeline(other)
     (found,) = (each for each in pageable_copy.find(tables) if each.severity == "warning")
     assert source_of(recording("pageable_copy"), found).endswith("# <- cause")

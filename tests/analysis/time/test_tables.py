@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.timelines import MS, US, MiB, Timeline
 
 from cudaviz import Trace
-from cudaviz.analysis.time.lookups import Coverage, Ordering
+from cudaviz.analysis.time.lookups import Coverage, TimeIndex
 from cudaviz.analysis.time.waits import host_waits
 from cudaviz.trace.tables import Tables
 
@@ -126,5 +126,5 @@ def test_lookups_survive_a_year_of_very_many_streams():
     starts = groups * (365 * 86_400 * 10**9 // len(groups))
     covered = Coverage(groups, starts, starts + MS).between(groups, starts - MS, starts + 2 * MS)
     assert np.abs(covered - MS).max() < 2 * US
-    assert (Ordering(groups, starts).last_until(groups, starts + MS) == groups).all()
-    assert Ordering(groups, starts).last_until(np.array([-5]), starts[-1:]).tolist() == [-1]
+    assert (TimeIndex(groups, starts).last_until(groups, starts + MS) == groups).all()
+    assert TimeIndex(groups, starts).last_until(np.array([-5]), starts[-1:]).tolist() == [-1]

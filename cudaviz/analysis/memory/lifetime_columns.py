@@ -14,7 +14,7 @@ from cudaviz.trace.memory import pair
 from cudaviz.trace.tables import Tables
 
 
-class Pieces(NamedTuple):
+class LifetimeColumns(NamedTuple):
     # The row that describes each piece, among the baseline's rows followed by the allocator's.
     source: Ints
     # Allocator rows: negative if before the first, one past the last if never freed.
@@ -26,24 +26,24 @@ class Pieces(NamedTuple):
     guessed: Mask
 
 
-def pieces_of(tables: Tables, rows: pa.Table, level: str) -> Pieces:
+def lifetime_columns(tables: Tables, rows: pa.Table, level: str) -> LifetimeColumns:
     """`rows` is the baseline followed by the allocator."""
     allocator = tables.stored("allocator")
     first = rows.num_rows - allocator.num_rows
     pairing = pair(tables, level)
-    pieces = _whole(rows, pairing.allocated + first, pairing.allocated, pairing.freed)
+    columns = _whole(rows, pairing.allocated + first, pairing.allocated, pairing.freed)
     frees = pairing.unmatched_frees
     if level == "segment" and is_label(allocator, "action", "segment_unmap").any():
-        closing = pieces.freed[pieces.freed < allocator.num_rows]
-        pieces, frees = _cut_by_unmaps(rows, first, pieces, np.union1d(frees, closing))
+        closing = columns.freed[columns.freed < allocator.num_rows]
+        columns, frees = _cut_by_unmaps(rows, first, columns, np.union1d(frees, closing))
     if not len(frees):
-        return pieces
-    frees = _pair_by_size(rows, first, pieces, frees)
+        return columns
+    frees = _pair_by_size(rows, first, columns, frees)
     older = _whole(rows, frees + first, np.full(len(frees), -1), frees)
-    _take_from_totals(rows, pieces, older)
-    joined = [np.concatenate(columns) for columns in zip(older, pieces, strict=True)]
-    kept = Pieces(*joined).bytes > 0
-    return Pieces(*(column[kept] for column in joined))
+    _take_from_totals(rows, columns, older)
+    joined = [np.concatenate(parts) for parts in zip(older, columns, strict=True)]
+    kept = LifetimeColumns(*joined).bytes > 0
+    return LifetimeColumns(*(column[kept] for column in joined))
 
 
 def owners(rows: pa.Table) -> Ints:
@@ -54,17 +54,17 @@ def owners(rows: pa.Table) -> Ints:
     return numbers
 
 
-def _whole(rows: pa.Table, source: Ints, allocated: Ints, freed: Ints) -> Pieces:
+def _whole(rows: pa.Table, source: Ints, allocated: Ints, freed: Ints) -> LifetimeColumns:
     nothing = np.zeros(len(source), dtype=np.int64)
     sizes = ints(rows, "bytes")[source]
-    return Pieces(source, allocated, freed, sizes, nothing, nothing.astype(bool))
+    return LifetimeColumns(source, allocated, freed, sizes, nothing, nothing.astype(bool))
 
 
-def _pair_by_size(rows: pa.Table, first: int, pieces: Pieces, frees: Ints) -> Ints:
+def _pair_by_size(rows: pa.Table, first: int, columns: LifetimeColumns, frees: Ints) -> Ints:
     """A free with no address ends the latest such allocation of its size. Returns the rest."""
     blind = ~known(rows, "addr")
-    opening = np.flatnonzero(blind[pieces.source] & (pieces.allocated >= 0))
-    events = np.concatenate((pieces.source[opening], frees[blind[frees + first]] + first))
+    opening = np.flatnonzero(blind[columns.source] & (columns.allocated >= 0))
+    events = np.concatenate((columns.source[opening], frees[blind[frees + first]] + first))
     signs = np.where(np.arange(len(events)) < len(opening), 1, -1)
     keys = (ints(rows, "bytes")[events], owners(rows)[events])
     order = np.lexsort((events, *keys))
@@ -77,25 +77,27 @@ def _pair_by_size(rows: pa.Table, first: int, pieces: Pieces, frees: Ints) -> In
     for key in (depth, *keys):
         partners &= key[opens] == key[closes]
     paired, closing = opening[opens[partners]], events[closes[partners]] - first
-    pieces.freed[paired] = closing
-    pieces.guessed[paired] = True
+    columns.freed[paired] = closing
+    columns.guessed[paired] = True
     return np.setdiff1d(frees, closing)
 
 
-def _take_from_totals(rows: pa.Table, pieces: Pieces, older: Pieces) -> None:
+def _take_from_totals(rows: pa.Table, columns: LifetimeColumns, older: LifetimeColumns) -> None:
     """Blocks known only from their frees were part of their allocator's total."""
     owner = owners(rows)
-    is_total = ~known(rows, "addr")[pieces.source] & ~pieces.guessed
-    totals = np.flatnonzero(is_total & (pieces.freed > older.freed.max(initial=-1)))
+    is_total = ~known(rows, "addr")[columns.source] & ~columns.guessed
+    totals = np.flatnonzero(is_total & (columns.freed > older.freed.max(initial=-1)))
     for who in np.unique(owner[older.source]):
         owed = older.bytes[owner[older.source] == who].sum()
-        theirs = totals[owner[pieces.source[totals]] == who]
-        pieces.bytes[theirs] = np.clip(
-            np.cumsum(pieces.bytes[theirs]) - owed, 0, pieces.bytes[theirs]
+        theirs = totals[owner[columns.source[totals]] == who]
+        columns.bytes[theirs] = np.clip(
+            np.cumsum(columns.bytes[theirs]) - owed, 0, columns.bytes[theirs]
         )
 
 
-def _cut_by_unmaps(rows: pa.Table, first: int, mapped: Pieces, frees: Ints) -> tuple[Pieces, Ints]:
+def _cut_by_unmaps(
+    rows: pa.Table, first: int, mapped: LifetimeColumns, frees: Ints
+) -> tuple[LifetimeColumns, Ints]:
     """Cut each mapped range wherever a free starts or ends. Returns the frees that hit nothing."""
     addr, sizes, owner = ints(rows, "addr"), ints(rows, "bytes"), owners(rows)
     end_row = rows.num_rows - first
@@ -118,5 +120,7 @@ def _cut_by_unmaps(rows: pa.Table, first: int, mapped: Pieces, frees: Ints) -> t
     spans = sorted(ended + [(*piece, end_row) for piece in live])
     sources, starts, stops, freed = np.array(spans, dtype=np.int64).reshape(-1, 4).T
     guessed = np.zeros(len(spans), dtype=bool)
-    cut = Pieces(sources, sources - first, freed, stops - starts, starts - addr[sources], guessed)
+    cut = LifetimeColumns(
+        sources, sources - first, freed, stops - starts, starts - addr[sources], guessed
+    )
     return cut, np.array(missed, dtype=np.int64)
