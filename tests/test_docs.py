@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support.commands import PYTORCH, command, python
-from support.paths import CHECKOUT
+from support.paths import CHECKOUT, PYTORCH
+from support.processes import command, python
 
 import cudaviz
 from cudaviz.trace.schema import FRAMES

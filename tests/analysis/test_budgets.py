@@ -1,5 +1,5 @@
 import pytest
-from support.sketches import MS, MiB, Sketch
+from support.sketch import DEFAULT_STREAM, MS, MiB, Sketch
 
 from cudaviz import ArgumentError
 from cudaviz.analysis.budgets import BUDGETS, check, check_test, parse_limits
@@ -14,8 +14,10 @@ GENEROUS = dict.fromkeys(BUDGETS, 10**12) | dict(no_leaks=0, no_warnings=0)
 
 def program():
     sketch = Sketch(SOURCE).alloc(1, 1, MiB // 2).alloc(2, 2, 8 * MiB)
-    sketch.launch(3, "run", 3 * MS).launch(3, "run", 3 * MS).launch(4, "sum", MS)
-    return sketch.download(4, MS).sync(4, 1000).free(5, 2, 8 * MiB)
+    sketch.launch(3, 3 * MS, kernel="run").launch(3, 3 * MS, kernel="run").launch(
+        4, MS, kernel="sum"
+    )
+    return sketch.copy(4, 4, duration=MS).sync(4, DEFAULT_STREAM, duration=1000).free(5, 2, 8 * MiB)
 
 
 def verdict(tables, judge=check, **budget):
@@ -48,7 +50,13 @@ def test_an_excess_too_small_to_show_is_spelled_out():
 
 
 def test_a_blocking_copy_with_no_sync_is_a_wait():
-    tables = Sketch(SOURCE).download(4, MS).download(4, MS).sync(3, MS).tables()
+    tables = (
+        Sketch(SOURCE)
+        .copy(4, 4, duration=MS)
+        .copy(4, 4, duration=MS)
+        .sync(3, DEFAULT_STREAM, duration=MS)
+        .tables()
+    )
     assert verdict(tables, max_syncs=0).measured == 3
 
 
@@ -88,7 +96,7 @@ def test_dropped_events_count_in_totals_but_leave_the_rules_unsure():
 
 
 def test_numpy_stands_in_for_a_missing_gpu_only_if_it_was_used():
-    used = Sketch(SOURCE).alloc(2, 1, 8 * MiB, "numpy").tables(lacks=NO_GPU)
+    used = Sketch(SOURCE).alloc(2, 1, 8 * MiB, pool="numpy").tables(lacks=NO_GPU)
     assert "peak NumPy memory: 8 MiB, over" in verdict(used, max_memory="1 MiB").message
     assert verdict(used, max_syncs=0).status == "unmeasured"
     assert verdict(Sketch(SOURCE).tables(lacks=NO_GPU), max_memory="1 GiB").status == "unmeasured"

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from support.commands import PYTORCH, command
-from support.sketches import MS, MiB, Sketch
+from support.paths import PYTORCH
+from support.processes import command
+from support.sketch import DEFAULT_STREAM, MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.trace.info import GPU_ACTIVITY
@@ -18,12 +19,12 @@ def diff(before, after):
     return cudaviz.diff(cudaviz.Trace(before), cudaviz.Trace(after))
 
 
-def each_line_launches(code, file="/job/train.py", **options):
+def each_line_launches(code, file="/job/train.py", source=True):
     sketch = Sketch(code, file)
-    for number, text in enumerate(sketch.lines, 1):
+    for number, text in sketch.source.items():
         if text.strip() and not text.startswith(("def ", "#")):
-            sketch.launch(number, text.strip(), MS)
-    return sketch.tables(**options)
+            sketch.launch(number, MS, kernel=text.strip())
+    return sketch.tables() if source else sketch.tables().replace(sources=[])
 
 
 def moves(before, after):
@@ -34,11 +35,11 @@ def moves(before, after):
 
 def before_and_after():
     before = Sketch("a = make()\nt = a * 2\nb = slow(t)\nb.get()")
-    before.alloc(1, 1, 8 * MiB).alloc(2, 2, 8 * MiB).launch(2, "multiply", 2 * MS)
-    before.launch(3, "slow", 9 * MS).sync(4, 5 * MS)
+    before.alloc(1, 1, 8 * MiB).alloc(2, 2, 8 * MiB).launch(2, 2 * MS, kernel="multiply")
+    before.launch(3, 9 * MS, kernel="slow").sync(4, DEFAULT_STREAM, duration=5 * MS)
     after = Sketch("# In place.\n\na = make()\na *= 2\nb = slow(a)\nb.get()")
-    after.alloc(3, 1, 8 * MiB).launch(4, "multiply", 2 * MS)
-    after.launch(5, "quick", 3 * MS).sync(6, MS)
+    after.alloc(3, 1, 8 * MiB).launch(4, 2 * MS, kernel="multiply")
+    after.launch(5, 3 * MS, kernel="quick").sync(6, DEFAULT_STREAM, duration=MS)
     return before.tables(), after.tables()
 
 
@@ -161,7 +162,7 @@ def test_findings_follow_their_lines():
     def failing(source, *lines):
         sketch = Sketch(source)
         for line in lines:
-            sketch.launch(line, "kernel", MS)
+            sketch.launch(line, MS, kernel="kernel")
         rows = [
             dict(kind="out_of_bounds", severity="error", message=line, fix="Guard it.", **origin)
             for line, launch in zip(lines, sketch.rows["launches"], strict=True)

@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 from support import samples
-from support.samples import MS, US
+from support.sketch import MS, US
 
 from cudaviz.trace.tables import Tables
 

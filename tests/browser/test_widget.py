@@ -11,7 +11,7 @@ from browser.lab import Lab, LabServer
 from playwright.sync_api import expect
 from support import samples
 from support.paths import CHECKOUT
-from support.samples import EPOCH, MS
+from support.sketch import EPOCH, MS
 
 import cudaviz
 

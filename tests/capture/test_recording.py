@@ -11,7 +11,7 @@ import weakref
 
 import numpy as np
 import pytest
-from support.programs import output_of, run_python
+from support.processes import output_of, run_program, wait_until
 
 import cudaviz
 from cudaviz.capture.core import tracker
@@ -24,13 +24,6 @@ def allocations(trace):
 
 def this_line():
     return sys._getframe(1).f_lineno
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def test_each_event_has_its_bytes_and_its_line():
@@ -192,7 +185,7 @@ def test_the_file_outlives_a_crash(fatal, tmp_path):
             time.sleep(0.1)
         os.kill(os.getpid(), {int(fatal)})
     """
-    assert run_python(program, tmp_path).returncode == -fatal
+    assert run_program(program, tmp_path).returncode == -fatal
     summary = cudaviz.load(tmp_path / "run.cudaviz").summary()
     assert (summary["complete"], summary["final_host_bytes"]) == (False, 1234)
 
@@ -210,7 +203,7 @@ def test_a_full_disk_spares_the_program_and_the_earlier_file(tmp_path):
     def shrink_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-    done = run_python(program, tmp_path, preexec_fn=shrink_disk)
+    done = run_program(program, tmp_path, preexec_fn=shrink_disk)
     assert done.returncode == 0 and "stopped recording" in done.stdout
     assert done.stderr.count("CudavizWarning") <= 2 and "run.cudaviz" in done.stderr
     assert (tmp_path / "run.cudaviz").read_text() == "earlier"

@@ -8,7 +8,8 @@ import threading
 import tracemalloc
 
 import pytest
-from support.files import PYTORCH, load_bytes, random_tables
+from support.files import load_bytes, random_tables
+from support.paths import PYTORCH
 
 import cudaviz
 from cudaviz import ArgumentError, TraceFormatError

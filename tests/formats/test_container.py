@@ -5,7 +5,8 @@ import zlib
 
 import pyarrow as pa
 import pytest
-from support.files import DATA, assert_same_frames, load_bytes, random_tables, rows
+from support.files import assert_same_frames, load_bytes, random_tables, rows
+from support.paths import DATA
 
 import cudaviz
 from cudaviz import TraceFormatError

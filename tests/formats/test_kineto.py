@@ -6,7 +6,8 @@ import re
 
 import pandas as pd
 import pytest
-from support.files import PYTORCH, assert_same_frames, load_bytes, load_events, public, rows
+from support.files import assert_same_frames, load_bytes, load_events, public, rows
+from support.paths import PYTORCH
 
 import cudaviz
 from cudaviz import TraceFormatError

@@ -2,7 +2,8 @@ import json
 from collections import Counter
 
 import pytest
-from support.files import EPOCH_NS, PYTORCH, assert_same_frames, load_bytes, random_tables
+from support.files import EPOCH_NS, assert_same_frames, load_bytes, random_tables
+from support.paths import PYTORCH
 
 import cudaviz
 from cudaviz import TraceFormatError

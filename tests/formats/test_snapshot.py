@@ -5,7 +5,8 @@ import pickle
 import random
 
 import pytest
-from support.files import PYTORCH, load_bytes, load_pickled, public, rows
+from support.files import load_bytes, load_pickled, public, rows
+from support.paths import PYTORCH
 
 import cudaviz
 from cudaviz import TraceFormatError

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster
 from IPython.core.interactiveshell import InteractiveShell
-from support.sketches import MS, MiB
+from support.processes import wait_until
+from support.sketch import MS, MiB
 
 import cudaviz
 from cudaviz.live import clocks
@@ -54,13 +55,6 @@ def own_client():
 
 def arrays(trace):
     return trace.allocator.query("action == 'alloc' and bytes >= @MiB")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_one_trace_with_a_process_for_each_worker_and_a_range_for_each_task(client):

@@ -4,7 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support.commands import python
+from support.processes import python
 
 # By its module, so that this also works in a checkout that is not installed.
 PYTEST = ("-m", "pytest", "-p", "no:cudaviz", "-p", "cudaviz.frontends.pytest_plugin")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from gpu import cases
 from gpu.cases import _sync, line_of
-from support.programs import output_of
+from support.processes import output_of
 from support.shells import fresh_shell, run
 
 import cudaviz
@@ -298,5 +298,5 @@ def test_the_disk_cache_hits_across_processes(tmp_path, monkeypatch):
             compiled("checked", "assert(x);")
         print(*recording.trace.compiles.cached)
     """
-    assert output_of(program, tmp_path).split() == ["True", "False"]
-    assert output_of(program, tmp_path).split() == ["True", "True"]
+    assert output_of(program, tmp_path, gpu=True).split() == ["True", "False"]
+    assert output_of(program, tmp_path, gpu=True).split() == ["True", "True"]

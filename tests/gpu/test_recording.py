@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gpu import cases
 from gpu.cases import MiB, _kernel, _ms, _pool, _spinner, _sync, line_of
-from support.programs import output_of
+from support.processes import output_of
 
 import cudaviz
 from cudaviz.capture.sources import cupti
@@ -203,5 +203,6 @@ def test_loading_creates_no_context_and_follows_a_later_import(tmp_path):
         assert trace.holders.path.tolist() == ["x"] and len(trace.ledger)
         """,
         tmp_path,
+        gpu=True,
     )
     assert printed.startswith("cudaviz is recording on NVIDIA")

@@ -10,7 +10,7 @@ import cupy as cp
 import numpy as np
 import pytest
 from gpu.cases import _ms, _pool, _spinner, _sync
-from support.programs import output_of, run_python
+from support.processes import output_of, run_program
 from support.shells import fresh_shell, run
 
 import cudaviz
@@ -107,6 +107,7 @@ def test_fork_and_spawn(tmp_path):
             assert cudaviz.load("run.cudaviz").summary() == recording.trace.summary()
         """,
         tmp_path,
+        gpu=True,
     )
     assert printed.split() == ["10", "10", "cupy", "10"]
 
@@ -129,7 +130,7 @@ def test_the_end_of_the_process_while_recording(ending, status, complete, tmp_pa
             -data
         {ending}
     """
-    done = run_python(program, tmp_path)
+    done = run_program(program, tmp_path, gpu=True)
     assert (done.returncode, done.stderr) == (status, "")
     trace = cudaviz.load(tmp_path / "run.cudaviz")
     assert trace.launches.kernel.str.contains("negative").sum() == 100

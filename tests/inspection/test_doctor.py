@@ -1,5 +1,5 @@
 import pytest
-from support.commands import command
+from support.processes import command
 
 from cudaviz.capture.driver.gpus import Gpu, Machine
 from cudaviz.inspection.doctor import check_cupy, check_driver

@@ -6,7 +6,7 @@ import random
 
 import pandas as pd
 import pytest
-from support.paths import CHECKOUT, DATA
+from support.paths import CHECKOUT
 
 import cudaviz
 from cudaviz.formats.consistency import REQUIRED_LABELS
@@ -14,7 +14,6 @@ from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT
 from cudaviz.trace.tables import Tables
 
-PYTORCH = DATA / "pytorch"
 _PUBLIC = CHECKOUT.parent / "shared" / "traces" / "public"
 EPOCH_NS = 1_790_000_000_123_456_789
 TEXTS = ["", "gemm<float>", 'say "hi"\\', "größe 大", "a\nb\t\0", "</script>", '},{"ph":"X"', "N/A"]

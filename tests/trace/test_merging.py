@@ -4,16 +4,14 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.paths import DATA
-from support.sketches import MS, MiB, Sketch
+from support.paths import PYTORCH
+from support.sketch import EPOCH, MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, Dropped
 from cudaviz.trace.renumbering import Renumbering
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
-
-PYTORCH = DATA / "pytorch"
 
 
 def merged(*parts):
@@ -22,8 +20,9 @@ def merged(*parts):
 
 def rank(number, **info):
     """Every rank uses the same address, stream, generation and stack id."""
-    sketch = Sketch("x = make()\nrun(x)", f"/job/rank{number}.py", 1000 * MS + number)
-    sketch.alloc(1, 4096, (number + 1) * MiB).launch(2, f"kernel{number}", 5 * MS)
+    sketch = Sketch("x = make()\nrun(x)", f"/job/rank{number}.py", start_ns=EPOCH + number)
+    sketch.add("processes", id=0, host="node")
+    sketch.alloc(1, 4096, (number + 1) * MiB).launch(2, 5 * MS, 7, f"kernel{number}")
     return sketch.tables(rank=number, **info)
 
 
@@ -57,7 +56,7 @@ def test_every_column_that_holds_an_id_is_renumbered():
 
 def test_a_free_never_takes_another_process_block_at_the_same_address():
     keeps = Sketch("a = make()").alloc(1, 4096, 8 * MiB)
-    frees = Sketch("b = make()\ndel b", "/job/other.py", 1000 * MS + 1)
+    frees = Sketch("b = make()\ndel b", "/job/other.py", start_ns=EPOCH + 1)
     frees.alloc(1, 4096, 2 * MiB).free(2, 4096, 2 * MiB)
     trace = merged(keeps.tables(), frees.tables())
     figures = trace.summary()
@@ -67,7 +66,7 @@ def test_a_free_never_takes_another_process_block_at_the_same_address():
 
 def test_the_joint_peak_follows_time_and_is_not_the_sum_of_peaks():
     early = Sketch("a").alloc(1, 1, 8 * MiB).free(1, 1, 8 * MiB)
-    late = Sketch("b", start_ns=1005 * MS).alloc(1, 1, 4 * MiB).free(1, 1, 4 * MiB)
+    late = Sketch("b", start_ns=EPOCH + 5 * MS).alloc(1, 1, 4 * MiB).free(1, 1, 4 * MiB)
     trace = merged(late.tables(), early.tables())
     assert trace.summary()["peak_used_bytes"] == 8 * MiB
     assert trace.allocator["time_ns"].is_monotonic_increasing
@@ -76,14 +75,14 @@ def test_the_joint_peak_follows_time_and_is_not_the_sum_of_peaks():
 
 def test_rows_of_one_process_keep_their_order_when_its_clock_steps_back():
     stepped = Sketch("a").alloc(1, 1, MiB)
-    stepped.now -= 50 * MS
+    stepped.pause(-50 * MS)
     trace = merged(stepped.free(1, 1, MiB).tables(), rank(1))
     own = trace.allocator.query("process == 0")
     assert own["action"].tolist() == ["alloc", "free_completed"]
 
 
 def test_assertions_stay_tied_to_their_launches():
-    failure = dict(assertion_msg="i < n", caller=1, time_ns=1003 * MS, stream=7)
+    failure = dict(assertion_msg="i < n", caller=1, time_ns=EPOCH + 3 * MS, stream=7)
     trace = merged(rank(0), rank(1).replace(assertions=[failure]))
     (caller,) = trace.assertions["caller"]
     assert trace.launches.set_index("generation").loc[caller, "kernel"] == "kernel1"
@@ -120,7 +119,9 @@ def test_dropped_totals_add_up_and_the_peak_is_doubted():
 
 def test_clocks_of_different_hosts_are_not_claimed_to_agree():
     assert merged(rank(0), rank(1)).info.notes == ()
-    elsewhere = Sketch("a", host="other").launch(1, "k", 5 * MS).tables()
+    elsewhere = (
+        Sketch("a").add("processes", id=0, host="other").launch(1, 5 * MS, kernel="k").tables()
+    )
     assert "2 hosts" in merged(rank(0), elsewhere).info.notes[0]
 
 

@@ -5,18 +5,16 @@ import math
 import pandas as pd
 import pytest
 from support.diagnoses import MiB
-from support.events import Events
+from support.sketch import Sketch
 
 import cudaviz
-from cudaviz.trace.info import Dropped, TraceInfo
+from cudaviz.trace.info import Dropped
 
 
 def trace(**info):
     """1 MiB is live at the start, and 2 MiB more from 150 to 160."""
-    events = Events().add("alloc", 8, 2, time_ns=150).add("free_completed", 8, 2, time_ns=160)
-    baseline = [dict(level="block", pool="cupy", addr=0, bytes=MiB)]
-    described = TraceInfo(start_ns=100, end_ns=200, **info)
-    return cudaviz.Trace(events.tables.replace(described, baseline=baseline))
+    sketch = Sketch(start_ns=100, unit=MiB).older(0, 1).alloc(1, 8, 2, at=50).free(1, 8, 2, at=60)
+    return sketch.trace(end_ns=200, **info)
 
 
 def partly_dropped():

@@ -2,13 +2,13 @@ import numpy as np
 import plotly.graph_objects as go
 import pytest
 from support.paths import DATA
+from support.sketch import EPOCH, MS, US, MiB
 
 import cudaviz
 from cudaviz._trace import Trace
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
 
-EPOCH, US, MS, MiB = 1_790_000_000 * 10**9, 10**3, 10**6, 2**20
 VIEWS = ("memory", "streams", "assertions")
 PYTORCH = DATA / "pytorch"
 

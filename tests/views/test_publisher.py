@@ -9,8 +9,8 @@ import zlib
 
 import pytest
 from support import samples
-from support.commands import python
-from support.samples import EPOCH, MS, MiB
+from support.processes import python
+from support.sketch import EPOCH, MS, MiB
 
 from cudaviz import Trace
 from cudaviz.errors import ArgumentError, CudavizWarning

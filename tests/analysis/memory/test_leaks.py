@@ -2,8 +2,8 @@
 
 import pytest
 from support.diagnoses import MiB, memory_findings
-from support.events import Events
 from support.shells import fresh_shell, run
+from support.sketch import EPOCH, US, Sketch
 
 import cudaviz
 
@@ -177,20 +177,20 @@ def test_a_leak_below_the_warning_size_is_info():
 
 
 def test_rounds_that_are_dealt_out_among_threads():
-    events = Events()
+    sketch = Sketch(unit=MiB)
     for step in range(6):
-        events.add("alloc", 900, 1, line=2, thread=step).add("alloc", 10 * step, 4, 3, thread=step)
-        events.add("free_completed", 900, 1, thread=step)
-    (row,) = memory_findings(events.trace).itertuples()
+        sketch.alloc(2, 900, 1, thread=step).alloc(3, 10 * step, 4, thread=step)
+        sketch.free(1, 900, 1, thread=step)
+    (row,) = memory_findings(sketch.trace()).itertuples()
     assert (row.severity, row.line, row.bytes) == ("warning", 3, 24 * MiB)
 
 
 def test_rounds_before_the_trace_are_not_counted_as_one():
-    events = Events()
+    sketch = Sketch(unit=MiB)
     for step in range(10):
-        events.add("alloc", 900, 1, line=2).add("alloc", 10 * step, 4, line=3)
-        events.add("free_completed", 900, 1)
-    (row,) = memory_findings(events.trace.between(21, None)).itertuples()
+        sketch.alloc(2, 900, 1).alloc(3, 10 * step, 4)
+        sketch.free(1, 900, 1)
+    (row,) = memory_findings(sketch.trace().between(EPOCH + 22 * US, None)).itertuples()
     assert row.message.endswith(
         "40 MiB in 10 blocks is still live after 4 or more rounds of its loop."
     )

@@ -1,7 +1,7 @@
 """The rules about time, on timelines whose losses are known."""
 
 import pytest
-from support.timelines import DEFAULT, MS, US, MiB, Timeline
+from support.sketch import DEFAULT_STREAM, MS, US, MiB, Sketch
 
 from cudaviz.analysis.findings import findings
 from cudaviz.trace.tables import Tables, concat
@@ -9,28 +9,28 @@ from cudaviz.trace.tables import Tables, concat
 STREAMS = (11, 12, 13, 14)
 
 
-def verdicts(timeline, severity="warning"):
-    found = findings(timeline.tables())
+def verdicts(sketch, severity="warning"):
+    found = findings(sketch.tables())
     found = found[found.severity == severity]
     return list(zip(found.kind, found.line, strict=True))
 
 
-def only_warning(timeline):
-    found = findings(timeline.tables())
+def only_warning(sketch):
+    found = findings(sketch.tables())
     (row,) = found[found.severity == "warning"].itertuples()
     return row
 
 
-def in_turn(timeline, action, kernel_ns=20 * MS):
+def in_turn(sketch, action, kernel_ns=20 * MS):
     for stream in STREAMS:
-        timeline.launch(1, kernel_ns, stream)
-        action(timeline, stream)
-    timeline.sync(9)
-    return timeline
+        sketch.launch(1, kernel_ns, stream)
+        action(sketch, stream)
+    sketch.sync(9)
+    return sketch
 
 
-def scalar_read(timeline, stream):
-    timeline.get(2, 4, stream)
+def scalar_read(sketch, stream):
+    sketch.get(2, 4, stream)
 
 
 def test_no_rule_needs_any_row():
@@ -43,13 +43,13 @@ def test_no_rule_needs_any_row():
 
 class TestHiddenSync:
     def test_scalar_reads_keep_streams_from_overlapping(self):
-        row = only_warning(in_turn(Timeline(), scalar_read))
+        row = only_warning(in_turn(Sketch(), scalar_read))
         assert (row.kind, row.line, row.occurrences, row.bytes) == ("hidden_sync", 2, 4, 16)
         assert row.duration_ns == pytest.approx(80 * MS, rel=0.01)
         assert "60 ms of other streams' work" in row.message
 
     def test_the_cause_has_no_second_row(self):
-        assert verdicts(in_turn(Timeline(), scalar_read), "info") == []
+        assert verdicts(in_turn(Sketch(), scalar_read), "info") == []
 
     @pytest.mark.parametrize(
         ("source", "advice"),
@@ -60,7 +60,7 @@ class TestHiddenSync:
         ],
     )
     def test_the_fix_suits_the_line(self, source, advice):
-        assert advice in only_warning(in_turn(Timeline(sources={2: source}), scalar_read)).fix
+        assert advice in only_warning(in_turn(Sketch({2: source}), scalar_read)).fix
 
     @pytest.mark.parametrize(
         ("source", "expected"),
@@ -72,196 +72,196 @@ class TestHiddenSync:
         ],
     )
     def test_a_sync_is_hidden_only_if_its_line_does_not_say_so(self, source, expected):
-        timeline = in_turn(Timeline(sources={2: source}), lambda t, stream: t.sync(2, stream))
-        assert verdicts(timeline) == expected
+        sketch = in_turn(Sketch({2: source}), lambda t, stream: t.sync(2, stream))
+        assert verdicts(sketch) == expected
 
     def test_a_blocking_get_into_pinned_memory_serialises_too(self):
-        row = only_warning(in_turn(Timeline(), lambda t, s: t.get(2, 16 * MiB, s, pageable=False)))
+        row = only_warning(in_turn(Sketch(), lambda t, s: t.get(2, 16 * MiB, s, pageable=False)))
         assert row.kind == "hidden_sync" and "blocking=False" in row.fix
 
     def test_a_loop_that_drains_the_queue(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(2000):
-            timeline.launch(1, 8 * US, kernel="cupy_add")
-            timeline.get(2, 1)
-        assert verdicts(timeline) == [("hidden_sync", 2)]
+            sketch.launch(1, 8 * US, kernel="cupy_add")
+            sketch.get(2, 1)
+        assert verdicts(sketch) == [("hidden_sync", 2)]
 
     def test_waiting_for_a_gpu_that_stays_busy_is_a_remark(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(20):
-            timeline.launch(1, 20 * MS)
-            timeline.get(2, 4)
-        assert verdicts(timeline) == []
-        assert ("hidden_sync", 2) in verdicts(timeline, "info")
+            sketch.launch(1, 20 * MS)
+            sketch.get(2, 4)
+        assert verdicts(sketch) == []
+        assert ("hidden_sync", 2) in verdicts(sketch, "info")
 
     @pytest.mark.parametrize("size", [4, 1024])
     def test_a_gpu_that_another_process_holds_is_not_waiting_for_the_host(self, size):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(20):
-            timeline.yield_gpu(20 * MS)
-            timeline.launch(1, 20 * MS)
-            timeline.get(2, size)
-        assert verdicts(timeline) == []
+            sketch.yield_gpu(20 * MS)
+            sketch.launch(1, 20 * MS)
+            sketch.get(2, size)
+        assert verdicts(sketch) == []
 
     def test_streams_that_already_have_work_lose_nothing(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(3):
-            timeline.launch(1, 20 * MS, 12)
+            sketch.launch(1, 20 * MS, 12)
         for _ in range(6):
-            timeline.launch(1, 20 * MS, 11)
-            timeline.get(2, 4, 11)
-            timeline.launch(1, 20 * MS, 12)
-        assert verdicts(timeline) == []
+            sketch.launch(1, 20 * MS, 11)
+            sketch.get(2, 4, 11)
+            sketch.launch(1, 20 * MS, 12)
+        assert verdicts(sketch) == []
 
     def test_results_printed_at_the_end(self):
-        timeline = Timeline()
-        timeline.launch(1, 100 * MS)
+        sketch = Sketch()
+        sketch.launch(1, 100 * MS)
         for _ in range(5):
-            timeline.launch(2, 5 * US)
-            timeline.get(2, 4)
-            timeline.pause(30 * MS)
-        assert verdicts(timeline) == []
+            sketch.launch(2, 5 * US)
+            sketch.get(2, 4)
+            sketch.pause(30 * MS)
+        assert verdicts(sketch) == []
 
     @pytest.mark.parametrize("with_cells", [True, False])
     def test_a_notebook_that_idles_between_final_reads(self, with_cells):
-        timeline = Timeline()
+        sketch = Sketch()
         for stream in STREAMS:
-            with timeline.cell():
-                timeline.launch(1, 100 * MS, stream)
-                timeline.get(2, 4, stream)
+            with sketch.cell():
+                sketch.launch(1, 100 * MS, stream)
+                sketch.get(2, 4, stream)
         if not with_cells:
-            del timeline.rows["ranges"]
-        assert verdicts(timeline) == []
+            del sketch.rows["ranges"]
+        assert verdicts(sketch) == []
 
 
 class TestThresholds:
     def test_under_ten_milliseconds(self):
-        assert findings(in_turn(Timeline(), scalar_read, kernel_ns=2 * MS).tables()).empty
+        assert findings(in_turn(Sketch(), scalar_read, kernel_ns=2 * MS).tables()).empty
 
     def test_under_a_tenth_of_the_cell(self):
-        timeline = Timeline()
-        timeline.launch(5, 1000 * MS)
-        timeline.sync(6)
-        assert verdicts(in_turn(timeline, scalar_read)) == []
+        sketch = Sketch()
+        sketch.launch(5, 1000 * MS)
+        sketch.sync(6)
+        assert verdicts(in_turn(sketch, scalar_read)) == []
 
     def test_other_cells_compiles_and_pauses_do_not_hide_a_loss(self):
-        timeline = Timeline()
-        with timeline.cell():
-            timeline.launch(5, 9000 * MS)
-            timeline.sync(6)
-        with timeline.cell():
+        sketch = Sketch()
+        with sketch.cell():
+            sketch.launch(5, 9000 * MS)
+            sketch.sync(6)
+        with sketch.cell():
             for _ in range(20):
-                timeline.compile(7, "cupy_add")
-                timeline.launch(7, US, kernel="cupy_add")
-            timeline.pause(5000 * MS)
-            in_turn(timeline, scalar_read)
-        assert verdicts(timeline) == [("hidden_sync", 2)]
+                sketch.compile(7, "cupy_add")
+                sketch.launch(7, US, kernel="cupy_add")
+            sketch.pause(5000 * MS)
+            in_turn(sketch, scalar_read)
+        assert verdicts(sketch) == [("hidden_sync", 2)]
 
     def test_a_rerun_cell_is_one_cause_shown_at_its_latest_run(self):
-        timeline = Timeline(sources={2: "values[mask]"})
+        sketch = Sketch({2: "values[mask]"})
         for file in ("/tmp/1.py", "/tmp/2.py"):
-            with timeline.cell(file):
-                in_turn(timeline, scalar_read)
-        row = only_warning(timeline)
+            with sketch.cell(file):
+                in_turn(sketch, scalar_read)
+        row = only_warning(sketch)
         assert (row.file, row.occurrences) == ("/tmp/2.py", 8)
         assert row.end_ns - row.start_ns < 100 * MS
 
     def test_processes_with_the_same_thread_and_stream_ids_stay_apart(self):
-        parts = [in_turn(Timeline(process=process), scalar_read).tables() for process in (0, 1)]
+        parts = [in_turn(Sketch(process=process), scalar_read).tables() for process in (0, 1)]
         (row,) = findings(concat(parts, parts[0].info)).itertuples()
         assert (row.kind, row.severity, row.occurrences) == ("hidden_sync", "warning", 8)
 
     def test_a_trace_without_stacks_still_gets_its_diagnosis(self):
-        row = only_warning(in_turn(Timeline(), lambda t, stream: t.get(None, 4, stream)))
+        row = only_warning(in_turn(Sketch(), lambda t, stream: t.get(None, 4, stream)))
         assert row.kind == "hidden_sync" and "unknown line" in row.message
 
 
 class TestPageableCopy:
     @pytest.mark.parametrize("kind", ["device_to_host", "host_to_device"])
     def test_copies_that_were_meant_not_to_block(self, kind):
-        row = only_warning(in_turn(Timeline(), lambda t, s: t.copy(2, 16 * MiB, s, kind=kind)))
+        row = only_warning(in_turn(Sketch(), lambda t, s: t.copy(2, 16 * MiB, s, kind=kind)))
         assert (row.kind, row.line, row.occurrences, row.bytes) == ("pageable_copy", 2, 4, 64 * MiB)
 
     def test_pinned_copies(self):
-        timeline = in_turn(Timeline(), lambda t, s: t.copy(2, 16 * MiB, s, pageable=False))
-        assert findings(timeline.tables()).empty
+        sketch = in_turn(Sketch(), lambda t, s: t.copy(2, 16 * MiB, s, pageable=False))
+        assert findings(sketch.tables()).empty
 
     def test_a_loop_that_spends_its_time_on_transfers(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(10):
-            timeline.launch(1, MS)
-            timeline.get(2, 64 * MiB)
-        assert verdicts(timeline) == [("pageable_copy", 2)]
+            sketch.launch(1, MS)
+            sketch.get(2, 64 * MiB)
+        assert verdicts(sketch) == [("pageable_copy", 2)]
 
     def test_loading_inputs_and_saving_results(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(8):
-            timeline.copy(1, 256 * MiB, kind="host_to_device")
-        timeline.launch(2, MS)
+            sketch.copy(1, 256 * MiB, kind="host_to_device")
+        sketch.launch(2, MS)
         for _ in range(8):
-            timeline.get(3, 256 * MiB)
-        assert verdicts(timeline) == []
-        assert set(verdicts(timeline, "info")) == {("pageable_copy", 1), ("pageable_copy", 3)}
+            sketch.get(3, 256 * MiB)
+        assert verdicts(sketch) == []
+        assert set(verdicts(sketch, "info")) == {("pageable_copy", 1), ("pageable_copy", 3)}
 
 
 class TestWaitingForKernel:
     def test_a_final_get_is_explained_at_the_kernels_line(self):
-        timeline = Timeline()
-        timeline.launch(1, 100 * MS, kernel="slow")
-        timeline.launch(2, 5 * US)
-        timeline.get(3, 4096)
-        (row,) = findings(timeline.tables()).itertuples()
+        sketch = Sketch(file="/app/solve.py")
+        sketch.launch(1, 100 * MS, kernel="slow")
+        sketch.launch(2, 5 * US)
+        sketch.get(3, 4096)
+        (row,) = findings(sketch.tables()).itertuples()
         assert (row.kind, row.severity, row.line) == ("waiting_for_kernel", "info", 1)
         assert "solve.py line 3" in row.message and "`slow`" in row.message
 
     def test_many_short_kernels_outweigh_one_longer(self):
-        timeline = Timeline()
-        timeline.launch(1, 10 * MS)
+        sketch = Sketch()
+        sketch.launch(1, 10 * MS)
         for _ in range(50):
-            timeline.launch(2, 2 * MS)
-        timeline.get(3, 4096)
-        assert verdicts(timeline, "info") == [("waiting_for_kernel", 2)]
+            sketch.launch(2, 2 * MS)
+        sketch.get(3, 4096)
+        assert verdicts(sketch, "info") == [("waiting_for_kernel", 2)]
 
     def test_host_and_gpu_take_turns(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(5):
-            timeline.launch(1, 20 * MS)
-            timeline.get(2, 4096)
-            timeline.pause(20 * MS)
-        assert verdicts(timeline) == [("waiting_for_kernel", 1)]
+            sketch.launch(1, 20 * MS)
+            sketch.get(2, 4096)
+            sketch.pause(20 * MS)
+        assert verdicts(sketch) == [("waiting_for_kernel", 1)]
 
 
 class TestDefaultStreamBarrier:
     def test_default_work_between_blocking_streams(self):
-        row = only_warning(in_turn(Timeline(blocking=STREAMS), lambda t, _: t.launch(2, 2 * US)))
+        row = only_warning(in_turn(Sketch(blocking=STREAMS), lambda t, _: t.launch(2, 2 * US)))
         assert (row.kind, row.line, row.occurrences) == ("default_stream_barrier", 2, 4)
         assert row.duration_ns == pytest.approx(60 * MS, rel=0.01)
 
     def test_non_blocking_streams(self):
-        assert findings(in_turn(Timeline(), lambda t, _: t.launch(2, 2 * US)).tables()).empty
+        assert findings(in_turn(Sketch(), lambda t, _: t.launch(2, 2 * US)).tables()).empty
 
     def test_one_stream_takes_turns_with_the_default(self):
-        timeline = Timeline(blocking=[11])
+        sketch = Sketch(blocking=[11])
         for _ in range(4):
-            timeline.launch(1, 20 * MS, 11)
-            timeline.launch(2, 20 * MS, DEFAULT)
-        assert verdicts(timeline) == [("default_stream_barrier", 2)]
+            sketch.launch(1, 20 * MS, 11)
+            sketch.launch(2, 20 * MS, DEFAULT_STREAM)
+        assert verdicts(sketch) == [("default_stream_barrier", 2)]
 
     def test_a_fork_and_join_relies_on_the_barrier(self):
-        timeline = Timeline(blocking=STREAMS)
+        sketch = Sketch(blocking=STREAMS)
         for _ in range(5):
-            timeline.launch(2, 20 * MS, DEFAULT)
+            sketch.launch(2, 20 * MS, DEFAULT_STREAM)
             for weight, stream in enumerate(STREAMS, start=1):
-                timeline.launch(1, weight * 10 * MS, stream)
-        assert verdicts(timeline) == []
+                sketch.launch(1, weight * 10 * MS, stream)
+        assert verdicts(sketch) == []
 
 
 class TestSharedStream:
-    def threads(self, lines=(1, 1, 1, 1), streams=(DEFAULT,) * 4, first_thread=2, **kernel):
-        timeline = Timeline(sources={7: "loss.backward()"})
+    def threads(self, lines=(1, 1, 1, 1), streams=(DEFAULT_STREAM,) * 4, first_thread=2, grid_x=1):
+        sketch = Sketch({7: "loss.backward()"})
         for thread, (line, stream) in enumerate(zip(lines, streams, strict=False), first_thread):
-            timeline.launch(line, 20 * MS, stream, thread=thread, **kernel)
-        return timeline
+            sketch.launch(line, 20 * MS, stream, thread=thread, grid_x=grid_x)
+        return sketch
 
     def test_four_threads_on_the_default_stream(self):
         row = only_warning(self.threads())
@@ -276,8 +276,8 @@ class TestSharedStream:
         assert findings(self.threads(streams=STREAMS).tables()).empty
 
     def test_kernels_that_fill_the_gpu_could_not_overlap(self):
-        timeline = self.threads(threads=2**22)
-        assert (verdicts(timeline), verdicts(timeline, "info")) == ([], [("shared_stream", 1)])
+        sketch = self.threads(grid_x=2**22)
+        assert (verdicts(sketch), verdicts(sketch, "info")) == ([], [("shared_stream", 1)])
 
     def test_a_handover_from_the_main_thread(self):
         assert verdicts(self.threads(lines=(1, 2), first_thread=1)) == []
@@ -288,13 +288,13 @@ class TestSharedStream:
 
 class TestCompileTime:
     def first_call(self, kernel, timed):
-        timeline = Timeline()
-        timeline.compile(1, kernel)
+        sketch = Sketch()
+        sketch.compile(1, kernel)
         for _ in range(3):
-            timeline.launch(1, 5 * US, kernel=kernel)
+            sketch.launch(1, 5 * US, kernel=kernel)
             if timed:
-                timeline.sync(2)
-        return timeline
+                sketch.sync(2)
+        return sketch
 
     def test_a_first_call_that_spoils_a_measurement(self):
         row = only_warning(self.first_call("shifted", timed=True))
@@ -303,60 +303,60 @@ class TestCompileTime:
 
     @pytest.mark.parametrize(("kernel", "timed"), [("shifted", False), ("cupy_add", True)])
     def test_a_cold_cache_is_a_remark(self, kernel, timed):
-        timeline = self.first_call(kernel, timed)
-        assert (verdicts(timeline), verdicts(timeline, "info")) == ([], [("compile_time", 1)])
+        sketch = self.first_call(kernel, timed)
+        assert (verdicts(sketch), verdicts(sketch, "info")) == ([], [("compile_time", 1)])
 
     @pytest.mark.parametrize(
         ("source", "remarks"), [("kernel.compile()", 0), ("module.get_function(name)", 1)]
     )
     def test_compiling_ahead_is_a_remark_unless_the_line_says_so(self, source, remarks):
-        timeline = Timeline(sources={1: source})
-        timeline.compile(1, "shifted")
-        timeline.launch(2, 5 * US, kernel="shifted")
-        assert list(findings(timeline.tables()).severity) == ["info"] * remarks
+        sketch = Sketch({1: source})
+        sketch.compile(1, "shifted")
+        sketch.launch(2, 5 * US, kernel="shifted")
+        assert list(findings(sketch.tables()).severity) == ["info"] * remarks
 
     @pytest.mark.parametrize(
         ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]
     )
     def test_a_kernel_compiled_anew_at_each_step(self, name, warns):
-        timeline = Timeline()
+        sketch = Sketch()
         for step in range(6):
-            timeline.compile(1, name.format(step))
-            timeline.launch(1, 5 * US, kernel=name.format(step))
-        assert verdicts(timeline) == [("compile_time", 1)] * warns
+            sketch.compile(1, name.format(step))
+            sketch.launch(1, 5 * US, kernel=name.format(step))
+        assert verdicts(sketch) == [("compile_time", 1)] * warns
 
 
 class TestLaunchBound:
-    def loop(self, timeline, steps, lines=(1, 1, 1), kernel="cupy_add", duration=2 * US):
+    def loop(self, sketch, steps, lines=(1, 1, 1), kernel="cupy_add", duration=2 * US):
         for _ in range(steps):
             for line in lines:
-                timeline.launch(line, duration, kernel=kernel)
-        return timeline
+                sketch.launch(line, duration, kernel=kernel)
+        return sketch
 
     def test_tiny_kernels(self):
-        row = only_warning(self.loop(Timeline(), 2000))
+        row = only_warning(self.loop(Sketch(), 2000))
         assert (row.kind, row.line, row.occurrences) == ("launch_bound", 1, 6000)
         assert row.duration_ns == pytest.approx(6000 * 8 * US, rel=0.01)
 
     def test_a_loop_is_one_cause_and_two_loops_are_two(self):
-        timeline = self.loop(self.loop(Timeline(), 1000, (1, 2, 2)), 1000, (5, 5, 6))
-        assert sorted(verdicts(timeline)) == [("launch_bound", 2), ("launch_bound", 5)]
+        sketch = self.loop(self.loop(Sketch(), 1000, (1, 2, 2)), 1000, (5, 5, 6))
+        assert sorted(verdicts(sketch)) == [("launch_bound", 2), ("launch_bound", 5)]
 
     def test_kernels_that_outlast_their_launch(self):
-        assert findings(self.loop(Timeline(), 2000, duration=30 * US).tables()).empty
+        assert findings(self.loop(Sketch(), 2000, duration=30 * US).tables()).empty
 
     def test_tiny_kernels_queued_behind_a_long_one(self):
-        timeline = Timeline()
-        timeline.launch(9, 100 * MS)
-        assert findings(self.loop(timeline, 2000).tables()).empty
+        sketch = Sketch()
+        sketch.launch(9, 100 * MS)
+        assert findings(self.loop(sketch, 2000).tables()).empty
 
     def test_a_host_that_is_busy_with_something_else(self):
-        timeline = Timeline()
+        sketch = Sketch()
         for _ in range(2000):
-            timeline.launch(1, 2 * US, kernel="cupy_add")
-            timeline.pause(MS)
-        assert findings(timeline.tables()).empty
+            sketch.launch(1, 2 * US, kernel="cupy_add")
+            sketch.pause(MS)
+        assert findings(sketch.tables()).empty
 
     def test_fused_kernels_need_more_launches(self):
-        assert verdicts(self.loop(Timeline(), 2000, (1,), "fused")) == []
-        assert verdicts(self.loop(Timeline(), 5000, (1,), "fused")) == [("launch_bound", 1)]
+        assert verdicts(self.loop(Sketch(), 2000, (1,), "fused")) == []
+        assert verdicts(self.loop(Sketch(), 5000, (1,), "fused")) == [("launch_bound", 1)]

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.timelines import MS, US, MiB, Timeline
+from support.sketch import MS, US, MiB, Sketch
 
 from cudaviz import Trace
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex
@@ -13,14 +13,14 @@ from cudaviz.trace.tables import Tables
 
 
 def test_a_wait_names_the_work_that_filled_it():
-    timeline = Timeline()
-    timeline.launch(1, 50 * MS, stream=12)
-    timeline.launch(2, 20 * MS, stream=11)
-    timeline.launch(3, 5 * US, stream=11)
-    timeline.get(4, 4, stream=11)
-    timeline.copy(5, 4096 * MiB, stream=11, pageable=False)
-    timeline.sync(6)
-    waits = host_waits(timeline.tables())
+    sketch = Sketch()
+    sketch.launch(1, 50 * MS, stream=12)
+    sketch.launch(2, 20 * MS, stream=11)
+    sketch.launch(3, 5 * US, stream=11)
+    sketch.get(4, 4, stream=11)
+    sketch.copy(5, 4096 * MiB, stream=11, pageable=False)
+    sketch.sync(6)
+    waits = host_waits(sketch.tables())
     columns = ["kind", "frame", "row", "waited_frame", "waited_row", "line"]
     assert waits[columns].astype(object).fillna("-").to_numpy().tolist() == [
         ["copy", "copies", 0, "launches", 1, 4],
@@ -54,13 +54,13 @@ def test_an_event_waits_only_for_what_came_before_its_record():
 
 
 def test_totals_by_kernel_and_by_line():
-    timeline = Timeline(sources={3: "  x.get()"})
-    timeline.launch(1, 10 * MS, kernel="a")
-    timeline.launch(2, 30 * MS, kernel="a")
-    timeline.launch(2, MS, kernel="b")
-    timeline.get(3, 1000)
-    timeline.rows["allocator"] = [dict(action="alloc", bytes=512, file=timeline.file, line=2)]
-    trace = Trace(timeline.tables())
+    sketch = Sketch({3: "  x.get()"})
+    sketch.launch(1, 10 * MS, kernel="a")
+    sketch.launch(2, 30 * MS, kernel="a")
+    sketch.launch(2, MS, kernel="b")
+    sketch.get(3, 1000)
+    sketch.alloc(2, 0, 512)
+    trace = Trace(sketch.tables())
     kernels = trace.by_kernel()
     figures = kernels[["kernel", "launches", "gpu_ns", "mean_ns", "max_ns", "line"]]
     assert figures.to_numpy().tolist() == [
@@ -87,10 +87,10 @@ def test_what_is_unknown_is_null():
 
 
 def test_an_empty_trace_has_empty_tables_with_the_same_columns():
-    timeline = Timeline()
-    timeline.launch(1, MS)
+    sketch = Sketch()
+    sketch.launch(1, MS)
     for table in ("by_kernel", "by_line", "by_stream", "by_device"):
-        empty, filled = (getattr(Trace(t), table)() for t in (Tables(), timeline.tables()))
+        empty, filled = (getattr(Trace(t), table)() for t in (Tables(), sketch.tables()))
         assert empty.empty and list(empty) == list(filled)
         assert not set(filled) & set(dir(pd.DataFrame))
 

@@ -10,8 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.commands import PYTORCH, command, python
-from support.sketches import MS, MiB, Sketch
+from support.paths import PYTORCH
+from support.processes import command, python
+from support.sketch import MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.frontends.cli import main
@@ -23,7 +24,7 @@ COMMANDS = ("run", "summary", "report", "diff", "merge", "demo", "doctor")
 def traces(folder):
     for name, size in (("before", 8), ("after", 2)):
         sketch = Sketch("x = secret()\nrun(x)", "/private/train.py").alloc(1, 1, size * MiB)
-        cudaviz.Trace(sketch.launch(2, "step", size * MS).tables()).save(f"{name}.cudaviz")
+        sketch.launch(2, size * MS).trace().save(f"{name}.cudaviz")
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.commands import command, python
-from support.sketches import MiB
+from support.processes import command, python
+from support.sketch import MiB
 
 import cudaviz
 

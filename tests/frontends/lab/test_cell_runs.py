@@ -1,77 +1,77 @@
 import pytest
-from support.batches import (
-    MS,
-    ON_A_GPU,
-    MiB,
-    at,
-    batch,
-    cell,
-    change,
-    churn,
-    failed_request,
-    launch,
-)
 from support.paths import CHECKOUT
+from support.samples import churn, refuse_a_terabyte
+from support.sketch import EPOCH, MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.frontends.lab import cell_runs
 from cudaviz.frontends.lab.cell_runs import CellRuns
-from cudaviz.trace.info import TraceInfo
 
 RECORDINGS = CHECKOUT / "notebooks" / "recordings"
 
 
-def test_a_peak_counts_older_memory_and_spans_batches():
+@pytest.fixture
+def sketch():
+    return Sketch(unit=MiB)
+
+
+def batch(sketch, **info):
+    return sketch.batch(lacks={"host_memory": "NumPy is not recorded."}, **info)
+
+
+def test_a_peak_counts_older_memory_and_spans_batches(sketch):
     runs = CellRuns()
-    older = [dict(level="block", bytes=100 * MiB, pool="cupy")]
-    assert runs.add(batch(baseline=older, allocator=[change(1, 900), change(2, -900)])) == []
-    assert runs.add(batch(ranges=[cell("a", 10)], allocator=[change(11, 30)])) == []
-    runs.add(batch(allocator=[change(12, 20), change(13, -50), change(14, 999, pool="pinned")]))
-    (run,) = runs.add(batch(ranges=[cell("a", 10, 20)], allocator=[change(21, 500)]))
+    assert runs.add(batch(sketch.older(0, 100).alloc(1, 1, 900).free(1, 1, 900))) == []
+    assert runs.add(batch(sketch.pause(MS).begin_cell("a").alloc(1, 2, 30))) == []
+    sketch.alloc(1, 3, 20).free(1, 2, 30).free(1, 3, 20).alloc(1, 4, 999, pool="pinned")
+    runs.add(batch(sketch))
+    (run,) = runs.add(batch(sketch.end_cell().alloc(1, 5, 500)))
     assert (run.peak_used_bytes, run.peak_host_bytes, run.gpu_ns) == (150 * MiB, None, 0)
 
 
-def test_cells_in_one_batch_are_told_apart_and_an_idle_one_has_the_level():
+def test_cells_in_one_batch_are_told_apart_and_an_idle_one_has_the_level(sketch):
     runs = CellRuns()
-    ranges = [cell("a", 0, 5), cell("b", 10, 15), cell("idle", 20, 25)]
-    runs.add(batch(ranges=ranges, allocator=[change(1, 8), change(2, -6), change(11, 1)]))
+    sketch.begin_cell("a").alloc(1, 1, 2).alloc(1, 2, 6).free(1, 2, 6).end_cell()
+    sketch.begin_cell("b", at=10 * MS).alloc(1, 3, 1).end_cell()
+    runs.add(batch(sketch.begin_cell("idle", at=20 * MS).end_cell()))
     peaks = {name: run.peak_used_bytes // MiB for name, run in runs.latest.items()}
     assert peaks == {"a": 8, "b": 3, "idle": 3}
 
 
-def test_work_belongs_to_the_cell_that_launched_it_however_late_it_ends():
+def test_work_belongs_to_the_cell_that_launched_it_however_late_it_ends(sketch):
     runs = CellRuns()
-    runs.add(batch(ranges=[cell("a", 0, 5), cell("b", 10, 15)], launches=[launch(1, 2, 4)]))
-    copy = dict(launch_ns=at(4), start_ns=at(90), end_ns=at(91))
-    (run,) = runs.add(batch(launches=[launch(3, 4, 90)], copies=[copy]))
+    sketch.begin_cell("a").launch(1, 2 * MS).end_cell(at=5 * MS)
+    runs.add(batch(sketch.begin_cell("b", at=10 * MS).end_cell(at=15 * MS)))
+    sketch.launch(1, 86 * MS, at=3 * MS).copy(1, 1, pageable=False, duration=MS)
+    (run,) = runs.add(batch(sketch))
     assert (run.cell_id, run.gpu_ns, runs.latest["b"].gpu_ns) == ("a", 89 * MS, 0)
 
 
-def test_a_rerun_starts_afresh():
+def test_a_rerun_starts_afresh(sketch):
     runs = CellRuns()
-    runs.add(batch(ranges=[cell("a", 0, 5)], allocator=[change(1, 64), change(2, -64)]))
-    (run,) = runs.add(batch(ranges=[cell("a", 10, 15)], allocator=[change(11, 1)]))
+    runs.add(batch(sketch.begin_cell("a").alloc(1, 1, 64).free(1, 1, 64).end_cell()))
+    (run,) = runs.add(batch(sketch.begin_cell("a", at=10 * MS).alloc(1, 1, 1).end_cell()))
     assert run.peak_used_bytes == MiB
 
 
-def test_a_cell_ends_with_the_recording():
+def test_a_cell_ends_with_the_recording(sketch):
     runs = CellRuns()
-    runs.add(batch(ranges=[cell("a", 0)], allocator=[change(1, 4)]))
-    (run,) = runs.add(batch(ON_A_GPU.replace(end_ns=at(5))))
-    assert (run.end_ns, run.peak_used_bytes) == (at(5), 4 * MiB)
+    runs.add(batch(sketch.begin_cell("a").alloc(1, 1, 4)))
+    (run,) = runs.add(batch(sketch, end_ns=EPOCH + 5 * MS))
+    assert (run.end_ns, run.peak_used_bytes) == (EPOCH + 5 * MS, 4 * MiB)
 
 
-def test_without_a_gpu_its_figures_are_unknown():
-    info = TraceInfo(lacks=dict.fromkeys(("gpu_activity", "device_memory"), "No GPU."))
-    rows = [change(1, 5, pool="numpy")]
-    (run,) = CellRuns().add(batch(info, ranges=[cell("a", 0, 5)], allocator=rows))
+def test_without_a_gpu_its_figures_are_unknown(sketch):
+    lacks = dict.fromkeys(("gpu_activity", "device_memory"), "No GPU.")
+    sketch.begin_cell("a").alloc(1, 1, 5, pool="numpy").end_cell()
+    (run,) = CellRuns().add(sketch.batch(lacks=lacks))
     assert (run.peak_used_bytes, run.peak_host_bytes, run.gpu_ns) == (None, 5 * MiB, None)
 
 
-def test_a_warning_goes_to_its_own_cell_alone():
+def test_a_warning_goes_to_its_own_cell_alone(sketch):
     runs = CellRuns()
-    changed = runs.add(batch(ranges=[cell("a", 0, 5)], **failed_request(1)))
-    changed += runs.add(batch(ranges=[cell("b", 10, 15)], allocator=[change(11, 1)]))
+    changed = runs.add(batch(refuse_a_terabyte(sketch.begin_cell("a"), at=MS).end_cell()))
+    changed += runs.add(batch(sketch.begin_cell("b", at=10 * MS).alloc(1, 1, 1).end_cell()))
     runs.judge(changed)
 
     (warning,) = runs.latest["a"].warnings
@@ -82,17 +82,17 @@ def test_a_warning_goes_to_its_own_cell_alone():
     assert runs.latest["b"].warnings == []
 
 
-def test_a_cells_end_reads_only_recent_events(monkeypatch):
+def test_a_cells_end_reads_only_recent_events(sketch, monkeypatch):
     read, findings = [], cell_runs.findings
     monkeypatch.setattr(
         cell_runs, "findings", lambda tables: read.append(tables) or findings(tables)
     )
     runs = CellRuns(recent_bytes=200_000)
-    runs.add(batch(ranges=[cell("long", 0)], allocator=[change(1, 700), change(1, -700)]))
+    runs.add(batch(sketch.begin_cell("long").alloc(1, 1, 700).free(1, 1, 700)))
     for ms in range(2, 60):
-        runs.add(batch(allocator=churn(ms, 1000)))
-    ranges = [cell("long", 0, 60), cell("short", 70, 80)]
-    runs.judge(runs.add(batch(ranges=ranges, allocator=[change(71, 2)])))
+        runs.add(batch(churn(sketch, 1000, at=ms * MS)))
+    sketch.end_cell().begin_cell("short", at=70 * MS).alloc(1, 1, 2).end_cell()
+    runs.judge(runs.add(batch(sketch)))
 
     assert read[0].stored("allocator").num_rows < 58 * 2000 / 2
     long, short = runs.latest["long"], runs.latest["short"]
