@@ -10,11 +10,10 @@ from pathlib import Path
 import pytest
 from browser.viewer import Viewer
 from playwright.sync_api import expect
-from support.paths import DATA
+from support.paths import PYTORCH
 
 import cudaviz
 
-PYTORCH = DATA / "pytorch"
 LOAD = "%load_ext cudaviz\nimport os, time\nimport numpy as np"
 LEAK = """kept = []
 for _ in range(8):

@@ -22,7 +22,7 @@ OPTIONS = {
 }
 TESTS = [
     "tests/capture/native/test_without_the_gil.py",
-    "tests/capture/test_decoder.py",
+    "tests/capture/core/test_decoder.py",
     "tests/capture/test_recording.py",
     "tests/debugging/test_registry.py",
     "tests/inspection/test_holders.py",

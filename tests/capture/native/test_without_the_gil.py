@@ -5,7 +5,7 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from capture.test_decoder import RECORDED
+from capture.core.test_decoder import RECORDED
 
 import cudaviz
 from cudaviz.capture import _native

@@ -1,7 +1,7 @@
 import numpy as np
 import plotly.graph_objects as go
 import pytest
-from support.paths import DATA
+from support.paths import PYTORCH
 from support.sketch import EPOCH, MS, US, MiB
 
 import cudaviz
@@ -10,7 +10,6 @@ from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
 
 VIEWS = ("memory", "streams", "assertions")
-PYTORCH = DATA / "pytorch"
 
 
 def series(figure, name):
