@@ -14,7 +14,6 @@ CASE_TIMEOUT_S = int(os.environ.get("CASE_TIMEOUT_S", 90))
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "exclusive: measures the whole card, so must run alone")
-    config.addinivalue_line("markers", "slow: imports PyTorch or takes many seconds")
     config.addinivalue_line("filterwarnings", "error::cudaviz.CudavizWarning")
     config.addinivalue_line("filterwarnings", "ignore:.*fork.*:DeprecationWarning")
 

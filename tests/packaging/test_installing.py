@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.internal_errors import watched
 from support.paths import CHECKOUT
 from uv import find_uv_bin
 
@@ -46,9 +47,10 @@ def run(tmp_path_factory):
         if not NOT_THE_USERS_TO_HAVE.fullmatch(name):
             (programs / name).symlink_to(path)
     inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    env = watched(inherited | {"PATH": str(programs)})
 
     def run(*command):
-        subprocess.run(command, cwd=folder, env=inherited | {"PATH": str(programs)}, check=True)
+        subprocess.run(command, cwd=folder, env=env, check=True)
 
     return run
 

@@ -6,13 +6,16 @@ import sys
 import textwrap
 import time
 
+from support.internal_errors import watched
+
 
 def python(*arguments, gpu=False, env=(), **options):
     """Any GPU is hidden unless asked for, so that NumPy is what is recorded."""
     hidden = {} if gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    env = os.environ | {"COLUMNS": "120", **hidden, **dict(env)}
     return subprocess.run(
         [sys.executable, *map(str, arguments)],
-        env=os.environ | {"COLUMNS": "120", **hidden, **dict(env)},
+        env=watched(env),
         **dict(capture_output=True, text=True, timeout=300) | options,
     )
 
