@@ -5,7 +5,7 @@ The doors import when they are used, so that reading a frame loads no widget or 
 
 from collections.abc import Iterable
 from importlib import resources
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -17,6 +17,8 @@ from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
 from cudaviz.trace import stacks, window
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.public_frames import PublicFrames
+from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 
 if TYPE_CHECKING:
@@ -29,49 +31,8 @@ if TYPE_CHECKING:
 _COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 
-class _Frame:
-    """A frame of the trace. Each read gives a copy."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    @overload
-    def __get__(self, trace: None, owner: type) -> "_Frame": ...
-    @overload
-    def __get__(self, trace: "Trace", owner: type) -> pd.DataFrame: ...
-    def __get__(self, trace: "Trace | None", owner: type) -> "pd.DataFrame | _Frame":
-        if trace is None:
-            return self
-        return trace._tables[self._name].copy(deep=not _COPIES_ON_WRITE)
-
-    def __set__(self, trace: "Trace", value: object) -> None:
-        raise AttributeError(f"A Trace cannot be changed. Keep your {self._name} in a variable.")
-
-
-class Trace:
+class Trace(PublicFrames):
     """An immutable recording. docs/frames.md describes its frames."""
-
-    allocator = _Frame()
-    baseline = _Frame()
-    ooms = _Frame()
-    launches = _Frame()
-    copies = _Frame()
-    graph_launches = _Frame()
-    syncs = _Frame()
-    event_records = _Frame()
-    compiles = _Frame()
-    assertions = _Frame()
-    faults = _Frame()
-    checks = _Frame()
-    streams = _Frame()
-    contexts = _Frame()
-    context_events = _Frame()
-    ranges = _Frame()
-    threads = _Frame()
-    processes = _Frame()
-    pools = _Frame()
-    holders = _Frame()
-    ledger = _Frame()
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
@@ -181,6 +142,20 @@ class Trace:
         from cudaviz.formats.perfetto import write_perfetto
 
         write_perfetto(self._tables, path)
+
+
+def _frame(name: str) -> property:
+    def read(trace: Trace) -> pd.DataFrame:
+        return trace._tables[name].copy(deep=not _COPIES_ON_WRITE)
+
+    def refuse(trace: Trace, value: object) -> None:
+        raise AttributeError(f"A Trace cannot be changed. Keep your {name} in a variable.")
+
+    return property(read, refuse, doc=f"A copy of the frame {name}.")
+
+
+for _name in (name for name, spec in FRAMES.items() if spec.public):
+    setattr(Trace, _name, _frame(_name))
 
 
 def load(

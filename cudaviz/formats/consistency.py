@@ -6,14 +6,8 @@ import pyarrow.compute as pc
 
 from cudaviz.formats.file_errors import corrupt
 from cudaviz.trace.columns import Mask, with_columns
-from cudaviz.trace.schema import ACTIONS, FRAMES, LABEL, LARGEST
+from cudaviz.trace.schema import FRAMES, LABEL, LARGEST, STACK, Column
 from cudaviz.trace.tables import Tables
-
-REQUIRED_LABELS = {
-    ("allocator", "action"): ACTIONS,
-    ("baseline", "level"): ("block", "segment"),
-    ("checks", "severity"): ("error", "warning", "info"),
-}
 
 
 def checked(tables: Tables, name: str) -> Tables:
@@ -21,8 +15,8 @@ def checked(tables: Tables, name: str) -> Tables:
     try:
         _check_info(tables)
         for frame, table in tables.filled.items():
-            _check_labels(frame, table)
-            _check_numbers(frame, table)
+            for column, facts in FRAMES[frame].facts.items():
+                _check_values(f"{frame}.{column}", table[column], facts)
         _check_stacks(tables.stored("stacks"))
         return _with_known_stacks(tables)
     except ValueError as error:
@@ -38,31 +32,17 @@ def _check_info(tables: Tables) -> None:
         raise ValueError("it ends before it starts")
 
 
-def _check_labels(frame: str, table: pa.Table) -> None:
-    for field in table.schema:
-        if field.type != LABEL:
-            continue
-        column = table[field.name]
-        for labels in (chunk.dictionary for chunk in column.chunks):
-            if labels.null_count or len(labels.unique()) < len(labels):
-                raise ValueError(f"the labels of {frame}.{field.name} are not distinct")
-        if allowed := REQUIRED_LABELS.get((frame, field.name)):
-            for label in column.unique().to_pylist():
-                if label not in allowed:
-                    raise ValueError(f"{frame}.{field.name} has the unknown value {label!r}")
-
-
-def _check_numbers(frame: str, table: pa.Table) -> None:
-    for column in table.column_names:
-        if column.endswith("_ns") or column in ("addr", "bytes", "requested_bytes"):
-            least, most = pc.min_max(table[column]).as_py().values()
-            # A baseline's total and a ledger's remainder are differences.
-            signed = column.endswith("_ns") or frame in ("baseline", "ledger")
-            if least is not None and least < (-LARGEST if signed else 0):
-                raise ValueError(f"{frame}.{column} has the impossible value {least}")
-            # A refused request can be of any size.
-            if most is not None and most > LARGEST and "bytes" not in column:
-                raise ValueError(f"{frame}.{column} has the impossible value {most}")
+def _check_values(column: str, values: pa.ChunkedArray, facts: Column) -> None:
+    for labels in (chunk.dictionary for chunk in values.chunks) if facts.type == LABEL else ():
+        if labels.null_count or len(labels.unique()) < len(labels):
+            raise ValueError(f"the labels of {column} are not distinct")
+    for label in values.unique().to_pylist() if facts.labels else ():
+        if label not in facts.labels:
+            raise ValueError(f"{column} has the unknown value {label!r}")
+    if facts.limits:
+        for value in pc.min_max(values).as_py().values():
+            if value is not None and not facts.limits[0] <= value <= facts.limits[1]:
+                raise ValueError(f"{column} has the impossible value {value}")
 
 
 def _check_stacks(stacks: pa.Table) -> None:
@@ -84,7 +64,7 @@ def _check_stacks(stacks: pa.Table) -> None:
 def _with_known_stacks(tables: Tables) -> Tables:
     ids = tables.stored("stacks")["id"].combine_chunks()
     for frame in tables.filled:
-        for column in (name for name in FRAMES[frame].columns if name.endswith("stack_id")):
+        for column in FRAMES[frame].having(STACK.role):
             table = tables.stored(frame)
             dangling = _dangling(table[column], ids)
             if not dangling.any():

@@ -7,12 +7,12 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.formats.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
 from cudaviz.trace.columns import conform
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.intervals import time_span
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
 
@@ -236,11 +236,7 @@ class _Contents:
 
 def _marked_incomplete(tables: Tables) -> Tables:
     info = tables.info
-    latest = [
-        pc.max(table[column]).as_py()
-        for frame, table in tables.filled.items()
-        for column in FRAMES[frame].times
-    ]
-    end_ns = max((time for time in (info.end_ns, *latest) if time is not None), default=None)
+    ends = (info.end_ns, time_span(tables)[1])
+    end_ns = max((end for end in ends if end is not None), default=None)
     notes = (*info.notes, _INCOMPLETE)
     return tables.replace(info.replace(complete=False, end_ns=end_ns, notes=notes))

@@ -3,22 +3,9 @@
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from cudaviz.trace.columns import ints, known
-from cudaviz.trace.schema import FRAMES, INT
 from cudaviz.trace.tables import Tables
-
-
-def time_span(tables: Tables) -> tuple[int | None, int | None]:
-    """From the first event's start to the last one's end."""
-    columns = (
-        rows[column] for name, rows in tables.filled.items() for column in FRAMES[name].times
-    )
-    times = pa.chunked_array([chunk for column in columns for chunk in column.chunks], INT)
-    span = pc.min_max(times).as_py()
-    return span["min"], span["max"]
 
 
 def resources(tables: Tables, column: str, *owners: str) -> list[dict[str, Any]]:

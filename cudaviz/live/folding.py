@@ -7,23 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.trace.info import Dropped
-from cudaviz.trace.intervals import busy_ns, work_totals
+from cudaviz.trace.intervals import busy_ns, time_span, work_totals
 from cudaviz.trace.memory import live_before, peaks_and_finals
-from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.schema import FRAMES, STREAM
 from cudaviz.trace.tables import Tables
-
-# The frames that grow with the length of a run. The others are never dropped.
-BULK_FRAMES = (
-    "allocator",
-    "launches",
-    "copies",
-    "graph_launches",
-    "syncs",
-    "event_records",
-    "compiles",
-    "context_events",
-    "ranges",
-)
 
 
 def fold(
@@ -33,7 +20,7 @@ def fold(
     kept_work_starting_before: Callable[[int], list[Tables]],
 ) -> tuple[Tables, Dropped]:
     """The lasting frames and the totals, once the events in `oldest` are gone."""
-    until_ns = max(dropped.until_ns or 0, _last_time(oldest))
+    until_ns = max(dropped.until_ns or 0, time_span(oldest)[1] or 0)
     memory = oldest.replace(baseline=lasting.stored("baseline"), pools=lasting.stored("pools"))
     totals = work_totals(oldest)
     # Time that kept work also covers is counted with that work.
@@ -56,19 +43,16 @@ def fold(
 
 def _gone_before(time_ns: int, lasting: Tables) -> pc.Expression:
     """Streams that no kept row can refer to."""
-    referring = ("baseline", "assertions", "faults", "checks", "ooms")
-    in_use = pa.concat_tables(lasting.stored(name).select(["stream"]) for name in referring)
+    referring = [
+        chunk
+        for name, table in lasting.filled.items()
+        for column in FRAMES[name].having(STREAM.role)
+        if name != "streams"
+        for chunk in table[column].chunks
+    ]
     destroyed = pc.field("destroyed_ns").is_valid() & (pc.field("destroyed_ns") < time_ns)
-    return destroyed & ~pc.field("id").isin(pc.unique(in_use["stream"]))
+    return destroyed & ~pc.field("id").isin(pa.chunked_array(referring, STREAM.type).unique())
 
 
 def _work(tables: Tables) -> tuple[pa.Table, pa.Table]:
     return tables.stored("launches"), tables.stored("copies")
-
-
-def _last_time(tables: Tables) -> int:
-    return max(
-        pc.max(table[column]).as_py() or 0
-        for name, table in tables.filled.items()
-        for column in FRAMES[name].times
-    )

@@ -14,8 +14,9 @@ from cudaviz._util.units import format_bytes, format_count
 from cudaviz.errors import CudavizWarning
 from cudaviz.formats import container
 from cudaviz.live.feed import Listener
-from cudaviz.live.folding import BULK_FRAMES, fold
+from cudaviz.live.folding import fold
 from cudaviz.trace.info import Dropped, TraceInfo
+from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, concat
 
 DEFAULT_MAX_BYTES = 256_000_000
@@ -115,8 +116,7 @@ class Store:
         """The frames that are never dropped, which is quick however long the recording is."""
         with self.lock:
             parts, info = [self._lasting, *self._loose], self._described()
-        kept = ({n: t for n, t in part.filled.items() if n not in BULK_FRAMES} for part in parts)
-        return concat(map(Tables, kept), info)
+        return concat((_frames(part, bounded=False) for part in parts), info)
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         with self.lock:
@@ -153,12 +153,11 @@ class Store:
         return self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
 
     def _pack_loose(self) -> None:
-        frames = concat(self._loose, self._info).filled
-        lasting = {name: table for name, table in frames.items() if name not in BULK_FRAMES}
-        if lasting:
-            self._lasting = concat([self._lasting, Tables(lasting)], self._info)
-        if bulk := {name: table for name, table in frames.items() if name in BULK_FRAMES}:
-            self._chunks.append(_Chunk.of(Tables(bulk)))
+        loose = concat(self._loose, self._info)
+        if (lasting := _frames(loose, bounded=False)).filled:
+            self._lasting = concat([self._lasting, lasting], self._info)
+        if (bulk := _frames(loose, bounded=True)).filled:
+            self._chunks.append(_Chunk.of(bulk))
             self._chunk_bytes += self._chunks[-1].size
         self._loose, self._loose_bytes = [], 0
 
@@ -174,6 +173,10 @@ class Store:
         return [
             chunk.open() for chunk in self._chunks if (chunk.first_work_ns or time_ns) < time_ns
         ]
+
+
+def _frames(tables: Tables, *, bounded: bool) -> Tables:
+    return Tables({n: rows for n, rows in tables.filled.items() if FRAMES[n].bounded == bounded})
 
 
 def _size(tables: Tables) -> int:

@@ -2,9 +2,29 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cudaviz.trace.columns import Ints, ints, is_label, known
+from cudaviz.trace.schema import FRAMES, INT
 from cudaviz.trace.tables import Tables
+
+
+def time_span(tables: Tables) -> tuple[int | None, int | None]:
+    """From the first event's start to the last one's end."""
+    columns = (rows[time] for name, rows in tables.filled.items() for time in FRAMES[name].times)
+    span = pc.min_max(pa.chunked_array([part for c in columns for part in c.chunks], INT)).as_py()
+    return span["min"], span["max"]
+
+
+def extent(tables: Tables) -> tuple[int, int]:
+    """The time that a trace has rows for: its own span, and any event that reaches beyond it."""
+    info = tables.info
+    bounds = [info.dropped.until_ns or info.start_ns, info.end_ns]
+    # A cell may reach far beyond a window that was cut out of it.
+    events = {name: rows for name, rows in tables.filled.items() if not FRAMES[name].open_ended}
+    bounds += time_span(tables if None in bounds else Tables(events))
+    times = [bound for bound in bounds if bound is not None]
+    return min(times, default=0), max(times, default=0)
 
 
 def timed_spans(*frames: pa.Table) -> tuple[Ints, Ints]:

@@ -10,8 +10,9 @@ import pyarrow as pa
 
 from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.columns import ints, known, reordered, to_pandas, with_columns
+from cudaviz.trace.columns import ints, known, reordered, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, TIMES, Dropped, TraceInfo
+from cudaviz.trace.pools import with_pools
 from cudaviz.trace.renumbering import Renumbering
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
@@ -26,17 +27,17 @@ def merge_tables(traces: Sequence[Tables]) -> Tables:
     if not traces:
         raise ArgumentError("There is nothing to merge. Give at least one trace.")
     renumbering = Renumbering()
-    traces = _with_lines_alike(traces)
     parts = [
-        renumbering.apply(number, _self_contained(tables, number))
+        renumbering.apply(number, _self_contained(with_pools(tables), number))
         for number, tables in enumerate(traces)
     ]
     infos = [(_name_of(part), part.info) for part in parts]
     info = merged_info(infos)
     notes = (*info.notes, *_clock_notes(parts), *_notes_on_spans([part.info for part in parts]))
-    if len(parts) > 1 and any({"holders", "ledger"} & part.filled.keys() for part in parts):
-        notes += ("Holders and the ledger describe one process, so they were left out.",)
-        parts = [part.replace(holders=[], ledger=[]) for part in parts]
+    taken = [n for n in FRAMES if FRAMES[n].as_taken and any(n in part.filled for part in parts)]
+    if len(parts) > 1 and taken:
+        notes += (f"What describes only one process was left out: {' and '.join(taken)}.",)
+        parts = [part.replace(None, **dict.fromkeys(taken, ())) for part in parts]
     return interleaved(parts, info.replace(notes=tuple(dict.fromkeys(notes))))
 
 
@@ -46,15 +47,12 @@ def interleaved(parts: Sequence[Tables], info: TraceInfo) -> Tables:
     for name, spec in FRAMES.items():
         pieces = [part.stored(name) for part in parts if name in part.filled]
         if pieces and len(spec.times) == 1:
-            times = [np.maximum.accumulate(ints(piece, "time_ns")) for piece in pieces]
+            times = [np.maximum.accumulate(ints(piece, spec.times[0])) for piece in pieces]
             order = np.argsort(np.concatenate(times), kind="stable")
             frames[name] = reordered(pa.concat_tables(pieces), order)
         elif pieces:
             frames[name] = join_rows(name, pieces)
-    whole = Tables(frames, info)
-    sources = whole.stored("sources")
-    repeated = to_pandas(sources.select(["file", "line"])).duplicated().to_numpy()
-    return whole.replace(sources=sources.filter(pa.array(~repeated, pa.bool_())))
+    return Tables(frames, info)
 
 
 def in_process(tables: Tables, process: int) -> Tables:
@@ -92,17 +90,6 @@ def listed(names: Sequence[str]) -> str:
     """A few names in full, and a count of the rest."""
     more = len(names) - _MOST_NAMES
     return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
-
-
-def _with_lines_alike(traces: Sequence[Tables]) -> list[Tables]:
-    """`Tables` fills in a frame's lines only if all are blank, so some may not be left blank."""
-    located = {
-        name
-        for tables in traces
-        for name, table in tables.filled.items()
-        if "stack_id" in table.column_names and table["file"].null_count < table.num_rows
-    }
-    return [t.replace(None, **{name: t.arrow(name) for name in located}) for t in traces]
 
 
 def _self_contained(tables: Tables, number: int) -> Tables:

@@ -9,36 +9,16 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import conform, ints, known, with_columns
-from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.columns import ints, known, with_columns
+from cudaviz.trace.schema import FRAMES, IdKind
 from cudaviz.trace.tables import Tables
-
-# The kind of id that each column holds. Threads, devices and addresses keep their values, as they
-# are only ever read together with `process`.
-_KINDS = {
-    **{name: "stack" for spec in FRAMES.values() for name in spec.columns if "stack_id" in name},
-    **dict.fromkeys(("parent", "site"), "stack"),
-    **dict.fromkeys(("context", "source_context", "target_context", "peer"), "context"),
-    **dict.fromkeys(("generation", "caller"), "generation"),
-    **{name: name for name in ("process", "stream", "correlation", "graph", "event")},
-}
-_KIND_OF_ID = {
-    "stacks": "stack",
-    "streams": "stream",
-    "contexts": "context",
-    "ranges": "range",
-    "processes": "process",
-}
-# Ids that count up by the million are moved in runs, so that the table of moves stays small.
-_RUN_LENGTHS = {"stack": 100, "range": 1000, "generation": 1000, "correlation": 1000}
 
 
 class _IdSpace:
     """Hands out ids of one kind. The same id from the same source always gets the same number."""
 
-    def __init__(self, run_length: int, first_run: int) -> None:
-        self._run_length = run_length
-        self._first_run = first_run
+    def __init__(self, kind: IdKind) -> None:
+        _, self._run_length, self._first_run = kind
         self._runs: dict[tuple[Hashable, int], int] = {}
 
     def renumber(self, source: Hashable, table: pa.Table, column: str) -> pa.Array:
@@ -58,11 +38,7 @@ class Renumbering:
     """Rewrites whole traces, or recordings batch by batch, so that they can be concatenated."""
 
     def __init__(self) -> None:
-        self._spaces = {
-            # A stream, context or graph of 0 would be read as the default one, or as none.
-            kind: _IdSpace(_RUN_LENGTHS.get(kind, 1), int(kind in ("stream", "context", "graph")))
-            for kind in {*_KINDS.values(), *_KIND_OF_ID.values()}
-        }
+        self._spaces: dict[IdKind, _IdSpace] = {}
 
     def apply(self, source: Hashable, tables: Tables, offset_ns: int = 0) -> Tables:
         """`tables` with ids of its own, and with `offset_ns` added to its times."""
@@ -84,18 +60,15 @@ class Renumbering:
             in_graph = pc.not_equal(table["graph"], 0)
             table = with_columns(table, graph=pc.if_else(in_graph, table["graph"], None))
         changed = {}
-        for column in table.column_names:
+        for column, facts in FRAMES[name].facts.items():
             if table[column].null_count == table.num_rows:
                 continue
-            if kind := _KIND_OF_ID[name] if _is_own_id(name, column) else _KINDS.get(column):
-                changed[column] = self._spaces[kind].renumber(source, table, column)
-            elif offset_ns and column.endswith("_ns") and name != "processes":
+            if isinstance(role := facts.role, IdKind):
+                space = self._spaces.setdefault(role, _IdSpace(role))
+                changed[column] = space.renumber(source, table, column)
+            elif offset_ns and role == "moment":
                 changed[column] = pc.add(table[column], offset_ns)
         return with_columns(table, **changed)
-
-
-def _is_own_id(frame: str, column: str) -> bool:
-    return column == "id" and frame in _KIND_OF_ID
 
 
 def _named_by_old_id(frame: str, table: pa.Table) -> pa.Table:
@@ -103,5 +76,5 @@ def _named_by_old_id(frame: str, table: pa.Table) -> pa.Table:
     rows: list[dict[str, Any]] = table.to_pylist()
     for row in rows:
         if row.get("kind") not in ("legacy", "per_thread") and not row.get("primary"):
-            row["name"] = row["name"] or f"{_KIND_OF_ID[frame]} {row['id']}"
-    return conform(frame, pa.Table.from_pylist(rows, FRAMES[frame].arrow))
+            row["name"] = row["name"] or f"{frame.removesuffix('s')} {row['id']}"
+    return pa.Table.from_pylist(rows, table.schema)

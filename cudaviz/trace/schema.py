@@ -1,8 +1,14 @@
-"""The one schema, shared by every source. docs/frames.md says what each column means."""
+"""The one schema, shared by every source. docs/frames.md says what each column means.
+
+Storing, bounding, checking, merging, scrubbing, cutting and sending all follow from the facts here.
+After a change, run `python labextension/generate.py` for the types that tools read.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from math import inf
+from typing import Literal, NamedTuple, TypeAlias
 
 import pyarrow as pa
 
@@ -33,15 +39,62 @@ DRIVER_POOL = "driver"
 TORCH_POOL = "torch"
 
 
+class IdKind(NamedTuple):
+    """What an id names. Merging numbers each kind anew, from `first_run * run_length` up."""
+
+    name: str
+    # Ids that count up by the million are moved in runs, so that the table of moves stays small.
+    run_length: int = 1
+    first_run: int = 0
+
+
+# A "moment" is shifted with its clock. A "path" is a file's, "prose" may have paths in it, "source"
+# is the user's code and "host" a machine's name: scrubbing takes these out.
+Role: TypeAlias = IdKind | Literal["moment", "path", "prose", "source", "host"]
+
+
+class Column(NamedTuple):
+    type: pa.DataType
+    role: Role | None = None
+    # Whether the browser gets it, if it gets the frame.
+    sent: bool = True
+    # A file is corrupt if it has a number outside `limits`, or a label that is none of `labels`.
+    limits: tuple[float, float] | None = None
+    labels: tuple[str, ...] = ()
+    # For packing: values that rise steadily, that are few, or that stay near an earlier column's.
+    pattern: Literal["rising", "repeating"] | None = None
+    near: str | None = None
+
+
 @dataclass(frozen=True)
 class FrameSpec:
-    """The columns of one frame, and how its rows sit in time."""
+    """The columns of one frame, and how its rows are treated."""
 
-    columns: Mapping[str, pa.DataType]
-    # Time columns, earliest first. A row spans from its first known one to its last.
+    # A bare type stands for a column with no other facts.
+    declared: Mapping[str, Column | pa.DataType]
+    # Moments, earliest first. A row spans from its first known one to its last.
     times: tuple[str, ...] = ()
+    _: KW_ONLY
+    # Whether it grows with the length of a run, so that its oldest rows may go to keep a bound.
+    bounded: bool
     # Files are append-only, so a later row replaces an earlier one with the same key.
     key: tuple[str, ...] = ()
+    # Whether it is an attribute of `Trace`.
+    public: bool = True
+    # How the browser gets it: as JSON "rows", or if it can be long as "columns", with no lists.
+    sent: Literal["rows", "columns"] | None = "rows"
+    # Whether a row that lacks its last time is still going on.
+    open_ended: bool = False
+    # Whether it describes one process as the trace was taken, and so no window or merge of it.
+    as_taken: bool = False
+
+    @cached_property
+    def facts(self) -> Mapping[str, Column]:
+        return {n: c if isinstance(c, Column) else Column(c) for n, c in self.declared.items()}
+
+    @cached_property
+    def columns(self) -> Mapping[str, pa.DataType]:
+        return {name: column.type for name, column in self.facts.items()}
 
     @cached_property
     def arrow(self) -> pa.Schema:
@@ -51,34 +104,87 @@ class FrameSpec:
     def empty(self) -> pa.Table:
         return self.arrow.empty_table()
 
+    def having(self, role: Role | None) -> list[str]:
+        return [name for name, column in self.facts.items() if column.role == role]
 
-_ORIGIN = dict(process=SMALL, thread=INT, device=SMALL, stack_id=SMALL, file=LABEL, line=SMALL)
-_BLOCK = dict(addr=INT, bytes=INT, requested_bytes=INT, stream=INT, pool=LABEL, inferred=FLAG)
-_GPU_WORK = dict(launch_ns=INT, return_ns=INT, start_ns=INT, end_ns=INT, stream=INT, context=INT)
+
+def _unsent(column: Column) -> Column:
+    return column._replace(sent=False)
+
+
+MOMENT = Column(INT, "moment", limits=(-LARGEST, LARGEST), pattern="rising")
+END = MOMENT._replace(near="start_ns")
+DURATION = Column(INT, limits=(-LARGEST, LARGEST))
+REPEATING = Column(INT, pattern="repeating")
+ADDRESS = REPEATING._replace(limits=(0, LARGEST))
+# A refused request can be of any size. A baseline's total and a ledger's remainder are differences.
+SIZE = REPEATING._replace(limits=(0, inf))
+DIFFERENCE = REPEATING._replace(limits=(-LARGEST, inf))
+FILE = Column(LABEL, "path")
+PROSE = Column(TEXT, "prose")
+NAME = Column(LABEL, "prose")
+SOURCE = Column(TEXT, "source")
+
+# Threads, devices and addresses are no such ids, as they are only read together with `process`.
+PROCESS = Column(SMALL, IdKind("process"))
+STACK = Column(SMALL, IdKind("stack", 100))
+RANGE = Column(INT, IdKind("range", 1000), pattern="rising")
+GENERATION = Column(INT, IdKind("generation", 1000), pattern="rising")
+CORRELATION = Column(INT, IdKind("correlation", 1000), sent=False)
+EVENT = Column(INT, IdKind("event"), sent=False)
+# A stream, context or graph of 0 would be read as the default one, or as none.
+STREAM = Column(INT, IdKind("stream", first_run=1), pattern="repeating")
+CONTEXT = Column(INT, IdKind("context", first_run=1))
+GRAPH = Column(INT, IdKind("graph", first_run=1))
+
+ORIGIN = dict(
+    process=PROCESS, thread=REPEATING, device=SMALL, stack_id=STACK, file=FILE, line=SMALL
+)
+_BLOCK = dict(
+    addr=ADDRESS,
+    bytes=SIZE,
+    requested_bytes=_unsent(SIZE),
+    stream=STREAM,
+    pool=LABEL,
+    inferred=Column(FLAG, sent=False),
+    **ORIGIN | dict(thread=_unsent(REPEATING)),
+)
+_CALL = dict(launch_ns=MOMENT, return_ns=MOMENT._replace(near="launch_ns"))
+_QUEUE = dict(stream=STREAM, context=CONTEXT)
+_GPU_WORK = dict(**_CALL, start_ns=MOMENT, end_ns=END, **_QUEUE)
 _GPU_TIMES = ("launch_ns", "start_ns", "end_ns")
 _RESOURCE = dict(
-    id=INT,
     handle=INT,
-    name=TEXT,
+    name=PROSE,
     device=SMALL,
     priority=SMALL,
     creation_flags=SMALL,
-    created_ns=INT,
-    destroyed_ns=INT,
-    process=SMALL,
+    created_ns=MOMENT,
+    destroyed_ns=MOMENT,
+    process=PROCESS,
 )
 
 FRAMES: Mapping[str, FrameSpec] = {
-    "allocator": FrameSpec(dict(time_ns=INT, action=LABEL, **_BLOCK, **_ORIGIN), ("time_ns",)),
-    # Live before the first allocator row. `level` is "block" or "segment". A null `addr` stands
-    # for bytes known only as a total; `time_ns` is when it was allocated, where that is known.
-    "baseline": FrameSpec(dict(time_ns=INT, level=LABEL, **_BLOCK, **_ORIGIN)),
+    "allocator": FrameSpec(
+        dict(time_ns=MOMENT, action=Column(LABEL, labels=ACTIONS), **_BLOCK),
+        ("time_ns",),
+        bounded=True,
+        sent="columns",
+    ),
+    # Live before the first allocator row. A null `addr` stands for bytes known only as a total;
+    # `time_ns` is when it was allocated, where that is known.
+    "baseline": FrameSpec(
+        dict(time_ns=MOMENT, level=Column(LABEL, labels=("block", "segment")), **_BLOCK)
+        | dict(bytes=DIFFERENCE),
+        bounded=False,
+        sent="columns",
+    ),
     "ooms": FrameSpec(
         dict(
-            time_ns=INT,
-            bytes=INT,
+            time_ns=MOMENT,
+            bytes=SIZE,
             pool=LABEL,
-            stream=INT,
+            stream=STREAM,
             used_bytes=INT,
             reserved_bytes=INT,
             limit_bytes=INT,
@@ -87,145 +193,171 @@ FRAMES: Mapping[str, FrameSpec] = {
             driver_bytes=INT,
             process_bytes=INT,
             other_process_bytes=INT,
-            **_ORIGIN,
+            **ORIGIN,
         ),
         ("time_ns",),
+        bounded=False,
     ),
     "launches": FrameSpec(
         dict(
-            generation=INT,
+            generation=GENERATION,
             kernel=LABEL,
-            **_GPU_WORK,
-            grid_x=INT,
-            grid_y=INT,
-            grid_z=INT,
+            **_GPU_WORK | dict(return_ns=_unsent(MOMENT)),
+            grid_x=REPEATING,
+            grid_y=REPEATING,
+            grid_z=REPEATING,
             block_x=SMALL,
             block_y=SMALL,
             block_z=SMALL,
-            graph=INT,
-            correlation=INT,
+            graph=GRAPH,
+            correlation=CORRELATION,
             shared_bytes=SMALL,
             registers=SMALL,
-            **_ORIGIN,
+            **ORIGIN,
         ),
         _GPU_TIMES,
+        bounded=True,
+        sent="columns",
     ),
     "copies": FrameSpec(
         dict(
             kind=LABEL,
-            bytes=INT,
+            bytes=SIZE,
             pageable=FLAG,
             **_GPU_WORK,
-            graph=INT,
-            correlation=INT,
+            graph=GRAPH,
+            correlation=CORRELATION,
             source_device=SMALL,
-            source_context=INT,
+            source_context=_unsent(CONTEXT),
             target_device=SMALL,
-            target_context=INT,
-            **_ORIGIN,
+            target_context=_unsent(CONTEXT),
+            **ORIGIN,
         ),
         _GPU_TIMES,
+        bounded=True,
+        sent="columns",
     ),
     # A graph's nodes are the launches and copies that share its launch's `correlation`.
     "graph_launches": FrameSpec(
-        dict(launch_ns=INT, return_ns=INT, stream=INT, context=INT, correlation=INT, **_ORIGIN),
+        dict(**_CALL, **_QUEUE, correlation=CORRELATION, **ORIGIN),
         ("launch_ns", "return_ns"),
+        bounded=True,
+        sent="columns",
     ),
     "syncs": FrameSpec(
-        dict(kind=LABEL, start_ns=INT, end_ns=INT, stream=INT, context=INT, event=INT, **_ORIGIN),
+        dict(kind=LABEL, start_ns=MOMENT, end_ns=END, **_QUEUE, event=EVENT, **ORIGIN),
         ("start_ns", "end_ns"),
+        bounded=True,
+        sent="columns",
     ),
     # A wait on `event` refers to that event's latest record before the wait.
     "event_records": FrameSpec(
-        dict(time_ns=INT, event=INT, stream=INT, context=INT, **_ORIGIN), ("time_ns",)
+        dict(time_ns=MOMENT, event=EVENT, **_QUEUE, **ORIGIN), ("time_ns",), bounded=True, sent=None
     ),
     "compiles": FrameSpec(
-        dict(name=LABEL, start_ns=INT, end_ns=INT, cached=FLAG, **_ORIGIN), ("start_ns", "end_ns")
+        dict(name=NAME, start_ns=MOMENT, end_ns=END, cached=FLAG, **ORIGIN),
+        ("start_ns", "end_ns"),
+        bounded=True,
+        sent="columns",
     ),
     "assertions": FrameSpec(
         dict(
             assertion_msg=TEXT,
-            filename=TEXT,
+            filename=Column(TEXT, "path"),
             function_name=TEXT,
             line_number=SMALL,
-            caller=INT,
+            caller=GENERATION,
             block_id=INTS,
             thread_id=INTS,
             failed_threads=INT,
-            time_ns=INT,
+            time_ns=MOMENT,
             kernel=LABEL,
-            stream=INT,
+            stream=STREAM,
             trapped=FLAG,
             # The kernel's lines around the assertion, starting at `source_line`.
-            source=TEXT,
+            source=SOURCE,
             source_line=SMALL,
             grid=INTS,
             # Failing threads in equal parts of the grid, row by row. Columns divide blockIdx.x,
             # rows divide blockIdx.y + gridDim.y * blockIdx.z.
             grid_map=INTS,
             grid_map_columns=SMALL,
-            **_ORIGIN,
+            **ORIGIN,
         ),
         ("time_ns",),
+        bounded=False,
     ),
     # The launches that may have caused a fatal fault. `certain` if there is only one.
     "faults": FrameSpec(
         dict(
-            time_ns=INT,
+            time_ns=MOMENT,
             error=LABEL,
-            generation=INT,
+            generation=GENERATION,
             kernel=LABEL,
-            stream=INT,
+            stream=STREAM,
             certain=FLAG,
-            **_ORIGIN,
+            **ORIGIN,
         ),
         ("time_ns",),
+        bounded=False,
     ),
     # What the opt-in checks caught. `related_stack_id` is the other access of a race.
     "checks": FrameSpec(
         dict(
-            time_ns=INT,
+            time_ns=MOMENT,
             kind=LABEL,
-            severity=LABEL,
-            generation=INT,
+            severity=Column(LABEL, labels=("error", "warning", "info")),
+            generation=GENERATION,
             kernel=LABEL,
-            stream=INT,
+            stream=STREAM,
             argument=SMALL,
             parameter=LABEL,
-            bytes=INT,
-            message=TEXT,
-            fix=TEXT,
+            bytes=SIZE,
+            message=PROSE,
+            fix=PROSE,
             cause=LABEL,
             occurrences=INT,
-            allocation_stack_id=SMALL,
-            related_stack_id=SMALL,
-            **_ORIGIN,
+            allocation_stack_id=STACK,
+            related_stack_id=STACK,
+            **ORIGIN,
         ),
         ("time_ns",),
+        bounded=False,
     ),
     # `kind` is "legacy" (the default stream), "per_thread", "created", "graph" or null.
-    "streams": FrameSpec(dict(**_RESOURCE, context=INT, kind=LABEL), key=("id",)),
-    "contexts": FrameSpec(dict(**_RESOURCE, primary=FLAG), key=("id",)),
+    "streams": FrameSpec(
+        dict(id=STREAM, **_RESOURCE, context=CONTEXT, kind=LABEL), bounded=False, key=("id",)
+    ),
+    "contexts": FrameSpec(dict(id=CONTEXT, **_RESOURCE, primary=FLAG), bounded=False, key=("id",)),
     "context_events": FrameSpec(
-        dict(time_ns=INT, kind=LABEL, context=INT, peer=INT, **_ORIGIN), ("time_ns",)
+        dict(time_ns=MOMENT, kind=LABEL, context=CONTEXT, peer=CONTEXT, **ORIGIN),
+        ("time_ns",),
+        bounded=True,
+        sent="columns",
     ),
-    # `kind` is "cell", "user", "nvtx", "annotation" or "task". `end_ns` is null while it is open.
+    # `kind` is "cell", "user", "nvtx", "annotation" or "task".
     "ranges": FrameSpec(
-        dict(name=LABEL, start_ns=INT, end_ns=INT, kind=LABEL, id=INT, cell_id=LABEL, **_ORIGIN),
+        dict(name=NAME, start_ns=MOMENT, end_ns=END, kind=LABEL, id=RANGE, cell_id=LABEL, **ORIGIN),
         ("start_ns", "end_ns"),
+        bounded=True,
         key=("id",),
+        sent="columns",
+        open_ended=True,
     ),
-    "threads": FrameSpec(dict(id=INT, process=SMALL, name=TEXT), key=("process", "id")),
+    "threads": FrameSpec(
+        dict(id=INT, process=PROCESS, name=PROSE), bounded=False, key=("process", "id")
+    ),
     "processes": FrameSpec(
         dict(
-            id=SMALL,
-            name=TEXT,
-            host=TEXT,
+            id=PROCESS,
+            name=PROSE,
+            host=Column(TEXT, "host"),
             pid=SMALL,
-            clock_offset_ns=INT,
-            clock_error_ns=INT,
+            clock_offset_ns=DURATION,
+            clock_error_ns=DURATION,
             complete=FLAG,
         ),
+        bounded=False,
         key=("id",),
     ),
     "pools": FrameSpec(
@@ -236,33 +368,57 @@ FRAMES: Mapping[str, FrameSpec] = {
             draws_on=TEXT,
             holds_arrays=FLAG,
             splits_segments=FLAG,
-            process=SMALL,
+            process=PROCESS,
         ),
+        bounded=False,
         key=("process", "name"),
     ),
     # A tree of Python frames: a stack is its innermost frame's id. `site` is the id of the
     # innermost frame of the user's at or above this one.
     "stacks": FrameSpec(
-        dict(id=SMALL, parent=SMALL, file=LABEL, line=SMALL, function=LABEL, site=SMALL),
+        dict(
+            id=STACK._replace(pattern="rising"),
+            parent=STACK,
+            file=FILE,
+            line=SMALL,
+            function=LABEL,
+            site=STACK,
+        ),
+        bounded=False,
         key=("id",),
+        public=False,
+        sent="columns",
     ),
-    "sources": FrameSpec(dict(file=LABEL, line=SMALL, text=TEXT)),
+    "sources": FrameSpec(
+        dict(file=FILE, line=SMALL, text=SOURCE), bounded=False, key=("file", "line"), public=False
+    ),
     # What to call a file whose name means nothing to the user, such as a notebook cell's.
-    "files": FrameSpec(dict(file=TEXT, label=TEXT, cell_id=TEXT), key=("file",)),
+    "files": FrameSpec(
+        dict(file=Column(TEXT, "path"), label=PROSE, cell_id=TEXT),
+        bounded=False,
+        key=("file",),
+        public=False,
+    ),
     # What cudaviz.holders() and cudaviz.ledger() said when the trace was taken, if asked.
     "holders": FrameSpec(
         dict(
             kind=LABEL,
-            path=TEXT,
-            bytes=INT,
-            file=LABEL,
+            path=PROSE,
+            bytes=SIZE,
+            file=FILE,
             line=SMALL,
-            fix=TEXT,
-            addr=INT,
+            fix=PROSE,
+            addr=ADDRESS,
             pool=LABEL,
             device=SMALL,
-            detail=TEXT,
-        )
+            detail=PROSE,
+        ),
+        bounded=False,
+        as_taken=True,
     ),
-    "ledger": FrameSpec(dict(part=LABEL, bytes=INT, device=SMALL, inferred=FLAG, detail=TEXT)),
+    "ledger": FrameSpec(
+        dict(part=LABEL, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE),
+        bounded=False,
+        as_taken=True,
+    ),
 }

@@ -90,9 +90,14 @@ def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
 def _locate(events: pa.Table, stacks: pa.Table) -> pa.Table:
     if "stack_id" not in events.column_names or not (events.num_rows and stacks.num_rows):
         return events
-    if events["file"].null_count < events.num_rows:
+    blank = pc.and_(events["file"].is_null(), events["stack_id"].is_valid())
+    if not pc.any(blank).as_py():
         return events
-    ids = stacks["id"].combine_chunks()
-    site_rows = pc.index_in(stacks["site"], ids).take(pc.index_in(events["stack_id"], ids))
-    files = stacks["file"].combine_chunks()
-    return with_columns(events, file=files.take(site_rows), line=stacks["line"].take(site_rows))
+    ids, places = stacks["id"].combine_chunks(), stacks.select(["file", "line"])
+    rows = pc.index_in(stacks["site"], ids).take(pc.index_in(events["stack_id"], ids))
+    if events["file"].null_count < events.num_rows:
+        # A row that has a place keeps it, as in traces of different sources that were merged.
+        places = pa.concat_tables([places, events.select(["file", "line"])])
+        rows = pc.if_else(blank, rows, np.arange(stacks.num_rows, places.num_rows))
+    places = places.combine_chunks().take(rows)
+    return with_columns(events, file=places["file"], line=places["line"])

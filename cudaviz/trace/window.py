@@ -38,8 +38,8 @@ def between(tables: Tables, start_ns: Any, end_ns: Any) -> Tables:
     if end_ns < (tables.info.dropped.until_ns or end_ns):
         # The baseline is of a later moment.
         frames["baseline"] = frames["allocator"] = []
-    # Holders and the ledger describe the moment at which the whole trace was taken.
-    return tables.replace(info, **frames, holders=[], ledger=[])
+    frames |= {name: [] for name in tables.filled if FRAMES[name].as_taken}
+    return tables.replace(info, **frames)
 
 
 def moment(value: Any, name: str) -> int:
@@ -89,8 +89,8 @@ def _extent(info: TraceInfo) -> str:
 def _touching(name: str, table: pa.Table, start_ns: int, end_ns: int) -> pa.Table:
     times = [table[column] for column in FRAMES[name].times]
     begins, ends = pc.coalesce(*times), pc.coalesce(*reversed(times))
-    if name == "ranges":
-        ends = table["end_ns"].fill_null(end_ns)
+    if FRAMES[name].open_ended:
+        ends = times[-1].fill_null(end_ns)
     elif "start_ns" in table.column_names:
         # GPU work belongs where it ran, not where it queued.
         begins = pc.coalesce(table["start_ns"], begins)

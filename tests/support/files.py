@@ -9,7 +9,6 @@ import pytest
 from support.paths import CHECKOUT
 
 import cudaviz
-from cudaviz.formats.consistency import REQUIRED_LABELS
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT
 from cudaviz.trace.tables import Tables
@@ -59,7 +58,7 @@ def random_tables(seed):
     rng = random.Random(seed)
 
     def value(frame, column, kind):
-        if labels := REQUIRED_LABELS.get((frame, column)):
+        if labels := FRAMES[frame].facts[column].labels:
             return rng.choice(labels)
         if rng.random() < 0.15:
             return None
@@ -75,7 +74,7 @@ def random_tables(seed):
 
     frames = {}
     for name, spec in FRAMES.items():
-        filled = [c for c in spec.columns if (name, c) in REQUIRED_LABELS or rng.random() < 0.9]
+        filled = [c for c in spec.columns if spec.facts[c].labels or rng.random() < 0.9]
         frames[name] = [
             {column: value(name, column, spec.columns[column]) for column in filled}
             for _ in range(rng.choice((0, 1, 12)))

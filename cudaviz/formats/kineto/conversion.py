@@ -13,8 +13,9 @@ from cudaviz.formats.kineto.activity import Activity, origin
 from cudaviz.formats.kineto.lines import Lines
 from cudaviz.formats.kineto.memory import memory_frames, on_gpus
 from cudaviz.formats.kineto.records import Envelope, Records
-from cudaviz.formats.resources import resources, time_span
+from cudaviz.formats.resources import resources
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
+from cudaviz.trace.intervals import time_span
 from cudaviz.trace.tables import Tables
 
 _NO_GPU = "This profile has no GPU events: it was not recorded with ProfilerActivity.CUDA."

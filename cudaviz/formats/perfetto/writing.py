@@ -10,8 +10,8 @@ import pyarrow as pa
 from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.formats.perfetto.lanes import Lane, Lanes, Row
 from cudaviz.formats.perfetto.reading import VERSION, Description
-from cudaviz.formats.resources import time_span
 from cudaviz.trace.columns import ints, known, label_codes, map_labels
+from cudaviz.trace.intervals import time_span
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
@@ -59,9 +59,9 @@ class _Export:
         self._tables = tables
         self._lanes = Lanes(tables)
         self._flow_ids = count(1)
-        first_ns, last_ns = time_span(tables)
-        self.base_ns = min({first_ns, tables.info.start_ns} - {None}, default=0) or 0  # type: ignore[type-var]
-        self._end_ns = max(last_ns or 0, tables.info.end_ns or 0)
+        bounds = (tables.info.start_ns, tables.info.end_ns, *time_span(tables))
+        times = [bound for bound in bounds if bound is not None]
+        self.base_ns, self._end_ns = min(times, default=0), max(times, default=0)
         graphs = _rows(tables.stored("graph_launches"))
         self._graphs = {(row.get("process"), row.get("correlation")) for row in graphs}
 
@@ -102,8 +102,8 @@ class _Export:
             return self._slice(name, category, gpu_lane, row["start_ns"], row["end_ns"])
         lane = self._lanes.thread(row, frame if frame in ("ranges", "compiles", "syncs") else "")
         times = [row[column] for column in FRAMES[frame].times if column in row]
-        if frame == "ranges" and times:
-            end_ns: int = row.get("end_ns", self._end_ns)
+        if FRAMES[frame].open_ended and times:
+            end_ns: int = row.get(FRAMES[frame].times[-1], self._end_ns)
             return self._slice(name, category, lane, times[0], end_ns)
         if len(times) == len(FRAMES[frame].times) == 2:
             return self._slice(name, category, lane, *times)

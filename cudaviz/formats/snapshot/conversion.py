@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
 from cudaviz.formats.frames import stack_builder, stacks_frame
-from cudaviz.formats.resources import resources, time_span
+from cudaviz.formats.resources import resources
 from cudaviz.formats.snapshot.records import (
     Annotation,
     Entry,
@@ -26,6 +26,7 @@ from cudaviz.formats.snapshot.records import (
 from cudaviz.formats.snapshot.rewinding import rewind
 from cudaviz.trace.columns import conform, ints, is_label, known
 from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
+from cudaviz.trace.intervals import time_span
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import PoolSet
 from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL, TORCH_POOL

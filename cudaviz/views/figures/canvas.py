@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_count
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import TIMES
-from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.intervals import extent
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
@@ -44,7 +43,7 @@ class Canvas:
     def __init__(self, tables: Tables, title: str) -> None:
         self._tables = tables
         self._places: dict[tuple[Any, Any], str] = {}
-        self.start_ns, self.end_ns = _extent(tables)
+        self.start_ns, self.end_ns = extent(tables)
         self._span_ns = max(self.end_ns - self.start_ns, 1)
         if TIMES in tables.info.lacks:
             axis_title, self.ns_per_unit = "allocator event", 1
@@ -122,14 +121,3 @@ class Canvas:
 
 def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(text, _NOTE_WIDTH, max_lines=_MOST_NOTE_LINES)
-
-
-def _extent(tables: Tables) -> tuple[int, int]:
-    info = tables.info
-    bounds = [info.dropped.until_ns or info.start_ns, info.end_ns]
-    for name, table in tables.filled.items():
-        # A cell may reach far beyond a window that was cut out of it.
-        for column in FRAMES[name].times if name != "ranges" else ():
-            bounds += pc.min_max(table[column]).as_py().values()
-    times = [bound for bound in bounds if bound is not None]
-    return min(times, default=0), max(times, default=0)

@@ -80,8 +80,8 @@ def _arrivals(tables: Tables, name: str) -> Ints:
     if not columns:
         return np.zeros(table.num_rows, dtype=np.int64)
     times = np.asarray(pc.coalesce(*(table[column] for column in reversed(columns))).fill_null(0))
-    # The order of allocator rows carries meaning, even where their clocks disagree.
-    return np.maximum.accumulate(times) if name == "allocator" else times
+    # The order of rows with one time carries meaning, even where their clocks disagree.
+    return np.maximum.accumulate(times) if len(columns) == 1 else times
 
 
 def replay(tables: Tables, wrap: Callable[[Tables], Any], seconds: float = 6.0) -> TraceView:

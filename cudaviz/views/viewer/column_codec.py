@@ -9,20 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from cudaviz.trace.columns import Ints, ints, known, label_codes
-from cudaviz.trace.schema import INT, LABEL
+from cudaviz.trace.schema import INT, LABEL, TEXT, Column, FrameSpec
 
 # Beyond this many distinct values, a list of them costs more than it saves.
 _MOST_DISTINCT = 1 << 14
-# Columns that take few values, and those that rise steadily as times do.
-_REPEATING = frozenset({"addr", "bytes", "thread", "stream", "grid_x", "grid_y", "grid_z"})
-_RISING = frozenset({"generation", "correlation", "id", "source"})
-# Columns that stay close to an earlier one.
-_NEAR = {
-    "end_ns": "start_ns",
-    "return_ns": "launch_ns",
-    "allocated": "source",
-    "freed": "allocated",
-}
 
 
 class Packer:
@@ -33,16 +23,16 @@ class Packer:
         self._parts: list[Any] = []
         self._size = 0
 
-    def plain(self, table: pa.Table) -> dict[str, Any]:
+    def plain(self, table: pa.Table, spec: FrameSpec) -> dict[str, Any]:
         """Arrow's own buffers, untouched.
 
         Nothing here gives up the GIL, which would take 5 ms to get back from a busy cell.
         """
-        return self._frame(table, self._plain_column)
+        return self._frame(table, spec, self._plain_column)
 
-    def packed(self, table: pa.Table) -> dict[str, Any]:
+    def packed(self, table: pa.Table, spec: FrameSpec) -> dict[str, Any]:
         """Small differences, split into planes of bytes, which deflate well."""
-        return self._frame(table, self._packed_column)
+        return self._frame(table, spec, self._packed_column)
 
     def finish(self, header: dict[str, Any]) -> bytes:
         text = msgspec.json.encode({**header, "origin_ns": str(self._origin_ns)})
@@ -50,12 +40,13 @@ class Packer:
         sizes = struct.pack("<II", len(text), self._size)
         return sizes + zlib.compress(b"".join([text, *self._parts]), 1)
 
-    def _frame(self, table: pa.Table, describe: Any) -> dict[str, Any]:
-        columns = {
-            name: describe(table, name)
-            for name in table.column_names
-            if table[name].null_count < table.num_rows
-        }
+    def _frame(self, table: pa.Table, spec: FrameSpec, describe: Any) -> dict[str, Any]:
+        columns = {}
+        for name, facts in spec.facts.items():
+            if facts.sent and table[name].null_count < table.num_rows:
+                is_text = facts.type == TEXT
+                source = pa.table({name: table[name].dictionary_encode()}) if is_text else table
+                columns[name] = describe(source, name, facts)
         return {"length": table.num_rows, "columns": columns}
 
     def _add(self, buffer: Any) -> int:
@@ -65,7 +56,7 @@ class Packer:
         self._size += size + -size % 8
         return start
 
-    def _plain_column(self, table: pa.Table, name: str) -> dict[str, Any]:
+    def _plain_column(self, table: pa.Table, name: str, facts: Column) -> dict[str, Any]:
         column = table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         validity, values = array.buffers()[:2]
@@ -77,7 +68,7 @@ class Packer:
             "codec": "plain",
             "bits": bits,
             "skip": skip,
-            "time": name.endswith("_ns"),
+            "time": facts.role == "moment",
             "at": self._add(memoryview(values)[first * bits : -(-stop * bits // 8)]),
         }
         if array.null_count:
@@ -86,7 +77,7 @@ class Packer:
             described["labels"] = array.dictionary.to_pylist()
         return described
 
-    def _packed_column(self, table: pa.Table, name: str) -> dict[str, Any]:
+    def _packed_column(self, table: pa.Table, name: str, facts: Column) -> dict[str, Any]:
         described: dict[str, Any] = {"codec": "packed"}
         column = table[name]
         if column.type == LABEL:
@@ -102,13 +93,13 @@ class Packer:
             values[: valid.argmax()] = values[valid.argmax()]
         # No value is further from zero, so the browser can choose a narrow array.
         described["bound"] = max(int(values.max()), -int(values.min()))
-        near = _NEAR.get(name)
-        if near and near in table.column_names and not table[near].null_count:
+        near = facts.near
+        if near and not table[near].null_count:
             return described | {"near": near} | self._planes(values - ints(table, near))
-        if name.endswith("_ns") or name in _RISING:
-            first = int(values[0]) - (self._origin_ns if name.endswith("_ns") else 0)
+        if facts.pattern == "rising":
+            first = int(values[0]) - (self._origin_ns if facts.role == "moment" else 0)
             return described | {"first": first} | self._planes(np.diff(values, prepend=values[0]))
-        if name in _REPEATING:
+        if facts.pattern == "repeating":
             encoded = pa.array(values).dictionary_encode()
             if len(encoded.dictionary) <= _MOST_DISTINCT:
                 described["values"] = encoded.dictionary.to_pylist()

@@ -7,8 +7,26 @@ from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.time.waits import host_waits
 from cudaviz.trace.columns import to_pandas, with_columns
 from cudaviz.trace.info import TIMES
-from cudaviz.trace.schema import INT, LABEL
+from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
+
+_SPAN = dict(start_ns=MOMENT, end_ns=END)
+_LIFETIMES = dict(
+    source=Column(INT, pattern="rising"),
+    allocated=Column(INT, near="source"),
+    freed=Column(INT, near="allocated"),
+    bytes=SIZE,
+    offset=INT,
+)
+DERIVED = {
+    name: FrameSpec(columns, bounded=True, sent="columns")
+    for name, columns in dict(
+        blocks=_LIFETIMES,
+        segments=_LIFETIMES,
+        graph_launches=dict(FRAMES["graph_launches"].declared, **_SPAN, nodes=INT),
+        waits=dict(_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
+    ).items()
+}
 
 
 def in_event_order(tables: Tables) -> Tables:
@@ -24,8 +42,7 @@ def in_event_order(tables: Tables) -> Tables:
 def lifetime_rows(tables: Tables, level: str) -> pa.Table:
     """Blocks or segments, as `LifetimeColumns` describes them."""
     columns = Lifetimes.of(tables, level).columns
-    names = ("source", "allocated", "freed", "bytes", "offset")
-    return pa.table({name: pa.array(getattr(columns, name), INT) for name in names})
+    return pa.table({name: pa.array(getattr(columns, name), INT) for name in _LIFETIMES})
 
 
 def graph_spans(tables: Tables) -> pa.Table:
@@ -49,7 +66,6 @@ def graph_spans(tables: Tables) -> pa.Table:
 
 def wait_rows(tables: Tables) -> pa.Table:
     """Each time that a host thread was blocked, and the work that it waited for."""
-    names = ["start_ns", "end_ns", "frame", "row", "waited_frame", "waited_row"]
-    waits = host_waits(tables)[names]
-    kinds = [(name, LABEL if name.endswith("frame") else INT) for name in names]
-    return pa.Table.from_pandas(waits, preserve_index=False).cast(pa.schema(kinds))
+    spec = DERIVED["waits"]
+    waits = host_waits(tables)[list(spec.columns)]
+    return pa.Table.from_pandas(waits, preserve_index=False).cast(spec.arrow)

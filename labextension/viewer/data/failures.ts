@@ -57,7 +57,7 @@ export class Culprits {
   spanOf(failure: Failure): Span {
     const launches = this.#trace.frame("launches");
     const row = this.launchOf(failure)?.row ?? -1;
-    const [start, end] = ["start_ns", "end_ns"].map((name) => launches.value(name, row));
+    const [start, end] = [launches.value("start_ns", row), launches.value("end_ns", row)];
     const noticed = failure.time_ns ?? this.#trace.extent[1];
     return [start ?? noticed, end ?? start ?? noticed];
   }

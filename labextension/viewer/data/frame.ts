@@ -13,7 +13,7 @@ interface Column<T extends Numbers> {
   piecesRead: number;
 }
 
-export class Frame {
+export class Frame<Name extends string = string> {
   length = 0;
   readonly #pieces: Piece[] = [];
   readonly #filled = new Set<string>();
@@ -28,18 +28,18 @@ export class Frame {
   }
 
   /** Whether any row has a value in the column. */
-  has(name: string): boolean {
+  has(name: Name): boolean {
     return this.#filled.has(name);
   }
 
   /** Times, sizes and addresses, with NaN for unknown. May be longer than the frame. */
-  wide(name: string): Float64Array {
+  wide(name: Name): Float64Array {
     const column = entry(this.#wide, name, () => ({ values: new Float64Array(), piecesRead: 0 }));
     return this.#read(name, column, Number.NaN);
   }
 
   /** Ids and label codes, with -1 for unknown. May be longer than the frame. */
-  small(name: string): Ids {
+  small(name: Name): Ids {
     const column = entry(this.#small, name, () => ({ values: new Int8Array(), piecesRead: 0 }));
     for (let piece = column.piecesRead; piece < this.#pieces.length; piece++) {
       const encoded = this.#pieces[piece].columns[name];
@@ -50,16 +50,16 @@ export class Frame {
   }
 
   /** The text of each code in a label column. */
-  labels(name: string): string[] {
+  labels(name: Name): string[] {
     this.small(name);
     return this.#labels.get(name)?.texts ?? [];
   }
 
-  text(name: string, row: number): string | undefined {
+  text(name: Name, row: number): string | undefined {
     return this.has(name) ? this.labels(name)[this.small(name)[row]] : undefined;
   }
 
-  value(name: string, row: number): number | undefined {
+  value(name: Name, row: number): number | undefined {
     if (!this.has(name) || row < 0 || row >= this.length) return undefined;
     const { packet, columns, length } = this.#pieces[0];
     const encoded = row < length ? columns[name] : undefined;
@@ -77,7 +77,7 @@ export class Frame {
         out.fill(missing);
         continue;
       }
-      const near = encoded.codec === "packed" ? encoded.near : undefined;
+      const near = encoded.codec === "packed" ? (encoded.near as Name) : undefined;
       const base = near && (out instanceof Float64Array ? this.wide(near) : this.small(near));
       decodeColumn(packet, encoded, out, base ? base.subarray(start) : undefined);
       if (encoded.labels) this.#recode(name, encoded.labels, out);

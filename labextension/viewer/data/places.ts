@@ -29,7 +29,7 @@ export class Places {
   readonly #sites: number[] = [];
   readonly #columns = new Map<Frame, { ids: Ids; filled: number }>();
   readonly #sources = new Map<string, string | undefined>();
-  readonly #files = new Map<string, Rows["files"][number]>();
+  readonly #files = new Map<string | undefined, Rows["files"][number]>();
   readonly #indexed = { stacks: 0, sources: 0, files: 0 };
 
   constructor(stacks: Frame, rows: Rows) {

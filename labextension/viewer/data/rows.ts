@@ -1,5 +1,7 @@
 /** The short frames, which travel as JSON. Unknown values are left out. */
 
+import { ROW_FRAMES, type RowOf } from "./schema.generated.ts";
+
 export interface Info {
   source: string;
   title: string | null;
@@ -31,57 +33,15 @@ export type Summary = Record<
 >;
 
 /** Where in the user's code something happened. */
-export interface Origin {
-  stack_id?: number;
-  file?: string;
-  line?: number;
-}
+export type Origin = Pick<Assertion, "stack_id" | "file" | "line">;
 
-export interface Failure extends Origin {
-  time_ns?: number;
-  process?: number;
-  device?: number;
-  stream?: number;
-  kernel?: string;
-  generation?: number;
-}
-
-export interface Assertion extends Failure {
-  assertion_msg?: string;
-  filename?: string;
-  function_name?: string;
-  line_number?: number;
-  caller?: number;
-  block_id?: number[];
-  thread_id?: number[];
-  failed_threads?: number;
-  trapped?: boolean;
-  source?: string;
-  source_line?: number;
-  grid?: number[];
-  grid_map?: number[];
-  grid_map_columns?: number;
-}
-
-export interface Fault extends Failure {
-  error?: string;
-  certain?: boolean;
-}
-
-export interface Check extends Failure {
-  kind?: string;
-  severity?: string;
-  message?: string;
-  fix?: string;
-}
-
-export interface Oom extends Failure {
-  bytes?: number;
-  used_bytes?: number;
-  reserved_bytes?: number;
-  limit_bytes?: number;
-  device_free_bytes?: number;
-}
+export type Assertion = RowOf["assertions"];
+export type Fault = RowOf["faults"];
+export type Check = RowOf["checks"];
+export type Oom = RowOf["ooms"];
+export type LedgerPart = RowOf["ledger"];
+export type Failure = Omit<Fault, "error" | "certain">;
+export type Named = RowOf["threads"];
 
 export interface Finding extends Origin {
   kind: string;
@@ -95,58 +55,8 @@ export interface Finding extends Origin {
   end_ns?: number;
 }
 
-export interface Named {
-  id: number;
-  name?: string;
-  process?: number;
-}
-
-export interface Holder extends Origin {
-  kind?: string;
-  path?: string;
-  bytes?: number;
-  fix?: string;
-  detail?: string;
-}
-
-export interface LedgerPart {
-  part: string;
-  bytes?: number;
-  device?: number;
-  inferred?: boolean;
-  detail?: string;
-}
-
-export interface Rows {
-  findings: Finding[];
-  assertions: Assertion[];
-  faults: Fault[];
-  checks: Check[];
-  ooms: Oom[];
-  streams: (Named & { kind?: string; priority?: number })[];
-  contexts: (Named & { primary?: boolean })[];
-  threads: Named[];
-  processes: (Named & { host?: string; complete?: boolean; clock_error_ns?: number })[];
-  sources: { file: string; line: number; text?: string }[];
-  files: { file: string; label?: string; cell_id?: string }[];
-  holders: Holder[];
-  ledger: LedgerPart[];
-}
+export type Rows = { [Name in keyof RowOf]: RowOf[Name][] } & { findings: Finding[] };
 
 export function noRows(): Rows {
-  return {
-    findings: [],
-    assertions: [],
-    faults: [],
-    checks: [],
-    ooms: [],
-    streams: [],
-    contexts: [],
-    threads: [],
-    processes: [],
-    sources: [],
-    files: [],
-    holders: [],
-    ledger: [],
-  };
+  return Object.fromEntries([...ROW_FRAMES, "findings"].map((name) => [name, []])) as never;
 }

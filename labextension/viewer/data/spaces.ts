@@ -73,7 +73,8 @@ export class Spaces {
 
   #scan(name: "baseline" | "allocator"): void {
     const frame = this.#trace.frame(name);
-    const [pools, processes, devices] = ["pool", "process", "device"].map((c) => frame.small(c));
+    const pools = frame.small("pool");
+    const [processes, devices] = [frame.small("process"), frame.small("device")];
     const seen = new Set<number>();
     let previous = -1;
     for (let row = this.#scanned[name]; row < frame.length; row++) {

@@ -5,24 +5,18 @@ import { Frame } from "./frame.ts";
 import type { Packet } from "./packet.ts";
 import { Places } from "./places.ts";
 import { type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
+import { type ColumnOf, TIMES } from "./schema.generated.ts";
 
 export type Span = readonly [start: number, end: number];
+
+/** The columns of a frame are checked where its name is written out. */
+type Columns<Name> = string extends Name ? string : ColumnOf[Name & keyof ColumnOf];
 
 /** One row of one frame. */
 export interface Item {
   frame: string;
   row: number;
 }
-
-const TIMED: Record<string, string[]> = {
-  allocator: ["time_ns"],
-  launches: ["launch_ns", "start_ns", "end_ns"],
-  copies: ["launch_ns", "start_ns", "end_ns"],
-  syncs: ["start_ns", "end_ns"],
-  compiles: ["start_ns", "end_ns"],
-  context_events: ["time_ns"],
-  ranges: ["start_ns", "end_ns"],
-};
 
 export class Trace {
   info: Info;
@@ -50,7 +44,7 @@ export class Trace {
       const kept: object[] = this.rows[name as keyof Rows];
       for (const row of rows) {
         kept.push(row);
-        if ("time_ns" in row) this.#cover(row.time_ns as number, row.time_ns as number);
+        for (const column of TIMES[name] ?? []) this.#cover(Reflect.get(row, column));
       }
     }
     for (const [name, encoded] of Object.entries(packet.frames)) {
@@ -58,18 +52,18 @@ export class Trace {
       const from = frame.length;
       frame.append(packet, encoded);
       if (name === "allocator") keepInOrder(frame.wide("time_ns"), from, frame.length);
-      for (const column of TIMED[name] ?? [])
+      for (const column of TIMES[name] ?? [])
         this.#coverAll(frame.wide(column), from, frame.length);
     }
     this.version++;
   }
 
-  frame(name: string): Frame {
+  frame<Name extends string>(name: Name): Frame<Columns<Name>> {
     return entry(this.#frames, name, () => new Frame());
   }
 
   /** How many of a frame's rows Python has interpreted. Later ones came in live batches. */
-  interpreted(name: string): number {
+  interpreted(name: keyof ColumnOf): number {
     return this.#whole?.frames[name]?.length ?? 0;
   }
 
@@ -112,7 +106,7 @@ export class Trace {
     return rows.findLast((row) => row.id === id && sameProcess(row));
   }
 
-  #cover(first: number, last: number): void {
+  #cover(first = Number.NaN, last = first): void {
     if (first < this.#first) this.#first = first;
     if (last > this.#last) this.#last = last;
   }

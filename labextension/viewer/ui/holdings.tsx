@@ -79,7 +79,7 @@ function DeviceLedger({
           .map((part) => (
             <i
               key={part.part}
-              title={`${words(part.part)}: ${bytes(part.bytes ?? 0)}`}
+              title={`${words(part.part ?? "unknown")}: ${bytes(part.bytes ?? 0)}`}
               style={{ flexGrow: part.bytes, background: colour(part) }}
             />
           ))}
@@ -93,7 +93,7 @@ function DeviceLedger({
             cell: (part) => (
               <div class="with-swatch">
                 <Swatch colour={colour(part)} />
-                {words(part.part)}
+                {words(part.part ?? "unknown")}
                 {part.inferred && <span class="muted">(inferred)</span>}
               </div>
             ),
