@@ -8,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.findings import findings
-from cudaviz.analysis.line_matching import Line, Place, lines_of, match_lines
+from cudaviz.analysis.line_matching import Line, lines_of, match_lines
 from cudaviz.analysis.measures import bytes_at_peak
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.time.breakdown import by_kernel, by_line
 from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.lines import Place
 from cudaviz.trace.schema import HOST_POOL
 from cudaviz.trace.tables import Tables
 

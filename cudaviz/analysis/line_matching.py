@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from typing import Any, TypeAlias
 
 from cudaviz.trace.columns import is_label, to_pandas
+from cudaviz.trace.lines import Place, same_lines
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
-
-Place: TypeAlias = tuple[str, int]
 
 # The share of its tokens that an edited line keeps: between the same neighbours, and elsewhere.
 _ALIKE_IN_PLACE, _ALIKE_ELSEWHERE = 0.5, 0.8
@@ -56,7 +55,10 @@ def lines_of(tables: Tables, places: Iterable[Place]) -> dict[Place, Line]:
         function, has_run = functions.get(place), place in ran
         text = " ".join((texts.get(place) or "").split()) or None
         lines[place] = Line(*place, function, text, frozenset(deeds[place]), has_run)
-    return _with_reruns_folded(lines, tables.stored("files")["file"].to_pylist())
+    # Of the runs that the trace holds, which may be fewer than it has the text of.
+    same = same_lines(tables)
+    latest = {same[place]: lines[place] for place in same if place in lines}
+    return {place: latest[same[place]] if place in same else lines[place] for place in lines}
 
 
 def match_lines(before: Collection[Line], after: Collection[Line]) -> list[Pair]:
@@ -112,21 +114,6 @@ def _work_by_line(tables: Tables) -> list[tuple[Any, ...]]:
     )
     distinct = (to_pandas(rows).dropna().drop_duplicates() for rows in work)
     return [row for rows in distinct for row in rows.itertuples(index=False, name=None)]
-
-
-def _with_reruns_folded(lines: dict[Place, Line], cells: Sequence[str]) -> dict[Place, Line]:
-    """IPython may give each run of a cell a file name of its own."""
-    files = _by_file(lines.values())
-    contents = {
-        cell: tuple((line.number, line.text) for line in files[cell])
-        for cell in cells
-        if cell in files and all(line.text for line in files[cell])
-    }
-    last_run = {content: cell for cell, content in contents.items()}
-    return {
-        (file, number): lines[last_run[contents[file]], number] if file in contents else line
-        for (file, number), line in lines.items()
-    }
 
 
 def _by_file(lines: Iterable[Line]) -> dict[str, list[Line]]:

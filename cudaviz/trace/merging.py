@@ -12,6 +12,7 @@ from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import ints, known, reordered, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, TIMES, Dropped, TraceInfo
+from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.pools import with_pools
 from cudaviz.trace.renumbering import Renumbering
 from cudaviz.trace.schema import FRAMES
@@ -28,7 +29,7 @@ def merge_tables(traces: Sequence[Tables]) -> Tables:
         raise ArgumentError("There is nothing to merge. Give at least one trace.")
     renumbering = Renumbering()
     parts = [
-        renumbering.apply(number, _self_contained(with_pools(tables), number))
+        renumbering.apply(number, _self_contained(with_line_ids(with_pools(tables)), number))
         for number, tables in enumerate(traces)
     ]
     infos = [(_name_of(part), part.info) for part in parts]

@@ -399,6 +399,13 @@ FRAMES: Mapping[str, FrameSpec] = {
         key=("file",),
         public=False,
     ),
+    # Places with one `id` are one line of a cell, in several runs. See lines.py.
+    "lines": FrameSpec(
+        dict(file=FILE, line=SMALL, id=Column(SMALL, IdKind("line", 100))),
+        bounded=False,
+        public=False,
+        sent=None,
+    ),
     # What cudaviz.holders() and cudaviz.ledger() said when the trace was taken, if asked.
     "holders": FrameSpec(
         dict(

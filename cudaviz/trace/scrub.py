@@ -8,6 +8,7 @@ from typing import TypeAlias
 import pyarrow as pa
 
 from cudaviz.trace.columns import label_codes, labels_from, with_columns
+from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.schema import FRAMES, LABEL, TEXT, Role
 from cudaviz.trace.tables import Tables
 
@@ -17,7 +18,7 @@ _FOLDERS = re.compile(r"(?<![\w.:/])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\'\"()]+[/\\])
 
 def without_source(tables: Tables) -> Tables:
     """No line of Python or of a kernel. An assertion's condition stays, as its message."""
-    return _changed(tables.replace(sources=[]), "source", None)
+    return _changed(with_line_ids(tables).replace(sources=[]), "source", None)
 
 
 def without_folders(tables: Tables) -> Tables:
