@@ -2,10 +2,11 @@
 
 Names load when first used, so importing cudaviz is quick and touches no GPU.
 """
+# mypy: disable-error-code="no-redef"
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from cudaviz._version import __version__ as __version__
 from cudaviz.errors import (
     ArgumentError,
     CudavizError,
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from cudaviz.inspection.holders import holders
     from cudaviz.inspection.ledger import ledger
     from cudaviz.views.diff import Diff
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
@@ -56,34 +55,40 @@ __all__ = [
     "unload_ipython_extension",
 ]
 
-_HOMES = {
-    "Context": "cuda_api.contexts:Context",
-    "Diff": "views.diff:Diff",
-    "Recording": "_recording:Recording",
-    "Stream": "cuda_api.streams:Stream",
-    "Trace": "_trace:Trace",
-    "demo": "_trace:demo",
-    "diff": "_trace:diff",
-    "get_include": "debugging.assertions.prelude:get_include",
-    "holders": "inspection.holders:holders",
-    "ledger": "inspection.ledger:ledger",
-    "load": "_trace:load",
-    "load_ipython_extension": "frontends.ipython.magics:load_ipython_extension",
-    "merge": "_trace:merge",
-    "range": "capture.core.ranges:user_range",
-    "record": "_recording:record",
-    "registry": "debugging.registry:registry",
-    "unload_ipython_extension": "frontends.ipython.magics:unload_ipython_extension",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name == "dask":
-        return importlib.import_module("cudaviz.dask")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'cudaviz' has no attribute {name!r}")
-    module, attribute = _HOMES[name].split(":")
-    return getattr(importlib.import_module(f"cudaviz.{module}"), attribute)
+    match name:
+        case "dask":
+            import cudaviz.dask
+
+            return cudaviz.dask
+        case "Recording" | "record":
+            import cudaviz._recording as home
+        case "Trace" | "demo" | "diff" | "load" | "merge":
+            import cudaviz._trace as home
+        case "Context":
+            import cudaviz.cuda_api.contexts as home
+        case "Stream":
+            import cudaviz.cuda_api.streams as home
+        case "Diff":
+            import cudaviz.views.diff as home
+        case "get_include":
+            import cudaviz.debugging.assertions.prelude as home
+        case "registry":
+            import cudaviz.debugging.registry as home
+        case "holders":
+            import cudaviz.inspection.holders as home
+        case "ledger":
+            import cudaviz.inspection.ledger as home
+        case "load_ipython_extension" | "unload_ipython_extension":
+            import cudaviz.frontends.ipython.magics as home
+        case "range":
+            from cudaviz.capture.core.ranges import user_range
+
+            return user_range
+        case _:
+            raise AttributeError(f"module 'cudaviz' has no attribute {name!r}")
+    return getattr(home, name)
 
 
 def __dir__() -> list[str]:

@@ -1,26 +1,48 @@
 """`cudaviz.record()` and the `Recording` that it returns."""
 
-import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 
 from cudaviz._trace import Trace
+from cudaviz._util import internal_errors
 from cudaviz._util.atomic import StrPath
-from cudaviz.capture.core import lifecycle, tracker
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
-from cudaviz.debugging.assertions.error import error_for
-from cudaviz.debugging.assertions.monitor import monitor
-from cudaviz.debugging.faults import FATAL_STATUSES
-from cudaviz.errors import CudavizWarning, DeviceAssertionError, RecordingError
+from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
+from cudaviz.capture.sources.cupti import CuptiSource
+from cudaviz.capture.sources.cupy import CupySource
+from cudaviz.capture.sources.numpy import NumpySource
+from cudaviz.capture.sources.nvtx import NvtxSource
+from cudaviz.cuda_api import NameSource
+from cudaviz.debugging.assertions.source import AssertionSource
+from cudaviz.debugging.checks import CheckSource
+from cudaviz.debugging.faults import FaultSource
+from cudaviz.debugging.launch_log import LaunchLogSource
+from cudaviz.errors import CudavizError, CudavizWarning, DeviceAssertionError, RecordingError
 from cudaviz.live.feed import Feed, Listener
 from cudaviz.live.store import DEFAULT_MAX_BYTES
 from cudaviz.trace.tables import Tables, concat
 
-_OUT_OF_MEMORY = 2
+# They attach and collect in this order, so a later one's hook lies around an earlier one's.
+_SOURCES = (
+    CuptiSource,
+    NvtxSource,
+    NumpySource,
+    NameSource,
+    LaunchLogSource,
+    AssertionSource,
+    FaultSource,
+    CupySource,
+    CheckSource,
+)
 _VERDICT_START = "cudaviz: "
+# A dead context answers at once, so a live one is hardly waited for.
+_PATIENCE_AFTER_AN_ERROR_S = 0.05
 
 
 def record(
@@ -43,14 +65,14 @@ def record(
     user_code: installed files or folders whose lines count as yours.
     """
     settings = Settings.checked(assertions, checks, host, path, max_bytes, user_code)
-    return Recording(lifecycle.start(settings))
+    return Recording(*lifecycle.start(settings, _SOURCES))
 
 
 class Recording:
     """A running or stopped recording, from `cudaviz.record()`."""
 
-    def __init__(self, recorder: Sink) -> None:
-        self._recorder = recorder
+    def __init__(self, tracker: Tracker, sink: Sink) -> None:
+        self._tracker, self._sink = tracker, sink
         self._final: Trace | None = None
         self._is_stopped = False
         # Whether stopping left CUPTI's small cost on each CUDA call.
@@ -69,27 +91,24 @@ class Recording:
             return self.stop()
         if verdict := explain(self, error):
             error.add_note(verdict)
-        try:
-            self._stop(is_interrupted=isinstance(error, KeyboardInterrupt))
-        except DeviceAssertionError as unseen:
+        if unseen := stop_after(self, error):
             # The user's own error goes on, and this one must not be lost behind it.
             error.add_note(f"DeviceAssertionError: {unseen}")
             with suppress(CudavizWarning):
-                warnings.warn(str(unseen), CudavizWarning, stacklevel=2)
+                warnings.warn(unseen, CudavizWarning, stacklevel=2)
         return None
 
     @property
     def active(self) -> bool:
-        return not self._recorder.has_ended
+        return not self._sink.has_ended
 
     @property
     def trace(self) -> Trace:
         """A consistent copy of everything so far. Launches still queued have no times yet."""
         if self._final is not None:
             return self._final
-        running = tracker.current()
-        if running and self.active and running.hooks.checks:
-            running.hooks.checks.flush()
+        if self.active:
+            self._tracker.flush()
         trace = Trace(self.feed.snapshot())
         if trace.info.end_ns is not None:
             self._final = trace
@@ -98,51 +117,68 @@ class Recording:
     @property
     def feed(self) -> Feed:
         """The events as they come, for live views."""
-        return _LiveFeed(self._recorder)
+        return _LiveFeed(self._tracker, self._sink)
 
     def stop(self) -> None:
         """Wait for the GPU and stop. Raises a failed assertion that nothing has raised yet."""
-        self._stop(is_interrupted=False)
+        self._stop(PATIENCE_S)
 
-    def _stop(self, *, is_interrupted: bool) -> None:
+    def _stop(self, patience_s: float) -> None:
         if self._is_stopped:
             return
         self._is_stopped = True
-        patience_s = lifecycle.BRIEF_PATIENCE_S if is_interrupted else tracker.PATIENCE_S
-        self.left_overhead = not lifecycle.stop(self._recorder, patience_s)
-        if failures := monitor.take_unraised():
-            raise error_for(failures)
+        self.left_overhead = not lifecycle.stop(self._sink, patience_s)
+        self._tracker.raise_unseen(may_wait=False)
 
 
 class _LiveFeed:
-    def __init__(self, recorder: Sink) -> None:
-        self._recorder = recorder
+    def __init__(self, tracker: Tracker, sink: Sink) -> None:
+        self._tracker, self._sink = tracker, sink
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
-        return self._recorder.store.subscribe(listener)
+        return self._sink.store.subscribe(listener)
 
     def snapshot(self) -> Tables:
-        recorder, running = self._recorder, tracker.current()
-        if running is None or recorder.has_ended:
-            return recorder.store.snapshot()
+        sink = self._sink
+        if sink.has_ended:
+            return sink.store.snapshot()
         # Taken together, or a launch that ends between the two would be there twice.
-        taken = running.read(lambda decoder: (recorder.store.frozen(), decoder.outstanding()))
-        if taken is None or recorder.has_ended:
-            return recorder.store.snapshot()
-        stored, outstanding = taken[0](), recorder.own_share(taken[1])
+        taken = self._tracker.read(lambda decoder: (sink.store.frozen(), decoder.outstanding()))
+        if taken is None or sink.has_ended:
+            return sink.store.snapshot()
+        stored, outstanding = taken[0](), sink.own_share(taken[1])
         return concat([stored, outstanding], stored.info) if outstanding.filled else stored
 
 
+def stop_after(recording: Recording, error: BaseException | None) -> str | None:
+    """Stop without hiding `error`. Returns the report of a failed assertion that nobody saw."""
+    is_interrupted = isinstance(error, KeyboardInterrupt)
+    try:
+        recording._stop(lifecycle.BRIEF_PATIENCE_S if is_interrupted else PATIENCE_S)
+    except DeviceAssertionError as unseen:
+        return str(unseen)
+    return None
+
+
+def set_checks(recording: Recording, checks: bool) -> None:
+    lifecycle.change(recording._sink, replace(recording._sink.settings, checks=checks))
+
+
 def with_live_objects(tables: Tables) -> Tables:
-    """`tables`, with what `holders()` and `ledger()` say now."""
+    """`tables`, with what `holders()` and `ledger()` say now, or why they say nothing."""
     from cudaviz.inspection.holders import holders
     from cudaviz.inspection.ledger import ledger
 
+    frames, lacks, errors = {}, dict(tables.info.lacks), Counter[str]()
     for name, read in (("holders", holders), ("ledger", ledger)):
-        # Neither may stand between the user and a trace, as with a dead context.
-        with suppress(Exception):
-            tables = tables.replace(None, **{name: read()})
-    return tables
+        # Neither may stand between the user and a trace.
+        with internal_errors.suppressed(f"reading the {name}", errors):
+            try:
+                frames[name] = read()
+            except CudavizError as dead_context:
+                lacks[name] = str(dead_context)
+    notes = (*tables.info.notes, *internal_errors.notes(errors))
+    return tables.replace(tables.info.replace(lacks=lacks, notes=notes), **frames)
 
 
 def explain(recording: Recording, error: BaseException) -> str | None:
@@ -150,12 +186,14 @@ def explain(recording: Recording, error: BaseException) -> str | None:
     if any(str(note).startswith(_VERDICT_START) for note in getattr(error, "__notes__", ())):
         return None
     # A fault of ours here would hide the user's error.
-    with suppress(Exception):
-        if any(map(_is_out_of_memory, _chain(error))):
+    with internal_errors.suppressed("explaining an error"):
+        sources = recording._tracker.sources
+        causes = {source.explain(each) for each in _chain(error) for source in sources}
+        if "out_of_memory" in causes:
             from cudaviz.analysis.memory.oom_verdict import verdict
 
             return verdict(with_live_objects(recording.feed.snapshot()))
-        if any(map(_may_be_fatal, _chain(error))):
+        if "fault" in causes:
             return fault_verdict(recording)
     return None
 
@@ -164,9 +202,9 @@ def fault_verdict(recording: Recording) -> str | None:
     """Which launch ruined the context, if one did."""
     from cudaviz.analysis.kernels.fault_verdict import verdict
 
-    if running := tracker.current():
-        running.look_for_fault()
-    return verdict(recording._recorder.store.lasting())
+    if tracker := lifecycle.current():
+        tracker.settle(_PATIENCE_AFTER_AN_ERROR_S)
+    return verdict(recording._sink.store.lasting())
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -175,21 +213,3 @@ def _chain(error: BaseException | None) -> list[BaseException]:
         chain.append(error)
         error = error.__cause__ or error.__context__
     return chain
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    is_cupys = type(error).__module__.startswith("cupy")
-    return is_cupys and (isinstance(error, MemoryError) or _status(error) == _OUT_OF_MEMORY)
-
-
-def _may_be_fatal(error: BaseException) -> bool:
-    """cuBLAS, cuFFT and PyTorch have errors of their own for a dead context."""
-    if isinstance(error, DeviceAssertionError):
-        return False
-    is_gpu_librarys = type(error).__module__.startswith(("cupy", "cuda", "numba", "torch"))
-    is_torchs = "torch" in sys.modules and type(error) is RuntimeError and "CUDA" in str(error)
-    return is_gpu_librarys or is_torchs or _status(error) in FATAL_STATUSES
-
-
-def _status(error: BaseException) -> object:
-    return vars(error).get("status")

@@ -1,6 +1,7 @@
-"""Bytes and times as people write them."""
+"""Counts, bytes and times as people write them."""
 
 import math
+import numbers
 import re
 
 from cudaviz.errors import ArgumentError
@@ -35,6 +36,10 @@ def format_duration(nanoseconds: float) -> str:
 def format_count(count: int, noun: str, plural: str | None = None) -> str:
     """For example `1 block` or `1,024 blocks`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def parse_bytes(size: int | float | str) -> int:

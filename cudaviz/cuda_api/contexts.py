@@ -2,17 +2,12 @@
 
 from typing import Any, Self
 
-from cudaviz.capture.core import tracker
+from cudaviz._util.units import is_integer
+from cudaviz.capture import _native
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.driver.handles import (
-    ask,
-    checked_name,
-    device_of_context,
-    is_integer,
-    ready_driver,
-    visiting,
-)
-from cudaviz.cuda_api.streams import context_of
+from cudaviz.capture.driver.cuda import ask, device_of_context, ready_driver, visiting
+from cudaviz.cuda_api.streams import checked_name, context_of
 from cudaviz.errors import ArgumentError, CudavizError
 
 _USER = "cudaviz.Context"
@@ -104,8 +99,8 @@ class Context:
     def name(self, name: str) -> None:
         handle = self._live_handle()
         _names[self._id] = handle, checked_name(name)
-        if running := tracker.current():
-            running.name_context(handle, name)
+        if lifecycle.current():
+            _native.name_context(handle, name)
 
     def __enter__(self) -> Self:
         cuda.checked(cuda.driver.cuCtxPushCurrent(self._live_handle()))

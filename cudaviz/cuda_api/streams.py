@@ -1,23 +1,20 @@
 """`cudaviz.Stream`: a CuPy stream with a name, and the interface of c10's CUDAStream."""
 
+import ctypes
+import os
 import weakref
 from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
-from cudaviz.capture import native
-from cudaviz.capture.core import tracker
+from cudaviz._util.units import is_integer
+from cudaviz.capture import _native
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.driver.handles import (
-    ask,
-    checked_name,
-    device_of_context,
-    is_integer,
-    points_to_host_memory,
-    ready_driver,
-)
+from cudaviz.capture.driver.cuda import ask, device_of_context, ready_driver
 from cudaviz.errors import ArgumentError, CudavizError
 
+_POINTER_BYTES = ctypes.sizeof(ctypes.c_void_p)
 _DEVICE_TYPE = "cuda"
 # The null, legacy and per-thread handles, which mean another stream in each context.
 _DEFAULT_HANDLES = (0, 1, 2)
@@ -124,8 +121,8 @@ class Stream:
     @name.setter
     def name(self, name: str) -> None:
         _names[self._inner] = checked_name(name)
-        if running := tracker.current():
-            running.name_stream(self.ptr, name)
+        if lifecycle.current():
+            _native.name_stream(self.ptr, name)
 
     @property
     def id(self) -> int:
@@ -171,10 +168,10 @@ class Stream:
 
         That is None when nothing records the launch, as with no recording or during capture.
         """
-        before = native.last_generation()
+        before = _native.last_generation()
         with self.device, self:
             kernel(_dimensions(grid), _dimensions(block), tuple(args), shared_mem=shared_mem)
-        generation = native.last_generation()
+        generation = _native.last_generation()
         return None if generation == before else generation
 
     def unwrap(self) -> Any:
@@ -299,6 +296,28 @@ def _ensure_context() -> None:
 
 def _is_capturing(handle: int) -> bool:
     return handle not in (0, 1) and bool(ask(cuda.driver.cuStreamIsCapturing, handle))
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise ArgumentError(f"A name must be text, not {name!r}.")
+    return name
+
+
+def points_to_host_memory(address: int) -> bool:
+    """Whether the driver can follow `address`, which it does with a handle without checking."""
+    if address % _POINTER_BYTES or not 0 < address < 2**63:
+        return False
+    # The kernel answers a bad address with an error, where reading it here would crash.
+    reader, writer = os.pipe()
+    try:
+        os.write(writer, (ctypes.c_char * _POINTER_BYTES).from_address(address))
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+    return True
 
 
 def _check_handle(handle: int) -> None:

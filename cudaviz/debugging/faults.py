@@ -1,20 +1,19 @@
 """Narrows a fatal fault down to the launches that can have caused it."""
 
+import sys
 import time
 from typing import Any
 
 import numpy as np
 
 from cudaviz.capture import _native
-from cudaviz.capture._native import CallKind
 from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.decoding.work import NO_WORK, Records, joined, where
+from cudaviz.capture.core.source import Cause, Drain, Source, SourceContext
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.native import UNKNOWN
+from cudaviz.debugging.assertions.monitor import monitor
+from cudaviz.errors import DeviceAssertionError
 from cudaviz.trace.columns import Ints
-
-# The statuses after which a context is of no more use. The driver and the runtime agree on them.
-FATAL_STATUSES = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 
 _MAX_UNTIMED = 20_000
 _MAX_WAITS_REMEMBERED = 4096
@@ -25,26 +24,34 @@ _COLUMNS = ["generation", "kernel", "stream", "process", "thread", "device", "st
 Waited = dict[str, dict[int, int]]
 
 
-class FaultWatch:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+class FaultSource(Source):
+    def __init__(self, context: SourceContext) -> None:
+        super().__init__(context)
         self._untimed = NO_WORK
         self._waited: Waited = {"stream": {}, "context": {}}
-        self._heard = 0
-        self._is_reported = False
 
-    def hear(self, status: int) -> None:
-        """Of a status that the native recorder may not have seen."""
-        if status in FATAL_STATUSES:
-            self._heard = self._heard or status
+    def collect(self, drain: Drain) -> None:
+        self._follow(drain.calls, drain.kernels)
+        # A trapped assertion has named its launch already.
+        if drain.new_fault and not monitor.has_trapped:
+            drain.rows["faults"] += self._suspects(drain.decoder, drain.new_fault)
 
-    def is_new(self) -> bool:
-        return not self._is_reported and bool(_native.fatal_status() or self._heard)
+    def explain(self, error: BaseException) -> Cause | None:
+        """cuBLAS, cuFFT and PyTorch have errors of their own for a dead context."""
+        if isinstance(error, DeviceAssertionError):
+            return None
+        is_gpu_librarys = type(error).__module__.startswith(("cupy", "cuda", "numba", "torch"))
+        is_torchs = "torch" in sys.modules and type(error) is RuntimeError and "CUDA" in str(error)
+        is_fatal = vars(error).get("status") in cuda.FATAL_STATUSES
+        return "fault" if is_gpu_librarys or is_torchs or is_fatal else None
 
-    def follow(self, calls: Records, kernels: Records) -> None:
+    def _follow(self, calls: Records, kernels: Records) -> None:
         if len(untimed := where(kernels, kernels["activity"]["end_ns"], 0)):
             self._untimed = joined(self._untimed, untimed)[-_MAX_UNTIMED:]
-        for kind, field in ((CallKind.stream, "stream"), (CallKind.device, "context")):
+        for kind, field in (
+            (_native.CallKind.stream, "stream"),
+            (_native.CallKind.device, "context"),
+        ):
             waits, times = where(calls, calls["kind"], kind), self._waited[field]
             waits = where(waits, waits["failed"], False)
             times.update(zip(waits[field].tolist(), waits["start_ns"].tolist(), strict=True))
@@ -52,18 +59,13 @@ class FaultWatch:
                 latest = sorted(times.items(), key=lambda item: -item[1])
                 self._waited[field] = dict(latest[: _MAX_WAITS_REMEMBERED // 2])
 
-    def suspects(self, *, is_explained: bool) -> list[dict[str, Any]]:
-        """Rows of `faults`, once. A trapped assertion has named its launch already."""
-        self._is_reported = True
-        if is_explained:
-            return []
-        error = cuda.error_name(_native.fatal_status() or self._heard)
-        fault = dict(time_ns=time.time_ns(), error=error)
-        work = joined(self._untimed, self._decoder.queued_kernels())
+    def _suspects(self, decoder: Decoder, status: int) -> list[dict[str, Any]]:
+        fault = dict(time_ns=time.time_ns(), error=cuda.error_name(status))
+        work = joined(self._untimed, decoder.queued_kernels())
         work = work[first_unfinished(work["call"], _native.progress_markers(), self._waited)]
         if not len(work):
             return [dict(fault, certain=False)]
-        launches = self._decoder.rows.launches(work[:_MAX_SUSPECTS]).select(_COLUMNS).to_pylist()
+        launches = decoder.rows.launches(work[:_MAX_SUSPECTS]).select(_COLUMNS).to_pylist()
         return [dict(fault, **launch, certain=len(work) == 1) for launch in launches]
 
 
@@ -76,8 +78,8 @@ def first_unfinished(calls: Records, markers: dict[int, int], waited: Waited) ->
         rows = np.flatnonzero(calls["stream"] == stream)
         rows = rows[np.argsort(generations[rows], kind="stable")]
         waited_ns = max(
-            waited["stream"].get(stream, UNKNOWN),
-            waited["context"].get(int(calls["context"][rows[0]]), UNKNOWN),
+            waited["stream"].get(stream, _native.UNKNOWN),
+            waited["context"].get(int(calls["context"][rows[0]]), _native.UNKNOWN),
         )
         rows = rows[calls["end_ns"][rows] >= waited_ns]
         if stream in markers:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.decoding.work import Records
+from cudaviz.capture.core.source import Drain, Source
 from cudaviz.capture.core.stack_table import StackTable, format_frames
 
 _MAX_LAUNCHES = 16_384
@@ -73,3 +74,8 @@ class LaunchLog:
 
 
 launch_log = LaunchLog()
+
+
+class LaunchLogSource(Source):
+    def collect(self, drain: Drain) -> None:
+        launch_log.add(drain.decoder, drain.kernels)

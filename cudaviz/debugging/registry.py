@@ -9,13 +9,14 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz._util.units import is_integer
 from cudaviz.capture import _native
-from cudaviz.capture.core import tracker
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.stack_table import PACKAGE, format_frames
-from cudaviz.capture.driver import cuda, gpus, handles
+from cudaviz.capture.driver import cuda, gpus
 from cudaviz.debugging.assertions.failure import Failure
-from cudaviz.debugging.assertions.monitor import monitor
+from cudaviz.debugging.assertions.monitor import PATIENCE_S, monitor
 from cudaviz.debugging.launch_log import Batch, launch_log
 from cudaviz.errors import ArgumentError, CudavizError
 from cudaviz.trace.columns import conform, to_pandas
@@ -112,7 +113,7 @@ class Registry:
     def snapshot(self) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Copies of (every device's assertions, the launches). A failure's launch is among them."""
         failures = self._failures()
-        running = tracker.current()
+        running = lifecycle.current()
         queued = running.read(_queued_launches) if running and self.enabled_at_runtime else None
         recorded = [*(failure.launch for failure in failures), *(queued or ()), *launch_log.rows()]
         launches = {row["generation"]: row for row in recorded if row.get("generation")}
@@ -147,7 +148,7 @@ class Registry:
         """The current device's pointer for CUDAVIZ_KERNEL_ASSERT. 0 while disabled."""
         if not self.enabled_at_runtime:
             return 0
-        handles.ready_driver("registry.assertions_ptr()")
+        cuda.ready_driver("registry.assertions_ptr()")
         if (cupy := sys.modules.get("cupy")) and cuda.current_device() is None:
             cupy.cuda.runtime.free(0)
         if cuda.current_device() is None:
@@ -159,15 +160,15 @@ class Registry:
 
     def _failures(self) -> list[Failure]:
         if monitor.has_news:
-            if running := tracker.current():
-                running.settle_failures()
+            if running := lifecycle.current():
+                running.context.settle(PATIENCE_S)
             else:
                 monitor.harvest_unrecorded()
         return monitor.read_history()
 
 
 def _catch_up() -> None:
-    if running := tracker.current():
+    if running := lifecycle.current():
         running.collect()
 
 
@@ -213,7 +214,7 @@ def _text(name: str, value: object) -> str:
 
 
 def _integer(name: str, value: Any, bits: int) -> int:
-    if not handles.is_integer(value) or abs(int(value)) >= 2 ** (bits - 1):
+    if not is_integer(value) or abs(int(value)) >= 2 ** (bits - 1):
         raise ArgumentError(f"{name} must be an integer of {bits} bits, not {value!r}.")
     return int(value)
 

@@ -12,11 +12,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata, util
 
-import cudaviz
 from cudaviz._util.units import format_bytes
-from cudaviz.capture.core import tracker
-from cudaviz.capture.driver import gpus
-from cudaviz.capture.sources import cupti
+from cudaviz._version import __version__
+from cudaviz.capture.core import lifecycle
+from cudaviz.capture.driver import cupti, gpus
 from cudaviz.errors import RecordingError
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
 
@@ -50,7 +49,7 @@ def diagnosis() -> str:
     machine, no_gpu = gpus.machine(), gpus.why_no_gpu()
     major = gpus.cuda_major()
     checks = [
-        Check("cudaviz", f"{cudaviz.__version__}, on Python {platform.python_version()}"),
+        Check("cudaviz", f"{__version__}, on Python {platform.python_version()}"),
         *check_driver(machine, no_gpu),
         check_cupy(_installed_cupy(), major),
         _check_cupti(major),
@@ -159,10 +158,10 @@ def _try_on_the_gpu() -> Check:
 
 def _check_running_recording(no_gpu: str | None) -> list[Check]:
     """What only this process knows, such as that another profiler holds CUPTI in it."""
-    running = tracker.current()
+    running = lifecycle.current()
     if running is None or no_gpu:
         return []
-    lacks = running.hooks.lacks
+    lacks = running.context.lacks
     reason = lacks.get(DEVICE_MEMORY) or lacks.get(GPU_ACTIVITY)
     if reason is None:
         return [Check("Recording", "running")]

@@ -9,7 +9,7 @@ import pandas as pd
 from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.units import format_bytes
 from cudaviz.capture.driver import cuda, device_memory
-from cudaviz.capture.driver.handles import ask
+from cudaviz.capture.driver.cuda import ask
 from cudaviz.capture.sources.cupy.objects import (
     device_pools,
     pinned_bytes,

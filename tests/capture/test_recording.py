@@ -14,7 +14,7 @@ import pytest
 from support.processes import output_of, run_program, wait_until
 
 import cudaviz
-from cudaviz.capture.core import tracker
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.decoding.decoder import Decoder
 
 
@@ -81,7 +81,7 @@ def test_recordings_nest_and_may_stop_in_any_order():
     assert outer.trace.memory_timeline().host_bytes.tolist() == [0, 800, 2400]
     assert inner.trace.memory_timeline().host_bytes.tolist() == [800, 2400, 1600, 0]
     assert blind.trace.allocator.empty and blind.trace.summary()["peak_host_bytes"] is None
-    assert tracker.current() is None
+    assert lifecycle.current() is None
 
 
 def test_ranges_as_blocks_and_decorators():
@@ -145,8 +145,8 @@ def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
         for _ in range(30):
             for size in range(1, 5000):
                 np.empty(size, np.uint8)
-            tracker.current().collect()
-        assert recording._recorder.store.size <= 10**6
+            lifecycle.current().collect()
+        assert recording._sink.store.size <= 10**6
     trace, summary = recording.trace, recording.trace.summary()
     assert summary["dropped"] + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
     assert (summary["peak_host_bytes"], summary["final_host_bytes"]) == (8_008_000, kept.nbytes)
@@ -158,8 +158,8 @@ def test_max_bytes_holds_with_ever_new_stacks():
     with cudaviz.record(max_bytes="8 MB") as recording:
         for number in range(30_000):
             exec(compile("np.empty(1)", f"generated_{number}.py", "exec"))
-        tracker.current().collect()
-        assert recording._recorder.store.size <= 8_000_000
+        lifecycle.current().collect()
+        assert recording._sink.store.size <= 8_000_000
     summary = recording.trace.summary()
     assert summary["dropped"] + len(recording.trace.allocator) == 60_000
     assert "too many distinct stacks" in summary["notes"]
@@ -265,7 +265,7 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
         np.empty(10)
         assert len(recording.trace.allocator) == 2
         monkeypatch.setattr(Decoder, "decode", lambda *_: 1 / 0)
-        wait_until(lambda: tracker.current() is None)
+        wait_until(lambda: lifecycle.current() is None)
         assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active
     assert not recording.trace.info.complete
@@ -289,4 +289,4 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
 def test_bad_settings_start_nothing(settings, words):
     with pytest.raises(cudaviz.CudavizError, match=words):
         cudaviz.record(**settings)
-    assert tracker.current() is None
+    assert lifecycle.current() is None

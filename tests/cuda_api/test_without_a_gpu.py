@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 
-from cudaviz.capture.driver.handles import points_to_host_memory
+from cudaviz.cuda_api.streams import points_to_host_memory
 
 SCRIPT = """
 import sys

@@ -30,9 +30,9 @@ def by_value():
         return np.ones(mebibytes << 20, np.uint8).size
 
     def is_recording():
-        from cudaviz.capture.core import tracker
+        from cudaviz.capture.core import lifecycle
 
-        return tracker.current() is not None
+        return lifecycle.current() is not None
 
     return allocate, is_recording
 

@@ -61,9 +61,18 @@ def main(path):
             dict(content=base64.b64encode(content).decode(), offsets=offsets, names=names)
         )
     info = recording.trace.info
+    last_pool = max(pool for drain in drains for pool in drain["memory"]["pool"])
+    pools = [_native.pool_name(pool) for pool in range(last_pool + 1)]
     with gzip.open(path, "wt") as file:
         json.dump(
-            dict(start_ns=info.start_ns, end_ns=info.end_ns, drains=drains, buffers=buffers), file
+            dict(
+                start_ns=info.start_ns,
+                end_ns=info.end_ns,
+                drains=drains,
+                buffers=buffers,
+                pools=pools,
+            ),
+            file,
         )
 
 

@@ -29,10 +29,6 @@ def file_rows(files: Iterable[str]) -> list[dict[str, Any]]:
     ]
 
 
-def files_of_cell(number: int) -> list[str]:
-    return [file for file, count in list(_counts_by_file().items()) if count == number]
-
-
 def _counts_by_file() -> dict[str, int]:
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)
     return getattr(getattr(get_shell(), "compile", None), "_filename_map", counts)

@@ -1,118 +1,126 @@
-"""Starting and stopping recordings: the first makes the engine, and the last takes it away."""
+"""Starting and stopping recordings: the first makes the tracker, and the last takes it away."""
 
 import atexit
 import os
 import threading
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 
-from cudaviz.capture import _native
-from cudaviz.capture.core import tracker
+from cudaviz._util import internal_errors
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
+from cudaviz.capture.core.source import Source
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
-from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.errors import CudavizWarning
 
 # At exit and after Ctrl-C.
 BRIEF_PATIENCE_S = 2.0
-_TABLES_SHARE_OF_MAX_BYTES = 16
-_MIN_TABLE_BYTES = 1 << 20
 
 _changing = threading.RLock()
+_current: Tracker | None = None
 
 
-def start(settings: Settings) -> Sink:
-    recorder = Sink(settings, _stop_for_full_disk)
+def current() -> Tracker | None:
+    """The tracker, while any recording runs."""
+    return _current
+
+
+def start(settings: Settings, sources: Iterable[type[Source]]) -> tuple[Tracker, Sink]:
+    global _current
+    sink = Sink(settings, _stop_for_full_disk)
     with _changing:
-        running = tracker.current()
+        _watch_exit_and_fork()
+        is_first, tracker = _current is None, _current or Tracker(sources, _stop_for_fault)
+        _current = tracker
         try:
-            if running is None:
-                running = Tracker(_stop_for_fault)
-                running.start()
-            _serve(running, [*running.recorders, recorder])
-            running.join(recorder)
+            sink.listen_to(tracker.context)
+            for source in tracker.sources if is_first else ():
+                source.attach()
+            tracker.adjust([each.settings for each in (*tracker.sinks, sink)])
+            tracker.join(sink)
         except BaseException:
-            if running is not None:
-                _release(running, recorder, is_settled=False)
+            _release(tracker, sink, is_settled=False)
             raise
-    return recorder
+    return tracker, sink
 
 
-def stop(recorder: Sink, patience_s: float = PATIENCE_S) -> bool:
+def change(sink: Sink, settings: Settings) -> None:
+    """Go on recording with other settings."""
+    with _changing:
+        if _current is not None:
+            _current.adjust([settings if s is sink else s.settings for s in _current.sinks])
+        sink.settings = settings
+
+
+def stop(sink: Sink, patience_s: float = PATIENCE_S) -> bool:
     """Returns whether CUDA calls are as quick again as before, or another recording runs."""
-    running = tracker.current()
-    if running is None or recorder not in running.recorders:
+    tracker = _current
+    if tracker is None or sink not in tracker.sinks:
         return True
     is_settled = False
     try:
-        is_settled = running.settle(patience_s)
+        is_settled = tracker.settle(patience_s)
     finally:
         with _changing:
-            is_clean = running is not tracker.current() or _release(running, recorder, is_settled)
+            is_clean = tracker is not _current or _release(tracker, sink, is_settled)
     return is_clean
 
 
-def _release(running: Tracker, recorder: Sink, is_settled: bool) -> bool:
-    others = [other for other in running.recorders if other is not recorder]
+def _release(tracker: Tracker, sink: Sink, is_settled: bool) -> bool:
+    global _current
+    others = [other.settings for other in tracker.sinks if other is not sink]
     try:
-        _serve(running, others)
-        running.leave(recorder)
+        tracker.adjust(others)
+        tracker.leave(sink)
     finally:
-        is_clean = bool(others) or running.close(is_settled=is_settled)
+        _current = tracker if others else None
+        is_clean = bool(others) or tracker.close(is_settled=is_settled)
     return is_clean
 
 
-def _serve(running: Tracker, recorders: list[Sink]) -> None:
-    running.hooks.adjust([recorder.settings for recorder in recorders])
-    if recorders:
-        bound = max(recorder.settings.max_bytes for recorder in recorders)
-        _native.limit_tables(max(_MIN_TABLE_BYTES, bound // _TABLES_SHARE_OF_MAX_BYTES))
-
-
-def _stop_for_full_disk(recorder: Sink, cause: str) -> None:
-    _stop_unasked([recorder], f"cudaviz stopped recording. {cause}")
+def _stop_for_full_disk(sink: Sink, cause: str) -> None:
+    _stop_unasked([sink], f"cudaviz stopped recording. {cause}")
 
 
 def _stop_for_fault(error: Exception) -> None:
-    if running := tracker.current():
+    internal_errors.report("collecting events", error)
+    if _current is not None:
         cause = f"cudaviz stopped recording after a fault of its own: {error!r}."
-        _stop_unasked(running.recorders, f"{cause} Your program is unaffected.")
+        _stop_unasked(_current.sinks, f"{cause} Your program is unaffected.")
 
 
-def _stop_unasked(recorders: list[Sink], sentence: str) -> None:
+def _stop_unasked(sinks: list[Sink], sentence: str) -> None:
     def stop_all() -> None:
-        for recorder in recorders:
-            with suppress(Exception):
-                stop(recorder, patience_s=0)
+        for sink in sinks:
+            with internal_errors.suppressed("stopping a recording"):
+                stop(sink, patience_s=0)
 
-    for recorder in recorders:
-        recorder.notes[sentence] = None
-        recorder.was_cut_short = True
+    for sink in sinks:
+        sink.notes[sentence] = None
+        sink.was_cut_short = True
     with suppress(CudavizWarning):
         warnings.warn(sentence, CudavizWarning, stacklevel=1)
-    # This is the pump's thread, which stopping waits for.
+    # This is the pump's thread, which stopping waits for. At exit no thread can start.
     with suppress(RuntimeError):
         threading.Thread(target=stop_all, name="cudaviz stop", daemon=True).start()
 
 
-@atexit.register
+@cache
+def _watch_exit_and_fork() -> None:
+    """After the sources' modules did. Their hooks then run first in a child, and last at exit."""
+    atexit.register(_stop_at_exit)
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
 def _stop_at_exit() -> None:
-    if running := tracker.current():
-        for recorder in reversed(running.recorders):
-            stop(recorder, BRIEF_PATIENCE_S)
-    monitor.tell_of_unseen()
+    for sink in reversed(_current.sinks if _current else []):
+        stop(sink, BRIEF_PATIENCE_S)
 
 
 def _forget_in_child() -> None:
-    global _changing
-    _changing = threading.RLock()
-    monitor.abandon()
-    if running := tracker.current():
-        for recorder in running.recorders:
-            recorder.abandon()
-        with suppress(Exception):
-            running.abandon()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+    global _changing, _current
+    tracker, _current, _changing = _current, None, threading.RLock()
+    if tracker is not None:
+        tracker.abandon()

@@ -5,15 +5,26 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
-from cudaviz.capture.native import Undo
+from cudaviz.capture import _native
+
+Undo: TypeAlias = Callable[[], None]
+# handler(proceed, instance, args, kwargs), where proceed(instance, args, kwargs) is the real call.
+Handler: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def replace_attribute(owner: object, name: str, replacement: object) -> Undo:
+def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
+    """Send every call of a module's or class's function to `wrapper(original, ...)`."""
     original = vars(owner)[name]
+
+    @wraps(original)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
     setattr(owner, name, replacement)
 
     def undo() -> None:
@@ -22,6 +33,18 @@ def replace_attribute(owner: object, name: str, replacement: object) -> Undo:
             setattr(owner, name, original)
 
     return undo
+
+
+def redirect_call(kind: type, handler: Handler) -> Undo:
+    """Send every call of an instance of an extension type to `handler`."""
+    _native.set_call_handler(kind, handler)
+    return lambda: _native.set_call_handler(kind, None)
+
+
+def redirect_method(function: object, handler: Handler) -> Undo:
+    """Send every call of a compiled function or method to `handler`, under any name it has."""
+    _native.set_method_handler(function, handler)
+    return lambda: _native.set_method_handler(function, None)
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> Undo:
@@ -64,7 +87,8 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         execute = loader.exec_module
 
         def execute_then_call(module: ModuleType) -> None:
-            del loader.exec_module
+            # Another watcher of the same module may have been here first.
+            vars(loader).pop("exec_module", None)
             execute(module)
             if self in sys.meta_path and module.__name__ == self._name:
                 self.remove()

@@ -6,16 +6,16 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-import cudaviz
 from cudaviz._util.job_rank import job_rank
-from cudaviz.capture.core.hooks import Hooks
+from cudaviz._version import __version__
+from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.trace.info import TraceInfo
 
 
 class Provenance:
-    def __init__(self, hooks: Hooks) -> None:
-        self._hooks = hooks
+    def __init__(self) -> None:
+        self._has_gpu = gpus.why_no_gpu() is None
         self._title = _program_name()
         self._rank = job_rank()
         # CUDA's order and choice of GPUs can differ from NVML's, and is known only once it runs.
@@ -27,14 +27,13 @@ class Provenance:
             with suppress(cuda.CudaError):
                 self._devices = cuda.describe_devices()
 
-    def info(self) -> TraceInfo:
-        has_gpu = self._hooks.no_gpu is None or bool(self._devices)
+    def info(self, context: SourceContext) -> TraceInfo:
         return TraceInfo(
-            source="cupy" if has_gpu else "numpy",
+            source="cupy" if self._has_gpu or self._devices else "numpy",
             title=self._title,
-            lacks=dict(self._hooks.lacks),
+            lacks=dict(context.lacks),
             devices=self._devices or (),
-            versions=self._versions(),
+            versions=self._versions() | context.versions,
             rank=self._rank,
         )
 
@@ -44,13 +43,11 @@ class Provenance:
     def _versions(self) -> dict[str, str]:
         machine = gpus.machine()
         versions = {
-            "cudaviz": cudaviz.__version__,
+            "cudaviz": __version__,
             "python": platform.python_version(),
             "numpy": sys.modules["numpy"].__version__,
-            "cupy": getattr(sys.modules.get("cupy"), "__version__", None),
             "driver": machine.driver,
             "cuda": machine.cuda and "{}.{}".format(*machine.cuda),
-            "cupti": self._hooks.cupti and self._hooks.cupti.version,
         }
         return {name: str(version) for name, version in versions.items() if version}
 

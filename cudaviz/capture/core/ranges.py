@@ -5,7 +5,7 @@ import time
 from contextlib import ContextDecorator
 from typing import Any, Self
 
-from cudaviz.capture.core import tracker
+from cudaviz.capture.core import lifecycle
 from cudaviz.errors import ArgumentError
 
 _ids = itertools.count(1)
@@ -18,21 +18,19 @@ class Range(ContextDecorator):
         self._columns = dict(
             name=name.encode(errors="replace").decode(), kind=kind, cell_id=cell_id
         )
-        self._opened: list[tuple[tracker.Tracker | None, dict[str, Any]]] = []
+        self._opened: list[tuple[object, dict[str, Any]]] = []
 
     def open(self) -> None:
         row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=time.time_ns())
-        if running := tracker.current():
-            running.open_ranges[row["id"]] = row = running.with_origin("ranges", row)
+        if running := lifecycle.current():
+            row = running.open_range(row)
         self._opened.append((running, row))
 
     def close(self) -> None:
         opened_in, row = self._opened.pop()
-        if running := tracker.current():
-            running.open_ranges.pop(row["id"], None)
+        if running := lifecycle.current():
             # A stack's id means nothing to a later recording.
-            stack = {} if running is opened_in else {"stack_id": None}
-            running.emit("ranges", **row | stack, end_ns=time.time_ns())
+            running.close_range(row if running is opened_in else row | {"stack_id": None})
 
     def __enter__(self) -> Self:
         self.open()

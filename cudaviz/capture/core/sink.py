@@ -1,22 +1,23 @@
-"""One recording's share of what the engine collects."""
+"""One recording's share of what the tracker collects."""
 
 import threading
 import time
 from collections.abc import Callable
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util import internal_errors
 from cudaviz._util.atomic import WriteError
 from cudaviz._util.units import format_count
 from cudaviz.capture import _native
 from cudaviz.capture.core.settings import Settings
+from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import gpus
 from cudaviz.live.spool import Spool
 from cudaviz.live.store import Store
 from cudaviz.trace.columns import ints, is_label, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import HOST
 from cudaviz.trace.tables import Tables
 
 _NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
@@ -40,6 +41,12 @@ class Sink:
         self._spool = None if settings.path is None else Spool(settings.path, TraceInfo())
         instead = ", so NumPy's allocations are recorded" if settings.host else ""
         self._no_gpu = f"There is no GPU ({gpus.why_no_gpu()}){instead}."
+
+    def listen_to(self, context: SourceContext) -> None:
+        """Only what is noted from now on belongs to this recording."""
+        self._context = context
+        self._earlier_notes = context.notes.copy()
+        self._earlier_errors = internal_errors.of_process.copy()
 
     def begin(self, start_ns: int, state: Tables) -> None:
         self._start_ns = start_ns
@@ -69,14 +76,17 @@ class Sink:
 
     def own_share(self, batch: Tables, earliest_call_ns: int = 0) -> Tables:
         """`batch` without what only another recording, or an earlier time, should have."""
-        changed = {}
+        changed, pools = {}, [*self._context.pools.values()]
+        unwanted = [str(p.name) for p in pools if p.memory == HOST and not self.settings.host]
         for name, rows in batch.filled.items():
             if name in ("launches", "copies") and earliest_call_ns < self._start_ns:
                 changed[name] = rows.filter(
                     ints(rows, "launch_ns", self._start_ns) >= self._start_ns
                 )
-            elif name in ("allocator", "baseline") and not self.settings.host and _has_host(rows):
-                changed[name] = rows.filter(~is_label(rows, "pool", HOST_POOL))
+            elif name in ("allocator", "baseline") and unwanted:
+                changed[name] = rows.filter(~is_label(rows, "pool", *unwanted))
+            elif name == "pools" and unwanted:
+                changed[name] = rows.filter(~is_label(rows, "memory", HOST))
             elif name == "ranges":
                 starts = pc.max_element_wise(rows["start_ns"], self._start_ns)
                 changed[name] = with_columns(rows, start_ns=starts)
@@ -85,10 +95,12 @@ class Sink:
     def _keep(self, batch: Tables, end_ns: int | None = None) -> None:
         self._untimed += batch.stored("launches")["end_ns"].null_count
         batch = batch.replace(self._info(end_ns))
+        _native.yield_gil()
         self.store.add(batch)
         if self._spool is None:
             return
         try:
+            _native.yield_gil()
             self._spool.add(batch)
             if end_ns:
                 self._spool.close()
@@ -97,7 +109,9 @@ class Sink:
             self._on_full_disk(self, str(error))
 
     def _info(self, end_ns: int | None) -> TraceInfo:
-        notes = list(self.notes)
+        errors = internal_errors.of_process.copy() - self._earlier_errors
+        notes = [*self.notes, *self._context.notes.copy() - self._earlier_notes]
+        notes += internal_errors.notes(errors)
         if self._untimed:
             launches = format_count(self._untimed, "launch", "launches")
             notes.append(f"The GPU gave no times for {launches}, which GPU time leaves out.")
@@ -112,7 +126,3 @@ class Sink:
             notes=tuple(notes),
             lost_events=self._lost,
         )
-
-
-def _has_host(rows: pa.Table) -> bool:
-    return any(HOST_POOL in chunk.dictionary.to_pylist() for chunk in rows["pool"].chunks)

@@ -4,14 +4,14 @@ import linecache
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
+from cudaviz import _version
 from cudaviz.capture.core import cells
 from cudaviz.trace.columns import Rows
 from cudaviz.trace.stacks import Frame, looks_like_user_file
 
-PACKAGE = str(Path(__file__).parents[2]) + os.sep
+PACKAGE = os.path.dirname(_version.__file__) + os.sep
 # The front ends run the user's code, so work below their frames is not cudaviz's own.
 CALLERS = PACKAGE + "frontends" + os.sep
 

@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from cuda.bindings import driver
+from cuda.bindings import driver as driver
 
-from cudaviz.capture import _native, native
+from cudaviz.capture import _native
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import CudavizError
 
-__all__ = ["CudaError", "checked", "driver", "own_calls", "wait_for_contexts"]
+# The statuses after which a context is of no more use. The driver and the runtime agree on them.
+FATAL_STATUSES = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 
 
 class CudaError(CudavizError):
@@ -37,11 +38,46 @@ def checked(result: tuple[Any, ...]) -> Any:
     return tuple(values) if len(values) > 1 else next(iter(values), None)
 
 
+def ready_driver(user: str) -> Any:
+    """The initialised driver API, or an error that says that `user` needs it."""
+    try:
+        with _native.quiet():
+            checked(driver.cuInit(0))
+    # cuda-bindings reports a missing libcuda with an exception that differs by release.
+    except Exception as error:
+        raise CudavizError(
+            f"{user} needs an NVIDIA GPU, but the CUDA driver cannot be used here ({error}). "
+            "Run `cudaviz doctor` to see what is missing."
+        ) from None
+    return driver
+
+
+def ask(function: Any, *arguments: Any) -> Any:
+    """Call the driver for cudaviz's own purposes, so that no recording shows it."""
+    with _native.quiet():
+        return checked(function(*arguments))
+
+
+@contextmanager
+def visiting(context: int) -> Iterator[None]:
+    """Make a context current for a query, unseen by any recording."""
+    ask(driver.cuCtxPushCurrent, context)
+    try:
+        yield
+    finally:
+        ask(driver.cuCtxPopCurrent)
+
+
+def device_of_context(context: int) -> int:
+    with visiting(context):
+        return int(ask(driver.cuCtxGetDevice))
+
+
 @contextmanager
 def own_calls(context: int) -> Iterator[None]:
     """Call into a context unrecorded, and without invalidating the user's graph capture."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with native.quiet():
+    with _native.quiet():
         checked(driver.cuCtxPushCurrent(context))
         mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)[1]
         try:
@@ -94,7 +130,7 @@ def current_device() -> int | None:
 
 def describe_devices() -> tuple[dict[str, Any], ...]:
     """The GPUs in CUDA's own order. CUDA must be initialised."""
-    with native.quiet():
+    with _native.quiet():
         return tuple(
             {
                 "name": checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),

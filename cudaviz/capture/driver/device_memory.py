@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.driver.handles import ask, visiting
+from cudaviz.capture.driver.cuda import ask, visiting
 
 # The driver maps device memory in pages of this size, and aligns small allocations inside them.
 _PAGE = 2 * 2**20
@@ -27,7 +27,7 @@ def devices_in_use() -> list[int]:
     try:
         # Until something has initialised CUDA this fails, as it does without a driver.
         devices = range(ask(cuda.driver.cuDeviceGetCount))
-    except Exception:
+    except (cuda.CudaError, RuntimeError):
         return []
     current = _device_of_current_context()
     return [device for device in devices if device == current or _has_primary_context(device)]
@@ -89,7 +89,7 @@ def driver_allocations(device: int, known_addresses: Iterable[int] = ()) -> dict
     page, unless it is among `known_addresses`. Managed and stream-ordered memory are left out.
     """
     found: dict[int, int] = {}
-    with native.quiet():
+    with _native.quiet():
         probes = 0
         for low, high in _reserved_spans():
             address = low
@@ -148,13 +148,13 @@ def _device_attribute(device: int, name: str) -> int:
 
 
 def _has_primary_context(device: int) -> bool:
-    with native.quiet():
+    with _native.quiet():
         error, _, active = cuda.driver.cuDevicePrimaryCtxGetState(device)
     # An error here is that of a context which a fatal fault has broken.
     return bool(error or active)
 
 
 def _device_of_current_context() -> int | None:
-    with native.quiet():
+    with _native.quiet():
         error, device = cuda.driver.cuCtxGetDevice()
     return None if error else int(device)

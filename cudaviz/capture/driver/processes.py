@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.driver.handles import ask
+from cudaviz.capture.driver.cuda import ask
 
 # Loaded kernels make a context grow. More than this above the estimate is something else.
 CONTEXT_SLACK = 768 * 2**20

@@ -28,6 +28,12 @@ namespace {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+struct Quiet {};
+
+std::optional<int64_t> unless(int64_t blank, int64_t value) {
+  return value == blank ? std::nullopt : std::optional(value);
+}
+
 // The array takes the records over, without a copy.
 template <class Record>
 py::array_t<Record> as_array(std::vector<Record> records) {
@@ -201,6 +207,7 @@ void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
                        creation_flags, priority, name, device, kind);
   PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
+  module.attr("UNKNOWN") = kUnknown;
   module.attr("WORK") = py::dtype::of<WorkRecord>();
   module.attr("PEER_COPY") = kPeerCopy;
   module.attr("MEMSET") = kMemset;
@@ -210,8 +217,6 @@ void bind_types(py::module_& module) {
   py::native_enum<Type>(module, #Type, "enum.IntEnum")
 #define VALUE(name) .value(#name, Enum::name)
   // clang-format off
-  { ENUM(Pool) VALUE(cupy) VALUE(async) VALUE(unpooled) VALUE(custom) VALUE(pinned) VALUE(numpy)
-    VALUE(driver).finalize(); }
   { ENUM(Level) VALUE(block) VALUE(segment).finalize(); }
   { ENUM(ResourceKind) VALUE(legacy) VALUE(per_thread) VALUE(created) VALUE(context)
     VALUE(primary_context).finalize(); }
@@ -233,7 +238,10 @@ void bind_recorder(py::module_& module) {
   module.def("table_bytes", [] { return names::bytes() + stacks::bytes(); });
   module.def("tables_overflowed", [] { return tables_overflowed.load(); });
   module.def("current_stack", [] { return recording ? stacks::current().id : 0; });
-  module.def("add_quiet", [](int change) { this_thread().quiet += change; });
+  py::class_<Quiet>(module, "quiet")
+      .def(py::init<>())
+      .def("__enter__", [](Quiet&) { ++this_thread().quiet; })
+      .def("__exit__", [](Quiet&, py::args) { --this_thread().quiet; });
   module.def("nvtx_calls_heard", nvtx::calls_heard);
   module.def("push_range", nvtx::push_range);
   module.def("pop_range", nvtx::pop_range);
@@ -244,7 +252,7 @@ void bind_recorder(py::module_& module) {
   module.def("take_generations", take_generations);
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });
-  module.def("last_generation", [] { return this_thread().last_generation; });
+  module.def("last_generation", [] { return unless(0, this_thread().last_generation); });
 }
 
 void bind_decoding(py::module_& module) {
@@ -306,6 +314,8 @@ void bind_cuda(py::module_& module) {
 }
 
 void bind_memory(py::module_& module) {
+  module.def("pool_id", live_memory::pool_id);
+  module.def("pool_name", live_memory::pool_name);
   module.def("configure_cupy", cupy_hooks::configure);
   module.def("watch_pool", cupy_hooks::watch_pool);
   module.def("watch_constructor", cupy_hooks::watch_constructor);
@@ -323,7 +333,7 @@ void bind_memory(py::module_& module) {
   module.def("add_failure", add_failure);
   module.def("block_origin", [](int64_t address) {
     MemoryRecord block = live_memory::block_at(address).value_or(MemoryRecord{});
-    return std::pair(block.stack, block.time_ns);
+    return std::pair(unless(0, block.stack), unless(kUnknown, block.time_ns));
   });
   module.def("heap_references", heap::references);
   module.def("group_edges", heap::group_edges);

@@ -7,55 +7,52 @@ CuPy's and PyTorch's Python functions pass their ranges on instead.
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from cudaviz.capture import _native, native
-from cudaviz.capture.core.patching import replace_attribute
+from cudaviz.capture import _native
+from cudaviz.capture.core.patching import Handler, redirect_method, wrap_function
+from cudaviz.capture.core.source import Source
 
 _VARIABLE = "NVTX_INJECTION64_PATH"
 _CUPY, _TORCH = "cupy_backends.cuda.libs.nvtx", "torch.cuda.nvtx"
 
 
-def install(undo: ExitStack) -> None:
-    # Another tool's injection library must keep its place.
-    if _VARIABLE not in os.environ:
-        os.environ[_VARIABLE] = str(_native.__file__)
-        undo.callback(os.environ.pop, _VARIABLE, None)
+class NvtxSource(Source):
+    def attach(self) -> None:
+        # Another tool's injection library must keep its place.
+        if _VARIABLE not in os.environ:
+            os.environ[_VARIABLE] = str(_native.__file__)
+            self.undo.callback(os.environ.pop, _VARIABLE, None)
 
-    if cupy := sys.modules.get(_CUPY):
-        for function, substitute in (
-            (cupy.RangePush, _push),
-            (cupy.RangePushC, _push),
-            (cupy.RangePop, _pop),
-            (cupy.RangeStart, _start),
-            (cupy.RangeEnd, _end),
-        ):
-            # CuPy can be built without NVTX.
-            with suppress(ValueError):
-                undo.callback(native.redirect_method(function, _handler(substitute)))
-    if torch := sys.modules.get(_TORCH):
-        for name, substitute in (("range_push", _push), ("range_pop", _pop)):
-            wrapped = _passing_on(getattr(torch, name), substitute)
-            undo.callback(replace_attribute(torch, name, wrapped))
-
-
-def _passing_on(function: Callable[..., Any], substitute: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        heard = _native.nvtx_calls_heard()
-        result = function(*args, **kwargs)
-        if _native.nvtx_calls_heard() == heard:
-            return substitute(result, *args, *kwargs.values())
-        return result
-
-    return call
+        if cupy := sys.modules.get(_CUPY):
+            for function, substitute in (
+                (cupy.RangePush, _push),
+                (cupy.RangePushC, _push),
+                (cupy.RangePop, _pop),
+                (cupy.RangeStart, _start),
+                (cupy.RangeEnd, _end),
+            ):
+                # CuPy can be built without NVTX.
+                with suppress(ValueError):
+                    self.undo.callback(redirect_method(function, _handler(substitute)))
+        if torch := sys.modules.get(_TORCH):
+            for name, substitute in (("range_push", _push), ("range_pop", _pop)):
+                self.undo.callback(wrap_function(torch, name, partial(_pass_on, substitute)))
 
 
-def _handler(substitute: Callable[..., Any]) -> native.Handler:
+def _pass_on(substitute: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    heard = _native.nvtx_calls_heard()
+    result = function(*args, **kwargs)
+    if _native.nvtx_calls_heard() == heard:
+        return substitute(result, *args, *kwargs.values())
+    return result
+
+
+def _handler(substitute: Callable[..., Any]) -> Handler:
     def handle(proceed: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        return _passing_on(lambda *_, **__: proceed(module, args, kwargs), substitute)(
-            *args, **kwargs
-        )
+        return _pass_on(substitute, lambda *_, **__: proceed(module, args, kwargs), *args, **kwargs)
 
     return handle
 

@@ -1,5 +1,6 @@
 """Reads the mailboxes, ties each failure to its launch, and knows who has yet to hear of it."""
 
+import atexit
 import os
 import sys
 import threading
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cudaviz.capture import _native, native
+from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.decoding.work import NO_WORK, Records
 from cudaviz.capture.driver import cuda
@@ -19,7 +20,7 @@ from cudaviz.debugging.launch_log import Batch
 
 _MAX_FAILURES_KEPT = 10_000
 _MAX_SOURCES = 1024
-_PATIENCE_S = 10.0
+PATIENCE_S = 10.0
 
 
 class Monitor:
@@ -83,7 +84,7 @@ class Monitor:
             return self._mailboxes[context_id]
 
     def connect(self, module: Any, source: str) -> None:
-        with native.quiet():
+        with _native.quiet():
             variable = module.get_global_var(prelude.MAILBOX_VARIABLE)
         self.mailbox().point_at_self(int(variable))
         with self._lock:
@@ -98,7 +99,7 @@ class Monitor:
         if not self.has_news:
             return []
         with self._lock:
-            # Every wait must keep raising between the alarm's end and the debts below.
+            # Every wait must keep raising from the alarm's end until the failures are published.
             _native.set_pending_assertions(True, [])
             try:
                 failures = [
@@ -117,7 +118,7 @@ class Monitor:
     def harvest_unrecorded(self) -> None:
         """For kernels that use the header while no recording runs."""
         cuda.wait_for_contexts(
-            [box.context for box in self._mailboxes.values() if box.alarm], _PATIENCE_S
+            [box.context for box in self._mailboxes.values() if box.alarm], PATIENCE_S
         )
         self.harvest(None, NO_WORK, is_final=True)
 
@@ -214,7 +215,9 @@ def _launches_by_grid(
     wanted = np.isin(
         kernels["activity"]["grid_id"], [int(each["grid_id"]) for each in reports.values()]
     )
-    guilty = kernels[wanted & np.isin(kernels["call"]["context"], [box.context_id, native.UNKNOWN])]
+    guilty = kernels[
+        wanted & np.isin(kernels["call"]["context"], [box.context_id, _native.UNKNOWN])
+    ]
     found: dict[int, list[Row]] = {}
     rows = Batch(decoder, guilty, with_stacks=True).rows() if len(guilty) else []
     for grid_id, row in zip(guilty["activity"]["grid_id"].tolist(), rows, strict=True):
@@ -237,3 +240,5 @@ def _is_alive(thread: int) -> bool:
 
 
 monitor = Monitor()
+atexit.register(monitor.tell_of_unseen)
+os.register_at_fork(after_in_child=monitor.abandon)

@@ -1,15 +1,62 @@
 """Opt-in checks for mistakes that CUDA lets pass in silence. docs/checks.md describes them."""
 
-from typing import TYPE_CHECKING
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from cudaviz.capture import _native
+from cudaviz.capture.core.patching import wrap_function
+from cudaviz.capture.core.settings import Settings
+from cudaviz.capture.core.source import Source
 
 if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Tracker
     from cudaviz.debugging.checks.interception import Checks
 
+_SOURCES_KEPT = 64
 
-def install(engine: "Tracker") -> "Checks":
-    """Start checking CuPy's calls, without touching CUDA."""
-    # Imported late, as the modules that only reason about calls must load without CuPy.
-    from cudaviz.debugging.checks.interception import Checks
 
-    return Checks(engine)
+class CheckSource(Source):
+    _checks: "Checks | None" = None
+    _is_wanted = False
+    # The source of each module that CuPy compiled lately, by handle. None until CuPy is imported.
+    _kernel_sources: OrderedDict[int, str] | None = None
+
+    def attach(self) -> None:
+        self.follow("cupy", self._hook, or_lack="checks")
+        self.undo.callback(self.adjust, [])
+
+    def adjust(self, running: Sequence[Settings]) -> None:
+        self._is_wanted = any(settings.checks for settings in running)
+        _native.single_out_all_launches(self._is_wanted)
+        self._switch()
+
+    def flush(self) -> None:
+        if checks := self._checks:
+            checks.flush()
+
+    def _hook(self, undo: ExitStack) -> None:
+        sources = self._kernel_sources = OrderedDict()
+
+        # Also while the checks are off, as a kernel is compiled only once.
+        def remember(plain: Callable[..., Any], /, source: str, *args: Any, **kwargs: Any) -> Any:
+            if hasattr(module := plain(source, *args, **kwargs), "ptr"):
+                sources[module.ptr] = source
+                if len(sources) > _SOURCES_KEPT:
+                    sources.popitem(last=False)
+            return module
+
+        compiler = sys.modules["cupy.cuda.compiler"]
+        undo.callback(wrap_function(compiler, "_compile_module_with_cache", remember))
+        self._switch()
+
+    def _switch(self) -> None:
+        if self._is_wanted and self._kernel_sources is not None and self._checks is None:
+            # Imported late, as it imports CuPy, which only the user may do.
+            from cudaviz.debugging.checks.interception import Checks
+
+            self._checks = Checks(self.context, self._kernel_sources)
+        elif not self._is_wanted and self._checks is not None:
+            installed, self._checks = self._checks, None
+            installed.remove()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cupy.cuda import memory
 
-from cudaviz.capture import _native, native
+from cudaviz.capture import _native
 from cudaviz.debugging.checks.races import History
 
 # A multiple of 512, so that arrays keep the alignment that the pool gives them.
@@ -50,11 +50,11 @@ class Blocks:
         """A pool has just handed out `pointer`."""
         mem = pointer.mem
         extent = Extent(pointer.ptr, size, GUARD_BYTES, GUARD_BYTES) if padded else None
-        block = Block(id(mem), mem.size, native.current_stack(), extent, stream)
+        block = Block(id(mem), mem.size, _native.current_stack(), extent, stream)
         previous = self._blocks.get(mem.ptr)
         if not _is_pooled(mem):
             # The driver's pool orders reuse by itself, and `malloc_async` reaches it unseen.
-            block.born = native.block_time(mem.ptr)
+            block.born = _native.block_origin(mem.ptr)[1]
         elif previous and stream and previous.stream == stream:
             block.history = previous.history.left_running(stream)
         return self._keep(mem.ptr, block)
@@ -67,11 +67,11 @@ class Blocks:
             block = None
         born = None
         # Other allocators reuse addresses, and Python reuses ids, without our knowledge.
-        if not _is_pooled(mem) and (born := native.block_time(mem.ptr)) is None:
+        if not _is_pooled(mem) and (born := _native.block_origin(mem.ptr)[1]) is None:
             return None
         if block and block.born == born:
             return block
-        stack = native.block_stack(mem.ptr)
+        stack = _native.block_origin(mem.ptr)[0]
         return self._keep(mem.ptr, Block(id(mem), mem.size, stack, born=born))
 
     def _keep(self, address: int, block: Block) -> Block:

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cupy
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
+from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import checked, driver
 from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
@@ -16,9 +17,6 @@ from cudaviz.debugging.checks.ordering import Ordering, Stream
 from cudaviz.debugging.checks.overruns import Watch
 from cudaviz.debugging.checks.reports import Reports
 
-if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Tracker
-
 _UNGUARDED = (
     "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
     "from outside CuPy's pools. Writes out of their bounds can be missed: allocate them again."
@@ -26,10 +24,10 @@ _UNGUARDED = (
 
 
 class Checker:
-    def __init__(self, engine: "Tracker") -> None:
-        self.reports = Reports(engine.emit)
+    def __init__(self, context: SourceContext) -> None:
+        self.reports = Reports(context.emit)
         self.sees_ordering = True
-        self._engine = engine
+        self._note = context.note
         # Reentrant, as a finaliser may use CUDA in the middle of anything.
         self._lock = threading.RLock()
         self._ordering = Ordering()
@@ -85,7 +83,7 @@ class Checker:
         if (stream := self.stream(operation.stream)) is None:
             return
         device = cupy.cuda.runtime.getDevice()
-        stack = native.current_stack()
+        stack = _native.current_stack()
         with self._lock:
             self._ordering.enqueue(stream)
             for touch in operation.touches:
@@ -144,7 +142,7 @@ class Checker:
         with self._lock:
             block = self._blocks.find(pointer)
         if not (block and block.extent):
-            self._engine.note(_UNGUARDED)
+            self._note(_UNGUARDED)
         if block:
             watch.add(block.extent or rounding, block.stack_id, position, name)
 

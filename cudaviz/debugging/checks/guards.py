@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import CudaError, checked, driver
 from cudaviz.debugging.checks.blocks import Extent
 from cudaviz.debugging.checks.compiler import CompileError, compile_source
@@ -87,7 +87,7 @@ class Guards:
             self._device_address = int(checked(driver.cuMemHostGetDevicePointer(self._address, 0)))
 
     def fill(self, extent: Extent, stream: int) -> None:
-        with native.quiet():
+        with _native.quiet():
             _launch(self._fill, stream, tuple(extent))
 
     def read(
@@ -126,7 +126,7 @@ class Guards:
     def _queue(
         self, extents: Sequence[Extent], stream: int, report: Callable[[list[Damage]], None]
     ) -> bool:
-        with self._lock, native.quiet():
+        with self._lock, _native.quiet():
             if len(self._free_slots) < len(extents):
                 return False
             slots = [self._free_slots.pop() for _ in extents]
@@ -177,7 +177,7 @@ class Guards:
 def _own_calls() -> Iterator[None]:
     """Unrecorded, and harmless to a graph that any thread is capturing."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with native.quiet():
+    with _native.quiet():
         status, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
         try:
             yield

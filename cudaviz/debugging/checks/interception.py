@@ -4,15 +4,18 @@ import functools
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from types import FrameType
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import cupy
 from cupy._core import _reduction
 
-from cudaviz.capture import native
+from cudaviz._util import internal_errors
+from cudaviz.capture import _native
+from cudaviz.capture.core.patching import Handler, redirect_call, redirect_method
+from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import CudaError, checked, driver
 from cudaviz.debugging.checks import kernels, operations
 from cudaviz.debugging.checks.arguments import judge
@@ -23,11 +26,7 @@ from cudaviz.debugging.checks.overruns import Watch
 from cudaviz.debugging.checks.signature import Parameter
 from cudaviz.errors import ArgumentError, CudavizWarning, DeviceAssertionError
 
-if TYPE_CHECKING:
-    from cudaviz.capture.core.tracker import Tracker
-
 Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
-Handler: TypeAlias = Callable[[Proceed, Any, Any, Any], Any]
 
 # These reach CUB, Thrust, cuBLAS or a plain copy, and so pass by CuPy's kernel classes.
 _METHODS_WITH_RESULT = (
@@ -63,7 +62,10 @@ class _Harmless:
         if not isinstance(error, Exception) or isinstance(error, DeviceAssertionError):
             return False
         # With the context dead every CUDA call fails, and the user's next one will say why.
-        if not (self._warned or isinstance(error, CudaError | cupy.cuda.runtime.CUDARuntimeError)):
+        if isinstance(error, CudaError | cupy.cuda.runtime.CUDARuntimeError):
+            return True
+        internal_errors.report("checking a call", error)
+        if not self._warned:
             self._warned = True
             message = f"cudaviz could not check a call, which ran unchecked: {error!r}"
             warnings.warn(message, CudavizWarning, stacklevel=2)
@@ -73,9 +75,9 @@ class _Harmless:
 class Checks:
     """The installed checks."""
 
-    def __init__(self, engine: "Tracker") -> None:
-        self._engine = engine
-        self._checker = Checker(engine)
+    def __init__(self, context: SourceContext, kernel_sources: Mapping[int, str]) -> None:
+        self._context, self._kernel_sources = context, kernel_sources
+        self._checker = Checker(context)
         self._thread = _Thread()
         self._harmless = _Harmless()
         self._undo = ExitStack()
@@ -98,27 +100,31 @@ class Checks:
 
     def _intercept(self) -> None:
         undo = self._undo.callback
-        undo(self._engine.pad_allocations(self._allocate))
-        undo(native.set_order_listener, None)
-        if native.set_order_listener(self._ordered) is False:
+        for set_hook, hook in (
+            (_native.set_padding_handler, self._allocate),
+            (_native.set_order_listener, self._ordered),
+        ):
+            undo(set_hook, None)
+            set_hook(hook)
+        if not _native.hears_driver_calls():
             self._checker.sees_ordering = False
-            self._engine.note("Races between streams were not checked, which needs CUPTI.")
+            self._context.note("Races between streams were not checked, which needs CUPTI.")
 
-        undo(native.redirect_call(cupy.RawKernel, self._raw_kernel))
-        undo(native.redirect_call(cupy.cuda.function.Function, self._function))
+        undo(redirect_call(cupy.RawKernel, self._raw_kernel))
+        undo(redirect_call(cupy.cuda.function.Function, self._function))
         for kind in (cupy.ElementwiseKernel, cupy.ReductionKernel):
-            undo(native.redirect_call(kind, self._custom_kernel))
+            undo(redirect_call(kind, self._custom_kernel))
         for kind in (cupy.ufunc, _reduction._SimpleReductionKernel):
-            undo(native.redirect_call(kind, self._observer(operations.function())))
+            undo(redirect_call(kind, self._observer(operations.function())))
 
         for name in (*_POINTER_METHODS, *(f"{name}_async" for name in _POINTER_METHODS)):
             method = vars(cupy.cuda.MemoryPointer)[name]
-            undo(native.redirect_method(method, self._observer(operations.pointer_method(name))))
+            undo(redirect_method(method, self._observer(operations.pointer_method(name))))
         for name, label in _CORE_FUNCTIONS.items():
             handler = self._observer(operations.function(label))
-            undo(native.redirect_method(getattr(cupy._core, name), handler))
+            undo(redirect_method(getattr(cupy._core, name), handler))
         handler = self._observer(operations.function("array", may_return_input=True))
-        undo(native.redirect_method(cupy._core.array, handler))
+        undo(redirect_method(cupy._core.array, handler))
 
         methods = {name: operations.function(name.strip("_")) for name in _METHODS_WITH_RESULT}
         methods |= {name: operations.in_place(name) for name in _METHODS_IN_PLACE}
@@ -179,12 +185,12 @@ class Checks:
     ) -> Any:
         if self._thread.inside:
             return proceed(instance, args, kwargs)
-        tick, generation = self._checker.tick(), native.last_generation()
+        tick, generation = self._checker.tick(), _native.last_generation()
         # CuPy takes the keywords out of the dictionary that it is given.
         result = self._unseen(proceed, instance, args, dict(kwargs))
         with self._harmless:
             if operation := describe(instance, args, kwargs, result):
-                launched = native.last_generation()
+                launched = _native.last_generation()
                 self._checker.queued(operation, tick, None if launched == generation else launched)
         return result
 
@@ -208,7 +214,7 @@ class Checks:
         finally:
             thread.on_allocation = None
         with self._harmless:
-            watch.finish(native.last_generation())
+            watch.finish(_native.last_generation())
         return result
 
     def _watch_raw_outputs(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Watch | None:
@@ -265,7 +271,7 @@ class Checks:
         tick = self._checker.tick()
         result = proceed(function, args, kwargs)
         with self._harmless:
-            generation = native.last_generation()
+            generation = _native.last_generation()
             if watch:
                 watch.finish(generation)
             touches = operations.raw_kernel_touches(parameters, values)
@@ -281,7 +287,9 @@ class Checks:
         else:
             # Of bare functions only cupyx.jit's are the user's for sure, and worth compiling.
             jit = _caller_package() == "cupyx"
-            source = self._engine.kernel_source(function) if jit else None
+            source = (
+                self._kernel_sources.get(getattr(function, "module", function).ptr) if jit else None
+            )
             symbol, options = kernels.function_name(function), ()
         name = kernels.readable_name(function, symbol)
         parameters = kernels.parameters_of(function, symbol, source, options)
@@ -299,7 +307,7 @@ class Checks:
                 else None,
                 stream=stream and stream.id,
                 device=device,
-                stack_id=native.current_stack(),
+                stack_id=_native.current_stack(),
             )
         return name, [Parameter()] * len(values) if parameters is None else parameters
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import checked, driver
 from cudaviz.debugging.checks.arguments import DeviceArray
 from cudaviz.debugging.checks.signature import Parameter, Program
@@ -25,7 +25,7 @@ def readable_name(function: Any, symbol: str) -> str:
     """A template kernel's name as the user wrote it."""
     mapping = function.module.mapping or {}
     written = next((text for text, mangled in mapping.items() if mangled == symbol), None)
-    return written or native.demangle(symbol).removeprefix("void ").partition("(")[0]
+    return written or _native.demangle(symbol).removeprefix("void ").partition("(")[0]
 
 
 def parameters_of(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import cupy
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
 from cudaviz.debugging.checks.blocks import Extent
 from cudaviz.debugging.checks.guards import Damage, Guards
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
@@ -50,7 +50,7 @@ class Watch:
                 time_ns=time.time_ns(),
                 thread=threading.get_native_id(),
                 device=cupy.cuda.runtime.getDevice(),
-                stack_id=native.current_stack(),
+                stack_id=_native.current_stack(),
             )
             extents = [guarded.extent for guarded in self._guarded]
             self._guards.read(extents, self._handle, self._report)

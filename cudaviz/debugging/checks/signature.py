@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cudaviz.capture import native
+from cudaviz.capture import _native
 from cudaviz.debugging.checks import ptx
 from cudaviz.debugging.checks.compiler import CompileError, compile_source
 
@@ -118,7 +118,7 @@ class Program:
         uses = ptx.uses(*self._entries[symbol])
         if types is None or len(types) != len(uses):
             types = [Parameter()] * len(uses)
-        plain_name = re.split(r"[<(]", native.demangle(symbol))[0].replace("::", " ").split()[-1]
+        plain_name = re.split(r"[<(]", _native.demangle(symbol))[0].replace("::", " ").split()[-1]
         names = parameter_names(self._source, plain_name, len(uses))
         return [
             typed._replace(name=name, use=use)
@@ -128,7 +128,7 @@ class Program:
     def _type_of(self, symbol: str) -> str:
         """The C++ type of a pointer to a kernel."""
         if symbol not in self._expressions and (
-            listed := _PARAMETERS.search(native.demangle(symbol))
+            listed := _PARAMETERS.search(_native.demangle(symbol))
         ):
             return f"void (*){listed[0]}"
         return f"decltype(&{self._expressions.get(symbol, symbol)})"

@@ -7,9 +7,9 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from cudaviz._recording import Recording, explain, record
+from cudaviz._recording import Recording, explain, record, stop_after
 from cudaviz._util.job_rank import job_rank
-from cudaviz.errors import ArgumentError, DeviceAssertionError
+from cudaviz.errors import ArgumentError
 from cudaviz.frontends.cli import program as programs
 from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
@@ -48,7 +48,7 @@ def run(options: Namespace) -> int:
     with contextlib.redirect_stderr(own_stderr):
         if isinstance(error, Exception) and (verdict := explain(recording, error)):
             _say(f"\n{verdict}")
-    unseen = ending.play(then=lambda: _stop(recording, error))
+    unseen = ending.play(then=lambda: stop_after(recording, error))
 
     with contextlib.redirect_stderr(own_stderr):
         if unseen:
@@ -76,15 +76,6 @@ def _output_path(pattern: str | None, program: programs.Program) -> Path:
         shared = printable_path(output)
         _say(f"cudaviz: other ranks may also write {shared}. Put {{rank}} in its name.")
     return writable(output, "trace", [program.file])
-
-
-def _stop(recording: Recording, error: BaseException | None) -> str | None:
-    """The report of a kernel's assertion that failed and that the program never saw."""
-    try:
-        recording._stop(is_interrupted=isinstance(error, KeyboardInterrupt))
-    except DeviceAssertionError as unseen:
-        return str(unseen)
-    return None
 
 
 def _print_summary(recording: Recording, output: Path) -> None:

@@ -10,9 +10,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
-from cudaviz._recording import Recording, record
+from cudaviz._recording import Recording, record, stop_after
 from cudaviz._trace import Trace
-from cudaviz.capture.core import status
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
 from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
@@ -118,7 +117,7 @@ class CudavizMagics(Magics):
 
     def _do_on(self, checks: bool = False) -> None:
         self.notebook.start(checks)
-        print(status.description() + " Checks are on." * checks)
+        print(self.notebook.description() + " Checks are on." * checks)
 
     def _do_off(self) -> None:
         recording = self.notebook.recording
@@ -173,9 +172,7 @@ def _stop_cell(recording: Recording, error: BaseException | None) -> None:
     __tracebackhide__ = True
     if error is None:
         return recording.stop()
-    try:
-        recording._stop(is_interrupted=isinstance(error, KeyboardInterrupt))
-    except DeviceAssertionError as unseen:
+    if unseen := stop_after(recording, error):
         print(f"DeviceAssertionError: {unseen}", file=sys.stderr)
     return None
 
@@ -212,7 +209,7 @@ def load_ipython_extension(shell: Any) -> None:
     magics = CudavizMagics(shell)
     shell.register_magics(magics)
     magics.notebook.start()
-    print(status.description())
+    print(magics.notebook.description())
 
 
 def unload_ipython_extension(shell: Any) -> None:

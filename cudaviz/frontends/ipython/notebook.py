@@ -1,30 +1,40 @@
 """The recording of an IPython shell: each cell is a range, and errors get their verdicts."""
 
+import importlib.util
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from cudaviz._recording import Recording, explain, fault_verdict, record, with_live_objects
+from cudaviz._recording import (
+    Recording,
+    explain,
+    fault_verdict,
+    record,
+    set_checks,
+    with_live_objects,
+)
 from cudaviz._trace import Trace
-from cudaviz.capture.core import cells, status
+from cudaviz.capture.core import cells, lifecycle
 from cudaviz.capture.core.ranges import Range
+from cudaviz.capture.driver import gpus
 from cudaviz.errors import DeviceAssertionError, RecordingError
 
 NO_RECORDING = "Nothing has been recorded. Run `%cudaviz on`, or start a cell with `%%cudaviz`."
+# For the GPU, before a trace is taken.
+_PATIENCE_S = 10.0
 
 
 class NotebookRecorder:
     def __init__(self, shell: Any) -> None:
         # The latest recording, which may have stopped.
         self.recording: Recording | None = None
-        self.has_checks = False
+        self._has_checks = False
         # IPython's releases differ in whether a running cell has been counted yet.
         self.cell_number: int = shell.execution_count
         self._shell = shell
         self._cell_id: str | None = None
         self._ranges: list[Range | None] = []
-        self._checking: Recording | None = None
         self._callbacks: list[Callable[[], None]] = []
         self._has_told_of_fault = False
         shell.events.register("pre_run_cell", self._before_cell)
@@ -40,31 +50,37 @@ class NotebookRecorder:
 
     def start(self, checks: bool = False) -> None:
         """Record from now on. A running recording goes on, with checks turned on or off."""
-        if not self.is_on:
-            self.recording = record()
+        if self.recording is not None and self.recording.active:
+            set_checks(self.recording, checks)
+        else:
+            self.recording = record(checks=checks)
             self._tell_of_change()
-        if checks and self._checking is None:
-            # Checks are shared while any recording wants them. This one keeps next to nothing.
-            self._checking = record(checks=True, max_bytes="1 MB")
-        elif not checks:
-            self._stop_checks()
-        self.has_checks = checks
+        self._has_checks = checks
+
+    def description(self) -> str:
+        """One line on what is being recorded, and what is not and why."""
+        if why := gpus.why_no_gpu():
+            return f"cudaviz is recording NumPy's allocations, as there is no GPU: {why}."
+        names = [gpu.name for gpu in gpus.machine().gpus]
+        where = names[0] if len(names) == 1 else f"{len(names)} GPUs"
+        lacks = list(tracker.context.lacks.values()) if (tracker := lifecycle.current()) else []
+        if importlib.util.find_spec("cupy") is None:
+            lacks.append("CuPy is not installed: `%cudaviz doctor` has the command.")
+        hints = lacks or ["`%cudaviz show` shows it."]
+        return " ".join([f"cudaviz is recording on {where}.", *hints])
 
     def stop(self) -> None:
         if self.recording is None:
             return
         try:
-            self._stop_checks()
+            self.recording.stop()
         finally:
-            try:
-                self.recording.stop()
-            finally:
-                self._tell_of_change()
+            self._tell_of_change()
 
     def clear(self) -> None:
         """Forget the events so far. Live blocks keep their lines."""
         old = self.recording
-        self.recording = record() if self.is_on else None
+        self.recording = record(checks=self._has_checks) if self.is_on else None
         self._tell_of_change()
         if old is not None:
             old.stop()
@@ -75,7 +91,8 @@ class NotebookRecorder:
             raise RecordingError(NO_RECORDING)
         if not self.is_on:
             return self.recording.trace
-        status.wait_briefly_for_gpu()
+        if tracker := lifecycle.current():
+            tracker.settle(_PATIENCE_S)
         return Trace(with_live_objects(self.recording.trace._tables))
 
     def close(self) -> None:
@@ -92,11 +109,6 @@ class NotebookRecorder:
         if self._ranges and self._ranges[-1] is None and self.is_on:
             self._ranges[-1] = cell = Range(f"In[{self.cell_number}]", "cell", self._cell_id)
             cell.open()
-
-    def _stop_checks(self) -> None:
-        checking, self._checking, self.has_checks = self._checking, None, False
-        if checking is not None:
-            checking.stop()
 
     def _tell_of_change(self) -> None:
         for callback in self._callbacks:
@@ -115,15 +127,19 @@ class NotebookRecorder:
 
     def _after_cell(self, result: Any = None) -> None:
         cell = self._ranges.pop() if self._ranges else None
+        tracker = lifecycle.current()
         try:
-            status.finish_cell()
+            if tracker:
+                tracker.flush()
+                tracker.raise_unseen(may_wait=True)
         except DeviceAssertionError as error:
             self._fail_cell(result, error)
         finally:
             if cell is not None:
                 cell.close()
             self.cell_number = self._shell.execution_count
-            status.collect()
+            if tracker:
+                tracker.collect()
         self._print_verdict(getattr(result, "error_in_exec", None))
 
     def _fail_cell(self, result: Any, error: DeviceAssertionError) -> None:
@@ -139,7 +155,8 @@ class NotebookRecorder:
             return
         verdict = explain(self.recording, error) if error is not None else None
         # The user's code may have caught the error, or not have met it yet.
-        if status.is_context_dead() and not self._has_told_of_fault:
+        tracker = lifecycle.current()
+        if tracker and tracker.fatal_status and not self._has_told_of_fault:
             self._has_told_of_fault = True
             if not getattr(error, "__notes__", None):
                 verdict = verdict or fault_verdict(self.recording)

@@ -7,17 +7,18 @@ import pandas as pd
 
 from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.heap_scan import HeapScan
-from cudaviz.capture import native
-from cudaviz.capture.core import tracker
+from cudaviz.capture import _native
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver.device_memory import devices_in_use
 from cudaviz.capture.sources.cupy.objects import device_pools
+from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.inspection.holders.explanation import UNEXPLAINED, Explanation, explain
 from cudaviz.inspection.holders.graph import Graph
 from cudaviz.inspection.holders.owners import LiveBlock, find_device_blocks, find_host_blocks
 from cudaviz.inspection.holders.paths import Paths
 from cudaviz.inspection.holders.scopes import find_scopes
 from cudaviz.trace.columns import conform, is_label, known, to_pandas
-from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, PINNED_POOL
+from cudaviz.trace.pools import HOST, Pools
 
 # Libraries keep hundreds of small NumPy constants, which would bury the user's arrays.
 _SMALLEST_LIBRARY_ARRAY = 2**20
@@ -31,7 +32,7 @@ def holders() -> pd.DataFrame:
     The blocks are those of device arrays. NumPy's are listed where no GPU is in use, or where the
     running recording has them. `file` and `line` are null for blocks that it did not see made.
     """
-    with gc_paused(), native.quiet():
+    with gc_paused(), _native.quiet():
         recorded = _recorded_blocks()
         with_host = any(is_host for is_host, _ in recorded) or not devices_in_use()
         rows = _rows(recorded, with_host)
@@ -41,14 +42,16 @@ def holders() -> pd.DataFrame:
 
 def _recorded_blocks() -> dict[tuple[bool, int], Row]:
     """By whether they are NumPy's, and by address."""
-    running = tracker.current()
+    running = lifecycle.current()
     if running is None:
         return {}
-    live = running.live_memory().arrow("baseline")
+    tables = running.live_memory()
+    live, pools = tables.arrow("baseline"), Pools(tables)
+    arrays = pools.arrays().rows_in(live) | pools.arrays(HOST).rows_in(live)
     wanted = is_label(live, "level", "block") & known(live, "addr")
-    live = live.filter(wanted & ~is_label(live, "pool", PINNED_POOL, DRIVER_POOL))
+    live = live.filter(wanted & arrays)
     rows = live.select(["pool", "device", "addr", "bytes", "file", "line"]).to_pylist()
-    return {(row["pool"] == HOST_POOL, row["addr"]): row for row in rows}
+    return {(pools.get(row["pool"]).memory == HOST, row["addr"]): row for row in rows}
 
 
 def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
@@ -63,14 +66,14 @@ def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
     rows = [
         _row(block, why)
         for block, why in explained
-        if block["pool"] != HOST_POOL or why.is_users or block["bytes"] >= _SMALLEST_LIBRARY_ARRAY
+        if block["pool"] != NUMPY.name or why.is_users or block["bytes"] >= _SMALLEST_LIBRARY_ARRAY
     ]
     return rows + _rest_of_pools(scan, rows)
 
 
 def _as_recorded(block: LiveBlock, recorded: dict[tuple[bool, int], Row]) -> Row:
     """Takes the block out of `recorded`, which leaves there what the heap does not show."""
-    seen = recorded.pop((block.pool == HOST_POOL, block.addr), None)
+    seen = recorded.pop((block.pool == NUMPY.name, block.addr), None)
     return seen or dict(pool=block.pool, device=block.device, addr=block.addr, bytes=block.bytes)
 
 

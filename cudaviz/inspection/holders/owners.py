@@ -7,8 +7,8 @@ import numpy as np
 
 from cudaviz._util.heap_scan import is_a, loaded
 from cudaviz.capture.sources.cupy.objects import device_blocks, memory_name
+from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.inspection.holders.graph import Graph
-from cudaviz.trace.schema import HOST_POOL
 
 
 @dataclass
@@ -48,7 +48,7 @@ def find_host_blocks(graph: Graph) -> list[LiveBlock]:
             while views := viewers.around(views):
                 nodes = nodes + views
             addr = plain.__array_interface__["data"][0]
-            blocks.append(LiveBlock(HOST_POOL, None, addr, plain.nbytes, set(nodes)))
+            blocks.append(LiveBlock(str(NUMPY.name), None, addr, plain.nbytes, set(nodes)))
     return blocks
 
 

@@ -7,8 +7,8 @@ import pandas as pd
 from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.units import format_bytes
-from cudaviz.capture import native
-from cudaviz.capture.core import tracker
+from cudaviz.capture import _native
+from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver.cuda import CudaError
 from cudaviz.capture.driver.device_memory import devices_in_use
 from cudaviz.capture.sources.cupy.objects import pinned_bytes
@@ -67,8 +67,8 @@ def _read_books() -> _Books:
     devices = devices_in_use()
     if not devices:
         return _Books([])
-    running = tracker.current()
-    with gc_paused(), native.quiet():
+    running = lifecycle.current()
+    with gc_paused(), _native.quiet():
         live = Tables() if running is None else running.live_memory()
         scan = HeapScan()
         try:

@@ -4,22 +4,21 @@ from collections import Counter
 from dataclasses import dataclass
 
 from cudaviz._util.heap_scan import HeapScan, loaded
-from cudaviz.capture.core import tracker
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.processes import NvmlView, nvml_view
+from cudaviz.capture.sources.cupy.allocators import ROUNDING
 from cudaviz.capture.sources.cupy.objects import (
     DeviceBlock,
     device_blocks,
     device_pools,
     memory_name,
 )
+from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.trace.columns import is_label
-from cudaviz.trace.schema import DRIVER_POOL
+from cudaviz.trace.pools import DRIVER
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
-# CuPy's pools hand out multiples of this.
-_ROUNDING_UNIT = 512
 _OFF_DEVICE = ("ManagedMemory", "SystemMemory")
 
 
@@ -51,8 +50,7 @@ def measure(device: int, scan: HeapScan, live: Tables) -> Account:
     split = min(cached, sum(chunk.bytes for chunk in chunks if chunk.split))
     blocks = [block for block in _array_blocks(scan) if block.device == device]
     recorded = [row for row in live.arrow("baseline").to_pylist() if row["device"] == device]
-    segments = [row for row in recorded if row["pool"] == DRIVER_POOL and row["addr"]]
-    running = tracker.current()
+    segments = [row for row in recorded if row["pool"] == DRIVER.name and row["addr"]]
 
     with device_memory.on_device(device):
         addresses = [block.addr for block in blocks] + [chunk.addr for chunk in chunks]
@@ -73,7 +71,7 @@ def measure(device: int, scan: HeapScan, live: Tables) -> Account:
         releasable=cached - split,
         split=split,
         async_cached=async_reserved - async_used,
-        own_buffers=running.own_device_bytes().get(device, 0) if running else 0,
+        own_buffers=monitor.device_bytes().get(device, 0),
         allocated=sum(allocations.values()) + async_reserved,
         library_lines=_largest_lines(segments, live),
         typical_context=typical_context,
@@ -103,7 +101,7 @@ def _rounding(blocks: list[DeviceBlock], scan: HeapScan, live: Tables) -> int:
     known = zip(baseline["addr"].to_pylist(), baseline["requested_bytes"].to_pylist(), strict=True)
     asked |= {addr: size for addr, size in known if size is not None}
     spare = (block.bytes - asked.get(block.addr, block.bytes) for block in blocks)
-    return sum(size for size in spare if 0 < size < _ROUNDING_UNIT)
+    return sum(size for size in spare if 0 < size < ROUNDING)
 
 
 def _largest_lines(segments: list[dict[str, int]], live: Tables) -> tuple[tuple[str, int], ...]:

@@ -27,6 +27,6 @@ def test_a_flood_waits_for_a_slow_recorder():
 
 
 def test_it_goes_on_if_the_recorder_waits_for_the_flooding_thread():
-    with cudaviz.record() as recording, recording._recorder.store.lock:
+    with cudaviz.record() as recording, recording._sink.store.lock:
         flood(300_000)
     assert len(recording.trace.allocator) == 300_000

@@ -47,6 +47,10 @@ def journals():
     for name in ("calls", "memory", "resources"):
         dtype = drained[name].dtype
         drained[name] = np.concatenate([records(each[name], dtype) for each in RECORDED["drains"]])
+    # The pools' ids are those of the process that recorded them.
+    drained["memory"]["pool"] = [
+        _native.pool_id(RECORDED["pools"][id]) for id in drained["memory"]["pool"]
+    ]
     drained["frames"] = [frame for drain in RECORDED["drains"] for frame in drain["frames"]]
     return drained
 

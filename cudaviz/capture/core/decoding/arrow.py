@@ -9,13 +9,12 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from cudaviz.capture import _native
-from cudaviz.capture.native import UNKNOWN
 from cudaviz.trace.schema import FRAMES, LABEL
 
 
 class Numbers(NamedTuple):
     field: NDArray[Any]
-    blank: int | None = UNKNOWN
+    blank: int | None = _native.UNKNOWN
 
 
 class Labels(NamedTuple):

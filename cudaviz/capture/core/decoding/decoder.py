@@ -1,19 +1,15 @@
 """Turns each drain of the native journals into one batch of frames."""
 
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.resources import ResourceBook
 from cudaviz.capture.core.decoding.rows import RowMaker
 from cudaviz.capture.core.decoding.work import NO_WORK, Records
 from cudaviz.capture.core.stack_table import StackTable
-from cudaviz.capture.native import UNKNOWN
 from cudaviz.trace.columns import Rows
 from cudaviz.trace.tables import Tables
-
-if TYPE_CHECKING:
-    from cudaviz.capture._native import Drained
 
 
 class Decoded(NamedTuple):
@@ -35,7 +31,7 @@ class Decoder:
         self._open_ranges = NO_WORK
         self._process = process
 
-    def decode(self, drained: "Drained", now_ns: int) -> Decoded:
+    def decode(self, drained: "_native.Drained", now_ns: int) -> Decoded:
         """The frames that are complete, and the kernels among them."""
         calls, memory, ranges = drained["calls"], drained["memory"], drained["ranges"]
         self._open_ranges = drained["open_ranges"]
@@ -82,4 +78,4 @@ class Decoder:
 
 
 def _threads_in(records: Records) -> set[int]:
-    return set(_native.distinct(records["thread"])) - {UNKNOWN}
+    return set(_native.distinct(records["thread"])) - {_native.UNKNOWN}

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cudaviz.capture._native import ResourceKind
+from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.work import Records
-from cudaviz.capture.native import UNKNOWN
 from cudaviz.trace.columns import Ints
 
 # The driver runs a graph's branches on streams of its own, which have no handle to ask about.
@@ -29,13 +28,16 @@ class ResourceBook:
     def add(self, records: Records, names: list[str | None]) -> None:
         for values in records.tolist():
             record = dict(zip(records.dtype.names or (), values, strict=True))
-            kind = ResourceKind(record["kind"])
-            row = {key: None if record[key] == UNKNOWN else record[key] for key in _MAYBE_UNKNOWN}
+            kind = _native.ResourceKind(record["kind"])
+            row = {
+                key: None if record[key] == _native.UNKNOWN else record[key]
+                for key in _MAYBE_UNKNOWN
+            }
             row |= dict(id=record["id"], handle=record["handle"], name=names[record["name"]])
-            if kind >= ResourceKind.context:
+            if kind >= _native.ResourceKind.context:
                 frame = "contexts"
                 self._devices[record["id"]] = record["device"]
-                row |= dict(primary=kind == ResourceKind.primary_context)
+                row |= dict(primary=kind == _native.ResourceKind.primary_context)
             else:
                 frame = "streams"
                 row |= dict(kind=kind.name, priority=record["priority"], context=record["context"])
@@ -50,11 +52,13 @@ class ResourceBook:
 
     def context_ids(self, cupti_ids: NDArray[np.uint32]) -> Ints:
         distinct, inverse = np.unique(cupti_ids, return_inverse=True)
-        ids = [self._ids["contexts"].get(each, UNKNOWN) for each in distinct.tolist()]
+        ids = [self._ids["contexts"].get(each, _native.UNKNOWN) for each in distinct.tolist()]
         return np.array(ids, np.int64)[inverse]
 
     def devices_of(self, contexts: Ints) -> Ints:
-        return np.array([self._devices.get(each, UNKNOWN) for each in contexts.tolist()], np.int64)
+        return np.array(
+            [self._devices.get(each, _native.UNKNOWN) for each in contexts.tolist()], np.int64
+        )
 
     def stream_ids(self, activities: Records) -> Ints:
         distinct, firsts, inverse = np.unique(
@@ -70,7 +74,7 @@ class ResourceBook:
                     context=self._ids["contexts"].get(int(activity["context"])),
                 )
                 self._change("streams", row, cupti_id)
-        ids = [self._ids["streams"].get(each, UNKNOWN) for each in distinct.tolist()]
+        ids = [self._ids["streams"].get(each, _native.UNKNOWN) for each in distinct.tolist()]
         return np.array(ids, np.int64)[inverse]
 
     def _change(self, frame: str, row: Row, cupti_id: int) -> None:

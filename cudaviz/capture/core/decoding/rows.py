@@ -4,23 +4,20 @@ import numpy as np
 import pyarrow as pa
 
 from cudaviz.capture import _native
-from cudaviz.capture._native import MEMSET, PEER_COPY, CallKind, Pool
 from cudaviz.capture.core.decoding.arrow import Column, Labels, Numbers, table
 from cudaviz.capture.core.decoding.resources import ResourceBook
 from cudaviz.capture.core.decoding.work import Records, where
-from cudaviz.capture.native import UNKNOWN
 from cudaviz.trace.schema import ACTIONS
 
-_POOLS = [pool.name for pool in Pool]
-_CALL_KINDS = [kind.name for kind in CallKind]
+_CALL_KINDS = [kind.name for kind in _native.CallKind]
 # By CUpti_ActivityMemcpyKind. A CUDA array is device memory.
 _COPY_KINDS = {
     **dict.fromkeys((1, 3), "host_to_device"),
     **dict.fromkeys((2, 4), "device_to_host"),
     **dict.fromkeys((5, 6, 7, 8), "device_to_device"),
     9: "host_to_host",
-    PEER_COPY: "peer",
-    MEMSET: "memset",
+    _native.PEER_COPY: "peer",
+    _native.MEMSET: "memset",
 }
 _SHAPE = (
     "grid_x",
@@ -35,18 +32,21 @@ _SHAPE = (
 # The calls that need no answer from the GPU: their kinds, and the field for each column.
 _HOST_FRAMES = {
     "graph_launches": (
-        (CallKind.graph_launch, CallKind.graph_launch),
+        (_native.CallKind.graph_launch, _native.CallKind.graph_launch),
         dict(launch_ns="start_ns", return_ns="end_ns", correlation="correlation", stream="stream"),
     ),
     "event_records": (
-        (CallKind.event_record, CallKind.event_record),
+        (_native.CallKind.event_record, _native.CallKind.event_record),
         dict(time_ns="end_ns", event="operand", stream="stream"),
     ),
     "syncs": (
-        (CallKind.device, CallKind.stream_wait_event),
+        (_native.CallKind.device, _native.CallKind.stream_wait_event),
         dict(start_ns="start_ns", end_ns="end_ns", event="operand", stream="stream"),
     ),
-    "context_events": ((CallKind.create, max(CallKind)), dict(time_ns="end_ns", peer="operand")),
+    "context_events": (
+        (_native.CallKind.create, max(_native.CallKind)),
+        dict(time_ns="end_ns", peer="operand"),
+    ),
 }
 
 
@@ -79,7 +79,7 @@ class RowMaker:
 
     def copies(self, work: Records) -> pa.Table:
         activities = work["activity"]
-        has_peers = PEER_COPY in _native.distinct(activities["copy_kind"])
+        has_peers = _native.PEER_COPY in _native.distinct(activities["copy_kind"])
         return table(
             "copies",
             len(work),
@@ -120,7 +120,7 @@ class RowMaker:
         numbers = ("time_ns", "addr", "bytes", "requested_bytes", "stream", "device", "inferred")
         return {
             **{column: Numbers(records[column]) for column in numbers},
-            "pool": Labels(records["pool"], _POOLS.__getitem__),
+            "pool": Labels(records["pool"], _native.pool_name),
             **self._origin(records),
         }
 
@@ -150,7 +150,7 @@ class RowMaker:
 
     def _peer_ends(self, work: Records) -> dict[str, Column]:
         calls, activities, columns = work["call"], work["activity"], {}
-        is_named = calls["source_context"] != UNKNOWN
+        is_named = calls["source_context"] != _native.UNKNOWN
         for end in ("source", "target"):
             reported = self._resources.context_ids(activities[f"{end}_context"])
             contexts = np.where(is_named, calls[f"{end}_context"], reported)
@@ -158,7 +158,9 @@ class RowMaker:
                 is_named, self._resources.devices_of(contexts), activities[f"{end}_device"]
             )
             for column, values in ((f"{end}_context", contexts), (f"{end}_device", devices)):
-                columns[column] = np.where(activities["copy_kind"] == PEER_COPY, values, UNKNOWN)
+                columns[column] = np.where(
+                    activities["copy_kind"] == _native.PEER_COPY, values, _native.UNKNOWN
+                )
         return {column: Numbers(values) for column, values in columns.items()}
 
     def _origin(self, records: Records) -> dict[str, Column]:

@@ -79,7 +79,22 @@ MemoryRecord remainder_record(const Account& account, Action action, int64_t byt
   return record;
 }
 
+// Hooks ask for their ids while the module loads, in no fixed order.
+std::vector<std::string>& pool_names() {
+  static auto& names = *new std::vector<std::string>;
+  return names;
+}
+
 }  // namespace
+
+Pool pool_id(const std::string& name) {
+  auto& names = pool_names();
+  size_t id = std::find(names.begin(), names.end(), name) - names.begin();
+  if (id == names.size()) names.push_back(name);
+  return static_cast<Pool>(id);
+}
+
+const std::string& pool_name(Pool pool) { return pool_names().at(static_cast<size_t>(pool)); }
 
 void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);

@@ -3,11 +3,16 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/records.h"
 
 namespace cudaviz::live_memory {
+
+// The number that stands for a pool's name in this process. Both need the GIL.
+Pool pool_id(const std::string& name);
+const std::string& pool_name(Pool pool);
 
 // `owner` identifies the memory until it is freed: the Python object that holds it, or its address.
 // The record's action is alloc, segment_alloc or segment_map; its time and thread are filled in.

@@ -30,8 +30,8 @@ extern std::atomic<uint64_t> recording_number;
 // Trivially destructible, since hooks still run while a thread's destructors do.
 struct ThreadState {
   int32_t id;
-  int quiet;                // Inside cudaviz's own work.
-  int in_user_kernel;       // Inside a call of a RawKernel or the like.
+  int quiet;                   // Inside cudaviz's own work.
+  int in_user_kernel;          // Inside a call of a RawKernel or the like.
   int in_reporting_allocator;  // Inside a driver allocation that CuPy's own hook reports.
   int64_t announced_generation;
   int64_t last_generation;

@@ -6,7 +6,7 @@
 
 #include <Python.h>
 
-#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED) && !defined(CUDAVIZ_PUBLIC_FRAMES)
+#if PY_VERSION_HEX < 0x030E0000 && !defined(Py_GIL_DISABLED)
 #define CUDAVIZ_KNOWN_FRAMES
 #define Py_BUILD_CORE
 #include <internal/pycore_frame.h>

@@ -8,7 +8,8 @@ namespace cudaviz {
 // Integer fields hold this where the value is unknown. Ids of stacks and names use 0.
 constexpr int kUnknown = -1;
 
-enum class Pool : uint8_t { cupy, async, unpooled, custom, pinned, numpy, driver };
+// From live_memory::pool_id.
+using Pool = uint8_t;
 enum class Level : uint8_t { block, segment };
 
 // In the order of schema.ACTIONS.
@@ -34,7 +35,7 @@ struct MemoryRecord {
   int32_t thread = kUnknown;
   int16_t device = kUnknown;
   Action action = Action::alloc;
-  Pool pool = Pool::cupy;
+  Pool pool{};
   bool inferred = false;
 };
 

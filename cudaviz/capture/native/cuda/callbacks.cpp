@@ -20,6 +20,8 @@ std::atomic<OrderListener> order_listener{nullptr};
 
 namespace {
 
+const Pool kDriver = live_memory::pool_id("driver"), kPinned = live_memory::pool_id("pinned");
+
 constexpr uint32_t kFirstCupti13 = 130000;
 
 CUpti_SubscriberHandle subscriber;
@@ -108,7 +110,7 @@ void enter(const Call& call) {
       enter_stream_call(call, entry);
       entry.single_out = single_out_all || is_users_kernel(call);
       entry.marker_before = !entry.captured && progress_markers::before_launch(
-                                                  call.stream(), entry.subject, entry.single_out);
+                                                   call.stream(), entry.subject, entry.single_out);
       break;
     case Role::async_copy:
     case Role::peer_copy:
@@ -188,14 +190,15 @@ void leave_launch(const Call& call) {
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
   if (!is_graph && call.data.symbolName) record.name = names::intern(call.data.symbolName);
   record.marker_before = entered.marker_before;
-  record.marker_after = progress_markers::after_launch(call.stream(), entered.subject, record.generation,
-                                                 entered.single_out);
+  record.marker_after = progress_markers::after_launch(call.stream(), entered.subject,
+                                                       record.generation, entered.single_out);
   calls.add(record);
 }
 
 // For a call that hands the GPU's results to the host.
 void report_failed_assertions(const Call& call) {
-  if (!call.result() && pending_assertions::must_fail_wait(this_thread().id)) call.result() = CUDA_ERROR_ASSERT;
+  if (!call.result() && pending_assertions::must_fail_wait(this_thread().id))
+    call.result() = CUDA_ERROR_ASSERT;
 }
 
 void leave_wait(const Call& call, CallRecord record, const char* kind) {
@@ -249,8 +252,8 @@ void note_memory(const Call& call, uintptr_t address, size_t bytes, Action actio
   record.addr = static_cast<int64_t>(address);
   record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
   record.stack = stacks::current().id;
-  record.pool = call.facts.role == Role::allocate_host ? Pool::pinned : Pool::driver;
-  if (record.pool == Pool::driver) record.device = handles::context(call.data.context).device;
+  record.pool = call.facts.role == Role::allocate_host ? kPinned : kDriver;
+  if (record.pool == kDriver) record.device = handles::context(call.data.context).device;
   if (call.facts.stream_at != kAbsent) {
     // A captured allocation belongs to its graph and has no memory yet.
     if (handles::is_capturing(call.stream())) return;

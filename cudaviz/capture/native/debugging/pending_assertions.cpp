@@ -34,8 +34,9 @@ void set_unraised(bool everyone, std::vector<int32_t> threads) {
 
 bool must_fail_wait(int32_t thread) {
   std::lock_guard lock(state.mutex);
-  return failed_wait = state.everyone || std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
-                std::count(state.threads.begin(), state.threads.end(), thread);
+  return failed_wait = state.everyone ||
+                       std::any_of(state.flags.begin(), state.flags.end(), is_set) ||
+                       std::count(state.threads.begin(), state.threads.end(), thread);
 }
 
 bool take_failed_wait() { return std::exchange(failed_wait, false); }

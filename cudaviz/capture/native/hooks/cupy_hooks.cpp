@@ -12,6 +12,9 @@ namespace py = pybind11;
 namespace cudaviz::cupy_hooks {
 namespace {
 
+const Pool kCupy = live_memory::pool_id("cupy"), kAsync = live_memory::pool_id("async"),
+           kCustom = live_memory::pool_id("custom"), kPinned = live_memory::pool_id("pinned");
+
 // cupy.cuda.memory.BaseMemory. `configure` checks the layout.
 struct BaseMemory {
   PyObject_HEAD intptr_t ptr;
@@ -105,7 +108,7 @@ void note_unpooled(PyObject* memory, Pool pool, int64_t requested_bytes) {
 
 // Leaves the pending exception as it is.
 void note_failure(int64_t requested_bytes, Pool pool) {
-  if (pool == Pool::pinned || !config.on_failure) return;
+  if (pool == kPinned || !config.on_failure) return;
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
   PyErr_NormalizeException(&type, &error, &traceback);
@@ -120,7 +123,7 @@ void note_failure(int64_t requested_bytes, Pool pool) {
 void note_async_reserve(PyObject* pool, PyObject* memory) {
   auto total = py::reinterpret_steal<py::object>(PyObject_CallMethod(pool, "total_bytes", nullptr));
   if (!total) return PyErr_Clear();
-  live_memory::set_total(Pool::async, describe(memory, Pool::async).device, Level::segment,
+  live_memory::set_total(kAsync, describe(memory, kAsync).device, Level::segment,
                          as_integer(total.ptr()));
 }
 
@@ -150,7 +153,7 @@ struct PoolHook {
     if (!recording || current.pool_depth || !has_size)
       return entry.plain(self, values, count, names);
     backlog::wait_for_room();
-    if (config.padding_handler && !current.padding && pool != Pool::pinned) {
+    if (config.padding_handler && !current.padding && pool != kPinned) {
       return padded_request(self, pool, values[0]);
     }
 
@@ -164,7 +167,7 @@ struct PoolHook {
     if (!pointer) {
       if (!current.depth && !current.padding) note_failure(requested_bytes, pool);
     } else if (py::object memory = memory_of(pointer)) {
-      if (pool == Pool::async) note_async_reserve(self, memory.ptr());
+      if (pool == kAsync) note_async_reserve(self, memory.ptr());
       note_allocation(memory.ptr(), pool, Action::alloc, requested_bytes);
     }
     return pointer;
@@ -184,7 +187,8 @@ struct ConstructorHook {
     int failed, unused = 0;
     {
       ScopedIncrement in_request(current.depth);
-      ScopedIncrement in_driver(entry.hook.calls_driver ? this_thread().in_reporting_allocator : unused);
+      ScopedIncrement in_driver(entry.hook.calls_driver ? this_thread().in_reporting_allocator
+                                                        : unused);
       failed = entry.plain(self, args, kwargs);
     }
     std::optional<Pool> alone = entry.hook.alone;
@@ -194,7 +198,7 @@ struct ConstructorHook {
       }
     } else if (current.pool_depth) {
       // An async pool's memory objects are its blocks.
-      if (current.pool != Pool::async) {
+      if (current.pool != kAsync) {
         note_allocation(self, current.pool, Action::segment_alloc, kUnknown);
       }
     } else if (alone && current.blocks_seen == blocks_before) {
@@ -212,7 +216,7 @@ void note_release(PyObject* memory, bool may_be_segment) {
   if (was_block || was_segment || !PyObject_TypeCheck(memory, config.base_memory)) return;
 
   // What is left is older than the recording, and was known by its address or only in a total.
-  MemoryRecord record = describe(memory, Pool::cupy);
+  MemoryRecord record = describe(memory, kCupy);
   if (!record.addr) return;
   if (is_pooled) {
     live_memory::remove_from_remainder(record, Level::block);
@@ -245,14 +249,14 @@ PyObject* call_foreign_allocator(PyObject* allocator, PyObject* size) {
     pointer = PyObject_CallOneArg(allocator, size);
   }
   if (!pointer) {
-    if (!current.depth) note_failure(requested_bytes, Pool::custom);
+    if (!current.depth) note_failure(requested_bytes, kCustom);
     return nullptr;
   }
   // An allocator that draws on one of CuPy's has been counted there.
   if (current.blocks_seen != blocks_before || current.pool_depth) return pointer;
   py::object memory = memory_of(pointer);
   if (memory && !live_memory::holds(owner(memory.ptr()), Level::block)) {
-    note_unpooled(memory.ptr(), Pool::custom, requested_bytes);
+    note_unpooled(memory.ptr(), kCustom, requested_bytes);
   }
   return pointer;
 }

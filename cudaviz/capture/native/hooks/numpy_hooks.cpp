@@ -10,6 +10,8 @@
 namespace cudaviz::numpy_hooks {
 namespace {
 
+const Pool kPool = live_memory::pool_id("numpy");
+
 constexpr int kDefaultHandlerSlot = 306;
 
 // PyDataMemAllocator and PyDataMem_Handler, which NEP 49 fixes.
@@ -34,7 +36,7 @@ void* note_allocation(void* data, size_t bytes, bool may_wait = true) {
   stacks::Stack stack = stacks::current();
   if (stack.inside_cudaviz) return data;
   MemoryRecord record;
-  record.pool = Pool::numpy;
+  record.pool = kPool;
   record.addr = reinterpret_cast<intptr_t>(data);
   record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
   record.stack = stack.id;
@@ -82,7 +84,7 @@ void install(pybind11::capsule array_api) {
 
 void restore() {
   if (patched) std::exchange(patched, nullptr)->allocator = plain;
-  live_memory::forget(Pool::numpy);
+  live_memory::forget(kPool);
 }
 
 }  // namespace cudaviz::numpy_hooks

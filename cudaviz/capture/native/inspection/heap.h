@@ -1,4 +1,4 @@
-// Who refers to whom in Python's heap. cudaviz/capture/holders/graph.py gives it meaning.
+// Who refers to whom in Python's heap. cudaviz/inspection/holders/graph.py gives it meaning.
 #pragma once
 
 #include <pybind11/numpy.h>

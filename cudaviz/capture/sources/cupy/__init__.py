@@ -1,1 +1,33 @@
-"""CuPy's allocators, compiles and live objects."""
+"""CuPy's allocators, compiles and kernels, followed from the moment that the user imports it."""
+
+import sys
+from contextlib import ExitStack
+
+from cudaviz.capture import _native
+from cudaviz.capture.core.source import Cause, Source
+from cudaviz.capture.sources.cupy import allocators, compiles
+from cudaviz.capture.sources.cupy.older_memory import adopt_older_memory
+from cudaviz.trace.info import DEVICE_MEMORY
+
+_USER_KERNEL_TYPES = ("RawKernel", "ElementwiseKernel", "ReductionKernel")
+
+
+class CupySource(Source):
+    def attach(self) -> None:
+        self._may_hold_memory = "cupy" in sys.modules
+        self.follow("cupy", self._hook, or_lack=DEVICE_MEMORY)
+
+    def explain(self, error: BaseException) -> Cause | None:
+        is_cupys = type(error).__module__.startswith("cupy")
+        return "out_of_memory" if is_cupys and allocators.is_out_of_memory(error) else None
+
+    def _hook(self, undo: ExitStack) -> None:
+        cupy = sys.modules["cupy"]
+        self.context.versions["cupy"] = cupy.__version__
+        allocators.install(undo, self.context)
+        if self._may_hold_memory:
+            adopt_older_memory()
+        for kind in (*(getattr(cupy, name) for name in _USER_KERNEL_TYPES), cupy.cuda.Function):
+            _native.mark_user_kernels(kind, True)
+            undo.callback(_native.mark_user_kernels, kind, False)
+        compiles.install(undo, self.context)

@@ -3,31 +3,44 @@
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
-from cudaviz.capture import _native, native
-from cudaviz.capture._native import Level, Pool
-from cudaviz.capture.core.patching import replace_attribute
-from cudaviz.capture.sources.cupy.oom_facts import device_facts
+from cudaviz._util.internal_errors import suppressed
+from cudaviz.capture import _native
+from cudaviz.capture.core.patching import redirect_method, wrap_function
+from cudaviz.capture.core.source import SourceContext
+from cudaviz.capture.driver import device_memory
+from cudaviz.capture.driver.cuda import CudaError
+from cudaviz.capture.driver.processes import nvml_view, shares
+from cudaviz.trace import pools
+from cudaviz.trace.pools import DRIVER, Pool
 
-ASYNC = Pool["async"]
+_POOLS = (
+    Pool("cupy", "cupy", draws_on=DRIVER.name, splits_segments=True),
+    Pool("async", "cupy", draws_on=DRIVER.name),
+    Pool("unpooled", "cupy", draws_on=DRIVER.name),
+    Pool("custom", "cupy"),
+    Pool("pinned", "cupy", pools.PINNED),
+)
+CUPY, ASYNC, UNPOOLED, CUSTOM, PINNED = (_native.pool_id(str(pool.name)) for pool in _POOLS)
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
-_ROUNDING = 512
+ROUNDING = 512
 
 # Each memory type, the pool that it counts under when no pool made it, and whether it calls the
 # driver itself.
 _MEMORY_TYPES = (
-    ("Memory", Pool.unpooled, True),
-    ("ManagedMemory", Pool.unpooled, True),
+    ("Memory", UNPOOLED, True),
+    ("ManagedMemory", UNPOOLED, True),
     ("MemoryAsync", ASYNC, True),
-    ("SystemMemory", Pool.unpooled, False),
-    ("CFunctionAllocatorMemory", Pool.custom, False),
-    ("PythonFunctionAllocatorMemory", Pool.custom, False),
+    ("SystemMemory", UNPOOLED, False),
+    ("CFunctionAllocatorMemory", CUSTOM, False),
+    ("PythonFunctionAllocatorMemory", CUSTOM, False),
     ("UnownedMemory", None, False),
 )
 
 
-def install(undo: ExitStack, emit: Callable[..., None]) -> None:
+def install(undo: ExitStack, context: SourceContext) -> None:
     """CuPy must be imported. Nothing here initialises CUDA."""
     memory, pinned = sys.modules["cupy.cuda.memory"], sys.modules["cupy.cuda.pinned_memory"]
     stream_functions = sys.modules["cupy_backends.cuda.stream"].__pyx_capi__
@@ -37,16 +50,16 @@ def install(undo: ExitStack, emit: Callable[..., None]) -> None:
         memory.BaseMemory,
         stream_functions["get_stream_ptr" if takes_device else "get_current_stream_ptr"],
         takes_device,
-        lambda error, requested, pool: _note_failure(emit, error, requested, Pool(pool)),
+        partial(_note_failure, context),
     )
     undo.callback(_native.restore_cupy)
 
-    _native.watch_pool(memory.MemoryPool.malloc, Pool.cupy)
-    _native.watch_pool(memory.SingleDeviceMemoryPool.malloc, Pool.cupy)
+    _native.watch_pool(memory.MemoryPool.malloc, CUPY)
+    _native.watch_pool(memory.SingleDeviceMemoryPool.malloc, CUPY)
     _native.watch_pool(memory.MemoryAsyncPool.malloc, ASYNC)
-    _native.watch_pool(pinned.PinnedMemoryPool.malloc, Pool.pinned)
+    _native.watch_pool(pinned.PinnedMemoryPool.malloc, PINNED)
     types = [(getattr(memory, name, None), pool, calls) for name, pool, calls in _MEMORY_TYPES]
-    types.append((pinned.PinnedMemory, Pool.pinned, True))
+    types.append((pinned.PinnedMemory, PINNED, True))
     for kind, alone, calls_driver in types:
         if kind is not None:
             _native.watch_constructor(kind, alone, calls_driver)
@@ -56,6 +69,12 @@ def install(undo: ExitStack, emit: Callable[..., None]) -> None:
 
     _watch_explicit_frees(undo, memory, pinned)
     _watch_foreign_allocators(undo, memory)
+    for pool in _POOLS:
+        context.add_pool(pool)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or vars(error).get("status") == _OUT_OF_MEMORY
 
 
 def _watch_explicit_frees(undo: ExitStack, memory: Any, pinned: Any) -> None:
@@ -63,27 +82,27 @@ def _watch_explicit_frees(undo: ExitStack, memory: Any, pinned: Any) -> None:
         _native.note_free(block)
         return proceed(block, args, kwargs)
 
-    def free_pinned(block: Any, plain: Any = pinned.PooledPinnedMemory.free) -> None:
+    def free_pinned(plain: Any, block: Any) -> None:
         _native.note_free(block)
         plain(block)
 
     def trim(proceed: Any, pool: Any, args: Any, kwargs: Any) -> Any:
         result = proceed(pool, args, kwargs)
-        _native.set_total(ASYNC, _current_device(), Level.segment, pool.total_bytes())
+        _native.set_total(ASYNC, _current_device(), _native.Level.segment, pool.total_bytes())
         return result
 
-    undo.callback(native.redirect_method(memory.PooledMemory.free, free))
-    undo.callback(replace_attribute(pinned.PooledPinnedMemory, "free", free_pinned))
-    undo.callback(native.redirect_method(memory.MemoryAsyncPool.free_all_blocks, trim))
+    undo.callback(redirect_method(memory.PooledMemory.free, free))
+    undo.callback(wrap_function(pinned.PooledPinnedMemory, "free", free_pinned))
+    undo.callback(redirect_method(memory.MemoryAsyncPool.free_all_blocks, trim))
 
 
 def _watch_foreign_allocators(undo: ExitStack, memory: Any) -> None:
     """RMM and the like return UnownedMemory, as imported arrays do, so the type cannot tell."""
-    pools = (memory.MemoryPool, memory.SingleDeviceMemoryPool, memory.MemoryAsyncPool)
+    own_pools = (memory.MemoryPool, memory.SingleDeviceMemoryPool, memory.MemoryAsyncPool)
 
     def watched(allocator: Any) -> Any:
         is_cupys = getattr(allocator, "__module__", None) == memory.__name__ or (
-            type(getattr(allocator, "__self__", None)) in pools
+            type(getattr(allocator, "__self__", None)) in own_pools
         )
         if allocator is None or is_cupys or _native.is_watched_allocator(allocator):
             return allocator
@@ -108,27 +127,25 @@ def _watch_foreign_allocators(undo: ExitStack, memory: Any) -> None:
 
     change_current(watched)
     undo.callback(change_current, plain)
-    undo.callback(native.redirect_method(memory.set_allocator, set_watched))
-    undo.callback(native.redirect_method(memory._set_thread_local_allocator, set_watched))
-    undo.callback(native.redirect_method(memory.get_allocator, get_plain))
+    undo.callback(redirect_method(memory.set_allocator, set_watched))
+    undo.callback(redirect_method(memory._set_thread_local_allocator, set_watched))
+    undo.callback(redirect_method(memory.get_allocator, get_plain))
 
 
 def _current_device() -> int:
     return int(sys.modules["cupy"].cuda.runtime.getDevice())
 
 
-def _note_failure(
-    emit: Callable[..., None], error: BaseException, requested: int, pool: Pool
-) -> None:
-    if not isinstance(error, MemoryError) and getattr(error, "status", None) != _OUT_OF_MEMORY:
+def _note_failure(context: SourceContext, error: BaseException, requested: int, pool: int) -> None:
+    if not is_out_of_memory(error):
         return
     # The user's own error is on its way up, and nothing may take its place.
-    with suppress(Exception), native.quiet():
+    with suppressed("recording a refused request"), _native.quiet():
         cupy, device = sys.modules["cupy"], _current_device()
         stream = _native.stream_id(cupy.cuda.get_current_stream().ptr)
-        size = -(-requested // _ROUNDING) * _ROUNDING if pool in (Pool.cupy, ASYNC) else requested
-        row = dict(bytes=size, pool=pool.name, device=device, **device_facts(device))
-        if stream != native.UNKNOWN:
+        size = -(-requested // ROUNDING) * ROUNDING if pool in (CUPY, ASYNC) else requested
+        row = dict(bytes=size, pool=_native.pool_name(pool), device=device, **_device_facts(device))
+        if stream != _native.UNKNOWN:
             row["stream"] = stream
         failed_pool: Any = getattr(cupy.cuda.get_allocator(), "__self__", None)
         if hasattr(failed_pool, "used_bytes"):
@@ -138,4 +155,23 @@ def _note_failure(
         # An async pool with no limit reports the largest 64-bit number.
         if 0 < (limit := getattr(error, "_limit", 0)) < 2**63:
             row["limit_bytes"] = limit
-        emit("ooms", time_ns=_native.add_failure(pool, size, requested, device, stream), **row)
+        time_ns = _native.add_failure(pool, size, requested, device, stream)
+        context.emit("ooms", time_ns=time_ns, **row)
+
+
+def _device_facts(device: int) -> dict[str, int]:
+    """Those columns of the `ooms` frame that can be measured."""
+    facts: dict[str, int] = {}
+    # On a full device the driver may refuse these questions too.
+    with suppressed("measuring a full device"), suppress(CudaError):
+        if device in device_memory.devices_in_use():
+            with device_memory.on_device(device):
+                free, total = device_memory.free_and_total()
+                facts.update(device_free_bytes=free, device_total_bytes=total)
+                allocated = sum(device_memory.driver_allocations(device).values())
+                allocated += device_memory.async_pool_bytes(device)[1]
+                facts.update(driver_bytes=allocated)
+                context = device_memory.typical_context_bytes(device)
+                found = shares(total - free, allocated, context, nvml_view(device).processes)
+                facts.update(process_bytes=found.own, other_process_bytes=found.others)
+    return facts

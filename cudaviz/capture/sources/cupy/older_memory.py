@@ -7,10 +7,8 @@ from typing import Any
 from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.heap_scan import HeapScan, attributes_of, loaded
 from cudaviz.capture import _native
-from cudaviz.capture._native import Level, Pool
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.native import UNKNOWN
-from cudaviz.capture.sources.cupy.allocators import ASYNC
+from cudaviz.capture.sources.cupy.allocators import ASYNC, CUPY, PINNED
 from cudaviz.capture.sources.cupy.objects import device_blocks, device_pools, memory_name
 
 
@@ -36,19 +34,19 @@ def _adopt_blocks(scan: HeapScan, memories: list[Any]) -> list[tuple[int, int]]:
     has_async_pool = bool(scan.of_type(memory_name("MemoryAsyncPool")))
     pooled = []
     for block in device_blocks(memories):
-        memory, pool = memories[block.members[0]], Pool[block.pool]
+        memory, pool = memories[block.members[0]], _native.pool_id(block.pool)
         if type(memory) is memory_name("UnownedMemory") and not has_foreign_allocator:
             continue
         place = (pool, memory.ptr, memory.size, block.device)
-        _native.adopt(id(memory), Level.block, *place)
-        if pool == Pool.cupy:
+        _native.adopt(id(memory), _native.Level.block, *place)
+        if pool == CUPY:
             pooled.append((block.device, block.addr))
         elif pool != ASYNC or not has_async_pool:
-            _native.adopt(id(memory), Level.segment, *place)
+            _native.adopt(id(memory), _native.Level.segment, *place)
     for async_pool in scan.of_type(memory_name("MemoryAsyncPool"))[:1]:
         with suppress(RuntimeError):
             device = loaded("cupy", "cuda").runtime.getDevice()
-            _native.set_total(ASYNC, device, Level.segment, async_pool.total_bytes())
+            _native.set_total(ASYNC, device, _native.Level.segment, async_pool.total_bytes())
     return pooled
 
 
@@ -65,11 +63,11 @@ def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]]) -> None:
     for (device, start), size in segments.items():
         # A pool that draws on another allocator holds only parts of what the driver sees.
         if found[device] <= reserved[device]:
-            _native.adopt(start, Level.segment, Pool.cupy, start, size, device)
+            _native.adopt(start, _native.Level.segment, CUPY, start, size, device)
     # Some blocks belong to no array, such as an FFT plan's work area.
     for device in reserved:
-        _native.set_total(Pool.cupy, device, Level.block, used[device])
-        _native.set_total(Pool.cupy, device, Level.segment, reserved[device])
+        _native.set_total(CUPY, device, _native.Level.block, used[device])
+        _native.set_total(CUPY, device, _native.Level.segment, reserved[device])
 
 
 def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
@@ -92,7 +90,10 @@ def _adopt_pinned(scan: HeapScan) -> None:
     pointers = scan.of_type(loaded(module, "PinnedMemoryPointer"))
     plain = loaded(module, "PinnedMemory")
     owners = [memory for memory in scan.of_type(plain) if type(memory) is plain]
-    for level, memories in ((Level.segment, owners), (Level.block, [p.mem for p in pointers])):
+    for level, memories in (
+        (_native.Level.segment, owners),
+        (_native.Level.block, [p.mem for p in pointers]),
+    ):
         for memory in memories:
             if isinstance(memory, plain) and attributes_of(memory).get("ptr"):
-                _native.adopt(id(memory), level, Pool.pinned, memory.ptr, memory.size, UNKNOWN)
+                _native.adopt(id(memory), level, PINNED, memory.ptr, memory.size, _native.UNKNOWN)

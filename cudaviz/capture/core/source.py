@@ -1,0 +1,143 @@
+"""The protocol between the tracker and all that it records. docs/development.md has an example."""
+
+import os
+import sys
+import threading
+import time
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from cudaviz._util import internal_errors
+from cudaviz.capture import _native
+from cudaviz.capture.core.decoding.decoder import Decoder
+from cudaviz.capture.core.decoding.work import Records
+from cudaviz.capture.core.patching import when_imported
+from cudaviz.capture.core.settings import Settings
+from cudaviz.errors import CudavizWarning
+from cudaviz.trace.pools import Pool
+from cudaviz.trace.schema import FRAMES
+
+Row: TypeAlias = dict[str, Any]
+Cause: TypeAlias = Literal["out_of_memory", "fault"]
+
+
+class SourceContext:
+    """All that a source may ask of the tracker, from any thread."""
+
+    def __init__(self, settle: Callable[[float | None], None], readjust: Callable[[], None]):
+        # Waits for the GPU and collects. After a deadline in seconds, it takes all work as ended.
+        self.settle = settle
+        # Calls every source's `adjust` again.
+        self.readjust = readjust
+        # These two become those of `TraceInfo`.
+        self.lacks: dict[str, str] = {}
+        self.versions: dict[str, str] = {}
+        self.notes: Counter[str] = Counter()
+        self.pools: dict[str | None, Pool] = {}
+        self._emitted: deque[tuple[str, Row]] = deque()
+
+    def emit(self, frame: str, **row: Any) -> None:
+        """Add a row. Its time and origin are the caller's, unless given."""
+        self._emitted.append((frame, with_origin(frame, row)))
+
+    def note(self, sentence: str) -> None:
+        """Have every running recording say what it estimated or lost."""
+        self.notes[sentence] += 1
+
+    def add_pool(self, pool: Pool) -> None:
+        if self.pools.get(pool.name) != pool:
+            self.pools[pool.name] = pool
+            self.emit("pools", **pool._asdict())
+
+    def take_emitted(self) -> dict[str, list[Row]]:
+        rows: dict[str, list[Row]] = defaultdict(list)
+        for _ in range(len(self._emitted)):
+            frame, row = self._emitted.popleft()
+            rows[frame].append(row)
+        return rows
+
+
+@dataclass(frozen=True)
+class Drain:
+    """What the native journals held at one moment."""
+
+    decoder: Decoder
+    calls: Records
+    # Those that have ended.
+    kernels: Records
+    # Whether no more will be heard of the work so far.
+    is_final: bool
+    # The driver's status for a fault that has just ruined the context, or 0.
+    new_fault: int
+    # A source adds its own rows here, by frame.
+    rows: dict[str, list[Row]]
+
+
+class Source:
+    """Lives from the first recording's start to the last one's stop. Each method is optional."""
+
+    needs_gpu = True
+
+    def __init__(self, context: SourceContext) -> None:
+        self.context = context
+        self.undo = ExitStack()
+
+    def attach(self) -> None:
+        """Put the hooks on, and what takes them off into `undo`. Initialise no CUDA."""
+
+    def adjust(self, running: Sequence[Settings]) -> None:
+        """Serve these recordings, of which the last is the innermost."""
+
+    def flush(self) -> None:
+        """Emit what is held back, on the thread that is about to read the trace."""
+
+    def before_drain(self, *, is_final: bool) -> None:
+        """On the pump's thread: move events into the native journals."""
+
+    def collect(self, drain: Drain) -> None:
+        """On the pump's thread."""
+
+    def raise_unseen(self, *, may_wait: bool) -> None:
+        """At the end of a cell or a recording: raise a failure that the user has not yet met."""
+
+    def explain(self, error: BaseException) -> Cause | None:
+        """Which verdict an exception of the user's may deserve."""
+        return None
+
+    def detach(self, *, is_idle: bool) -> bool:
+        """Returns whether nothing that costs time stays behind. A forked child calls it too."""
+        self.undo.close()
+        return True
+
+    def follow(self, library: str, hook: Callable[[ExitStack], None], or_lack: str) -> None:
+        """Call `hook` once the user has imported `library`. If it fails, the trace says so."""
+
+        def attach_whole_or_not_at_all() -> None:
+            try:
+                with ExitStack() as undo:
+                    hook(undo)
+                    self.undo.enter_context(undo.pop_all())
+            # This may run inside the user's import, which it must not break.
+            except Exception as error:
+                internal_errors.report(f"attaching to {library}", error)
+                version = getattr(sys.modules[library], "__version__", "")
+                why = f"cudaviz cannot follow {library} {version}: {error}. Run `cudaviz doctor`."
+                self.context.lacks[or_lack] = why
+                with suppress(CudavizWarning):
+                    warnings.warn(why, CudavizWarning, stacklevel=1)
+
+        self.undo.callback(when_imported(library, attach_whole_or_not_at_all))
+
+
+def with_origin(frame: str, row: Row) -> Row:
+    origin = dict(
+        time_ns=time.time_ns(),
+        process=os.getpid(),
+        thread=threading.get_native_id(),
+        stack_id=_native.current_stack() or None,
+    )
+    return {key: value for key, value in origin.items() if key in FRAMES[frame].columns} | row
