@@ -15,7 +15,7 @@ from cudaviz._trace import Trace
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
 from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
-from cudaviz.frontends.ipython.notebook import NO_RECORDING, NotebookRecorder
+from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
 from cudaviz.frontends.outputs import writable
 from cudaviz.views.text.summary import summary_text
 

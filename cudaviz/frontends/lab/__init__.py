@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
-    from cudaviz.frontends.ipython.notebook import NotebookRecorder
+    from cudaviz.frontends.notebook import NotebookRecorder
 
 
 def connect(shell: "InteractiveShell", notebook: "NotebookRecorder") -> Callable[[], None]:

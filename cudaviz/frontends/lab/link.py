@@ -7,7 +7,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from cudaviz.frontends.lab.follower import Follower
 
 if TYPE_CHECKING:
-    from cudaviz.frontends.ipython.notebook import NotebookRecorder
+    from cudaviz.frontends.notebook import NotebookRecorder
 
 TARGET = "cudaviz"
 
