@@ -257,7 +257,7 @@ def test_the_start_of_another_process_is_no_line_of_the_users(tmp_path):
     assert 11 in made.bytes.tolist() and made.file.isna().all()
 
 
-def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
+def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch, internal_errors):
     with (
         pytest.warns(cudaviz.CudavizWarning, match="fault of its own") as warned,
         cudaviz.record() as recording,
@@ -268,6 +268,7 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch):
         wait_until(lambda: lifecycle.current() is None)
         assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active
+    assert "collecting events" in internal_errors()[0]
     assert not recording.trace.info.complete
     assert (
         len(recording.trace.allocator) == 2 and "ZeroDivision" in recording.trace.summary()["notes"]
