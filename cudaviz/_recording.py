@@ -190,7 +190,7 @@ def explain(recording: Recording, error: BaseException) -> str | None:
         sources = recording._tracker.sources
         causes = {source.explain(each) for each in _chain(error) for source in sources}
         if "out_of_memory" in causes:
-            from cudaviz.analysis.memory.oom_verdict import verdict
+            from cudaviz.analysis.oom_verdict import verdict
 
             return verdict(with_live_objects(recording.feed.snapshot()))
         if "fault" in causes:

@@ -12,7 +12,7 @@ from typing import get_args
 
 import pandas as pd
 
-from cudaviz.analysis.findings.finding import Finding, Severity
+from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.trace.tables import Tables
 
 _SEVERITIES = list(get_args(Severity))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudaviz._util.units import format_count
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels.fault_verdict import RESTART
 from cudaviz.trace.tables import Tables
 

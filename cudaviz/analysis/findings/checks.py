@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 

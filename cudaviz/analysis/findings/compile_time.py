@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_duration
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import numbered, within

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels.fault_verdict import RESTART, faults
 from cudaviz.trace.tables import Tables
 

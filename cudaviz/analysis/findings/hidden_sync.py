@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import Cause, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline, code_of, gpu_timeline
 from cudaviz.analysis.time.lookups import for_each_value

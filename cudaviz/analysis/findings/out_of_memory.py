@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
-from cudaviz.analysis.memory.oom_verdict import describe
+from cudaviz.analysis.oom_verdict import describe
 from cudaviz.trace.tables import Tables
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import HABIT, Cause, subject, times
 from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import TimeIndex, within

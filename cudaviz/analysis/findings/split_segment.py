@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.oom_causes import failed_requests, on_device
 from cudaviz.analysis.memory.segments import SPLITTING_POOLS, origin, split_segments

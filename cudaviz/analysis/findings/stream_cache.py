@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.findings.finding import Finding
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.lifetime_columns import owners
 from cudaviz.analysis.memory.segments import SPLITTING_POOLS
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels

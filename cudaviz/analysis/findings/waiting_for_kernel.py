@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_duration
+from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.findings import hidden_sync, pageable_copy
-from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
 from cudaviz.analysis.time.lookups import largest, numbered, pairs, sums, within

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cudaviz.analysis.findings.finding import Finding, Severity
+from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
 from cudaviz.analysis.time.work import UNKNOWN

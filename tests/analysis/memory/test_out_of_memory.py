@@ -4,7 +4,7 @@ import pytest
 from support.diagnoses import MiB, memory_warnings
 from support.sketch import Sketch
 
-from cudaviz.analysis.memory.oom_verdict import verdict
+from cudaviz.analysis.oom_verdict import verdict
 
 CARD = dict(device_total=16_000, other_process=0)
 

@@ -5,7 +5,7 @@ from support.diagnoses import DIAGNOSES, HEALTHY, WHOLE_CARD, MiB, check_diagnos
 from support.paths import DATA
 
 import cudaviz
-from cudaviz.analysis.memory.oom_verdict import verdict
+from cudaviz.analysis.oom_verdict import verdict
 
 
 def recording(name):

@@ -1,0 +1,25 @@
+"""One finding, as a rule reports it."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+Severity: TypeAlias = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause, however often it happened. Unknown values are None or pandas' NA."""
+
+    kind: str
+    severity: Severity
+    file: str | None = None
+    line: int | None = None
+    bytes: int | None = None
+    duration_ns: int | None = None
+    occurrences: int = 1
+    message: str
+    fix: str
+    # The evidence that a view zooms to.
+    start_ns: int | None = None
+    end_ns: int | None = None
+    stack_id: int | None = None
