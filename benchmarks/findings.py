@@ -34,6 +34,7 @@ def measure(path: Path, events: int) -> dict:
     short = cudaviz.load(path)
     short.findings()  # Imports are not what is measured.
     tables = repeated(short._tables, events)
+    trace = cudaviz.Trace(tables)
     before = peak = resident_bytes()
     done = threading.Event()
 
@@ -44,14 +45,18 @@ def measure(path: Path, events: int) -> dict:
 
     watcher = threading.Thread(target=watch)
     watcher.start()
-    seconds, found = {}, []
-    for rule in rules._rules():
+    seconds = {}
+
+    def timed(name, *arguments):
         start = time.process_time()
-        found += rule(tables)
-        seconds[rule.__module__.rpartition(".")[2]] = time.process_time() - start
+        found = run(name, *arguments)
+        seconds[name] = time.process_time() - start
+        return found
+
+    run, rules._run = rules._run, timed
     start = time.process_time()
-    rules.as_frame(found)
-    seconds["frame"] = time.process_time() - start
+    trace.findings()
+    seconds["frame"] = time.process_time() - start - sum(seconds.values())
     done.set()
     watcher.join()
     return {"events": count_events(tables), "seconds": seconds, "bytes": peak - before}

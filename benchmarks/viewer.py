@@ -22,6 +22,7 @@ from playwright.sync_api import Browser, sync_playwright
 from repeated import count_events, event_frames, repeated
 
 import cudaviz
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.columns import ints, is_label, known, with_columns
 from cudaviz.trace.tables import Tables
 from cudaviz.views.html.report import write_report
@@ -122,7 +123,7 @@ def measure(browser: Browser, path: Path, ready: str, keys: str = "") -> tuple[f
 def compare(browser: Browser, tables: Tables, folder: Path, runs: int, peer: bool) -> None:
     rows = ", ".join(f"{rows.num_rows:,} {name}" for name, rows in event_frames(tables).items())
     report, began = folder / "report.html", time.perf_counter()
-    write_report(tables, report)
+    write_report(Analysis(tables), report)
     print(f"\n{rows}\n  written in {time.perf_counter() - began:.1f} s")
     print(f"  report size      {report.stat().st_size / 1e6:8.1f} MB")
     drawn = f"{CHARTS}?.querySelector('.lanes image')"

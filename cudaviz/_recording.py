@@ -10,6 +10,8 @@ from typing import Self
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
 from cudaviz._util.atomic import StrPath
+from cudaviz.analysis import oom_verdict
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
@@ -190,9 +192,7 @@ def explain(recording: Recording, error: BaseException) -> str | None:
         sources = recording._tracker.sources
         causes = {source.explain(each) for each in _chain(error) for source in sources}
         if "out_of_memory" in causes:
-            from cudaviz.analysis.oom_verdict import verdict
-
-            return verdict(with_live_objects(recording.feed.snapshot()))
+            return oom_verdict.verdict(Analysis(with_live_objects(recording.feed.snapshot())))
         if "fault" in causes:
             return fault_verdict(recording)
     return None

@@ -11,8 +11,11 @@ import pandas as pd
 
 from cudaviz._util.atomic import StrPath
 from cudaviz._util.units import format_count
+from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.findings import findings
+from cudaviz.analysis.memory.blocks import live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
-from cudaviz.analysis.summary import summary
+from cudaviz.analysis.time.utilisation import by_device, by_stream
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
 from cudaviz.trace import stacks, window
@@ -35,11 +38,22 @@ class Trace(PublicFrames):
     """An immutable recording. docs/frames.md describes its frames."""
 
     def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+        self._analysis = Analysis(tables)
+
+    def __getstate__(self) -> dict[str, Tables]:
+        return {"_tables": self._analysis.tables}
+
+    def __setstate__(self, state: dict[str, Tables]) -> None:
+        self._analysis = Analysis(state["_tables"])
+
+    @property
+    def _tables(self) -> Tables:
+        """What a rule's `find` takes, for trying one out."""
+        return self._analysis
 
     def __repr__(self) -> str:
         counts = (
-            format_count(self._tables.stored(frame).num_rows, noun, plural)
+            format_count(self._analysis.stored(frame).num_rows, noun, plural)
             for frame, noun, plural in (
                 ("allocator", "allocator event", None),
                 ("launches", "launch", "launches"),
@@ -52,101 +66,89 @@ class Trace(PublicFrames):
     @property
     def info(self) -> TraceInfo:
         """Where the trace came from, and what it lacks."""
-        return self._tables.info
+        return self._analysis.info
 
     def summary(self) -> dict[str, Any]:
         """The key figures, as a flat dict that JSON can hold. Unknown figures are None."""
-        return summary(self._tables)
+        return self._analysis.summary()
 
     def findings(self) -> pd.DataFrame:
         """What is wrong, on which line, at what cost and how to fix it, worst first."""
-        from cudaviz.analysis.findings import findings
-
-        return findings(self._tables)
+        return findings(self._analysis).copy()
 
     def memory_timeline(self, device: int | None = None, pool: str | None = None) -> pd.DataFrame:
         """Used, reserved, pinned and host bytes at the start and after each change."""
-        return memory_timeline(self._tables, device, pool)
+        return memory_timeline(self._analysis, device, pool)
 
     def live_blocks(self, at_ns: int | None = None) -> pd.DataFrame:
         """The blocks that are live at `at_ns`, or at the peak."""
-        from cudaviz.analysis.memory.blocks import live_blocks
-
-        return live_blocks(self._tables, at_ns)
+        return live_blocks(self._analysis.blocks, at_ns)
 
     def by_kernel(self) -> pd.DataFrame:
         """Launches and GPU time for each kernel."""
-        from cudaviz.analysis.time.breakdown import by_kernel
-
-        return by_kernel(self._tables)
+        return self._analysis.by_kernel.copy()
 
     def by_line(self) -> pd.DataFrame:
         """Launches, GPU time, host wait and bytes for each line of the user's code."""
-        from cudaviz.analysis.time.breakdown import by_line
-
-        return by_line(self._tables)
+        return self._analysis.by_line.copy()
 
     def by_stream(self) -> pd.DataFrame:
         """Busy, idle and overlapped time for each stream."""
-        from cudaviz.analysis.time.utilisation import by_stream
-
-        return by_stream(self._tables)
+        return by_stream(self._analysis, self._analysis.work)
 
     def by_device(self) -> pd.DataFrame:
         """Busy, idle and overlapped time for each device."""
-        from cudaviz.analysis.time.utilisation import by_device
-
-        return by_device(self._tables)
+        return by_device(self._analysis.work)
 
     def stack(self, id: int) -> pd.DataFrame:
         """The Python frames of a `stack_id`, outermost first."""
-        return stacks.stack(self._tables, id)
+        return stacks.stack(self._analysis, id)
 
     def between(self, start_ns: int | None, end_ns: int | None) -> "Trace":
         """The events that touch a span of time. Memory live at its start is the baseline.
 
         None leaves that side of the span open.
         """
-        return Trace(window.between(self._tables, start_ns, end_ns))
+        return Trace(window.between(self._analysis.tables, start_ns, end_ns))
 
     def figure(self, view: str = "memory") -> "Figure":
         """An ordinary plotly figure of "memory", "streams" or "assertions"."""
         from cudaviz.views.figures import figure
 
-        return figure(self._tables, view)
+        return figure(self._analysis, view)
 
     def show(self) -> "TraceView":
         """The interactive viewer, as a notebook widget."""
         from cudaviz.views.live.widget import TraceView
 
-        return TraceView.of(self._tables, wrap=Trace)
+        return TraceView.of(self._analysis, wrap=Trace)
 
     def replay(self, seconds: float = 5.0) -> None:
         """Play the trace in a live view over `seconds`, labelled as a replay."""
         from cudaviz.views.live.replay import replay
 
-        replay(self._tables, wrap=Trace, seconds=seconds)
+        replay(self._analysis.tables, wrap=Trace, seconds=seconds)
 
     def save(self, path: StrPath) -> None:
         """Write a .cudaviz file. An earlier file at `path` survives a failure."""
-        container.save(self._tables, path)
+        container.save(self._analysis.tables, path)
 
     def to_html(self, path: StrPath, *, source: bool = True) -> None:
         """Write the viewer as one offline file. `source=False` omits source text and folders."""
         from cudaviz.views.html.report import write_report
 
-        write_report(self._tables, path, source=source)
+        write_report(self._analysis, path, source=source)
 
     def to_perfetto(self, path: StrPath) -> None:
         """Write Chrome trace JSON, which Perfetto and `cudaviz.load` open."""
         from cudaviz.formats.perfetto import write_perfetto
 
-        write_perfetto(self._tables, path)
+        write_perfetto(self._analysis.tables, path)
 
 
 def _frame(name: str) -> property:
     def read(trace: Trace) -> pd.DataFrame:
-        return trace._tables[name].copy(deep=not _COPIES_ON_WRITE)
+        return trace._analysis[name].copy(deep=not _COPIES_ON_WRITE)
 
     def refuse(trace: Trace, value: object) -> None:
         raise AttributeError(f"A Trace cannot be changed. Keep your {name} in a variable.")
@@ -174,7 +176,7 @@ def diff(before: Trace, after: Trace) -> "Diff":
     """What changed between two traces, by kernel and by line."""
     from cudaviz.views.diff import Diff
 
-    return Diff(_tables_of(before), _tables_of(after))
+    return Diff(analysis_of(before), analysis_of(after))
 
 
 def merge(traces: Iterable[Trace]) -> Trace:
@@ -183,7 +185,7 @@ def merge(traces: Iterable[Trace]) -> Trace:
 
     if isinstance(traces, Trace):
         raise ArgumentError("merge takes a list of traces, as in `cudaviz.merge([one, other])`.")
-    return Trace(merge_tables([_tables_of(trace) for trace in traces]))
+    return Trace(merge_tables([analysis_of(trace).tables for trace in traces]))
 
 
 def demo() -> Trace:
@@ -192,10 +194,11 @@ def demo() -> Trace:
         return load(path)
 
 
-def _tables_of(trace: object) -> Tables:
+def analysis_of(trace: object) -> Analysis:
+    """How the front ends get from a user's trace to what views and budgets take."""
     if not isinstance(trace, Trace):
         raise ArgumentError(
             f"Expected a Trace, but got a {type(trace).__name__}. "
             "Use `recording.trace`, or `cudaviz.load(path)` for a file."
         )
-    return trace._tables
+    return trace._analysis

@@ -10,10 +10,10 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_duration, parse_bytes
 from cudaviz.analysis import measures
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.measures import Culprit, Measure
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.schema import HOST_POOL
-from cudaviz.trace.tables import Tables
 
 _NANOSECONDS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
 
@@ -46,7 +46,7 @@ _TIME = Unit("TIME", _parse_duration, format_duration)
 @dataclass(frozen=True)
 class Budget:
     description: str
-    measure: Callable[[Tables], Measure]
+    measure: Callable[[Analysis], Measure]
     # A budget with no unit is a switch, and its limit is 0.
     unit: Unit | None = None
 
@@ -54,11 +54,13 @@ class Budget:
 BUDGETS = {
     "max_memory": Budget(
         "peak memory of GPU arrays, or of NumPy's where there was no GPU",
-        lambda tables: measures.peak_memory(tables, measures.array_pool(tables)),
+        lambda t: measures.peak_memory(t, measures.array_pool(t)),
         _SIZE,
     ),
     "max_host_memory": Budget(
-        "peak memory of NumPy arrays", lambda tables: measures.peak_memory(tables, HOST_POOL), _SIZE
+        "peak memory of NumPy arrays",
+        lambda t: measures.peak_memory(t, HOST_POOL),
+        _SIZE,
     ),
     "max_syncs": Budget("times that the host waits for the GPU", measures.host_waits, _COUNT),
     "max_launches": Budget("kernel launches", measures.launches, _COUNT),
@@ -100,25 +102,25 @@ def parse_limits(given: Mapping[str, Any]) -> dict[str, int]:
     return limits
 
 
-def check(tables: Tables, limits: Mapping[str, int]) -> list[Verdict]:
+def check(analysis: Analysis, limits: Mapping[str, int]) -> list[Verdict]:
     """A verdict for each limit, on a whole program."""
-    return [_judge(name, limit, BUDGETS[name].measure(tables)) for name, limit in limits.items()]
+    return [_judge(name, limit, BUDGETS[name].measure(analysis)) for name, limit in limits.items()]
 
 
 def check_test(
-    tables: Tables, limits: Mapping[str, int], holders: pd.DataFrame | None = None
+    analysis: Analysis, limits: Mapping[str, int], holders: pd.DataFrame | None = None
 ) -> list[Verdict]:
     """A verdict for each limit, on one test among many. `holders` is taken at its end.
 
     Memory that earlier tests left does not count, and memory that this one leaves is a leak.
     """
-    own: dict[str, Callable[[Tables], Measure]] = {
+    own: dict[str, Callable[[Analysis], Measure]] = {
         "max_memory": lambda t: measures.peak_memory(t, measures.array_pool(t), with_older=False),
         "max_host_memory": lambda t: measures.peak_memory(t, HOST_POOL, with_older=False),
         "no_leaks": lambda t: measures.leaks_and_leftovers(t, holders),
     }
     return [
-        _judge(name, limit, own.get(name, BUDGETS[name].measure)(tables))
+        _judge(name, limit, own.get(name, BUDGETS[name].measure)(analysis))
         for name, limit in limits.items()
     ]
 

@@ -7,15 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.line_matching import Line, lines_of, match_lines
 from cudaviz.analysis.measures import bytes_at_peak
-from cudaviz.analysis.summary import summary
-from cudaviz.analysis.time.breakdown import by_kernel, by_line
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.lines import Place
 from cudaviz.trace.schema import HOST_POOL
-from cudaviz.trace.tables import Tables
 
 SIDES = ("before", "after")
 _SUMMARY = (
@@ -44,26 +42,26 @@ class Comparison:
 class _Side:
     """One trace's figures. `numbers` gives each of its places a row of the joint table."""
 
-    def __init__(self, tables: Tables, figures: dict[str, Any], pool: str | None) -> None:
+    def __init__(self, analysis: Analysis, pool: str | None) -> None:
         """`pool` is NumPy's, or None for the device's: whose peak is told by line."""
-        self.tables = tables
-        self.summary = figures
-        self.findings = findings(tables)
-        self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in tables.info.lacks else set()
+        self.analysis = analysis
+        self.summary = figures = analysis.summary()
+        self.findings = findings(analysis)
+        self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in analysis.info.lacks else set()
         if figures["peak_used_bytes"] is None and figures["peak_host_bytes"] is None:
             self.unknown.add("allocated_bytes")
-        peak = bytes_at_peak(tables, pool)[[*_PLACE, "bytes"]]
+        peak = bytes_at_peak(analysis, pool)[[*_PLACE, "bytes"]]
         peak_bytes = figures["peak_host_bytes" if pool else "peak_used_bytes"]
         # The blocks fall short of a peak that lies among the events that were dropped.
         if peak_bytes is None or peak["bytes"].sum() < peak_bytes:
             self.unknown.add("peak_bytes")
-        self.by_line = by_line(tables)
+        self.by_line = analysis.by_line
         self.at_peak = peak.groupby(_PLACE, observed=True, dropna=False, as_index=False).sum()
         waited = self.by_line["host_wait_ns"].sum(skipna=False)
         self.summary["host_wait_ns"] = None if "waits" in self.unknown else waited
         frames = (self.by_line, self.at_peak, self.findings)
         places = {place for frame in frames for place in _places(frame) if place}
-        self.lines = lines_of(tables, places)
+        self.lines = lines_of(analysis, places)
         self.lacks_source = any(not self.lines[place].text for place in places)
         self.numbers: dict[Line, int] = {}
 
@@ -81,13 +79,13 @@ class _Side:
         )
 
 
-def compare(before: Tables, after: Tables) -> Comparison:
+def compare(before: Analysis, after: Analysis) -> Comparison:
     """Changes are after minus before, and null where either side is unknown."""
-    totals = summary(before), summary(after)
+    totals = before.summary(), after.summary()
     on_device = any(each["peak_used_bytes"] for each in totals)
     on_host = any(each["peak_host_bytes"] for each in totals)
     pool = HOST_POOL if on_host and not on_device else None
-    sides = old, new = _Side(before, totals[0], pool), _Side(after, totals[1], pool)
+    sides = old, new = _Side(before, pool), _Side(after, pool)
     lines = _joint_lines(old, new)
     figures = pd.DataFrame(
         {
@@ -168,7 +166,7 @@ def _side_by_side(
 
 
 def _kernels(sides: Sequence[_Side]) -> pd.DataFrame:
-    kernels = [by_kernel(side.tables).astype({"kernel": "string"}) for side in sides]
+    kernels = [side.analysis.by_kernel.astype({"kernel": "string"}) for side in sides]
     frames = [frame.fillna({"kernel": "(unnamed)"}).set_index("kernel") for frame in kernels]
     return _side_by_side(sides, frames, _KERNEL_FIGURES).rename_axis("kernel").reset_index()
 

@@ -1,7 +1,11 @@
 """One finding, as a rule reports it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
+
+import numpy as np
+
+from cudaviz.trace.columns import Ints
 
 Severity: TypeAlias = Literal["error", "warning", "info"]
 
@@ -23,3 +27,5 @@ class Finding:
     start_ns: int | None = None
     end_ns: int | None = None
     stack_id: int | None = None
+    # The stalls or failed requests that it explains, by position, for rules that give way to it.
+    events: Ints = field(default_factory=lambda: np.zeros(0, np.int64), repr=False, compare=False)

@@ -7,17 +7,15 @@ from typing import Any
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
-from cudaviz.analysis.findings import findings
-from cudaviz.analysis.memory.blocks import Lifetimes, rows_until_peak
-from cudaviz.analysis.summary import summary
-from cudaviz.analysis.time.breakdown import by_line
-from cudaviz.analysis.time.waits import find_waits, waits_by_line
+from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.analysis.memory.blocks import rows_until_peak
+from cudaviz.analysis.time.waits import waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.merging import IN_PART
-from cudaviz.trace.pools import Pools, PoolSet
+from cudaviz.trace.pools import PoolSet
 from cudaviz.trace.schema import HOST_POOL
-from cudaviz.trace.tables import Tables
 
 # Less than this from one line is a constant or a small cache, such as an import leaves.
 _LEAST_LEFTOVER_BYTES = 2**20
@@ -43,34 +41,34 @@ class Measure:
     culprits: Callable[[], list[Culprit]] = list
 
 
-def array_pool(tables: Tables) -> str | None:
+def array_pool(analysis: Analysis) -> str | None:
     """NumPy's pool where NumPy stood in for a GPU, or else None, for the device's pools."""
-    stood_in = DEVICE_MEMORY in tables.info.lacks and summary(tables)["peak_host_bytes"]
+    stood_in = DEVICE_MEMORY in analysis.info.lacks and analysis.summary()["peak_host_bytes"]
     return HOST_POOL if stood_in else None
 
 
-def bytes_at_peak(tables: Tables, pool: str | None) -> pd.DataFrame:
+def bytes_at_peak(analysis: Analysis, pool: str | None) -> pd.DataFrame:
     """The blocks that are live at the peak of `pool`, or of the device's pools."""
-    return Lifetimes.of(tables).blocks_at(rows_until_peak(tables, pool), pool)
+    return analysis.blocks.blocks_at(rows_until_peak(analysis, pool), pool)
 
 
-def peak_memory(tables: Tables, pool: str | None, *, with_older: bool = True) -> Measure:
+def peak_memory(analysis: Analysis, pool: str | None, *, with_older: bool = True) -> Measure:
     subject, figure, lack = (
         ("peak NumPy memory", "peak_host_bytes", HOST_MEMORY)
         if pool
         else ("peak GPU memory", "peak_used_bytes", DEVICE_MEMORY)
     )
-    peak = summary(tables)[figure]
+    peak = analysis.summary()[figure]
     if peak is not None and not with_older:
-        peak -= _older_bytes(tables, pool)
+        peak -= _older_bytes(analysis, pool)
 
     def culprits() -> list[Culprit]:
-        blocks = bytes_at_peak(tables, pool)
-        if blocks["bytes"].sum() < summary(tables)[figure]:
+        blocks = bytes_at_peak(analysis, pool)
+        if blocks["bytes"].sum() < analysis.summary()[figure]:
             return []  # The peak lies among the events that were dropped.
         return blocks_by_line(blocks if with_older else blocks[~blocks["older"]], "at the peak")
 
-    return Measure(subject, peak, _doubt(tables, lack), culprits)
+    return Measure(subject, peak, _doubt(analysis, lack), culprits)
 
 
 def blocks_by_line(blocks: pd.DataFrame, when: str) -> list[Culprit]:
@@ -82,58 +80,59 @@ def blocks_by_line(blocks: pd.DataFrame, when: str) -> list[Culprit]:
     )
 
 
-def host_waits(tables: Tables) -> Measure:
-    syncs = summary(tables)["syncs"]
+def host_waits(analysis: Analysis) -> Measure:
+    syncs = analysis.summary()["syncs"]
     if syncs is None:
-        return Measure("host waits", None, _doubt(tables, GPU_ACTIVITY))
-    stalls = waits_by_line(tables)
-    copies = int(stalls["waits"].sum()) - len(find_waits(tables).sync_rows)
+        return Measure("host waits", None, _doubt(analysis, GPU_ACTIVITY))
+    stalls = waits_by_line(analysis.waits)
+    copies = int(stalls["waits"].sum()) - len(analysis.waits.sync_rows)
     return Measure(
         "host waits",
         syncs + copies,
-        _doubt(tables, GPU_ACTIVITY),
+        _doubt(analysis, GPU_ACTIVITY),
         lambda: _culprits(stalls, lambda row: format_count(row.waits, "wait")),
     )
 
 
-def launches(tables: Tables) -> Measure:
+def launches(analysis: Analysis) -> Measure:
     return Measure(
         "kernel launches",
-        summary(tables)["launches"],
-        _doubt(tables, GPU_ACTIVITY),
-        lambda: _lines(tables, "launches", lambda n: format_count(n, "launch", "launches")),
+        analysis.summary()["launches"],
+        _doubt(analysis, GPU_ACTIVITY),
+        lambda: _lines(analysis, "launches", lambda n: format_count(n, "launch", "launches")),
     )
 
 
-def gpu_time(tables: Tables) -> Measure:
-    untimed = sum(tables.stored(name)["end_ns"].null_count for name in ("launches", "copies"))
+def gpu_time(analysis: Analysis) -> Measure:
+    untimed = sum(analysis.stored(name)["end_ns"].null_count for name in ("launches", "copies"))
     doubt = f"{format_count(untimed, 'launch or copy has', 'launches or copies have')} no times."
     return Measure(
         "GPU busy time",
-        summary(tables)["busy_ns"],
-        _doubt(tables, GPU_ACTIVITY) or (doubt if untimed else None),
-        lambda: _lines(tables, "gpu_ns", format_duration),
+        analysis.summary()["busy_ns"],
+        _doubt(analysis, GPU_ACTIVITY) or (doubt if untimed else None),
+        lambda: _lines(analysis, "gpu_ns", format_duration),
     )
 
 
-def leaks(tables: Tables) -> Measure:
-    found = _serious_findings(tables)
-    lack = HOST_MEMORY if array_pool(tables) else DEVICE_MEMORY
-    return _counted("leaks", found[found["kind"] == "leak"], _doubt_of_rules(tables, lack))
+def leaks(analysis: Analysis) -> Measure:
+    found = _serious_findings(analysis)
+    lack = HOST_MEMORY if array_pool(analysis) else DEVICE_MEMORY
+    doubt = _doubt_of_rules(analysis, lack, only="leak")
+    return _counted("leaks", found[found["kind"] == "leak"], doubt)
 
 
-def leftovers(tables: Tables) -> pd.DataFrame:
+def leftovers(analysis: Analysis) -> pd.DataFrame:
     """The blocks that the recording saw allocated and not freed, from lines that left enough."""
-    lifetimes = Lifetimes.of(tables)
-    blocks = lifetimes.blocks_at(lifetimes.end_row, array_pool(tables))
+    lifetimes = analysis.blocks
+    blocks = lifetimes.blocks_at(lifetimes.end_row, array_pool(analysis))
     blocks = blocks[~blocks["older"]]
     by_place = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"]
     return blocks[by_place.transform("sum") >= _LEAST_LEFTOVER_BYTES]
 
 
-def leaks_and_leftovers(tables: Tables, holders: pd.DataFrame | None) -> Measure:
-    growing = leaks(tables)
-    blocks = leftovers(tables)
+def leaks_and_leftovers(analysis: Analysis, holders: pd.DataFrame | None) -> Measure:
+    growing = leaks(analysis)
+    blocks = leftovers(analysis)
     paths = {}
     if holders is not None:
         # CuPy keeps FFT plans for the next call, within a bound.
@@ -151,14 +150,14 @@ def leaks_and_leftovers(tables: Tables, holders: pd.DataFrame | None) -> Measure
     return replace(growing, value=len(culprits), culprits=lambda: list(culprits.values()))
 
 
-def warnings(tables: Tables) -> Measure:
+def warnings(analysis: Analysis) -> Measure:
     # Half of the rules read the GPU's activity, and would be silent without it.
-    doubt = _doubt_of_rules(tables, DEVICE_MEMORY) or _doubt(tables, GPU_ACTIVITY)
-    return _counted("warnings and errors", _serious_findings(tables), doubt)
+    doubt = _doubt_of_rules(analysis, DEVICE_MEMORY) or _doubt(analysis, GPU_ACTIVITY)
+    return _counted("warnings and errors", _serious_findings(analysis), doubt)
 
 
-def _serious_findings(tables: Tables) -> pd.DataFrame:
-    found = findings(tables)
+def _serious_findings(analysis: Analysis) -> pd.DataFrame:
+    found = findings(analysis)
     return found[found["severity"] != "info"]
 
 
@@ -167,8 +166,8 @@ def _counted(subject: str, found: pd.DataFrame, doubt: str | None) -> Measure:
     return Measure(subject, len(found), doubt, lambda: culprits)
 
 
-def _lines(tables: Tables, column: str, describe: Callable[[int], str]) -> list[Culprit]:
-    lines = by_line(tables).sort_values(column, ascending=False)
+def _lines(analysis: Analysis, column: str, describe: Callable[[int], str]) -> list[Culprit]:
+    lines = analysis.by_line.sort_values(column, ascending=False)
     return _culprits(lines[lines[column] > 0], lambda row: describe(getattr(row, column)))
 
 
@@ -184,16 +183,16 @@ def _culprits(rows: pd.DataFrame, cost: Callable[[Any], str]) -> list[Culprit]:
     ]
 
 
-def _older_bytes(tables: Tables, pool: str | None) -> int:
-    baseline = tables.stored("baseline")
-    chosen = (PoolSet.named(pool) if pool else Pools(tables).arrays()).rows_in(baseline)
+def _older_bytes(analysis: Analysis, pool: str | None) -> int:
+    baseline = analysis.stored("baseline")
+    chosen = (PoolSet.named(pool) if pool else analysis.pools.arrays()).rows_in(baseline)
     # Once events are dropped, the baseline also holds blocks that the recording saw allocated.
-    older = ints(baseline, "time_ns", -1) < (tables.info.start_ns or 0)
+    older = ints(baseline, "time_ns", -1) < (analysis.info.start_ns or 0)
     return int(ints(baseline, "bytes")[chosen & older & is_label(baseline, "level", "block")].sum())
 
 
-def _doubt(tables: Tables, needed: str) -> str | None:
-    info = tables.info
+def _doubt(analysis: Analysis, needed: str) -> str | None:
+    info = analysis.info
     if reason := info.lacks.get(needed) or info.lacks.get(needed + IN_PART):
         return reason
     if not info.complete:
@@ -203,7 +202,9 @@ def _doubt(tables: Tables, needed: str) -> str | None:
     return None
 
 
-def _doubt_of_rules(tables: Tables, needed: str) -> str | None:
-    if tables.info.dropped.events:
+def _doubt_of_rules(analysis: Analysis, needed: str, only: str | None = None) -> str | None:
+    if failed := [rule for rule in failed_rules(analysis) if only in (None, rule)]:
+        return f"cudaviz failed while running the rule {' and the rule '.join(failed)}."
+    if analysis.info.dropped.events:
         return "Older events were dropped before the rules could read them. Raise max_bytes."
-    return _doubt(tables, needed)
+    return _doubt(analysis, needed)

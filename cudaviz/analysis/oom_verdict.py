@@ -7,13 +7,12 @@ from typing import NamedTuple
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.memory.blocks import Lifetimes
-from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests, on_device
+from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.memory.oom_causes import FailedRequest, on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables
 
 _MOST_HOLDERS = 5
 _MOST_LINES_IN_A_MESSAGE = 3
@@ -25,39 +24,39 @@ class Words(NamedTuple):
     fix: str
 
 
-def verdict(tables: Tables) -> str | None:
+def verdict(analysis: Analysis) -> str | None:
     """The text that goes under the traceback of the latest failed request, if there was one."""
-    failed = failed_requests(tables)
+    failed = analysis.failed_requests
     if not failed:
         return None
     failure = failed[-1]
-    words = _WORDS[failure.kind](failure, tables)
-    lines = [f"cudaviz: {_headline(failure, tables)}", f"  Why: {words.cause}"]
-    if listed := _holder_lines(failure, tables):
+    words = _WORDS[failure.kind](failure, analysis)
+    lines = [f"cudaviz: {_headline(failure, analysis)}", f"  Why: {words.cause}"]
+    if listed := _holder_lines(failure, analysis):
         lines += ["  Largest holders:", *(f"    {line}" for line in listed)]
-    elif largest := _largest_lines(tables, "block", failure)[:_MOST_HOLDERS]:
+    elif largest := _largest_lines(analysis, "block", failure)[:_MOST_HOLDERS]:
         lines += ["  Largest live allocations:", *(f"    {line}" for line in largest)]
     lines.append(f"  To make it fit: {words.fix}")
-    if failure.kind != "oom_too_large" and (spare := _hidden_bytes(failure, tables)):
+    if failure.kind != "oom_too_large" and (spare := _hidden_bytes(failure, analysis)):
         lines.append(f"  %cudaviz release would free {format_bytes(spare)} that no variable holds.")
     return "\n".join(lines)
 
 
-def describe(failure: FailedRequest, tables: Tables) -> Words:
+def describe(failure: FailedRequest, analysis: Analysis) -> Words:
     """The whole message of a finding, and its fix."""
-    words = _WORDS[failure.kind](failure, tables)
-    message = f"{_headline(failure, tables)} {words.cause}"
-    if largest := _largest_lines(tables, "block", failure)[:_MOST_LINES_IN_A_MESSAGE]:
+    words = _WORDS[failure.kind](failure, analysis)
+    message = f"{_headline(failure, analysis)} {words.cause}"
+    if largest := _largest_lines(analysis, "block", failure)[:_MOST_LINES_IN_A_MESSAGE]:
         message += f" Largest live allocations: {'; '.join(largest)}."
     return Words(message, words.fix)
 
 
-def _headline(failure: FailedRequest, tables: Tables) -> str:
-    where = place(tables, failure.facts["file"], failure.facts["line"])
+def _headline(failure: FailedRequest, analysis: Analysis) -> str:
+    where = place(analysis, failure.facts["file"], failure.facts["line"])
     return f"{format_bytes(failure.request)} was refused at {where}."
 
 
-def _too_large(failure: FailedRequest, tables: Tables) -> Words:
+def _too_large(failure: FailedRequest, analysis: Analysis) -> Words:
     doubt = ""
     if failure.limit is not None and failure.request > failure.limit:
         room, name = failure.limit, "the pool's limit"
@@ -79,7 +78,7 @@ def _too_large(failure: FailedRequest, tables: Tables) -> Words:
     )
 
 
-def _pool_limit(failure: FailedRequest, tables: Tables) -> Words:
+def _pool_limit(failure: FailedRequest, analysis: Analysis) -> Words:
     free = "" if failure.free is None else f" The GPU itself had {format_bytes(failure.free)} free."
     needed = failure.used + failure.request
     if failure.limit is None:
@@ -104,16 +103,16 @@ def _pool_limit(failure: FailedRequest, tables: Tables) -> Words:
     )
 
 
-def _fragmentation(failure: FailedRequest, tables: Tables) -> Words:
+def _fragmentation(failure: FailedRequest, analysis: Analysis) -> Words:
     cause = f"This is fragmentation: {format_bytes(failure.used)} is live"
     if failure.limit is not None and failure.is_over_limit:
         cause += f" under a limit of {format_bytes(failure.limit)}"
     cause += f", and {format_bytes(failure.cached)} more is free inside the pool"
-    segments = split_segments(tables, failure.row)
+    segments = split_segments(analysis.blocks, analysis.segments, failure.row)
     segments = segments[on_device(segments, failure) & (segments["pool"] == failure.facts["pool"])]
     call = "torch.cuda.empty_cache()" if _is_torch(failure) else "free_all_blocks() on the pool"
     remedy = f"call {call} after deleting a large array, before making smaller ones"
-    if _is_torch(failure) and not tables.info.has_expandable_segments:
+    if _is_torch(failure) and not analysis.info.has_expandable_segments:
         remedy = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     if segments.empty:
         return Words(
@@ -124,18 +123,18 @@ def _fragmentation(failure: FailedRequest, tables: Tables) -> Words:
     cause += f", but the largest free piece is {format_bytes(gap)}"
     if gap >= failure.request:
         cause += " and belongs to another stream"
-    pin = origin(tables, worst, "pin_")
+    pin = origin(analysis, worst, "pin_")
     return Words(
         f"{cause}. The {format_bytes(worst['bytes'])} segment from "
-        f"{origin(tables, worst)} is split by "
+        f"{origin(analysis, worst)} is split by "
         f"{format_count(worst['blocks'], 'block')} of {format_bytes(worst['used_bytes'])} in all, "
         f"the newest from {pin}.",
         f"Free the array from {pin}, or make it earlier than the large one, or {remedy}.",
     )
 
 
-def _outside_pool(failure: FailedRequest, tables: Tables) -> Words:
-    lines = _largest_lines(tables, "segment", failure)[:_MOST_LINES_IN_A_MESSAGE]
+def _outside_pool(failure: FailedRequest, analysis: Analysis) -> Words:
+    lines = _largest_lines(analysis, "segment", failure)[:_MOST_LINES_IN_A_MESSAGE]
     origin = f" ({'; '.join(lines)})" if lines else ""
     return Words(
         f"{_shortage(failure)} This process holds {format_bytes(failure.outside)} outside the "
@@ -146,7 +145,7 @@ def _outside_pool(failure: FailedRequest, tables: Tables) -> Words:
     )
 
 
-def _other_process(failure: FailedRequest, tables: Tables) -> Words:
+def _other_process(failure: FailedRequest, analysis: Analysis) -> Words:
     return Words(
         f"{_shortage(failure)} Other processes hold {format_bytes(failure.others)} of it, against "
         f"{format_bytes(failure.used)} live in this pool.",
@@ -155,7 +154,7 @@ def _other_process(failure: FailedRequest, tables: Tables) -> Words:
     )
 
 
-def _full(failure: FailedRequest, tables: Tables) -> Words:
+def _full(failure: FailedRequest, analysis: Analysis) -> Words:
     shortfall = failure.shortfall or 0
     amount = f"at least {format_bytes(shortfall)} of " if shortfall > 0 else ""
     return Words(
@@ -164,7 +163,7 @@ def _full(failure: FailedRequest, tables: Tables) -> Words:
     )
 
 
-_WORDS: dict[str, Callable[[FailedRequest, Tables], Words]] = {
+_WORDS: dict[str, Callable[[FailedRequest, Analysis], Words]] = {
     "oom_too_large": _too_large,
     "oom_pool_limit": _pool_limit,
     "oom_fragmentation": _fragmentation,
@@ -193,9 +192,9 @@ def _is_torch(failure: FailedRequest) -> bool:
     return bool(failure.facts["pool"] == TORCH_POOL)
 
 
-def _largest_lines(tables: Tables, level: str, failure: FailedRequest) -> list[str]:
+def _largest_lines(analysis: Analysis, level: str, failure: FailedRequest) -> list[str]:
     """Lines by the bytes live at the failure: of arrays, or of segments outside its pool."""
-    lifetimes = Lifetimes.of(tables, level)
+    lifetimes = analysis.segments if level == "segment" else analysis.blocks
     chosen: Mask = lifetimes.in_pools()
     if level == "segment":
         # A second pool of the same kind shows only by segments too large to be this one's.
@@ -208,19 +207,19 @@ def _largest_lines(tables: Tables, level: str, failure: FailedRequest) -> list[s
     )
     sizes = grouped["bytes"].sum().nlargest(_MOST_HOLDERS)
     return [
-        f"{format_bytes(size)} from {place(tables, file, line)}"
+        f"{format_bytes(size)} from {place(analysis, file, line)}"
         for (file, line), size in zip(sizes.index, sizes, strict=True)
     ]
 
 
-def _device_holders(failure: FailedRequest, tables: Tables) -> pd.DataFrame:
-    holders = tables["holders"]
+def _device_holders(failure: FailedRequest, analysis: Analysis) -> pd.DataFrame:
+    holders = analysis["holders"]
     return holders[on_device(holders, failure) & (holders["pool"] != HOST_POOL)]
 
 
-def _holder_lines(failure: FailedRequest, tables: Tables) -> list[str]:
+def _holder_lines(failure: FailedRequest, analysis: Analysis) -> list[str]:
     """The items of one container count together, as a list of a thousand arrays is one holder."""
-    holders = _device_holders(failure, tables)
+    holders = _device_holders(failure, analysis)
     paths = holders["path"].fillna("something unknown")
     is_item = holders["kind"].isin(["variable", "view"])
     groups = paths.where(~is_item, paths.str.replace(r"\[\d+\]", "[*]", regex=True))
@@ -237,13 +236,13 @@ def _holder_lines(failure: FailedRequest, tables: Tables) -> list[str]:
         if len(members) > 1:
             notes.append(format_count(len(members), "block"))
         if pd.notna(first["file"]):
-            notes.append(f"from {place(tables, first['file'], first['line'])}")
+            notes.append(f"from {place(analysis, first['file'], first['line'])}")
         label = first["path"] if len(members) == 1 else name
         lines.append(f"{format_bytes(size):>9}  {label}" + f" ({', '.join(notes)})" * bool(notes))
     return lines
 
 
-def _hidden_bytes(failure: FailedRequest, tables: Tables) -> int:
+def _hidden_bytes(failure: FailedRequest, analysis: Analysis) -> int:
     """The traceback's arrays are left out: they belong to the call that has just failed."""
-    holders = _device_holders(failure, tables)
+    holders = _device_holders(failure, analysis)
     return int(holders.loc[holders["kind"].isin(_HIDDEN_KINDS), "bytes"].sum())

@@ -14,7 +14,7 @@ from cudaviz._recording import (
     set_checks,
     with_live_objects,
 )
-from cudaviz._trace import Trace
+from cudaviz._trace import Trace, analysis_of
 from cudaviz.capture.core import cells, lifecycle
 from cudaviz.capture.core.ranges import Range
 from cudaviz.capture.driver import gpus
@@ -93,7 +93,7 @@ class NotebookRecorder:
             return self.recording.trace
         if tracker := lifecycle.current():
             tracker.settle(_PATIENCE_S)
-        return Trace(with_live_objects(self.recording.trace._tables))
+        return Trace(with_live_objects(analysis_of(self.recording.trace).tables))
 
     def close(self) -> None:
         for event, callback in (

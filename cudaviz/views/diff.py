@@ -5,8 +5,8 @@ import json
 import pandas as pd
 
 from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.diff import compare
-from cudaviz.trace.tables import Tables
 from cudaviz.views.diff_outline import outline
 from cudaviz.views.html.diff import diff_html, diff_page
 from cudaviz.views.text.diff import diff_text
@@ -18,7 +18,7 @@ _ROWS_IN_TEXT, _ROWS_IN_HTML = 6, 12
 class Diff:
     """What changed between two traces. A notebook draws it, and `print` gives it as text."""
 
-    def __init__(self, before: Tables, after: Tables) -> None:
+    def __init__(self, before: Analysis, after: Analysis) -> None:
         self._comparison = compare(before, after)
         # Made now, so that a Diff keeps neither trace alive.
         self._for_text = outline(self._comparison, before, after, _ROWS_IN_TEXT)

@@ -2,6 +2,7 @@ import pytest
 from support.sketch import DEFAULT_STREAM, MS, MiB, Sketch
 
 from cudaviz import ArgumentError
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import BUDGETS, check, check_test, parse_limits
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, Dropped
 from cudaviz.trace.merging import merge_tables
@@ -21,7 +22,7 @@ def program():
 
 
 def verdict(tables, judge=check, **budget):
-    (only,) = judge(tables, parse_limits(budget))
+    (only,) = judge(Analysis(tables), parse_limits(budget))
     return only
 
 
@@ -39,7 +40,7 @@ def test_a_limit_may_be_reached_and_an_excess_names_the_worst_line(name, enough,
     assert verdict(tables, **{name: enough}).status == "kept"
     excess = verdict(tables, **{name: too_little})
     assert (excess.status, excess.culprits[0].line) == ("exceeded", line)
-    text = verdicts_text(tables, [excess])
+    text = verdicts_text(Analysis(tables), [excess])
     assert f"train.py line {line}" in text
     assert SOURCE.split("\n")[line - 1] in text
 
@@ -69,9 +70,9 @@ def test_a_blocking_copy_with_no_sync_is_a_wait():
     ],
 )
 def test_no_budget_is_kept_by_a_trace_that_may_hide_an_excess(info):
-    verdicts = check(program().tables(**info), GENEROUS)
+    verdicts = check(Analysis(program().tables(**info)), GENEROUS)
     assert [verdict.status for verdict in verdicts] == ["unmeasured"] * len(BUDGETS)
-    assert {verdict.status for verdict in check(program().tables(), GENEROUS)} == {"kept"}
+    assert {verdict.status for verdict in check(Analysis(program().tables()), GENEROUS)} == {"kept"}
 
 
 def test_an_incomplete_trace_can_still_prove_an_excess():

@@ -10,6 +10,7 @@ from browser.lab import Lab, LabServer
 from browser.viewer import Viewer
 from playwright.sync_api import expect, sync_playwright
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.views.html.report import write_report
 
 PATIENCE_MS = 60_000
@@ -46,7 +47,7 @@ def open_report(page, tmp_path):
 
     def open_report(tables, **options):
         path = tmp_path / "report.html"
-        write_report(tables, path, **options)
+        write_report(Analysis(tables), path, **options)
         page.goto(path.as_uri())
         return Viewer(page).wait()
 

@@ -179,7 +179,7 @@ def test_waits_name_what_they_waited_for(keep):
         expected.append(second.launch(spin, (1,), (1,), _ms(60)))
         cp.cuda.Device().synchronize()
     trace = keep(recording.trace, "streams_waits")
-    waits = host_waits(trace._tables)
+    waits = host_waits(trace._analysis.waits)
     print(trace.syncs.to_string(), waits.to_string(), sep="\n")
     assert waits.kind.tolist() == ["stream", "event", "stream", "device"]
     assert trace.launches.generation.iloc[waits.waited_row].tolist() == expected

@@ -1,52 +1,90 @@
 """What is wrong in a trace, and what to do about it.
 
-A rule is a module of this package with a function `find(tables) -> Iterable[Finding]`.
+A rule is a module of this package with a function `find(analysis) -> Iterable[Finding]`.
 """
 
 import importlib
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections import Counter
 from dataclasses import fields
-from functools import cache
-from typing import get_args
+from typing import NamedTuple, get_args
 
+import numpy as np
 import pandas as pd
 
+from cudaviz._util import internal_errors
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding, Severity
-from cudaviz.trace.tables import Tables
+from cudaviz.analysis.once import once
 
-_SEVERITIES = list(get_args(Severity))
+# One cost gets one finding. A rule on the left runs after those on the right, and is also given
+# the `events` that their warnings and errors explain.
+_GIVES_WAY_TO = {
+    "waiting_for_kernel": ("hidden_sync", "pageable_copy"),
+    "split_segment": ("out_of_memory",),
+}
 _DTYPES = {
     "kind": "category",
-    "severity": pd.CategoricalDtype(_SEVERITIES),
+    "severity": pd.CategoricalDtype(list(get_args(Severity))),
     "file": "category",
     "message": "string",
     "fix": "string",
 }
 
 
-@cache
-def _rules() -> list[Callable[[Tables], Iterable[Finding]]]:
+class _Outcome(NamedTuple):
+    findings: pd.DataFrame
+    failed_rules: list[str]
+
+
+def findings(analysis: Analysis) -> pd.DataFrame:
+    """Every rule's findings, worst first. Never change them in place."""
+    return once(analysis, _outcome).findings
+
+
+def failed_rules(analysis: Analysis) -> list[str]:
+    """The rules that raised, and whose findings are therefore missing."""
+    return once(analysis, _outcome).failed_rules
+
+
+def _outcome(analysis: Analysis) -> _Outcome:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
-    return [module.find for module in modules if hasattr(module, "find")]
-
-
-def findings(tables: Tables) -> pd.DataFrame:
-    """Every rule's findings, worst first."""
-    return as_frame(finding for rule in _rules() for finding in rule(tables))
-
-
-def as_frame(found: Iterable[Finding]) -> pd.DataFrame:
-    rows = list(found)
-    frame = pd.DataFrame(
-        {
-            field.name: pd.Series([getattr(row, field.name) for row in rows], dtype=object).astype(
-                _DTYPES.get(field.name, "Int64")  # type: ignore[call-overload]
-            )
-            for field in fields(Finding)
-        }
-    )
-    return frame.sort_values(
+    found: dict[str, list[Finding]] = {}
+    errors = Counter[str]()
+    for name in sorted(names, key=_GIVES_WAY_TO.__contains__):
+        with internal_errors.suppressed(f"running the rule {name}", errors):
+            found[name] = _run(name, analysis, found)
+    if errors:
+        notes = (f"{note} Its findings are missing." for note in internal_errors.notes(errors))
+        analysis.info = analysis.info.replace(notes=(*analysis.info.notes, *notes))
+    frame = _as_frame([finding for name in names for finding in found.get(name, ())])
+    frame = frame.sort_values(
         ["severity", "duration_ns", "bytes"], ascending=[True, False, False], ignore_index=True
+    )
+    return _Outcome(frame, [name for name in names if name not in found])
+
+
+def _run(name: str, analysis: Analysis, earlier: dict[str, list[Finding]]) -> list[Finding]:
+    rule = importlib.import_module(f"{__name__}.{name}")
+    if name in _GIVES_WAY_TO:
+        others = (finding for other in _GIVES_WAY_TO[name] for finding in earlier.get(other, ()))
+        explained = [finding.events for finding in others if finding.severity != "info"]
+        found = list(rule.find(analysis, np.concatenate([np.zeros(0, np.int64), *explained])))
+    else:
+        found = list(rule.find(analysis)) if hasattr(rule, "find") else []
+    if found:
+        # A value that fits no column must fail here, where it costs only this rule.
+        _as_frame(found)
+    return found
+
+
+def _as_frame(found: list[Finding]) -> pd.DataFrame:
+    columns = (field.name for field in fields(Finding) if field.name != "events")
+    return pd.DataFrame(
+        {
+            name: pd.Series([getattr(row, name) for row in found], dtype=object).astype(
+                _DTYPES.get(name, "Int64")  # type: ignore[call-overload]
+            )
+            for name in columns
+        }
     )

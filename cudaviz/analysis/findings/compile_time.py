@@ -11,13 +11,13 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import numbered, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
-from cudaviz.trace.tables import Tables
 
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4
@@ -26,8 +26,8 @@ _SAYS_IT_COMPILES = re.compile(r"compile|warm", re.IGNORECASE)
 _SERIAL_NUMBER = re.compile(r"\d+")
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    timeline = gpu_timeline(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    timeline = analysis.timeline
     compiles, work = timeline.compiles, timeline.work
     if not compiles.num_rows:
         return
@@ -48,7 +48,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     unasked = on_demand | timeline.lines_without(place, _SAYS_IT_COMPILES)
 
     costs = CostByLine(
-        tables,
+        timeline,
         place=place,
         cell=cell,
         start=start,
@@ -58,7 +58,7 @@ def find(tables: Tables) -> Iterator[Finding]:
         built=built,
         unasked=(end - start) * (built & unasked),
         again=(end - start) * again,
-        timed=(end - start) * _in_timing_loop(tables, launched, own & built),
+        timed=(end - start) * _in_timing_loop(analysis, launched, own & built),
     )
     timed = costs["timed"]
     dominates = (timed >= MATTERS_NS) & (timed >= timeline.working_ns[costs.cell])
@@ -91,11 +91,11 @@ def _again(codes: Ints, names: list[str], own: Mask, built: Mask, lines: Ints) -
     return np.asarray(own & repeated[kernel])
 
 
-def _in_timing_loop(tables: Tables, launched: Ints, candidate: Mask) -> Mask:
+def _in_timing_loop(analysis: Analysis, launched: Ints, candidate: Mask) -> Mask:
     """Which compiles are at a line that is run again and again, with a sync after every run."""
     if not candidate.any():
         return candidate
-    timeline, syncs = gpu_timeline(tables), tables.stored("syncs")
+    timeline, syncs = analysis.timeline, analysis.stored("syncs")
     work = timeline.work
     syncs = syncs.filter(~is_label(syncs, "kind", "stream_wait_event"))
     threads = within(ints(syncs, "process"), ints(syncs, "thread", UNKNOWN))

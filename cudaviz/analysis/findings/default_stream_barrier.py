@@ -5,12 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine, subject, times
-from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import TimeIndex, largest, numbered, sums, within
 from cudaviz.trace.columns import Ints, ints, is_label
-from cudaviz.trace.tables import Tables
 
 _NON_BLOCKING = 1
 _FIX = (
@@ -20,15 +19,15 @@ _FIX = (
 )
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    streams = tables.stored("streams")
+def find(analysis: Analysis) -> Iterator[Finding]:
+    streams = analysis.stored("streams")
     ids, flags = ints(streams, "id"), ints(streams, "creation_flags", _NON_BLOCKING)
     legacy = is_label(streams, "kind", "legacy")
     blocking = is_label(streams, "kind", "created") & (flags & _NON_BLOCKING == 0)
     blocking |= is_label(streams, "kind", "per_thread")
     if not (legacy.any() and blocking.any()):
         return
-    timeline = gpu_timeline(tables)
+    timeline = analysis.timeline
     work = timeline.work
     on_default, on_blocking = np.isin(work.stream, ids[legacy]), np.isin(work.stream, ids[blocking])
     if not (on_default.any() and on_blocking.any()):
@@ -74,7 +73,7 @@ def find(tables: Tables) -> Iterator[Finding]:
 
     culprits = largest(phase, end - ready, phases)[barriers]
     costs = CostByLine(
-        tables,
+        timeline,
         place=timeline.place[items[culprits]],
         cell=timeline.cell[items[culprits]],
         start=launch[culprits],

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import Cause, subject, times
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, code_of, gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline, code_of
 from cudaviz.analysis.time.lookups import for_each_value
-from cudaviz.analysis.time.stalls import Stalls, stalls_of
-from cudaviz.analysis.time.work import kept_for_latest
+from cudaviz.analysis.time.stalls import Stalls
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.stacks import stack
-from cudaviz.trace.tables import Tables
 
 _SAYS_IT_WAITS = re.compile(
     r"sync(?!\w*\s*=)(?<!async)|wait|benchmark|timeit|barrier|elapsed", re.I
@@ -27,15 +27,8 @@ _INDEXING = re.compile(r"[\w\])]\[")
 _LATER = "or do this only after every stream has its work"
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    for cause, _ in causes(tables):
-        yield cause.finding("hidden_sync", *_advice(tables, cause))
-
-
-@kept_for_latest
-def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
-    """Each cause with its stalls."""
-    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    timeline, stalls = analysis.timeline, analysis.stalls
     has_copy = stalls.copy >= 0
     unannounced = ~has_copy & ~stalls.on_event
     unannounced[unannounced] = _unannounced(timeline, stalls, np.flatnonzero(unannounced))
@@ -43,7 +36,7 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     # A larger `.get()` is plain to see, but not that it holds back the other streams.
     (chosen,) = np.nonzero(hidden | (has_copy & stalls.download & ~stalls.wants_pinning))
     costs = stalls.by_line(
-        tables,
+        timeline,
         chosen,
         serialised=stalls.serialised,
         drained=stalls.drained * hidden,
@@ -55,8 +48,10 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     repeated = costs["occurrences"] > 1
     serialises = costs.matters(costs["serialised"])
     warning = (serialises & (repeated | ~asked_for)) | costs.matters(costs.habitual("drained"))
-    found = costs.causes(warning, info=serialises | costs.matters(costs["mid_run"] * repeated))
-    return [(cause, chosen[cause.members]) for cause in found]
+    remark = serialises | costs.matters(costs["mid_run"] * repeated)
+    for cause in costs.causes(warning, info=remark):
+        finding = cause.finding("hidden_sync", *_advice(analysis, cause))
+        yield replace(finding, events=chosen[cause.members])
 
 
 def _unannounced(timeline: GpuTimeline, stalls: Stalls, syncs: Ints) -> Mask:
@@ -82,7 +77,7 @@ def _unannounced(timeline: GpuTimeline, stalls: Stalls, syncs: Ints) -> Mask:
     return ~by_name & timeline.lines_without(stalls.place[syncs], _SAYS_IT_WAITS)
 
 
-def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
+def _advice(analysis: Analysis, cause: Cause) -> tuple[str, str]:
     count = cause["occurrences"]
     if cause["copies"] and cause["bytes"]:
         purpose = f"to copy {format_bytes(cause['bytes'] / cause['copies'])}"
@@ -100,17 +95,17 @@ def _advice(tables: Tables, cause: Cause) -> tuple[str, str]:
         f"{subject(cause)} blocks the host {times(count)}, for "
         f"{format_duration(cause['duration'])} in all, {purpose}. {effect}"
     )
-    return message, _fix(tables, cause)
+    return message, _fix(analysis, cause)
 
 
-def _fix(tables: Tables, cause: Cause) -> str:
+def _fix(analysis: Analysis, cause: Cause) -> str:
     code = code_of(cause.source)
     if cause["copies"] and not cause["scalars"]:
         return (
             "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)` and "
             f"synchronise once at the end, {_LATER}."
         )
-    if function := _library_function(tables, cause):
+    if function := _library_function(analysis, cause):
         return (
             f"`{function}` needs a result from the GPU before it can return. "
             f"Call it less often, on more data at once, {_LATER}."
@@ -133,9 +128,9 @@ def _fix(tables: Tables, cause: Cause) -> str:
     )
 
 
-def _library_function(tables: Tables, cause: Cause) -> str | None:
+def _library_function(analysis: Analysis, cause: Cause) -> str | None:
     """The library's function that the line called, if it is written in Python."""
-    frames = stack(tables, cause.stack_id)
+    frames = stack(analysis, cause.stack_id)
     (users,) = np.nonzero(frames["user"].to_numpy())
     called = frames["function"].iloc[users[-1] + 1 :].dropna().tolist() if len(users) else []
     return next(

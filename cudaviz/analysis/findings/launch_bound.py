@@ -6,14 +6,12 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine
-from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import Coverage, largest, numbered, reach_in_order, sums, within
-from cudaviz.analysis.time.waits import find_waits
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, ints
-from cudaviz.trace.tables import Tables
 
 WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200
@@ -27,12 +25,12 @@ _LOOP_LAUNCHES = 20
 _WAITING_SHARE = 0.5
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    timeline = gpu_timeline(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    timeline = analysis.timeline
     work = timeline.work
     if work.kernels < INFO_LAUNCHES:
         return
-    lines = _lines_that_starve_the_gpu(tables)
+    lines = _lines_that_starve_the_gpu(analysis)
     if lines.empty:
         return
     # Lines that take turns are one loop, and so one cause. Its costliest line stands for it.
@@ -42,7 +40,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
     sample = lines["sample"].to_numpy()[leaders[loop]]
     costs = CostByLine(
-        tables,
+        timeline,
         place=timeline.place[sample],
         cell=cell,
         start=start,
@@ -50,7 +48,7 @@ def find(tables: Tables) -> Iterator[Finding]:
         stack=timeline.stack[sample],
         duration=lines["idle"].to_numpy(),
         **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
-        waiting=_waiting(tables, work.thread[sample], loop, start, end)
+        waiting=_waiting(analysis, work.thread[sample], loop, start, end)
         * (leaders[loop] == lines.index),
     )
     idle, launches = costs["duration"], costs["occurrences"]
@@ -72,12 +70,12 @@ def find(tables: Tables) -> Iterator[Finding]:
             f"on average. The GPU ran them in {format_duration(cause['running'])} and sat idle for "
             f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
         )
-        yield cause.finding("launch_bound", message, _fix(tables, cause["own"] == count))
+        yield cause.finding("launch_bound", message, _fix(analysis, cause["own"] == count))
 
 
-def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
+def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     """Totals for each line and cell in which the GPU mostly idled from one launch to the next."""
-    timeline = gpu_timeline(tables)
+    timeline = analysis.timeline
     work = timeline.work
     by_host = work.join(ints(timeline.launches, "graph") == 0, 0)[: work.kernels]
     (kernels,) = np.nonzero(by_host)
@@ -109,9 +107,9 @@ def _lines_that_starve_the_gpu(tables: Tables) -> pd.DataFrame:
     ]
 
 
-def _waiting(tables: Tables, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:
+def _waiting(analysis: Analysis, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:
     """For each line, how long its thread was blocked during its loop."""
-    waits = find_waits(tables).table
+    waits = analysis.waits.table
     threads = within(ints(waits, "process"), ints(waits, "thread", UNKNOWN))
     blocked = Coverage(threads, ints(waits, "start_ns"), ints(waits, "end_ns"))
     size = int(loop[-1]) + 1
@@ -119,8 +117,8 @@ def _waiting(tables: Tables, thread: Ints, loop: Ints, start: Ints, end: Ints) -
     return blocked.between(thread, first[loop], last[loop])
 
 
-def _fix(tables: Tables, already_fused: bool) -> str:
-    if tables.info.source == "kineto":
+def _fix(analysis: Analysis, already_fused: bool) -> str:
+    if analysis.info.source == "kineto":
         return (
             "Use larger batches, fuse the operations with `torch.compile`, or replay a CUDA graph."
         )

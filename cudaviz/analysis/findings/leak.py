@@ -7,13 +7,12 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.growth import Growth, Pile, growths
-from cudaviz.analysis.memory.oom_causes import failed_requests
 from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables
 
 # Less than this is not reported.
 SMALLEST_LEAK = 2**20
@@ -22,10 +21,10 @@ WARNING_BYTES = 8 * 2**20
 WARNING_SHARE = 1 / 100
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    lifetimes = Lifetimes.of(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    lifetimes = analysis.blocks
     # The arrays that led to a failed request are often freed as its exception unwinds.
-    failed = [failure.row for failure in failed_requests(tables)[-1:]]
+    failed = [failure.row for failure in analysis.failed_requests[-1:]]
     reported: set[object] = set()
     for row in (lifetimes.end_row, *failed):
         by_line: dict[object, list[Growth]] = {}

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.oom_verdict import describe
-from cudaviz.trace.tables import Tables
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    by_cause: dict[tuple[str, str | None, int | None], list[FailedRequest]] = {}
-    for failure in failed_requests(tables):
+def find(analysis: Analysis) -> Iterator[Finding]:
+    by_cause: dict[tuple[str, str | None, int | None], list[int]] = {}
+    for position, failure in enumerate(analysis.failed_requests):
         cause = (failure.kind, failure.facts["file"], failure.facts["line"])
-        by_cause.setdefault(cause, []).append(failure)
-    for (kind, file, line), failed in by_cause.items():
+        by_cause.setdefault(cause, []).append(position)
+    for (kind, file, line), positions in by_cause.items():
+        failed = [analysis.failed_requests[position] for position in positions]
         latest = failed[-1]
-        message, fix = describe(latest, tables)
+        message, fix = describe(latest, analysis)
         yield Finding(
             kind=kind,
             severity="error",
@@ -28,4 +30,5 @@ def find(tables: Tables) -> Iterator[Finding]:
             start_ns=latest.facts["time_ns"],
             end_ns=latest.facts["time_ns"],
             stack_id=latest.facts["stack_id"],
+            events=np.array(positions),
         )

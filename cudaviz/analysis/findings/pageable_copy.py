@@ -1,32 +1,23 @@
 """Copies through ordinary host memory, which block the host and run slowly."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import HABIT, Cause, subject, times
-from cudaviz.analysis.time.gpu_timeline import gpu_timeline
 from cudaviz.analysis.time.lookups import TimeIndex, within
-from cudaviz.analysis.time.stalls import stalls_of
-from cudaviz.analysis.time.work import kept_for_latest
 from cudaviz.trace.columns import Ints
-from cudaviz.trace.tables import Tables
 
 # Pinned memory is at least twice as quick, so it saves at least this much of a transfer.
 _SAVED_SHARE = 0.5
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    for cause, _ in causes(tables):
-        yield cause.finding("pageable_copy", _message(cause), _fix(tables, cause))
-
-
-@kept_for_latest
-def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
-    """Each cause with its stalls."""
-    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    timeline, stalls = analysis.timeline, analysis.stalls
     work = timeline.work
     (chosen,) = np.nonzero(stalls.wants_pinning)
     copies = stalls.copy[chosen]
@@ -36,12 +27,12 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
     # A download's last piece is still to be moved out of the driver's staging buffer.
     transfer[chosen] += np.maximum(stalls.end[chosen] - work.end[copies], 0)
     costs = stalls.by_line(
-        tables,
+        timeline,
         chosen,
         serialised=stalls.serialised,
         drained=stalls.drained * (~stalls.synced & stalls.download),
         transfer=transfer,
-        rounds=_starts_a_round(tables, chosen),
+        rounds=_starts_a_round(analysis, chosen),
         downloads=stalls.download,
         unsynced=~stalls.synced,
     )
@@ -52,16 +43,17 @@ def causes(tables: Tables) -> list[tuple[Cause, Ints]]:
         | (slow & (costs["rounds"] >= HABIT))
         | costs.matters(costs.habitual("drained"))
     )
-    found = costs.causes(warning, info=serialises | costs.matters(costs["transfer"]))
-    return [(cause, chosen[cause.members]) for cause in found]
+    for cause in costs.causes(warning, info=serialises | costs.matters(costs["transfer"])):
+        finding = cause.finding("pageable_copy", _message(cause), _fix(analysis, cause))
+        yield replace(finding, events=chosen[cause.members])
 
 
-def _starts_a_round(tables: Tables, chosen: Ints) -> Ints:
+def _starts_a_round(analysis: Analysis, chosen: Ints) -> Ints:
     """1 for each copy that kernels follow before its line copies again.
 
     That tells a loop from a program that loads its input or saves its results.
     """
-    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+    timeline, stalls = analysis.timeline, analysis.stalls
     rounds = np.zeros(len(stalls.copy), np.int64)
     chosen = chosen[stalls.resumed[chosen] >= 0]
     if len(chosen):
@@ -91,8 +83,8 @@ def _message(cause: Cause) -> str:
     return message
 
 
-def _fix(tables: Tables, cause: Cause) -> str:
-    if tables.info.source == "kineto":
+def _fix(analysis: Analysis, cause: Cause) -> str:
+    if analysis.info.source == "kineto":
         return (
             "Use pinned host memory (`pin_memory=True` for a tensor or a DataLoader), "
             "and copy with `non_blocking=True`."

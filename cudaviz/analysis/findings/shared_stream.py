@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import (
     compact,
     for_each_value,
@@ -20,14 +21,13 @@ from cudaviz.analysis.time.lookups import (
 )
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints
-from cudaviz.trace.tables import Tables
 
 # A kernel of this many threads fills the largest GPUs, and leaves no room to overlap.
 FULL_GPU_THREADS = 2**18
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    timeline = gpu_timeline(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    timeline = analysis.timeline
     work = timeline.work
     if is_constant(work.thread):
         return
@@ -46,7 +46,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     queued = work.end[last[ahead]] - since
     same_line = timeline.place[longest[ahead]] == timeline.place[longest[behind]]
     # PyTorch runs a backward pass on a thread of its own, which must wait for the forward pass.
-    independent = (timeline.place[longest] != UNKNOWN) & ~_is_backward(tables, timeline, longest)
+    independent = (timeline.place[longest] != UNKNOWN) & ~_is_backward(analysis, timeline, longest)
     (turns,) = np.nonzero(
         (lane[firsts][ahead] == lane[firsts][behind])
         & (queued > 0)
@@ -65,7 +65,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     sizes = np.diff(np.append(firsts, len(items)))
     newly_involved = np.append(True, turns[1:] != turns[:-1] + 1)
     costs = CostByLine(
-        tables,
+        timeline,
         place=timeline.place[leader][queue],
         cell=timeline.cell[blocked],
         start=since[turns],
@@ -75,14 +75,14 @@ def find(tables: Tables) -> Iterator[Finding]:
         occurrences=sizes[turns + 1] + sizes[turns] * newly_involved,
         avoidable=np.minimum(queued, np.minimum(could_overlap[turns], could_overlap[turns + 1])),
         # One wait behind other code may be a handover of results.
-        evidence=1 + (same_line[turns] | _both_workers(tables, timeline, blocker, blocked)),
+        evidence=1 + (same_line[turns] | _both_workers(analysis, timeline, blocker, blocked)),
     )
     warning = costs.matters(costs["avoidable"]) & (costs["evidence"] > 1)
     for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
         involved = np.append(blocker[cause.members], blocked[cause.members])
         message = (
             f"{format_count(len(pd.unique(work.thread[involved])), 'thread')} launch on one "
-            f"stream, {_stream_name(tables, int(work.stream[blocked[cause.worst]]))}, so their "
+            f"stream, {_stream_name(analysis, int(work.stream[blocked[cause.worst]]))}, so their "
             f"work runs in turn. It queued for {format_duration(cause['duration'])} behind that "
             "of another thread."
         )
@@ -104,26 +104,26 @@ def _fills_the_gpu(timeline: GpuTimeline) -> Mask:
     return timeline.work.join(threads >= FULL_GPU_THREADS, 0).astype(bool)
 
 
-def _threads_named(tables: Tables, prefix: str) -> Ints:
-    threads = tables.stored("threads")
+def _threads_named(analysis: Analysis, prefix: str) -> Ints:
+    threads = analysis.stored("threads")
     named = [(name or "").startswith(prefix) for name in threads["name"].to_pylist()]
     return within(ints(threads, "process"), ints(threads, "id"))[np.array(named, np.bool_)]
 
 
-def _is_backward(tables: Tables, timeline: GpuTimeline, items: Ints) -> Mask:
+def _is_backward(analysis: Analysis, timeline: GpuTimeline, items: Ints) -> Mask:
     by_line = for_each_value(
         timeline.place[items], lambda place: ".backward(" in timeline.source(place)
     )
-    return by_line | np.isin(timeline.work.thread[items], _threads_named(tables, "pt_autograd"))
+    return by_line | np.isin(timeline.work.thread[items], _threads_named(analysis, "pt_autograd"))
 
 
-def _both_workers(tables: Tables, timeline: GpuTimeline, ones: Ints, others: Ints) -> Mask:
-    main = _threads_named(tables, "MainThread")
+def _both_workers(analysis: Analysis, timeline: GpuTimeline, ones: Ints, others: Ints) -> Mask:
+    main = _threads_named(analysis, "MainThread")
     return ~np.isin(timeline.work.thread[ones], main) & ~np.isin(timeline.work.thread[others], main)
 
 
-def _stream_name(tables: Tables, stream_id: int) -> str:
-    streams = tables["streams"]
+def _stream_name(analysis: Analysis, stream_id: int) -> str:
+    streams = analysis["streams"]
     for stream in streams[streams["id"].eq(stream_id).fillna(False)].itertuples():
         if not pd.isna(stream.name):
             return f"`{stream.name!s}`"

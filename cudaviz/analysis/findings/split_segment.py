@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.blocks import Lifetimes
-from cudaviz.analysis.memory.oom_causes import failed_requests, on_device
+from cudaviz.analysis.memory.oom_causes import on_device
 from cudaviz.analysis.memory.segments import SPLITTING_POOLS, origin, split_segments
+from cudaviz.trace.columns import Ints
 from cudaviz.trace.schema import TORCH_POOL
-from cudaviz.trace.tables import Tables
 
 # A segment counts when it has this much free, and its blocks take no more than this part of it.
 SMALLEST_GAP = 32 * 2**20
@@ -24,21 +25,21 @@ WARNING_SHARE = 1 / 2
 _DEVICE = ["process", "device"]
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    segments = Lifetimes.of(tables, "segment")
+def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
+    segments = analysis.segments
     live = segments.live_before(segments.end_row) & segments.in_pools(*SPLITTING_POOLS)
     sizes = segments.columns.bytes[live]
     if sizes.max(initial=0) < SMALLEST_GAP:
         return
-    split = split_segments(tables, segments.end_row)
+    split = split_segments(analysis.blocks, segments, segments.end_row)
     split = split[
         (split["free_bytes"] >= SMALLEST_GAP)
         & (split["used_bytes"] <= split["bytes"] * LARGEST_PIN_SHARE)
     ]
     if split.empty:
         return
-    is_wasted = _idle(split, Lifetimes.of(tables))
-    for failure in failed_requests(tables):
+    is_wasted = _idle(split, analysis.blocks)
+    for failure in (analysis.failed_requests[position] for position in explained):
         if failure.kind == "oom_fragmentation":
             # Its finding has already told of the segments that were split by then.
             is_earlier = split["pin_allocated_row"].fillna(-1) < failure.row
@@ -52,7 +53,7 @@ def find(tables: Tables) -> Iterator[Finding]:
             size >= max(WARNING_BYTES, reserved.loc[device] * WARNING_SHARE)
             for device, size in zip(wasted.index, wasted, strict=True)
         )
-        yield _finding(pinned, is_costly, tables)
+        yield _finding(pinned, is_costly, analysis)
 
 
 def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
@@ -79,9 +80,9 @@ def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
     return pd.Series(map(is_idle, split.itertuples()), index=split.index, dtype=bool)
 
 
-def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
+def _finding(pinned: pd.DataFrame, is_costly: bool, analysis: Analysis) -> Finding:
     worst = pinned.iloc[0]
-    pin, stuck = origin(tables, worst, "pin_"), pinned["free_bytes"].sum()
+    pin, stuck = origin(analysis, worst, "pin_"), pinned["free_bytes"].sum()
     call = "torch.cuda.empty_cache()" if worst["pool"] == TORCH_POOL else "free_all_blocks()"
     return Finding(
         kind="split_segment",
@@ -92,11 +93,11 @@ def _finding(pinned: pd.DataFrame, is_costly: bool, tables: Tables) -> Finding:
         occurrences=len(pinned),
         message=f"{format_bytes(stuck)} is free but cannot go back to the driver, even with "
         f"{call}. A block of {format_bytes(worst['pin_bytes'])} from {pin} was cut from the "
-        f"{format_bytes(worst['bytes'])} segment from {origin(tables, worst)}"
+        f"{format_bytes(worst['bytes'])} segment from {origin(analysis, worst)}"
         + (f", one of {format_count(len(pinned), 'such segment')}." if len(pinned) > 1 else "."),
         fix=f"Call {call} between deleting the large array and making the small one, or make "
         "the small one first. The pool can still reuse the space for arrays that fit.",
         start_ns=worst["pin_allocated_ns"],
-        end_ns=tables.info.end_ns,
+        end_ns=analysis.info.end_ns,
         stack_id=worst["pin_stack_id"],
     )

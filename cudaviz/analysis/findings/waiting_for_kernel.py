@@ -5,34 +5,29 @@ from collections.abc import Iterator
 import numpy as np
 
 from cudaviz._util.units import format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.findings import hidden_sync, pageable_copy
 from cudaviz.analysis.time.cost_by_line import CostByLine, times
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import largest, numbered, pairs, sums, within
-from cudaviz.analysis.time.stalls import stalls_of
-from cudaviz.analysis.time.waits import find_waits
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables
 
 # The share of a call that must pass before its copy starts.
 _MOSTLY_WAITING = 0.75
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    timeline, stalls = gpu_timeline(tables), stalls_of(tables)
+def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
+    timeline, stalls = analysis.timeline, analysis.stalls
     work = timeline.work
     candidate = stalls.copy >= 0
-    for cause, explained in (*hidden_sync.causes(tables), *pageable_copy.causes(tables)):
-        if cause.severity == "warning":
-            candidate[explained] = False
+    candidate[explained] = False
     (chosen,) = np.nonzero(candidate)
     queued = work.start[stalls.copy[chosen]] - stalls.start[chosen]
     length = stalls.end[chosen] - stalls.start[chosen]
     mostly = queued >= _MOSTLY_WAITING * length
     chosen, queued, length = chosen[mostly], np.minimum(queued, length)[mostly], length[mostly]
-    awaited = find_waits(tables).awaited(stalls.wait[chosen])
+    awaited = analysis.waits.awaited(stalls.wait[chosen])
     on_kernels = (awaited >= 0) & (awaited < work.kernels)
     chosen, queued, length, awaited = (a[on_kernels] for a in (chosen, queued, length, awaited))
     if not len(chosen):
@@ -40,7 +35,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     start = stalls.start[chosen]
     kernels = _slowest_lines(timeline, awaited, start, start + queued)
     costs = CostByLine(
-        tables,
+        timeline,
         place=timeline.place[kernels],
         cell=stalls.cell[chosen],
         start=np.minimum(work.start[kernels], start),
@@ -52,7 +47,7 @@ def find(tables: Tables) -> Iterator[Finding]:
     )
     warning = costs.matters(costs.habitual("drained"))
     for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
-        seen = place(tables, *timeline.file_and_line(stalls.place[chosen[cause.worst]]))
+        seen = place(analysis, *timeline.file_and_line(stalls.place[chosen[cause.worst]]))
         message = (
             f"The copy at {seen} seems to take {format_duration(cause['blocked'])}, but for "
             f"{format_duration(cause['duration'])} of that it waited for earlier kernels, chiefly "

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -25,7 +24,6 @@ _COLUMNS = [
     *("stack_id", "pool", "stream", "device", "process", "thread", "inferred"),
     *("allocated_row", "freed_row"),
 ]
-_pieces: WeakKeyDictionary[Tables, dict[str, LifetimeColumns]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,7 @@ class Lifetimes:
     @classmethod
     def of(cls, tables: Tables, level: str = "block") -> "Lifetimes":
         rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
-        # Pairing sorts the whole trace, and every memory rule and view starts from it.
-        paired = _pieces.setdefault(tables, {})
-        if level not in paired:
-            paired[level] = lifetime_columns(tables, rows, level)
-        return cls(tables, rows, paired[level])
+        return cls(tables, rows, lifetime_columns(tables, rows, level))
 
     @property
     def end_row(self) -> int:
@@ -138,12 +132,12 @@ def _ranks(flags: Mask) -> Ints:
     return np.where(flags, np.cumsum(flags), np.cumsum(~flags)) - 1
 
 
-def live_blocks(tables: Tables, at_ns: int | None = None) -> pd.DataFrame:
+def live_blocks(lifetimes: Lifetimes, at_ns: int | None = None) -> pd.DataFrame:
     """The device arrays' blocks at a moment or at the peak, largest first.
 
     Where the trace has no device arrays, NumPy's blocks take their place.
     """
-    lifetimes = Lifetimes.of(tables)
+    tables = lifetimes.tables
     pool = None if lifetimes.in_pools().any() else HOST_POOL
     row = rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
     return lifetimes.blocks_at(row, pool).sort_values(

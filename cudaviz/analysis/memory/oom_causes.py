@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import pandas as pd
@@ -32,7 +31,6 @@ _TIMELINE_FIGURES = {
     "custom": ("segment", "custom"),
     "driver": ("segment", DRIVER_POOL),
 }
-_failures: "WeakKeyDictionary[Tables, list[FailedRequest]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,22 +90,20 @@ def failed_requests(tables: Tables) -> list[FailedRequest]:
     """The failed requests, oldest first. Of those with equal figures, the last stands for all."""
     if not tables.stored("ooms").num_rows:
         return []
-    if tables not in _failures:
-        rows = _allocator_rows(tables)
-        timeline = _timeline_figures(tables, rows)
-        figures = tables["ooms"].drop(columns=_CIRCUMSTANCES).join(timeline)
-        alike = figures.groupby(list(figures), dropna=False, observed=True, sort=False).ngroup()
-        last = np.flatnonzero(~alike.duplicated(keep="last"))
-        _failures[tables] = list(
-            map(
-                _failure,
-                tables.arrow("ooms").take(last).to_pylist(),
-                timeline.iloc[last].to_dict("records"),
-                rows[last].tolist(),
-                np.bincount(alike)[alike.iloc[last]].tolist(),
-            )
+    rows = _allocator_rows(tables)
+    timeline = _timeline_figures(tables, rows)
+    figures = tables["ooms"].drop(columns=_CIRCUMSTANCES).join(timeline)
+    alike = figures.groupby(list(figures), dropna=False, observed=True, sort=False).ngroup()
+    last = np.flatnonzero(~alike.duplicated(keep="last"))
+    return list(
+        map(
+            _failure,
+            tables.arrow("ooms").take(last).to_pylist(),
+            timeline.iloc[last].to_dict("records"),
+            rows[last].tolist(),
+            np.bincount(alike)[alike.iloc[last]].tolist(),
         )
-    return _failures[tables]
+    )
 
 
 def on_device(frame: pd.DataFrame, failure: FailedRequest) -> "pd.Series[bool]":

@@ -16,13 +16,12 @@ from cudaviz.trace.tables import Tables
 SPLITTING_POOLS = ("cupy", TORCH_POOL)
 
 
-def split_segments(tables: Tables, row: int) -> pd.DataFrame:
+def split_segments(blocks: Lifetimes, segments: Lifetimes, row: int) -> pd.DataFrame:
     """The segments that hold both blocks and free bytes once `row` allocator rows have happened.
 
     Beside a segment's own columns: `used_bytes`, `free_bytes`, `largest_gap`, `blocks`, and with
     the prefix `pin_` the columns of its newest block. Most free bytes first.
     """
-    blocks, segments = (Lifetimes.of(tables, level) for level in ("block", "segment"))
     live = blocks.live_before(row) & blocks.in_pools(*SPLITTING_POOLS)
     inside = blocks.frame(live & blocks.has_address())
     whole = segments.frame(_mappable(segments, row, blocks, live))

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.time.lookups import Coverage
-from cudaviz.analysis.time.waits import find_waits, waits_by_line
+from cudaviz.analysis.time.waits import Waits, waits_by_line
 from cudaviz.trace.columns import ints, is_label, known, to_pandas
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
@@ -13,7 +13,7 @@ from cudaviz.trace.tables import Tables
 _PLACE = ["file", "line"]
 
 
-def by_kernel(tables: Tables) -> pd.DataFrame:
+def by_kernel(tables: Tables, waits: Waits) -> pd.DataFrame:
     """One row for each kernel, the most GPU time first."""
     launches = tables.arrow("launches")
     rows = to_pandas(
@@ -24,7 +24,7 @@ def by_kernel(tables: Tables) -> pd.DataFrame:
                 "queue_ns": pc.max_element_wise(
                     pc.subtract(launches["start_ns"], launches["launch_ns"]), 0, skip_nulls=False
                 ),
-                "host_wait_ns": _waits_by_launch(tables),
+                "host_wait_ns": _waits_by_launch(tables, waits),
             }
         )
     )
@@ -47,7 +47,7 @@ def by_kernel(tables: Tables) -> pd.DataFrame:
     return table.sort_values(["gpu_ns", "launches"], ascending=False, ignore_index=True)
 
 
-def by_line(tables: Tables) -> pd.DataFrame:
+def by_line(tables: Tables, waits: Waits) -> pd.DataFrame:
     """One row for each line of the user's, the most GPU time first."""
     launches, copies, compiles, allocator = (
         tables.arrow(name) for name in ("launches", "copies", "compiles", "allocator")
@@ -56,13 +56,12 @@ def by_line(tables: Tables) -> pd.DataFrame:
     allocations = allocator.select([*_PLACE, "bytes"]).filter(
         is_label(allocator, "action", "alloc")
     )
-    waits = find_waits(tables).table
     parts = [
         _totals(launches, "launches", kernel_ns=_durations(launches)),
         _totals(copies, None, copy_ns=_durations(copies)),
         _totals(moves, "copies", copy_bytes=moves["bytes"]),
-        waits_by_line(tables).astype({"file": "string"}),
-        _totals(waits, None, host_wait_ns=_durations(waits)),
+        waits_by_line(waits).astype({"file": "string"}),
+        _totals(waits.table, None, host_wait_ns=_durations(waits.table)),
         _totals(compiles, None, compile_ns=_durations(compiles)),
         _totals(allocations, "allocations", allocated_bytes=allocations["bytes"]),
     ]
@@ -101,10 +100,10 @@ def _totals(rows: pa.Table, count: str | None, **figures: pa.ChunkedArray) -> pd
     return totals.reset_index().astype({"file": "string"})
 
 
-def _waits_by_launch(tables: Tables) -> pa.Array:
+def _waits_by_launch(tables: Tables, waits: Waits) -> pa.Array:
     """For each launch, how long it ran while a thread of its process was blocked."""
-    waits, launches = find_waits(tables).table, tables.stored("launches")
-    waiting = Coverage(ints(waits, "process"), ints(waits, "start_ns"), ints(waits, "end_ns"))
+    launches = tables.stored("launches")
+    waiting = Coverage(*(ints(waits.table, name) for name in ("process", "start_ns", "end_ns")))
     spans = (ints(launches, name) for name in ("process", "start_ns", "end_ns"))
     timed = known(launches, "start_ns") & known(launches, "end_ns")
     return pa.array(waiting.between(*spans), mask=~timed)

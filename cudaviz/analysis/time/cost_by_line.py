@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cudaviz.analysis.finding import Finding, Severity
-from cudaviz.analysis.time.gpu_timeline import gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
-from cudaviz.trace.tables import Tables
 
 MATTERS_NS = 10_000_000
 MATTERS_SHARE = 0.1
@@ -63,7 +62,7 @@ class CostByLine:
 
     def __init__(
         self,
-        tables: Tables,
+        timeline: GpuTimeline,
         *,
         place: Ints,
         cell: Ints,
@@ -72,7 +71,7 @@ class CostByLine:
         stack: Ints,
         **figures: Ints | Mask,
     ) -> None:
-        self._tables, self._timeline = tables, gpu_timeline(tables)
+        self._timeline = timeline
         self._start, self._end, self._stack = start, end, stack
         self._figures = {"occurrences": constant(1, len(place))} | {
             name: np.asarray(values, np.int64) for name, values in figures.items()
@@ -128,7 +127,7 @@ class CostByLine:
 
     def _same_lines(self) -> tuple[Ints, int]:
         """A number for each pair's line. A rerun cell has a new file name, but the same text."""
-        files = self._tables.stored("files").to_pylist()
+        files = self._timeline.tables.stored("files").to_pylist()
         cell_ids = {row["file"]: row["cell_id"] for row in files}
         codes, places = numbered(self.place)
         numbers: dict[object, int] = {}

@@ -1,12 +1,12 @@
 """What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
 
 import re
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import (
     Coverage,
     TimeIndex,
@@ -20,7 +20,7 @@ from cudaviz.analysis.time.lookups import (
     sums,
     within,
 )
-from cudaviz.analysis.time.work import UNKNOWN, gpu_work, kept_for_latest
+from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 from cudaviz.trace.schema import FRAMES, LABEL
 from cudaviz.trace.stacks import source_lines
@@ -43,15 +43,14 @@ _LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
 class GpuTimeline:
     """A "place" is a file and line as one number. A "cell" is a cell, or the time between two."""
 
-    def __init__(self, tables: Tables) -> None:
-        self.work = gpu_work(tables)
+    def __init__(self, tables: Tables, work: Work) -> None:
+        self.tables, self.work = tables, work
         self.launches, self.copies = tables.arrow("launches"), tables.arrow("copies")
         compiles = tables.arrow("compiles")
         self.compiles = compiles.filter(known(compiles, "start_ns") & known(compiles, "end_ns"))
         self.stacks = tables.stored("stacks")
         self._ranges = tables.stored("ranges")
         self._sources = source_lines(tables)
-        # Places outlive a timeline in other rules' results, so all must number them alike.
         self._files = {file: number for number, file in enumerate(_files_in(tables))}
 
     def places(self, rows: pa.Table) -> Ints:
@@ -82,12 +81,12 @@ class GpuTimeline:
         """A line whose text is not in the trace neither matches nor is without."""
         return self.lines_matching(places, _ANY_TEXT) & ~self.lines_matching(places, pattern)
 
-    @cached_property
+    @computed_once
     def place(self) -> Ints:
         """Of each item of work."""
         return self.work.join(self.places(self.launches), self.places(self.copies))
 
-    @cached_property
+    @computed_once
     def stack(self) -> Ints:
         """Of each item of work."""
         return self.work.column("stack_id")
@@ -97,7 +96,7 @@ class GpuTimeline:
         # A template's arguments can fill a screen.
         return str(name or "unnamed").removeprefix("void ").split("<")[0][:80]
 
-    @cached_property
+    @computed_once
     def own_kernel(self) -> Mask:
         """Which items are kernels that the user wrote or fused, rather than a library's."""
         codes, names = label_codes(self.launches, "kernel")
@@ -117,7 +116,7 @@ class GpuTimeline:
         rank = np.searchsorted(processes, process) if len(processes) > 1 else 0
         return edges.count_until(process, times) * len(processes) + rank
 
-    @cached_property
+    @computed_once
     def _cell_edges(self) -> tuple[TimeIndex, Ints]:
         cells = self._ranges.filter(is_label(self._ranges, "kind", "cell"))
         process, starts = ints(cells, "process"), ints(cells, "start_ns")
@@ -130,7 +129,7 @@ class GpuTimeline:
         working = process[:1] if is_constant(process) else pd.unique(process)
         return edges, np.unique(np.concatenate([*seen, working]))
 
-    @cached_property
+    @computed_once
     def cell(self) -> Ints:
         """Of each item of work."""
         return self.cells(self.work.process, self.work.launch)
@@ -140,7 +139,7 @@ class GpuTimeline:
         edges, processes = self._cell_edges
         return (len(edges) + 1) * len(processes) + 1
 
-    @cached_property
+    @computed_once
     def working_ns(self) -> Ints:
         """Each cell's time from its first GPU work to its last, less compiles and long pauses."""
         work = self.work
@@ -164,13 +163,13 @@ class GpuTimeline:
         idle = ends - starts - self._busy.between(within(process, device), starts, ends)
         return np.maximum(idle - self._compiling.between(process, starts, ends), 0)
 
-    @cached_property
+    @computed_once
     def _busy(self) -> Coverage:
         work = self.work
         due = np.where(work.start - work.launch > _LONGEST_START_NS, work.launch, work.start)
         return Coverage(within(work.process, work.device), due, work.end)
 
-    @cached_property
+    @computed_once
     def _compiling(self) -> Coverage:
         return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
 
@@ -186,8 +185,3 @@ def _files_in(tables: Tables) -> list[str]:
 def code_of(source: str) -> str:
     """A line without its comment."""
     return source.split("  #")[0]
-
-
-@kept_for_latest
-def gpu_timeline(tables: Tables) -> GpuTimeline:
-    return GpuTimeline(tables)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaviz.analysis.time.cost_by_line import CostByLine
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, gpu_timeline
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import (
     Coverage,
     compact,
@@ -21,10 +21,9 @@ from cudaviz.analysis.time.lookups import (
     pick,
     within,
 )
-from cudaviz.analysis.time.waits import HOST_COPIES, find_waits
-from cudaviz.analysis.time.work import UNKNOWN, kept_for_latest
+from cudaviz.analysis.time.waits import HOST_COPIES, Waits
+from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label
-from cudaviz.trace.tables import Tables
 
 # Room for a complex number, or the handful of counts that a library fetches.
 SCALAR_BYTES = 64
@@ -68,19 +67,17 @@ class Stalls:
         """Copies that are slow, or that block against the caller's wish, for being pageable."""
         return self.pageable & ~self.scalar & ((self.bytes >= BULK_BYTES) | ~self.synced)
 
-    def by_line(self, tables: Tables, chosen: Ints, **figures: Ints | Mask) -> CostByLine:
+    def by_line(self, timeline: GpuTimeline, chosen: Ints, **figures: Ints | Mask) -> CostByLine:
         """The chosen stalls at their own lines, with their blocked time as the duration."""
         columns: dict[str, Any] = dict(
             place=self.place, cell=self.cell, start=self.start, end=self.end
         )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
         columns |= figures
-        return CostByLine(tables, **{name: pick(each, chosen) for name, each in columns.items()})
+        return CostByLine(timeline, **{name: pick(each, chosen) for name, each in columns.items()})
 
 
-@kept_for_latest
-def stalls_of(tables: Tables) -> Stalls:
-    timeline, waits = gpu_timeline(tables), find_waits(tables)
+def find_stalls(timeline: GpuTimeline, waits: Waits) -> Stalls:
     work, rows, syncs = timeline.work, waits.table, len(waits.sync_rows)
     start, end = ints(rows, "start_ns").copy(), ints(rows, "end_ns")
     process, place = compact(rows, "process"), timeline.places(rows)
@@ -132,7 +129,7 @@ def stalls_of(tables: Tables) -> Stalls:
         bytes=of_copy(ints(timeline.copies, "bytes")),
         pageable=of_copy(np.asarray(timeline.copies["pageable"].fill_null(False))),
         download=of_copy(is_label(timeline.copies, "kind", "device_to_host")),
-        serialised=_serialised(tables, start, end, wait, copy, resumed),
+        serialised=_serialised(timeline, waits, start, end, wait, copy, resumed),
         drained=_drained(timeline, start, end, resumed),
     )
 
@@ -155,16 +152,21 @@ def _syncs_that_end_copies(
 
 
 def _serialised(
-    tables: Tables, start: Ints, end: Ints, wait: Ints, copy: Ints, resumed: Ints
+    timeline: GpuTimeline,
+    waits: Waits,
+    start: Ints,
+    end: Ints,
+    wait: Ints,
+    copy: Ints,
+    resumed: Ints,
 ) -> Ints:
     """Kernel time that other streams were given soon after a stall, having sat idle through it."""
-    timeline = gpu_timeline(tables)
     work = timeline.work
     if is_constant(work.lane):
         return constant(0, len(start))
     lost, length = np.zeros(len(start), np.int64), end - start
     (stalls,) = np.nonzero(resumed >= 0)
-    holder = find_waits(tables).awaited(wait[stalls])
+    holder = waits.awaited(wait[stalls])
     holder = np.where(holder >= 0, holder, copy[stalls])
     stalls, held_lane = stalls[holder >= 0], work.lane[holder[holder >= 0]]
     if not len(stalls):

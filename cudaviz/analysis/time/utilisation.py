@@ -8,14 +8,13 @@ import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within
-from cudaviz.analysis.time.work import UNKNOWN, Work, gpu_work
+from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.tables import Tables
 
 
-def by_stream(tables: Tables) -> pd.DataFrame:
+def by_stream(tables: Tables, work: Work) -> pd.DataFrame:
     """One row for each stream that did work. It overlaps while another on its device is busy."""
-    work = gpu_work(tables)
     lanes, table = _group(process=work.process, device=work.device, stream=work.stream)
     starts, ends = _without_self_overlap(lanes, work)
     devices = within(work.process, work.device)
@@ -28,9 +27,8 @@ def by_stream(tables: Tables) -> pd.DataFrame:
     return table
 
 
-def by_device(tables: Tables) -> pd.DataFrame:
+def by_device(work: Work) -> pd.DataFrame:
     """One row for each process's device. It overlaps while two of its streams are busy."""
-    work = gpu_work(tables)
     devices, table = _group(process=work.process, device=work.device)
     lanes, _ = _group(device=devices, stream=work.stream)
     crowded = Coverage(*_crowded(devices, *_without_self_overlap(lanes, work)))

@@ -1,11 +1,10 @@
 """When host threads were blocked, and by what."""
 
-from functools import cached_property
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import (
     TimeIndex,
     compact,
@@ -16,7 +15,7 @@ from cudaviz.analysis.time.lookups import (
     sums,
     within,
 )
-from cudaviz.analysis.time.work import UNKNOWN, Work, gpu_work, kept_for_latest
+from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, labels_from, to_pandas
 from cudaviz.trace.tables import Tables
 
@@ -32,7 +31,7 @@ _COLUMNS = ["kind", "start_ns", "end_ns", *_ORIGIN]
 class Waits:
     """The host's syncs, then its blocking copies."""
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, work: Work) -> None:
         syncs, copies = tables.arrow("syncs"), tables.arrow("copies")
         by_host = ~is_label(syncs, "kind", "stream_wait_event")
         self.sync_rows = np.flatnonzero(by_host & known(syncs, "start_ns") & known(syncs, "end_ns"))
@@ -42,15 +41,15 @@ class Waits:
         kinds = labels_from(np.zeros(calls.num_rows, np.int8), ["copy"])
         calls = calls.add_column(0, "kind", kinds).rename_columns(_COLUMNS)
         self.table: pa.Table = pa.concat_tables([self._syncs.select(_COLUMNS), calls])
-        self._records, self._work = tables.stored("event_records"), gpu_work(tables)
+        self._records, self.work = tables.stored("event_records"), work
 
     def awaited(self, waits: Ints) -> Ints:
         """The item of `Work` that filled most of each of these waits, or -1."""
         if not len(waits):
             return waits
-        return _awaited(self._work, *(pick(column, waits) for column in self._questions))
+        return _awaited(self.work, *(pick(column, waits) for column in self._questions))
 
-    @cached_property
+    @computed_once
     def _questions(self) -> list[Ints]:
         rows, calls = self.table, self.table.slice(self._syncs.num_rows)
         streams, cutoffs = _targets_of_syncs(self._syncs, self._records)
@@ -62,14 +61,14 @@ class Waits:
         ]
 
 
-def host_waits(tables: Tables) -> pd.DataFrame:
+def host_waits(waits: Waits) -> pd.DataFrame:
     """Every time that a host thread was blocked, in order of `start_ns`.
 
     `kind` is "device", "stream", "event" or "copy". `frame` and `row` give the wait's own row, by
     position. `waited_frame` and `waited_row` give the launch or copy that filled most of the wait,
     and are null where nothing was pending.
     """
-    waits, work = find_waits(tables), gpu_work(tables)
+    work = waits.work
     is_copy = np.arange(waits.table.num_rows) >= len(waits.sync_rows)
     awaited = waits.awaited(np.arange(len(is_copy)))
     idle = awaited < 0
@@ -90,25 +89,20 @@ def host_waits(tables: Tables) -> pd.DataFrame:
     return to_pandas(table.take(np.argsort(ints(table, "start_ns"), kind="stable")))
 
 
-def waits_by_line(tables: Tables) -> pd.DataFrame:
+def waits_by_line(waits: Waits) -> pd.DataFrame:
     """How often each line blocked the host, the most first.
 
     CuPy follows a blocking copy with a sync, and the pair is one wait. So of the copies and the
     syncs under one stack, the more numerous count.
     """
-    waits = to_pandas(find_waits(tables).table.select(["kind", "stack_id", "file", "line"]))
-    is_copy = waits["kind"] == "copy"
-    stacks = waits.assign(copies=is_copy, syncs=~is_copy).groupby(
+    rows = to_pandas(waits.table.select(["kind", "stack_id", "file", "line"]))
+    is_copy = rows["kind"] == "copy"
+    stacks = rows.assign(copies=is_copy, syncs=~is_copy).groupby(
         ["stack_id", "file", "line"], observed=True, dropna=False
     )
     counts = stacks[["copies", "syncs"]].sum().max(axis=1).rename("waits")
     lines = counts.groupby(["file", "line"], observed=True, dropna=False).sum()
     return lines.sort_values(ascending=False).reset_index()
-
-
-@kept_for_latest
-def find_waits(tables: Tables) -> Waits:
-    return Waits(tables)
 
 
 def _taken(table: pa.Table, rows: Ints) -> pa.Table:

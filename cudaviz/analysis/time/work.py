@@ -1,37 +1,13 @@
 """Kernels, copies and memsets as one set of plain arrays, for the analyses of time."""
 
-import weakref
-from collections.abc import Callable
-from functools import cached_property, wraps
-from typing import TypeVar
-
 import numpy as np
 import pyarrow as pa
 
+from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import TimeIndex, compact, joined, pick, within
 from cudaviz.trace.columns import Ints, Mask, known
-from cudaviz.trace.tables import Tables
 
-_Result = TypeVar("_Result")
 UNKNOWN = -1
-
-
-def kept_for_latest(derive: Callable[[Tables], _Result]) -> Callable[[Tables], _Result]:
-    """Share a result between rules. Only the latest trace's is kept, as results are large.
-
-    The result must not refer to the `Tables`, or that would never be freed.
-    """
-    latest: weakref.WeakKeyDictionary[Tables, _Result] = weakref.WeakKeyDictionary()
-
-    @wraps(derive)
-    def shared(tables: Tables) -> _Result:
-        result = latest.get(tables)
-        if result is None:
-            latest.clear()
-            result = latest[tables] = derive(tables)
-        return result
-
-    return shared
 
 
 class Work:
@@ -79,40 +55,35 @@ class Work:
         items = np.searchsorted(self._timed, places)
         return np.where(np.append(self._timed, -1)[items] == places, items, -1)
 
-    @cached_property
+    @computed_once
     def stream(self) -> Ints:
         return self.column("stream")
 
-    @cached_property
+    @computed_once
     def device(self) -> Ints:
         return self.column("device")
 
-    @cached_property
+    @computed_once
     def thread(self) -> Ints:
         """Unique across processes, so not the id in the frames."""
         return within(self.process, self.column("thread"))
 
-    @cached_property
+    @computed_once
     def lane(self) -> Ints:
         """The stream, unique across processes."""
         return within(self.process, self.stream)
 
-    @cached_property
+    @computed_once
     def by_lane(self) -> TimeIndex:
         """Each stream's work in the order that it ended."""
         return TimeIndex(self.lane, self.end)
 
-    @cached_property
+    @computed_once
     def by_process(self) -> TimeIndex:
         """Each process's work in the order that it ended."""
         return TimeIndex(self.process, self.end)
 
-    @cached_property
+    @computed_once
     def by_thread(self) -> TimeIndex:
         """Each thread's work in the order that it was launched."""
         return TimeIndex(self.thread, self.launch)
-
-
-@kept_for_latest
-def gpu_work(tables: Tables) -> Work:
-    return Work(tables.stored("launches"), tables.stored("copies"))

@@ -18,14 +18,14 @@ BUDGET_NOT_KEPT = 1
 
 def summary(options: Namespace) -> int:
     limits = budgets.parse_limits({name: getattr(options, name) for name in budgets.BUDGETS})
-    tables = _load(options.trace, options)._tables
+    analysis = _trace.analysis_of(_load(options.trace, options))
     with progress("Analysing"):
-        verdicts = budgets.check(tables, limits)
+        verdicts = budgets.check(analysis, limits)
         if options.json:
-            output = text.summary_json(tables, verdicts)
+            output = text.summary_json(analysis, verdicts)
         else:
-            output = f"{printable_path(options.trace)}\n{text.summary_text(tables)}"
-            output += f"\n\n{text.verdicts_text(tables, verdicts)}" if verdicts else ""
+            output = f"{printable_path(options.trace)}\n{text.summary_text(analysis)}"
+            output += f"\n\n{text.verdicts_text(analysis, verdicts)}" if verdicts else ""
     print(output)
     return 0 if all(verdict.status == "kept" for verdict in verdicts) else BUDGET_NOT_KEPT
 

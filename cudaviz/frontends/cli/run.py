@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from cudaviz._recording import Recording, explain, record, stop_after
+from cudaviz._trace import analysis_of
 from cudaviz._util.job_rank import job_rank
 from cudaviz.errors import ArgumentError
 from cudaviz.frontends.cli import program as programs
@@ -83,7 +84,7 @@ def _print_summary(recording: Recording, output: Path) -> None:
         sys.stdout.flush()
     try:
         with progress("Analysing"):
-            summary = summary_text(recording.trace._tables, _MOST_FINDINGS)
+            summary = summary_text(analysis_of(recording.trace), _MOST_FINDINGS)
     except Exception as fault:
         # The exit status is the program's, whatever happens here.
         summary = f"The summary failed: {fault!r}"

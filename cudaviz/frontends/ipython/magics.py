@@ -11,7 +11,7 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class
 from IPython.display import display
 
 from cudaviz._recording import Recording, record, stop_after
-from cudaviz._trace import Trace
+from cudaviz._trace import Trace, analysis_of
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
 from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
@@ -93,7 +93,7 @@ class CudavizMagics(Magics):
     def _follow(self, recording: Recording) -> Callable[[], None]:
         """Show a live view, and return what finishes it."""
         if not self._has_widgets:
-            return lambda: print(summary_text(recording.trace._tables))
+            return lambda: print(summary_text(analysis_of(recording.trace)))
         from cudaviz.views.live.widget import TraceView
 
         view = TraceView.live(recording.feed, wrap=Trace)
@@ -110,7 +110,7 @@ class CudavizMagics(Magics):
         elif self._has_widgets:
             display(self.notebook.trace().show())
         else:
-            print(summary_text(self.notebook.trace()._tables))
+            print(summary_text(analysis_of(self.notebook.trace())))
 
     def _do_trace(self) -> Trace:
         return self.notebook.trace()

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
 from cudaviz.live.store import Store
 from cudaviz.trace.columns import Ints, ints, is_label, known
@@ -71,7 +72,7 @@ class CellRuns:
         if not runs or self._recent is None:
             return
         tables = self._recent.snapshot()
-        found = findings(tables)
+        found = findings(Analysis(tables))
         found = found[found["severity"] != "info"]
         starts = np.sort([*(run.start_ns for run in self.latest.values()), _NEVER])
         for run in runs:

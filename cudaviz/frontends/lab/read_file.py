@@ -3,9 +3,10 @@
 import sys
 from pathlib import Path
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.errors import CudavizError
 from cudaviz.formats.reader import read_trace
-from cudaviz.views.viewer.messages import Digest, encode_trace
+from cudaviz.views.viewer.messages import encode_trace
 
 
 def main(path: str) -> None:
@@ -13,7 +14,7 @@ def main(path: str) -> None:
         tables = read_trace(path)
     except (CudavizError, OSError) as error:
         sys.exit(" ".join(str(error).replace(path, Path(path).name).split()))
-    sys.stdout.buffer.write(encode_trace(Digest.of(tables)))
+    sys.stdout.buffer.write(encode_trace(Analysis(tables)))
 
 
 if __name__ == "__main__":

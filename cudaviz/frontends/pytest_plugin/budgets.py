@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 from cudaviz._recording import Recording, record
-from cudaviz._trace import Trace
+from cudaviz._trace import Trace, analysis_of
 from cudaviz.analysis import budgets, measures
 from cudaviz.errors import ArgumentError, CudavizError
 from cudaviz.inspection.holders import holders
@@ -37,13 +37,14 @@ class Enforcer:
             yield
             held = _holders_of_leftovers(recording) if "no_leaks" in limits else None
         trace = recording.trace
-        verdicts = budgets.check_test(trace._tables, limits, held)
+        analysis = analysis_of(trace)
+        verdicts = budgets.check_test(analysis, limits, held)
         if failed := [verdict for verdict in verdicts if verdict.status != "kept"]:
-            message = f"{verdicts_text(trace._tables, failed)}\n{_save_report(trace, item)}"
+            message = f"{verdicts_text(analysis, failed)}\n{_save_report(trace, item)}"
             pytest.fail(message, pytrace=False)
-        if limits.keys() & {"max_memory", "no_leaks"} and measures.array_pool(trace._tables):
+        if limits.keys() & {"max_memory", "no_leaks"} and measures.array_pool(analysis):
             self._measured_on_numpy += 1
-        return item.add_report_section("call", "cudaviz", verdicts_text(trace._tables, verdicts))
+        return item.add_report_section("call", "cudaviz", verdicts_text(analysis, verdicts))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._measured_on_numpy:
@@ -85,7 +86,7 @@ def _bad_marker_fails() -> Iterator[None]:
 def _holders_of_leftovers(recording: Recording) -> pd.DataFrame | None:
     # An array that only a dead cycle holds is about to go, and is no leak.
     gc.collect()
-    if measures.leftovers(recording.trace._tables).empty:
+    if measures.leftovers(analysis_of(recording.trace)).empty:
         return None
     held = holders()
     # A path is made to be typed at a prompt. In a failure, the module's name says enough.

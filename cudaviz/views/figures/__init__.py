@@ -2,8 +2,8 @@
 
 from plotly.graph_objects import Figure
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.assertions import assertions_figure
 from cudaviz.views.figures.memory import memory_figure
 from cudaviz.views.figures.streams import streams_figure
@@ -12,8 +12,8 @@ from cudaviz.views.viewer.derived_tables import in_event_order
 _VIEWS = {"memory": memory_figure, "streams": streams_figure, "assertions": assertions_figure}
 
 
-def figure(tables: Tables, view: str) -> Figure:
+def figure(analysis: Analysis, view: str) -> Figure:
     """The figure of one view. All three of a trace have the same time axis."""
     if not isinstance(view, str) or view not in _VIEWS:
         raise ArgumentError(f'There is no view {view!r}. Use "memory", "streams" or "assertions".')
-    return _VIEWS[view](in_event_order(tables))
+    return _VIEWS[view](in_event_order(analysis))

@@ -5,8 +5,9 @@ import pandas as pd
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.time.lookups import largest, sums
-from cudaviz.analysis.time.work import UNKNOWN, Work, gpu_work
+from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.tables import Tables
@@ -20,15 +21,15 @@ _THICKNESS = (0.75, 0.35)
 _FAINTEST = 0.35
 
 
-def streams_figure(tables: Tables) -> Figure:
+def streams_figure(analysis: Analysis) -> Figure:
     """A bar for each kernel and copy, or for each run of them where they are too many."""
-    canvas = Canvas(tables, "Streams")
-    work, failed = gpu_work(tables), failures(tables)
+    canvas = Canvas(analysis, "Streams")
+    work, failed = analysis.work, failures(analysis)
     if not len(work) and failed.empty:
-        return canvas.empty(tables.info.lacks.get(GPU_ACTIVITY, "No kernel or copy ran."))
+        return canvas.empty(analysis.info.lacks.get(GPU_ACTIVITY, "No kernel or copy ran."))
     streams = np.append(work.stream, failed["stream"].to_numpy(np.int64, na_value=UNKNOWN))
     weights = np.append(work.end - work.start, np.zeros(len(failed), np.int64))
-    lanes, labels = _lanes(tables, streams, weights, failed=streams[len(work) :])
+    lanes, labels = _lanes(analysis, streams, weights, failed=streams[len(work) :])
     canvas.name_rows(labels)
     bars = _bars(canvas, work, lanes[: len(work)])
     for kind, (_, plural, colour) in enumerate(_KINDS):
@@ -42,7 +43,7 @@ def streams_figure(tables: Tables) -> Figure:
                 width=_THICKNESS[kind],
                 # The outline keeps a bar visible however brief it is.
                 marker=dict(color=colour, line=dict(color=colour, width=1), opacity=_opacity(own)),
-                hovertext=_describe(canvas, tables, own, kind),
+                hovertext=_describe(canvas, analysis, own, kind),
                 hoverinfo="text",
             )
     canvas.figure.update_layout(barmode="overlay")

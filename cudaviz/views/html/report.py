@@ -4,11 +4,11 @@ import base64
 import html
 
 from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.scrub import without_folders, without_source
-from cudaviz.trace.tables import Tables
 from cudaviz.views.html.static_summary import still_html
 from cudaviz.views.viewer.assets import bundle
-from cudaviz.views.viewer.messages import Digest, encode_trace
+from cudaviz.views.viewer.messages import encode_trace
 
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:"
 # Chromium parses short pieces of text over twice as fast as one long script or text.
@@ -34,16 +34,15 @@ _PAGE = """<!doctype html>
 """
 
 
-def render_report(tables: Tables, source: bool = True) -> str:
+def render_report(analysis: Analysis, source: bool = True) -> str:
     """The report's HTML. `source=False` leaves out source text and folder names."""
     if not source:
-        tables = without_source(without_folders(tables))
-    digest = Digest.of(tables)
+        analysis = Analysis(without_source(without_folders(analysis.tables)))
     return _PAGE.format(
         policy=_POLICY,
-        title=html.escape(" · ".join(filter(None, (tables.info.title, "cudaviz report")))),
-        still=still_html(digest),
-        packet=_in_pieces(base64.b64encode(encode_trace(digest)).decode("ascii")),
+        title=html.escape(" · ".join(filter(None, (analysis.info.title, "cudaviz report")))),
+        still=still_html(analysis),
+        packet=_in_pieces(base64.b64encode(encode_trace(analysis)).decode("ascii")),
         script=bundle("report.js"),
     )
 
@@ -52,7 +51,7 @@ def _in_pieces(text: str) -> str:
     return "".join(f"<i>{text[at : at + _PIECE]}</i>" for at in range(0, len(text), _PIECE))
 
 
-def write_report(tables: Tables, path: StrPath, source: bool = True) -> None:
+def write_report(analysis: Analysis, path: StrPath, source: bool = True) -> None:
     """Write the report. An earlier file at `path` survives a failure."""
     with atomic_write(path) as file:
-        file.write(render_report(tables, source).encode("utf-8", "replace"))
+        file.write(render_report(analysis, source).encode("utf-8", "replace"))

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.findings import findings
 from cudaviz.trace.columns import Ints, ints, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES
 from cudaviz.trace.memory import running_bytes
@@ -15,7 +17,6 @@ from cudaviz.trace.pools import DEVICE, HOST, Pools
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.derived_tables import in_event_order
-from cudaviz.views.viewer.messages import Digest
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 110, 600, 100, 16
 _MOST_LANES, _MOST_FINDINGS = 8, 10
@@ -23,31 +24,31 @@ _MOST_LANES, _MOST_FINDINGS = 8, 10
 _INK, _BLUE, _ORANGE, _RED = "#858b94", "#3d8bd4", "#e69f00", "#e5484d"
 
 
-def still_text(digest: Digest) -> str:
-    return "\n".join([_headline(digest), *(" ".join(parts) for parts in _findings(digest))])
+def still_text(analysis: Analysis) -> str:
+    return "\n".join([_headline(analysis), *(" ".join(parts) for parts in _findings(analysis))])
 
 
-def still_html(digest: Digest) -> str:
+def still_html(analysis: Analysis) -> str:
     """Plain HTML, which survives the sanitisers of GitHub and of untrusted notebooks."""
-    picture = base64.b64encode(_picture(in_event_order(digest.tables)).encode()).decode()
+    picture = base64.b64encode(_picture(in_event_order(analysis)).encode()).decode()
     items = "".join(
-        f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(digest)
+        f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
     )
-    info = digest.tables.info
+    info = analysis.info
     # Nobody misses NumPy's arrays in a trace of a GPU.
     unmissed = None if info.lacks.keys() >= {GPU_ACTIVITY, DEVICE_MEMORY} else HOST_MEMORY
     lacks = {why: None for what, why in info.lacks.items() if what != unmissed}
     notes = " ".join([*lacks, *info.notes])
     return (
-        f"<p><b>{escape(_headline(digest))}</b></p>"
+        f"<p><b>{escape(_headline(analysis))}</b></p>"
         f"{f'<ul>{items}</ul>' if items else '<p>No findings.</p>'}"
         f'<img alt="Memory and streams over time" src="data:image/svg+xml;base64,{picture}">'
         f"<p><small>A static picture. {escape(notes)}</small></p>"
     )
 
 
-def _headline(digest: Digest) -> str:
-    figures = digest.summary
+def _headline(analysis: Analysis) -> str:
+    figures = analysis.summary()
     phrases: dict[str, Callable[[int], str]] = {
         "peak_used_bytes": lambda size: f"peak {format_bytes(size)} on the GPU",
         "peak_host_bytes": lambda size: f"peak {format_bytes(size)} in NumPy",
@@ -59,12 +60,12 @@ def _headline(digest: Digest) -> str:
     return f"cudaviz: {', '.join(parts) or 'nothing recorded'}"
 
 
-def _findings(digest: Digest) -> list[tuple[str, str]]:
+def _findings(analysis: Analysis) -> list[tuple[str, str]]:
     shown = []
-    for row in digest.findings.head(_MOST_FINDINGS).itertuples():
-        where = "" if pd.isna(row.file) else f" at {place(digest.tables, row.file, row.line)}"
+    for row in findings(analysis).head(_MOST_FINDINGS).itertuples():
+        where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
         shown.append((f"{row.severity!s}: {row.kind!s}{where}.", f"{row.message!s} {row.fix!s}"))
-    if more := len(digest.findings) - len(shown):
+    if more := len(findings(analysis)) - len(shown):
         shown.append((f"And {more:,} more.", ""))
     return shown
 

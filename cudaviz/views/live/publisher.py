@@ -10,15 +10,16 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.errors import CudavizWarning
 from cudaviz.live.feed import Feed
 from cudaviz.trace.tables import Tables
-from cudaviz.views.viewer.messages import Digest, encode_batch, encode_trace, origin_of
+from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
 
 # Takes a JSON message and its binary buffers, as a widget's `send` does.
 Send: TypeAlias = Callable[[dict[str, Any], list[bytes]], None]
 # Takes each whole trace that is sent, and whether it is the last.
-OnDigest: TypeAlias = Callable[[Digest, bool], None]
+OnAnalysis: TypeAlias = Callable[[Analysis, bool], None]
 
 # Jupyter's server refuses a websocket message of more than 10 MiB.
 _MESSAGE_BYTES = 4 << 20
@@ -35,12 +36,12 @@ class Publisher:
     """Sends a whole trace, then each new batch, with numbers that reveal a missed message."""
 
     def __init__(
-        self, send: Send, *, replay: bool = False, on_digest: OnDigest | None = None
+        self, send: Send, *, replay: bool = False, on_analysis: OnAnalysis | None = None
     ) -> None:
         self.origin_ns: int | None = None
         self._send = send
         self._replay = replay
-        self._on_digest = on_digest
+        self._on_analysis = on_analysis
         self._feed: Feed | None = None
         self._subscription: _Subscription | None = None
         self._sequence = 0
@@ -51,9 +52,9 @@ class Publisher:
         self._sending = threading.RLock()
         self._resyncing = threading.RLock()
 
-    def show(self, digest: Digest) -> None:
+    def show(self, analysis: Analysis) -> None:
         """Send a trace that will not grow."""
-        self._final_packet = self._encode(digest, final=True)
+        self._final_packet = self._encode(analysis, final=True)
         self.resend()
 
     def resend(self) -> None:
@@ -80,7 +81,7 @@ class Publisher:
             self.close()
             try:
                 if feed is not None:
-                    self.show(Digest.of(feed.snapshot()))
+                    self.show(Analysis(feed.snapshot()))
             except Exception as error:
                 # The user's cell is ending, perhaps with an error of its own that must show.
                 _warn(error)
@@ -115,9 +116,9 @@ class Publisher:
                 if tables.info.end_ns is not None:
                     fresh.close()
                     self.close()
-                    self.show(Digest.of(tables))
+                    self.show(Analysis(tables))
                     return
-                packet = self._encode(Digest.of(tables), final=False)
+                packet = self._encode(Analysis(tables), final=False)
                 if self._subscription is not None:
                     self._subscription.close()
                 self._subscription = fresh
@@ -131,12 +132,12 @@ class Publisher:
                     fresh.close()
                 _warn(error)
 
-    def _encode(self, digest: Digest, *, final: bool) -> bytes:
+    def _encode(self, analysis: Analysis, *, final: bool) -> bytes:
         if self.origin_ns is None:
-            self.origin_ns = origin_of(digest.tables)
-        if self._on_digest is not None:
-            self._on_digest(digest, final)
-        return encode_trace(digest, self.origin_ns)
+            self.origin_ns = origin_of(analysis.tables)
+        if self._on_analysis is not None:
+            self._on_analysis(analysis, final)
+        return encode_trace(analysis, self.origin_ns)
 
     def _push(self, batch: Tables) -> None:
         live = batch.info.end_ns is None

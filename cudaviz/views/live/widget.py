@@ -11,6 +11,7 @@ import ipywidgets
 import traitlets
 from IPython.display import display, update_display
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.formats import container
 from cudaviz.live.feed import Feed
 from cudaviz.trace.info import TIMES
@@ -20,7 +21,6 @@ from cudaviz.trace.window import between
 from cudaviz.views.html.static_summary import still_html, still_text
 from cudaviz.views.live.publisher import Publisher
 from cudaviz.views.viewer.assets import bundle
-from cudaviz.views.viewer.messages import Digest
 
 Span = tuple[int, int] | None
 
@@ -96,17 +96,17 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         self._wrap = wrap
         self._still: dict[str, str] = {}
         self._displayed = False
-        self._publisher = Publisher(self.send, replay=replay, on_digest=self._take_digest)
+        self._publisher = Publisher(self.send, replay=replay, on_analysis=self._take_analysis)
         super().__init__(
             _library=_Library.shared(), _still_id=f"cudaviz-still-{secrets.token_hex(6)}"
         )
         self.on_msg(self._answer)
 
     @classmethod
-    def of(cls, tables: Tables, wrap: Callable[[Tables], Any]) -> "TraceView":
+    def of(cls, analysis: Analysis, wrap: Callable[[Tables], Any]) -> "TraceView":
         """A view of a finished trace."""
-        view = cls(lambda: tables, wrap)
-        view._publisher.show(Digest.of(tables))
+        view = cls(lambda: analysis.tables, wrap)
+        view._publisher.show(analysis)
         return view
 
     @classmethod
@@ -155,10 +155,10 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def _origin_ns(self) -> int:
         return self._publisher.origin_ns or 0
 
-    def _take_digest(self, digest: Digest, final: bool) -> None:
+    def _take_analysis(self, analysis: Analysis, final: bool) -> None:
         if final:
-            self._snapshot = _shelved(digest.tables)
-        html, text = still_html(digest), still_text(digest)
+            self._snapshot = _shelved(analysis.tables)
+        html, text = still_html(analysis), still_text(analysis)
         if not final:
             html, text = f"<p>{_UNFINISHED}</p>{html}", f"{_UNFINISHED}\n{text}"
         picture = f'<div class="cudaviz-still {self._still_id}">{html}</div>'

@@ -8,13 +8,12 @@ from typing import Any
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import Verdict
-from cudaviz.analysis.findings import findings
+from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.analysis.measures import array_pool, blocks_by_line, bytes_at_peak
-from cudaviz.analysis.summary import summary
 from cudaviz.trace.info import HOST_MEMORY, TraceInfo
 from cudaviz.trace.stacks import place, source_lines
-from cudaviz.trace.tables import Tables
 from cudaviz.views.text.layout import paragraph, printable, shortened, table, width
 
 _MOST_CULPRITS = 5
@@ -52,22 +51,24 @@ _ROWS: tuple[tuple[str, tuple[tuple[str, Callable[[int], str]], ...]], ...] = (
 )
 
 
-def summary_text(tables: Tables, most_findings: int | None = None) -> str:
+def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
     """The key figures, what the trace lacks, and the findings, worst first."""
+    # First, as a rule that fails adds to the notes.
+    found = _findings(analysis, most_findings)
     sections = (
-        _figures(summary(tables), tables),
-        notes_text(caveats(tables.info)),
-        _peak(tables),
-        _findings(tables, most_findings),
+        _figures(analysis.summary(), analysis),
+        notes_text(caveats(analysis.info)),
+        _peak(analysis),
+        found,
     )
     return "\n\n".join(filter(None, sections))
 
 
-def summary_json(tables: Tables, verdicts: Sequence[Verdict]) -> str:
+def summary_json(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
     """The keys of `Trace.summary()`, with `findings` and `budgets` beside them."""
-    rows = records(findings(tables))
+    rows = records(findings(analysis))
     budgets = [asdict(verdict) for verdict in verdicts]
-    return json.dumps({**summary(tables), "findings": rows, "budgets": budgets}, indent=2)
+    return json.dumps({**analysis.summary(), "findings": rows, "budgets": budgets}, indent=2)
 
 
 def records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
@@ -75,16 +76,16 @@ def records(frame: pd.DataFrame) -> list[dict[Any, Any]]:
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
-def verdicts_text(tables: Tables, verdicts: Sequence[Verdict]) -> str:
+def verdicts_text(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
     """Each budget's outcome, and under one that is exceeded the lines at fault."""
     lines = []
     for verdict in verdicts:
         outcome = f"{verdict.budget} {_STATUS_WORDS[verdict.status]}, {verdict.message}"
         lines.append(paragraph(outcome, hanging=4))
         for culprit in verdict.culprits[:_MOST_CULPRITS]:
-            where = place(tables, culprit.file, culprit.line)
+            where = place(analysis, culprit.file, culprit.line)
             lines.append(paragraph(f"{where}: {culprit.cost}", 2, hanging=4))
-            lines += _source(tables, culprit.file, culprit.line)
+            lines += _source(analysis, culprit.file, culprit.line)
         if (more := len(verdict.culprits) - _MOST_CULPRITS) > 0:
             lines.append(f"  and {more:,} more")
     return "\n".join(lines)
@@ -107,40 +108,40 @@ def notes_text(sentences: Sequence[str]) -> str:
     return "\n".join(paragraph(f"Note: {sentence}", 2, hanging=6) for sentence in sentences)
 
 
-def _figures(figures: _Figures, tables: Tables) -> str:
-    if tables.info.source == "numpy":
+def _figures(figures: _Figures, analysis: Analysis) -> str:
+    if analysis.info.source == "numpy":
         figures = {name: figure or None for name, figure in figures.items()}
     rows = [
         (label, ", ".join(say(figures[name]) for name, say in parts if figures[name] is not None))
         for label, parts in _ROWS
         if any(figures[name] is not None for name, _ in parts)
     ]
-    if (processes := tables.stored("processes").num_rows) > 1:
+    if (processes := analysis.stored("processes").num_rows) > 1:
         rows.insert(0, ("Processes", f"{processes:,}"))
     if figures["assertions"]:
         rows.append(("Assertions", f"{figures['assertions']:,} failed"))
     return table(rows, "<<") if rows else ""
 
 
-def _peak(tables: Tables) -> str:
-    if tables.info.dropped.events:
+def _peak(analysis: Analysis) -> str:
+    if analysis.info.dropped.events:
         return ""  # The peak may lie among them.
-    blocks = bytes_at_peak(tables, array_pool(tables))
+    blocks = bytes_at_peak(analysis, array_pool(analysis))
     lines = blocks_by_line(blocks, "")[:_MOST_PEAK_LINES]
     if not any(line.file for line in lines):
         return ""
-    texts: dict[Any, str] = source_lines(tables)
+    texts: dict[Any, str] = source_lines(analysis)
     rows = [
-        (line.cost, place(tables, line.file, line.line), texts.get((line.file, line.line), ""))
+        (line.cost, place(analysis, line.file, line.line), texts.get((line.file, line.line), ""))
         for line in lines
     ]
     return "Largest at the peak\n" + table(rows, "<<<")
 
 
-def _findings(tables: Tables, most: int | None) -> str:
-    found = findings(tables)
+def _findings(analysis: Analysis, most: int | None) -> str:
+    found = findings(analysis)
     if found.empty:
-        return "No findings."
+        return "No findings from the rules that ran." if failed_rules(analysis) else "No findings."
     counts = found["severity"].value_counts(sort=False)
     tally = ", ".join(
         format_count(count, str(severity), "info" if severity == "info" else None)
@@ -149,15 +150,15 @@ def _findings(tables: Tables, most: int | None) -> str:
     lines = [f"Findings: {tally}"]
     rows: list[Any] = list(found.iloc[:most].itertuples())
     for row in rows:
-        where = "" if pd.isna(row.file) else f" at {place(tables, row.file, row.line)}"
+        where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
         lines += ["", paragraph(f"{row.severity}: {row.kind}{where}", 2, hanging=4)]
-        lines += _source(tables, row.file, row.line)
+        lines += _source(analysis, row.file, row.line)
         lines += [paragraph(row.message, 4), paragraph(f"Fix: {row.fix}", 4)]
     if more := len(found) - len(rows):
         lines += ["", f"  and {more:,} more"]
     return "\n".join(lines)
 
 
-def _source(tables: Tables, file: Any, line: Any) -> list[str]:
-    text = None if pd.isna(file) or pd.isna(line) else source_lines(tables).get((file, line))
+def _source(analysis: Analysis, file: Any, line: Any) -> list[str]:
+    text = None if pd.isna(file) or pd.isna(line) else source_lines(analysis).get((file, line))
     return [shortened(f"    | {printable(text)}", width())] if text else []

@@ -3,8 +3,9 @@
 import numpy as np
 import pyarrow as pa
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.memory.blocks import Lifetimes
-from cudaviz.analysis.time.waits import host_waits
+from cudaviz.analysis.time.waits import Waits, host_waits
 from cudaviz.trace.columns import to_pandas, with_columns
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
@@ -29,19 +30,19 @@ DERIVED = {
 }
 
 
-def in_event_order(tables: Tables) -> Tables:
+def in_event_order(analysis: Analysis) -> Analysis:
     """A trace with no times, with each allocator row's number standing in for its time."""
-    if TIMES not in tables.info.lacks:
-        return tables
-    allocator = tables.stored("allocator")
+    if TIMES not in analysis.info.lacks:
+        return analysis
+    allocator = analysis.stored("allocator")
     numbers = np.arange(1, allocator.num_rows + 1)
-    info = tables.info.replace(start_ns=0, end_ns=allocator.num_rows + 1)
-    return tables.replace(info, allocator=with_columns(allocator, time_ns=numbers))
+    info = analysis.info.replace(start_ns=0, end_ns=allocator.num_rows + 1)
+    return Analysis(analysis.replace(info, allocator=with_columns(allocator, time_ns=numbers)))
 
 
-def lifetime_rows(tables: Tables, level: str) -> pa.Table:
+def lifetime_rows(lifetimes: Lifetimes) -> pa.Table:
     """Blocks or segments, as `LifetimeColumns` describes them."""
-    columns = Lifetimes.of(tables, level).columns
+    columns = lifetimes.columns
     return pa.table({name: pa.array(getattr(columns, name), INT) for name in _LIFETIMES})
 
 
@@ -64,8 +65,8 @@ def graph_spans(tables: Tables) -> pa.Table:
     return launches
 
 
-def wait_rows(tables: Tables) -> pa.Table:
+def wait_rows(waits: Waits) -> pa.Table:
     """Each time that a host thread was blocked, and the work that it waited for."""
     spec = DERIVED["waits"]
-    waits = host_waits(tables)[list(spec.columns)]
-    return pa.Table.from_pandas(waits, preserve_index=False).cast(spec.arrow)
+    rows = host_waits(waits)[list(spec.columns)]
+    return pa.Table.from_pandas(rows, preserve_index=False).cast(spec.arrow)

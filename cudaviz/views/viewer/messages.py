@@ -1,13 +1,11 @@
 """A trace, or one batch of a recording, as the viewer takes it."""
 
-from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
-from cudaviz.analysis.summary import summary
 from cudaviz.trace.info import TIMES, TraceInfo
 from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import FRAMES
@@ -19,19 +17,6 @@ from cudaviz.views.viewer.column_codec import Packer
 _EVIDENCE = ["start_ns", "end_ns"]
 
 
-@dataclass(frozen=True)
-class Digest:
-    """A trace with what Python makes of it, worked out once for all that show it."""
-
-    tables: Tables
-    summary: dict[str, Any]
-    findings: pd.DataFrame
-
-    @classmethod
-    def of(cls, tables: Tables) -> "Digest":
-        return cls(tables, summary(tables), findings(tables))
-
-
 def origin_of(tables: Tables) -> int:
     """The moment that the viewer calls zero."""
     if TIMES in tables.info.lacks:
@@ -39,23 +24,24 @@ def origin_of(tables: Tables) -> int:
     return extent(tables)[0] if tables.info.start_ns is None else tables.info.start_ns
 
 
-def encode_trace(digest: Digest, origin_ns: int | None = None) -> bytes:
+def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     """A whole trace. It replaces whatever the viewer holds."""
-    tables = derived_tables.in_event_order(digest.tables)
+    # First, as a rule that fails adds to the notes.
+    found = pa.Table.from_pandas(findings(analysis), preserve_index=False)
+    tables = derived_tables.in_event_order(analysis)
     origin_ns = origin_of(tables) if origin_ns is None else origin_ns
     frames = _columns_of(tables) | {
-        "blocks": derived_tables.lifetime_rows(digest.tables, "block"),
-        "segments": derived_tables.lifetime_rows(digest.tables, "segment"),
+        "blocks": derived_tables.lifetime_rows(analysis.blocks),
+        "segments": derived_tables.lifetime_rows(analysis.segments),
         "graph_launches": derived_tables.graph_spans(tables),
-        "waits": derived_tables.wait_rows(digest.tables),
+        "waits": derived_tables.wait_rows(analysis.waits),
     }
     packer = Packer(origin_ns)
     specs = {**FRAMES, **derived_tables.DERIVED}
-    found = pa.Table.from_pandas(digest.findings, preserve_index=False)
     return packer.finish(
         {
             "info": _info(tables.info, origin_ns),
-            "summary": digest.summary,
+            "summary": analysis.summary(),
             "rows": _rows_of(tables, origin_ns) | {"findings": _rows(found, _EVIDENCE, origin_ns)},
             "frames": {n: packer.packed(rows, specs[n]) for n, rows in frames.items() if len(rows)},
         }

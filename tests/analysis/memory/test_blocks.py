@@ -5,8 +5,8 @@ import random
 import pandas as pd
 import pytest
 
-from cudaviz import ArgumentError
-from cudaviz.analysis.memory.blocks import Lifetimes, live_blocks
+from cudaviz import ArgumentError, Trace
+from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
@@ -94,27 +94,27 @@ def test_lifetimes_add_up_to_the_timeline_after_every_row(addressed):
 
 def test_live_blocks_at_the_peak_and_at_a_moment():
     tables = trace(("alloc", 1, 5), ("alloc", 2, 7), ("free_completed", 1, 5), ("alloc", 3, 1))
-    assert list(live_blocks(tables)["bytes"]) == [7, 5]
-    assert list(live_blocks(tables, 102)["bytes"]) == [7]
-    assert list(live_blocks(tables, 103)["bytes"]) == [7, 1]
-    assert live_blocks(tables, 99).empty
+    assert list(Trace(tables).live_blocks()["bytes"]) == [7, 5]
+    assert list(Trace(tables).live_blocks(102)["bytes"]) == [7]
+    assert list(Trace(tables).live_blocks(103)["bytes"]) == [7, 1]
+    assert Trace(tables).live_blocks(99).empty
 
 
 def test_numpy_blocks_stand_in_only_where_there_are_no_device_arrays():
     host = trace(("alloc", 1, 5), ("free_completed", 1, 5), pool="numpy")
-    assert rows(live_blocks(host), "pool", "bytes") == [("numpy", 5)]
+    assert rows(Trace(host).live_blocks(), "pool", "bytes") == [("numpy", 5)]
     both = host.replace(baseline=[dict(level="block", pool="cupy", addr=9, bytes=2)])
-    assert rows(live_blocks(both), "pool", "bytes") == [("cupy", 2)]
+    assert rows(Trace(both).live_blocks(), "pool", "bytes") == [("cupy", 2)]
 
 
 def test_an_empty_trace_has_the_same_columns():
-    assert list(live_blocks(Tables())) == list(live_blocks(trace(("alloc", 1, 5))))
+    assert list(Trace(Tables()).live_blocks()) == list(Trace(trace(("alloc", 1, 5))).live_blocks())
 
 
 def test_moments_that_cannot_be_answered_say_why():
     with pytest.raises(ArgumentError, match="were dropped"):
-        live_blocks(trace(dropped=Dropped(events=1, until_ns=100)), 50)
+        Trace(trace(dropped=Dropped(events=1, until_ns=100))).live_blocks(50)
     with pytest.raises(ArgumentError, match="No times here"):
-        live_blocks(trace(lacks={"times": "No times here."}), 50)
+        Trace(trace(lacks={"times": "No times here."})).live_blocks(50)
     with pytest.raises(ArgumentError, match="nanoseconds"):
-        live_blocks(trace(), "noon")
+        Trace(trace()).live_blocks("noon")

@@ -4,6 +4,7 @@ import pytest
 from support.diagnoses import MiB, memory_warnings
 from support.sketch import Sketch
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.oom_verdict import verdict
 
 CARD = dict(device_total=16_000, other_process=0)
@@ -36,7 +37,7 @@ def test_cause(kind, size, figures, words):
     assert (row.kind, row.severity, row.line, row.bytes) == (kind, "error", 9, size * MiB)
     assert "3.91 GiB from a.py line 3" in row.message
     assert words in row.message + row.fix
-    assert words in verdict(sketch.tables())
+    assert words in verdict(Analysis(sketch.tables()))
 
 
 def test_fragmentation_names_the_segment_and_what_splits_it():
@@ -78,14 +79,14 @@ def test_the_verdict_groups_holders_and_says_what_release_would_free():
         dict(kind=kind, path=path, bytes=size * MiB, pool="cupy", device=0)
         for kind, path, size in held
     ]
-    text = verdict(sketch.tables())
+    text = verdict(Analysis(sketch.tables()))
     assert "90 MiB  kept[*] (3 blocks)" in text
     assert "30 MiB  Out[2] (output history)" in text
     assert "%cudaviz release would free 30 MiB" in text
 
 
 def test_no_failure_has_no_verdict():
-    assert verdict(new_sketch().grow(1, 0, 1).tables()) is None
+    assert verdict(Analysis(new_sketch().grow(1, 0, 1).tables())) is None
 
 
 def test_a_leak_that_the_failure_unwound_is_still_found():

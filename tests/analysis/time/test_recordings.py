@@ -4,9 +4,6 @@ import pytest
 from support.paths import DATA
 
 import cudaviz
-from cudaviz.analysis.findings import pageable_copy
-from cudaviz.analysis.time.gpu_timeline import gpu_timeline
-from cudaviz.analysis.time.stalls import stalls_of
 
 RECORDINGS = DATA / "gpu"
 MS, MiB = 10**6, 2**20
@@ -73,11 +70,3 @@ def test_the_tables_show_that_pinning_lets_streams_overlap():
     line = before.by_line().sort_values("host_wait_ns").iloc[-1]
     assert (line.copies, line.waits, line.copy_bytes) == (4, 4, 64 * MiB)
     assert line.host_wait_ns > 80 * MS
-
-
-def test_a_rule_survives_a_live_view_that_analyses_another_trace_meanwhile():
-    tables, other = recording("pageable_copy")._tables, recording("boolean_mask")._tables
-    stalls_of(tables)
-    gpu_timeline(other)
-    (found,) = (each for each in pageable_copy.find(tables) if each.severity == "warning")
-    assert source_of(recording("pageable_copy"), found).endswith("# <- cause")

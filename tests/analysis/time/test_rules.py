@@ -3,20 +3,20 @@
 import pytest
 from support.sketch import DEFAULT_STREAM, MS, US, MiB, Sketch
 
-from cudaviz.analysis.findings import findings
+from cudaviz import Trace
 from cudaviz.trace.tables import Tables, concat
 
 STREAMS = (11, 12, 13, 14)
 
 
 def verdicts(sketch, severity="warning"):
-    found = findings(sketch.tables())
+    found = sketch.trace().findings()
     found = found[found.severity == severity]
     return list(zip(found.kind, found.line, strict=True))
 
 
 def only_warning(sketch):
-    found = findings(sketch.tables())
+    found = sketch.trace().findings()
     (row,) = found[found.severity == "warning"].itertuples()
     return row
 
@@ -34,11 +34,13 @@ def scalar_read(sketch, stream):
 
 
 def test_no_rule_needs_any_row():
-    assert findings(Tables()).empty
+    assert Trace(Tables()).findings().empty
     blank = dict(launch_ns=5, stream=1)
-    assert findings(
-        Tables({"launches": [blank] * 300, "copies": [blank], "syncs": [{"stream": 1}]})
-    ).empty
+    assert (
+        Trace(Tables({"launches": [blank] * 300, "copies": [blank], "syncs": [{"stream": 1}]}))
+        .findings()
+        .empty
+    )
 
 
 class TestHiddenSync:
@@ -136,7 +138,7 @@ class TestHiddenSync:
 
 class TestThresholds:
     def test_under_ten_milliseconds(self):
-        assert findings(in_turn(Sketch(), scalar_read, kernel_ns=2 * MS).tables()).empty
+        assert in_turn(Sketch(), scalar_read, kernel_ns=2 * MS).trace().findings().empty
 
     def test_under_a_tenth_of_the_cell(self):
         sketch = Sketch()
@@ -168,7 +170,7 @@ class TestThresholds:
 
     def test_processes_with_the_same_thread_and_stream_ids_stay_apart(self):
         parts = [in_turn(Sketch(process=process), scalar_read).tables() for process in (0, 1)]
-        (row,) = findings(concat(parts, parts[0].info)).itertuples()
+        (row,) = Trace(concat(parts, parts[0].info)).findings().itertuples()
         assert (row.kind, row.severity, row.occurrences) == ("hidden_sync", "warning", 8)
 
     def test_a_trace_without_stacks_still_gets_its_diagnosis(self):
@@ -184,7 +186,7 @@ class TestPageableCopy:
 
     def test_pinned_copies(self):
         sketch = in_turn(Sketch(), lambda t, s: t.copy(2, 16 * MiB, s, pageable=False))
-        assert findings(sketch.tables()).empty
+        assert sketch.trace().findings().empty
 
     def test_a_loop_that_spends_its_time_on_transfers(self):
         sketch = Sketch()
@@ -210,7 +212,7 @@ class TestWaitingForKernel:
         sketch.launch(1, 100 * MS, kernel="slow")
         sketch.launch(2, 5 * US)
         sketch.get(3, 4096)
-        (row,) = findings(sketch.tables()).itertuples()
+        (row,) = sketch.trace().findings().itertuples()
         assert (row.kind, row.severity, row.line) == ("waiting_for_kernel", "info", 1)
         assert "solve.py line 3" in row.message and "`slow`" in row.message
 
@@ -238,7 +240,7 @@ class TestDefaultStreamBarrier:
         assert row.duration_ns == pytest.approx(60 * MS, rel=0.01)
 
     def test_non_blocking_streams(self):
-        assert findings(in_turn(Sketch(), lambda t, _: t.launch(2, 2 * US)).tables()).empty
+        assert in_turn(Sketch(), lambda t, _: t.launch(2, 2 * US)).trace().findings().empty
 
     def test_one_stream_takes_turns_with_the_default(self):
         sketch = Sketch(blocking=[11])
@@ -273,7 +275,7 @@ class TestSharedStream:
         assert only_warning(self.threads(lines=(1, 2, 3))).occurrences == 3
 
     def test_a_stream_each(self):
-        assert findings(self.threads(streams=STREAMS).tables()).empty
+        assert self.threads(streams=STREAMS).trace().findings().empty
 
     def test_kernels_that_fill_the_gpu_could_not_overlap(self):
         sketch = self.threads(grid_x=2**22)
@@ -283,7 +285,7 @@ class TestSharedStream:
         assert verdicts(self.threads(lines=(1, 2), first_thread=1)) == []
 
     def test_a_backward_pass(self):
-        assert findings(self.threads(lines=(1, 7, 1, 7)).tables()).empty
+        assert self.threads(lines=(1, 7, 1, 7)).trace().findings().empty
 
 
 class TestCompileTime:
@@ -313,7 +315,7 @@ class TestCompileTime:
         sketch = Sketch({1: source})
         sketch.compile(1, "shifted")
         sketch.launch(2, 5 * US, kernel="shifted")
-        assert list(findings(sketch.tables()).severity) == ["info"] * remarks
+        assert list(sketch.trace().findings().severity) == ["info"] * remarks
 
     @pytest.mark.parametrize(
         ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]
@@ -343,19 +345,19 @@ class TestLaunchBound:
         assert sorted(verdicts(sketch)) == [("launch_bound", 2), ("launch_bound", 5)]
 
     def test_kernels_that_outlast_their_launch(self):
-        assert findings(self.loop(Sketch(), 2000, duration=30 * US).tables()).empty
+        assert self.loop(Sketch(), 2000, duration=30 * US).trace().findings().empty
 
     def test_tiny_kernels_queued_behind_a_long_one(self):
         sketch = Sketch()
         sketch.launch(9, 100 * MS)
-        assert findings(self.loop(sketch, 2000).tables()).empty
+        assert self.loop(sketch, 2000).trace().findings().empty
 
     def test_a_host_that_is_busy_with_something_else(self):
         sketch = Sketch()
         for _ in range(2000):
             sketch.launch(1, 2 * US, kernel="cupy_add")
             sketch.pause(MS)
-        assert findings(sketch.tables()).empty
+        assert sketch.trace().findings().empty
 
     def test_fused_kernels_need_more_launches(self):
         assert verdicts(self.loop(Sketch(), 2000, (1,), "fused")) == []

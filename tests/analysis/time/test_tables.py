@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from support.sketch import MS, US, MiB, Sketch
 
 from cudaviz import Trace
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex
 from cudaviz.analysis.time.waits import host_waits
 from cudaviz.trace.tables import Tables
@@ -20,7 +21,7 @@ def test_a_wait_names_the_work_that_filled_it():
     sketch.get(4, 4, stream=11)
     sketch.copy(5, 4096 * MiB, stream=11, pageable=False)
     sketch.sync(6)
-    waits = host_waits(sketch.tables())
+    waits = host_waits(Analysis(sketch.tables()).waits)
     columns = ["kind", "frame", "row", "waited_frame", "waited_row", "line"]
     assert waits[columns].astype(object).fillna("-").to_numpy().tolist() == [
         ["copy", "copies", 0, "launches", 1, 4],
@@ -35,7 +36,9 @@ def test_rows_without_times_do_not_shift_the_others():
         dict(kind="stream_wait_event", start_ns=5, end_ns=6, stream=1),
         dict(kind="stream", start_ns=20, end_ns=MS + 5, stream=1),
     ]
-    waits = host_waits(Tables({"launches": [dict(launch_ns=0), timed], "syncs": syncs}))
+    waits = host_waits(
+        Analysis(Tables({"launches": [dict(launch_ns=0), timed], "syncs": syncs})).waits
+    )
     assert waits[["row", "waited_row"]].to_numpy().tolist() == [[1, 1]]
 
 
@@ -50,7 +53,7 @@ def test_an_event_waits_only_for_what_came_before_its_record():
             "syncs": [dict(kind="event", event=7, start_ns=MS, end_ns=9 * MS)],
         }
     )
-    assert host_waits(tables).waited_row.tolist() == [1]
+    assert host_waits(Analysis(tables).waits).waited_row.tolist() == [1]
 
 
 def test_totals_by_kernel_and_by_line():

@@ -10,10 +10,10 @@ import pytest
 from support import samples
 
 from cudaviz import Trace
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.tables import Tables
 from cudaviz.views.html.report import render_report
 from cudaviz.views.html.static_summary import still_html, still_text
-from cudaviz.views.viewer.messages import Digest
 
 PRIVATE = ("/srv/private", "cp.empty(2**24)", "blockIdx.x * blockDim.x")
 
@@ -32,13 +32,13 @@ def picture_texts(still):
 
 @pytest.mark.parametrize("source", [True, False])
 def test_source_text_and_folders_can_be_left_out(source):
-    content = unpacked(render_report(samples.solver(), source))
+    content = unpacked(render_report(Analysis(samples.solver()), source))
     assert [text in content for text in PRIVATE] == [source] * len(PRIVATE)
     assert "solve.py" in content
 
 
 def test_it_carries_the_licences_of_its_javascript():
-    report = render_report(Tables())
+    report = render_report(Analysis(Tables()))
     for package in ("plotly.js", "preact"):
         assert re.search(rf"^{package} [\d.]+\n\n.*MIT", report, re.MULTILINE)
 
@@ -46,17 +46,17 @@ def test_it_carries_the_licences_of_its_javascript():
 def test_an_earlier_report_survives_a_failure(tmp_path, monkeypatch):
     path = tmp_path / "run.html"
     path.write_text("earlier")
-    monkeypatch.setattr("cudaviz.views.html.report.encode_trace", lambda digest: 1 / 0)
+    monkeypatch.setattr("cudaviz.views.html.report.encode_trace", lambda analysis: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         Trace(samples.solver()).to_html(path)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_the_still_has_the_findings_and_a_picture():
-    digest = Digest.of(samples.pytorch("leak.pickle"))
-    for still in (still_html(digest), still_text(digest)):
+    analysis = Analysis(samples.pytorch("leak.pickle"))
+    for still in (still_html(analysis), still_text(analysis)):
         assert "warning: leak at record_torch.py line 19" in still
-    labels = picture_texts(still_html(Digest.of(samples.solver())))
+    labels = picture_texts(still_html(Analysis(samples.solver())))
     assert labels[:6] == ["256 MiB", "GPU memory", "compute", "upload", "stream 3", "assertions"]
 
 
@@ -64,12 +64,12 @@ def test_the_still_has_the_findings_and_a_picture():
     "make", [Tables, samples.untimed, samples.many_streams, samples.haystack, samples.cluster]
 )
 def test_the_still_is_small_whatever_the_trace(make):
-    assert len(still_html(Digest.of(make()))) < 30_000
+    assert len(still_html(Analysis(make()))) < 30_000
 
 
 @pytest.mark.parametrize("text", samples.MARKUP)
 def test_names_stay_text_in_the_still(text):
-    still = still_html(Digest.of(samples.named(text)))
+    still = still_html(Analysis(samples.named(text)))
     assert text not in still
     assert text in html.unescape(still)
     assert text[:16] in picture_texts(still)

@@ -13,13 +13,13 @@ from support.processes import python
 from support.sketch import EPOCH, MS, MiB
 
 from cudaviz import Trace
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.errors import ArgumentError, CudavizWarning
 from cudaviz.live.store import Store
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables
 from cudaviz.views.live import publisher
 from cudaviz.views.live.publisher import Publisher
-from cudaviz.views.viewer.messages import Digest
 
 RUNNING = TraceInfo(start_ns=EPOCH)
 NEVER_STOPPED = """
@@ -97,7 +97,7 @@ def test_a_long_cell_gets_fresh_findings_now_and_then(live, monkeypatch):
 def test_a_large_trace_goes_in_parts(monkeypatch):
     monkeypatch.setattr(publisher, "_MESSAGE_BYTES", 100)
     page = Page()
-    Publisher(page.send).show(Digest.of(launches(7)))
+    Publisher(page.send).show(Analysis(launches(7)))
     assert page.messages.qsize() > 3
     assert page.next() == (True, False, 7)
 

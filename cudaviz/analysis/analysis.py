@@ -1,0 +1,77 @@
+"""All that is worked out from one trace."""
+
+from typing import Any
+
+import pandas as pd
+
+from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
+from cudaviz.analysis.once import computed_once
+from cudaviz.analysis.summary import summary
+from cudaviz.analysis.time import breakdown
+from cudaviz.analysis.time.gpu_timeline import GpuTimeline
+from cudaviz.analysis.time.stalls import Stalls, find_stalls
+from cudaviz.analysis.time.waits import Waits
+from cudaviz.analysis.time.work import Work
+from cudaviz.trace.pools import Pools
+from cudaviz.trace.tables import Tables
+
+
+class Analysis(Tables):
+    """A trace's tables, and the results that rules and views share. Never change one in place.
+
+    `info` gains a note if a rule fails. `tables` stays as it was recorded. Results refer to
+    `tables` and never to the analysis, so that they are freed with it at once.
+    """
+
+    def __init__(self, tables: Tables) -> None:
+        self.tables: Tables = tables.tables if isinstance(tables, Analysis) else tables
+        # The same frames, and the same conversions of them.
+        vars(self).update(vars(self.tables))
+
+    def summary(self) -> dict[str, Any]:
+        return self._figures | {"notes": " ".join(self.info.notes) or None}
+
+    @computed_once
+    def _figures(self) -> dict[str, Any]:
+        return summary(self.tables)
+
+    @computed_once
+    def pools(self) -> Pools:
+        return Pools(self.tables)
+
+    @computed_once
+    def blocks(self) -> Lifetimes:
+        return Lifetimes.of(self.tables, "block")
+
+    @computed_once
+    def segments(self) -> Lifetimes:
+        return Lifetimes.of(self.tables, "segment")
+
+    @computed_once
+    def failed_requests(self) -> list[FailedRequest]:
+        return failed_requests(self.tables)
+
+    @computed_once
+    def work(self) -> Work:
+        return Work(self.stored("launches"), self.stored("copies"))
+
+    @computed_once
+    def waits(self) -> Waits:
+        return Waits(self.tables, self.work)
+
+    @computed_once
+    def timeline(self) -> GpuTimeline:
+        return GpuTimeline(self.tables, self.work)
+
+    @computed_once
+    def stalls(self) -> Stalls:
+        return find_stalls(self.timeline, self.waits)
+
+    @computed_once
+    def by_kernel(self) -> pd.DataFrame:
+        return breakdown.by_kernel(self.tables, self.waits)
+
+    @computed_once
+    def by_line(self) -> pd.DataFrame:
+        return breakdown.by_line(self.tables, self.waits)
