@@ -14,8 +14,8 @@ from cudaviz.formats.source import Source
 from cudaviz.trace.tables import Tables
 
 
-def read_json_trace(source: Source, *, utf16: bool) -> Tables:
-    stream, exported, records = EventStream(source, utf16=utf16), ExportedRows(), Records()
+def read_json_trace(source: Source) -> Tables:
+    stream, exported, records = EventStream(source), ExportedRows(), Records()
     try:
         for events in stream:
             exported.add(events)

@@ -1,6 +1,5 @@
 """Opening a trace file of any kind, told by its content."""
 
-import codecs
 import re
 
 from cudaviz._util.atomic import StrPath
@@ -54,9 +53,7 @@ def _read(source: Source) -> Tables:
         return container.read(source.rewound(), source.name, source.max_bytes)
     if _PICKLE.match(start):
         return read_snapshot(source)
-    utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if utf16 else "utf-8-sig"
-    if start.decode(encoding, "replace").lstrip()[:1] in "{[":
-        return read_json_trace(source, utf16=utf16)
+    if start.decode(source.encoding(), "replace").lstrip()[:1] in "{[":
+        return read_json_trace(source)
     causes = (cause for magic, cause in _OTHER_KINDS.items() if start.startswith(magic))
     raise not_a_trace(source.name, next(causes, "its content is of an unknown kind"))

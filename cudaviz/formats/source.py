@@ -1,6 +1,7 @@
 """A file's content, unpacked if it is gzipped, within the limits."""
 
 import gzip
+import json
 import os
 import shutil
 import tempfile
@@ -42,6 +43,10 @@ class Source:
     def rewound(self) -> BinaryIO:
         self.content.seek(0)
         return self.content
+
+    def encoding(self) -> str:
+        """If the content is JSON."""
+        return json.detect_encoding(self.rewound().read(4))
 
     def blocks(self) -> Iterator[bytes]:
         """The whole content from its start, a block at a time."""

@@ -92,6 +92,9 @@ def test_the_timeline_follows_pytorchs_totals():
     [
         lambda text: codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n"),
         lambda text: text.decode().encode("utf-16"),
+        lambda text: ("\ufeff" + text.decode()).encode("utf-16-be"),
+        lambda text: text.decode().encode("utf-16-le"),
+        lambda text: text.decode().encode("utf-32"),
         lambda text: re.sub(rb'("[pt]id": \d+)', rb"\1.0", text),
         lambda text: re.sub(rb'("(?:ts|dur|stream)": )([\d.]+)', rb'\1"\2"', text),
         lambda text: json.dumps(json.loads(text), separators=(",", ":"), sort_keys=True).encode(),

@@ -60,11 +60,11 @@ def decode_args(events: list[Event], kind: type[T]) -> list[T]:
 class EventStream:
     """Iterate for the batches. After that, `envelope` is the JSON around the events."""
 
-    def __init__(self, source: Source, *, utf16: bool) -> None:
+    def __init__(self, source: Source) -> None:
         self.envelope = b"{}"
         self.repairs = 0
         self._source = source
-        self._blocks = _utf8_blocks(source, utf16)
+        self._blocks = _utf8_blocks(source)
         self._text = b""
         self._depth = 2
         self._count = 0
@@ -189,10 +189,10 @@ class EventStream:
             raise too_deep(self._source.name, self._source.max_depth)
 
 
-def _utf8_blocks(source: Source, utf16: bool) -> Iterator[bytes]:
+def _utf8_blocks(source: Source) -> Iterator[bytes]:
     blocks = source.blocks()
-    if utf16:
-        blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
+    if not (encoding := source.encoding()).startswith("utf-8"):
+        blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
     for index, block in enumerate(blocks):
         if len(block) == BLOCK_BYTES and block.isspace():
             yield b" "
