@@ -8,10 +8,9 @@ from pathlib import Path
 from cudaviz import _trace
 from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
-from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
 from cudaviz.views.text import summary as text
-from cudaviz.views.text.layout import printable_path
+from cudaviz.views.text.layout import printable_path, progress
 
 BUDGET_NOT_KEPT = 1
 

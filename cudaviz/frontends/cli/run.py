@@ -12,10 +12,9 @@ from cudaviz._trace import analysis_of
 from cudaviz._util.job_rank import job_rank
 from cudaviz.errors import ArgumentError
 from cudaviz.frontends.cli import program as programs
-from cudaviz.frontends.cli.progress import progress
 from cudaviz.frontends.outputs import writable
 from cudaviz.live.store import DEFAULT_MAX_BYTES
-from cudaviz.views.text.layout import printable_path
+from cudaviz.views.text.layout import printable_path, progress
 from cudaviz.views.text.summary import summary_text
 
 _MOST_FINDINGS = 5

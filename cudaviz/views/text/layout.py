@@ -1,11 +1,16 @@
-"""Paragraphs and tables for a terminal. A trace's own text cannot move its cursor."""
+"""Paragraphs, tables and a spinner for a terminal. A trace's own text cannot move its cursor.
+
+rich is imported where it is used, which keeps it out of the start of a recording or a command.
+"""
 
 import shutil
+import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 _NARROWEST, _WIDEST = 60, 120
-_GAP = "  "
+_GAP = 2
 
 
 def width() -> int:
@@ -38,13 +43,43 @@ def shortened(text: str, room: int) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], align: str, indent: int = 2) -> str:
-    """`align` has "<" or ">" for each column. The last column is cut to fit."""
+    """`align` has "<" or ">" for each column. The last column wraps to fit."""
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    room = max(width() - indent - sum(widths[:-1]) - len(_GAP) * (len(widths) - 1), 30)
-    lines = []
-    for row in cells:
-        fitted = zip([*row[:-1], shortened(row[-1], room)], align, widths, strict=True)
-        padded = (f"{cell:{side}{size}}" for cell, side, size in fitted)
-        lines.append((" " * indent + _GAP.join(padded)).rstrip())
-    return "\n".join(lines)
+    taken = sum(max(map(len, column)) + _GAP for column in [*zip(*cells, strict=True)][:-1])
+    return textwrap.indent(grid(cells, align, max(width() - indent - taken, 30)), " " * indent)
+
+
+def grid(rows: Sequence[Sequence[str]], align: str, room: int | None = None) -> str:
+    """Printable cells, which may have several lines. Only the last column wraps, past `room`."""
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(justify="left" if side == "<" else "right") for side in align]
+    columns[-1].max_width, columns[-1].overflow = room, "fold"
+    layout = Table.grid(*columns, padding=(0, _GAP))
+    for row in rows:
+        layout.add_row(*row)
+    # Any narrower, and rich would squeeze the columns. A cell is never markup.
+    lines = Console(width=sys.maxsize, markup=False, emoji=False).render_lines(layout, pad=False)
+    return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
+
+
+def progress(activity: str) -> AbstractContextManager[object]:
+    """Show `activity` and the time so far while the block runs. Logs and pipes get nothing."""
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    spinner = Progress(
+        SpinnerColumn("line"),
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        # What a recorded program's threads still print stays as it is, on its own stream.
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )
+    spinner.add_task(printable(activity))
+    return spinner
