@@ -2,9 +2,10 @@
 
 import shlex
 import sys
+from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 from IPython.core.magic import Magics, line_cell_magic, magics_class
@@ -19,25 +20,38 @@ from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
 from cudaviz.frontends.outputs import writable
 from cudaviz.views.text.summary import summary_text
 
-_USAGE = """%cudaviz COMMAND
-  show                       the viewer, for everything recorded so far
-  trace                      the same events as a Trace: `trace = %cudaviz trace`
-  holders                    what keeps each array alive, and how to free it
-  ledger                     where every byte of the GPU's memory is
-  release                    free what only IPython and CuPy's caches hold
-  report FILE [--no-source]  write the viewer as one offline HTML file
-  save FILE                  write a .cudaviz file
-  on [--checks] | off        start or stop recording; checks find silent kernel mistakes
-  clear                      forget the events so far
-  doctor                     what was found, what is missing, and how to mend it
-%%cudaviz [--checks]         run a cell under a live view"""
-
 _LEFT_OVERHEAD = (
     "CUPTI cannot be unloaded safely while another thread or profiler may use it, so each CUDA "
     "call stays a few µs slower until Python restarts."
 )
-_FILE_COMMANDS = {"report": "run.html", "save": "run.cudaviz"}
-_FLAGS = {"on": ("--checks",), "report": ("--no-source",)}
+_COMMANDS = {
+    "show": "the viewer, for everything recorded so far",
+    "trace": "the same events as a Trace: `trace = %%cudaviz trace`",
+    "holders": "what keeps each array alive, and how to free it",
+    "ledger": "where every byte of the GPU's memory is",
+    "release": "free what only IPython and CuPy's caches hold",
+    "report": "write the viewer as one offline HTML FILE [--no-source]",
+    "save": "write a .cudaviz FILE",
+    "on": "start recording; --checks finds silent kernel mistakes",
+    "off": "stop recording",
+    "clear": "forget the events so far",
+    "doctor": "what was found, what is missing, and how to mend it",
+}
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}.\n{self.format_help().rstrip()}")
+
+
+_PARSER = _Parser("%cudaviz", epilog="%%cudaviz [--checks] runs a cell under a live view.")
+_add_command = _PARSER.add_subparsers(metavar="COMMAND", title="commands").add_parser
+_PARSERS = {name: _add_command(name, help=it, allow_abbrev=False) for name, it in _COMMANDS.items()}
+_FILE_HELP = "such as run.{}. Quote a name that has spaces"
+_PARSERS["save"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("cudaviz"))
+_PARSERS["report"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("html"))
+_PARSERS["report"].add_argument("--no-source", action="store_true", help="leave out source text")
+_PARSERS["on"].add_argument("--checks", action="store_true", help="check each launch")
 
 
 @magics_class
@@ -56,17 +70,24 @@ class CudavizMagics(Magics):
             if words not in ([], ["--checks"]):
                 raise UsageError(f"%%cudaviz takes only --checks, not {line.strip()!r}.")
             return self._watch(cell, checks=bool(words))
-        if words in ([], ["help"]) or {"--help", "-h"} & set(words):
-            return print(_USAGE)
-        command, arguments, flags = _parse(words)
+        command, *rest = words or ["help"]
+        parser = _PARSERS.get(command, _PARSER)
+        if command == "help" or {"--help", "-h"} & set(words):
+            return parser.print_help()
+        if parser is _PARSER:
+            parser.error(f"there is no command {command!r}")
+        options, unknown = parser.parse_known_args(rest)
+        if unknown:
+            refusal = "has no option" if unknown[0].startswith("-") else "takes no argument"
+            parser.error(f"it {refusal} {unknown[0]}")
         try:
-            return getattr(self, f"_do_{command}")(*arguments, **flags)
+            return getattr(self, f"_do_{command}")(**vars(options))
         except DeviceAssertionError:
             raise
         except CudavizError as error:
             raise UsageError(str(error)) from None
 
-    cudaviz.__doc__ = _USAGE
+    cudaviz.__doc__ = _PARSER.format_help()
 
     def close(self) -> None:
         try:
@@ -184,24 +205,6 @@ def _words(line: str) -> list[str]:
         raise UsageError(f"{error} in {line.strip()!r}. Quote a name that has a quote.") from None
     # A comment starts at a word, so that `run#2.html` stays a name.
     return words[: next((at for at, word in enumerate(words) if word.startswith("#")), None)]
-
-
-def _parse(words: list[str]) -> tuple[str, list[str], dict[str, bool]]:
-    command, *rest = words
-    if not hasattr(CudavizMagics, f"_do_{command}"):
-        raise UsageError(f"%cudaviz has no command {command!r}.\n{_USAGE}")
-    flags = [word for word in rest if word.startswith("-")]
-    arguments = [word for word in rest if word not in flags]
-    if unknown := [flag for flag in flags if flag not in _FLAGS.get(command, ())]:
-        raise UsageError(f"%cudaviz {command} has no option {unknown[0]}.\n{_USAGE}")
-    if command in _FILE_COMMANDS and len(arguments) != 1:
-        raise UsageError(
-            f"%cudaviz {command} takes one file, as in `%cudaviz {command} "
-            f"{_FILE_COMMANDS[command]}`. Quote a name that has spaces."
-        )
-    if command not in _FILE_COMMANDS and arguments:
-        raise UsageError(f"%cudaviz {command} takes no argument, but got {arguments[0]!r}.")
-    return command, arguments, {flag[2:].replace("-", "_"): True for flag in flags}
 
 
 def load_ipython_extension(shell: Any) -> None:
