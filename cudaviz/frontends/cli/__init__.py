@@ -33,9 +33,9 @@ def _print_answer(options: Namespace) -> int:
         # A name in a trace, or a µ, must not fail on an ASCII terminal.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from cudaviz.frontends.cli.commands import COMMANDS
+        from cudaviz.frontends.cli import commands
 
-        status = COMMANDS[options.command](options)
+        status: int = getattr(commands, options.command)(options)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would try to flush again at exit.

@@ -1,8 +1,7 @@
-"""The commands that read traces. Each returns its exit status."""
+"""The commands that read traces. Each has its name in the parser, and returns its exit status."""
 
 import re
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from cudaviz import _trace
@@ -90,8 +89,3 @@ def _write_report(trace: _trace.Trace, output: Path, source: bool = True) -> Non
     # With -o /dev/stdout, this line would become part of the page.
     if output.is_file() and not output.is_relative_to("/dev"):
         print(f"Wrote {printable_path(output)}. Open it in a browser.")
-
-
-COMMANDS: dict[str, Callable[[Namespace], int]] = {
-    command.__name__: command for command in (summary, report, diff, merge, demo, doctor)
-}

@@ -7,8 +7,12 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
+# For the summary. Later, a random.py beside the program would stand in for the standard one.
+import rich.progress  # noqa: F401
+
 from cudaviz._recording import Recording, explain, record, stop_after
 from cudaviz._trace import analysis_of
+from cudaviz._util.internal_errors import suppressed
 from cudaviz._util.job_rank import job_rank
 from cudaviz.errors import ArgumentError
 from cudaviz.frontends.cli import program as programs
@@ -81,12 +85,10 @@ def _output_path(pattern: str | None, program: programs.Program) -> Path:
 def _print_summary(recording: Recording, output: Path) -> None:
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
-    try:
-        with progress("Analysing"):
-            summary = summary_text(analysis_of(recording.trace), _MOST_FINDINGS)
-    except Exception as fault:
-        # The exit status is the program's, whatever happens here.
-        summary = f"The summary failed: {fault!r}"
+    summary = "The summary failed."
+    # The exit status is the program's, whatever happens here.
+    with suppressed("writing the summary"), progress("Analysing"):
+        summary = summary_text(analysis_of(recording.trace), _MOST_FINDINGS)
     path = printable_path(output)
     _say(f"\ncudaviz wrote {path}\n{summary}\n\nTo explore it: cudaviz report {shlex.quote(path)}")
 

@@ -1,6 +1,6 @@
 """Paragraphs, tables and a spinner for a terminal. A trace's own text cannot move its cursor.
 
-rich is imported where it is used, which keeps it out of the start of a recording or a command.
+rich is imported where it is used, which keeps it out of `import cudaviz` and `record()`.
 """
 
 import shutil
@@ -59,14 +59,15 @@ def grid(rows: Sequence[Sequence[str]], align: str, room: int | None = None) -> 
     layout = Table.grid(*columns, padding=(0, _GAP))
     for row in rows:
         layout.add_row(*row)
-    # Any narrower, and rich would squeeze the columns. A cell is never markup.
-    lines = Console(width=sys.maxsize, markup=False, emoji=False).render_lines(layout, pad=False)
+    # With the terminal's own size, rich would squeeze the columns. A cell is never markup.
+    console = Console(width=sys.maxsize, height=1, markup=False, emoji=False)
+    lines = console.render_lines(layout, pad=False)
     return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
 def progress(activity: str) -> AbstractContextManager[object]:
     """Show `activity` and the time so far while the block runs. Logs and pipes get nothing."""
-    if not sys.stderr.isatty():
+    if sys.stderr.closed or not sys.stderr.isatty():
         return nullcontext()
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn

@@ -128,10 +128,10 @@ def test_help_has_examples(name, capsys):
 
 
 def test_progress_shows_on_a_terminal_only():
-    assert command("summary", "before.cudaviz").stderr == ""
+    assert command("summary", "before.cudaviz", env={"FORCE_COLOR": "1"}).stderr == ""
     screen, terminal = pty.openpty()
     streams = dict(capture_output=False, stdout=subprocess.PIPE, stderr=terminal)
-    summary = command("summary", "--json", "before.cudaviz", **streams)
+    summary = command("summary", "--json", "before.cudaviz", env={"TERM": "xterm"}, **streams)
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
@@ -154,4 +154,4 @@ def test_importing_cudaviz_or_its_entry_points_loads_nothing_heavy():
     entry_points = "cudaviz, cudaviz.frontends.cli, cudaviz.frontends.pytest_plugin"
     loaded = set(python("-c", f"import sys, {entry_points}; print(*sys.modules)").stdout.split())
     assert "cudaviz" in loaded
-    assert not loaded & {"numpy", "pandas", "pyarrow", "cupy", "pynvml", "cudaviz.capture"}
+    assert not loaded & {"numpy", "pandas", "pyarrow", "cupy", "pynvml", "rich", "cudaviz.capture"}

@@ -166,3 +166,13 @@ def test_the_lines_of_an_installed_module_are_the_users_when_it_is_the_program(f
     (package / "main.py").write_text("import numpy\n\nnumpy.ones(2 << 20, 'u1')")
     command("run", "-m", "solver.main", env={"PYTHONPATH": str(package.parent)})
     assert big_arrays("solver.main.cudaviz") == [("__init__.py", 2, 8), ("main.py", 3, 2)]
+
+
+def test_modules_beside_the_program_do_not_spoil_the_summary(folder):
+    (folder / "own").mkdir()
+    for name in ("colorsys", "fractions", "getpass", "random"):
+        (folder / "own" / f"{name}.py").write_text("print('imported')")
+    (folder / "own" / "job.py").write_text("import numpy\nkept = numpy.ones(1 << 20)")
+    done = command("run", "own/job.py")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "kept = numpy.ones(1 << 20)" in done.stderr

@@ -2,6 +2,7 @@
 
 import threading
 
+import pandas as pd
 import pytest
 from IPython.core.error import UsageError
 from support.shells import fresh_shell, run
@@ -89,6 +90,28 @@ def test_report_and_save_take_names_as_people_type_them(shell, tmp_path):
     run(shell, "%cudaviz report run#1.html --no-source")
     assert big_allocations(cudaviz.load(tmp_path / "a b.cudaviz")).bytes.tolist() == [4000]
     assert (tmp_path / "run#1.html").read_text().lower().startswith("<!doctype html>")
+
+
+def test_a_flag_may_come_before_the_file(shell, tmp_path):
+    run(shell, '%cudaviz report --no-source "it\'s 100%.html" # -h')
+    assert (tmp_path / "it's 100%.html").is_file()
+
+
+@pytest.mark.parametrize("line", ["", "help", "-h", "--help", "report -h", "shwo --help", "# x"])
+def test_help(shell, line, capsys):
+    shell.run_line_magic("cudaviz", line)
+    assert "--no-source" in capsys.readouterr().out
+
+
+def test_holders_are_a_frame_that_prints_names_whole(shell):
+    key = "[bold]:smile:" + "k" * 20
+    run(shell, f"held = {{{key!r}: np.empty(2**27)}}")
+    holders = shell.run_line_magic("cudaviz", "holders")
+    assert isinstance(holders, pd.DataFrame)
+    path, fix = holders.loc[0, ["path", "fix"]]
+    assert key in path
+    assert f"\n    1 GiB  {path}  (variable, from In[3] line 1)\n" in repr(holders)
+    assert f"\n           Fix: {fix}" in repr(holders)
 
 
 @pytest.mark.parametrize(
