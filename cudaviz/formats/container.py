@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from cudaviz._util.atomic import StrPath, atomic_write
 from cudaviz.formats.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
+from cudaviz.trace.caveats import UNCLOSED
 from cudaviz.trace.columns import conform
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.intervals import time_span
@@ -27,9 +28,6 @@ _CHUNK = struct.Struct("<4sQQI")  # tag, length, unpacked length, CRC-32 of the 
 _CHECKSUM = struct.Struct("<I")  # CRC-32 of the chunk's header
 _OPEN, _SEALED = b"OPEN", b"SEAL"
 _INFO, _ROWS, _DONE = b"INFO", b"ROWS", b"DONE"
-_INCOMPLETE = (
-    "This recording is incomplete: its process was still running, or died before closing the file."
-)
 
 
 class _Chunk(NamedTuple):
@@ -238,5 +236,5 @@ def _marked_incomplete(tables: Tables) -> Tables:
     info = tables.info
     ends = (info.end_ns, time_span(tables)[1])
     end_ns = max((end for end in ends if end is not None), default=None)
-    notes = (*info.notes, _INCOMPLETE)
+    notes = (*info.notes, UNCLOSED)
     return tables.replace(info.replace(complete=False, end_ns=end_ns, notes=notes))

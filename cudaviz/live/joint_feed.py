@@ -2,10 +2,12 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from cudaviz._util import internal_errors
 from cudaviz._util.units import format_duration
 from cudaviz.live.clocks import Offset
 from cudaviz.live.feed import Listener
@@ -32,6 +34,7 @@ class JointFeed:
     """A `Feed` on this process's clock. Its members share `max_bytes` equally."""
 
     def __init__(self, max_bytes: int) -> None:
+        self.errors = Counter[str]()
         self._max_bytes = max_bytes
         self._renumbering = Renumbering()
         self._members: dict[str, _Member] = {}
@@ -123,7 +126,8 @@ class JointFeed:
         info = merged_info(list(zip(names, infos, strict=True)))
         if not members:
             info = info.replace(lacks=dict.fromkeys(_EVERYTHING, "No worker has joined."))
+        notes = info.notes + internal_errors.notes(self.errors)
         if error_ns := max((member.offset.error_ns for member in members), default=0):
-            note = f"Clocks are aligned to the client's to within {format_duration(error_ns)}."
-            info = info.replace(notes=(*info.notes, note))
-        return info.replace(title="Dask cluster", start_ns=self._start_ns, end_ns=self._end_ns)
+            notes += (f"Clocks are aligned to the client's to within {format_duration(error_ns)}.",)
+        span = dict(start_ns=self._start_ns, end_ns=self._end_ns)
+        return info.replace(title="Dask cluster", notes=notes, **span)

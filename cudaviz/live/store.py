@@ -2,7 +2,6 @@
 
 import mmap
 import threading
-import warnings
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,11 +9,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz._util.units import format_bytes, format_count
-from cudaviz.errors import CudavizWarning
+from cudaviz._util.units import format_bytes
 from cudaviz.formats import container
-from cudaviz.live.feed import Listener
+from cudaviz.live.feed import Listener, report_stopped
 from cudaviz.live.folding import fold
+from cudaviz.trace.caveats import dropped_note
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, concat
@@ -140,16 +139,12 @@ class Store:
                 listener(batch)
             except Exception as error:
                 self._unsubscribe(listener)
-                message = f"A live view stopped following the recording: {error!r}"
-                warnings.warn(message, CudavizWarning, stacklevel=1)
+                report_stopped("A live view", error)
 
     def _described(self) -> TraceInfo:
         if not self._dropped.events:
             return self._info
-        note = (
-            f"The oldest {format_count(self._dropped.events, 'event')} went, to stay within "
-            f"{format_bytes(self.max_bytes)}. Live blocks, peaks, totals and failures are exact."
-        )
+        note = dropped_note(self._dropped.events, format_bytes(self.max_bytes))
         return self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
 
     def _pack_loose(self) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from cudaviz.trace.columns import Mask, is_label
 from cudaviz.trace.tables import Tables
@@ -25,13 +26,14 @@ class Pool(NamedTuple):
 
 
 DRIVER = Pool("driver", "cuda", holds_arrays=False)
+TORCH = Pool("torch", "torch", draws_on=DRIVER.name, splits_segments=True)
 # Files from before the `pools` frame have only these.
 _OF_OLDER_FILES = (
     Pool("cupy", "cupy", draws_on=DRIVER.name, splits_segments=True),
     Pool("async", "cupy", draws_on=DRIVER.name),
     Pool("unpooled", "cupy", draws_on=DRIVER.name),
     Pool("custom", "cupy"),
-    Pool("torch", "torch", draws_on=DRIVER.name, splits_segments=True),
+    TORCH,
     Pool("numpy", "numpy", HOST),
     Pool("pinned", "cupy", PINNED),
     DRIVER,
@@ -72,6 +74,13 @@ class Pools:
     def names(self) -> list[str]:
         return [name for name in self._by_name if name is not None]
 
+    @property
+    def host_libraries(self) -> str:
+        """Whose arrays the host's are, as a view names them."""
+        hosts = (pool for pool in self._by_process.values() if pool.name in self.arrays(HOST))
+        names = sorted({pool.library or str(pool.name) for pool in hosts})
+        return " and ".join("NumPy" if name == "numpy" else name for name in names or ["numpy"])
+
     def get(self, name: Any, process: Any = None) -> Pool:
         """From the `pool` and `process` of a row, which may be null."""
         name = name if isinstance(name, str) else None
@@ -87,20 +96,29 @@ class Pools:
 
 
 def with_pools(tables: Tables) -> Tables:
-    """`tables`, with the `pools` frame that an older file, or another tool's, lacks."""
+    """`tables`, with the `pools` frame that an older file lacks."""
     if "pools" in tables.filled:
         return tables
+    used = {o for frame in ("baseline", "allocator", "ooms") for o in _owners(tables.stored(frame))}
     pools, rows = Pools(tables), []
-    used: set[tuple[str, int | None]] = set()
-    for frame in ("baseline", "allocator", "ooms"):
-        owners = tables.stored(frame).select(["pool", "process"]).unify_dictionaries()
-        distinct = owners.group_by(["pool", "process"], use_threads=False).aggregate([])
-        used.update((row["pool"], row["process"]) for row in distinct.to_pylist() if row["pool"])
-    # PyTorch's files are the only ones in which its pool appears, and its pinned memory with it.
-    torchs = {process for name, process in used if name == "torch"}
     for name, process in sorted(used, key=str):
         pool = pools.get(name)
-        if pool.memory == PINNED and (process in torchs or tables.info.source == "snapshot"):
-            pool = pool._replace(library="torch")
+        # PyTorch's pool appears only in its own files, and there the pinned memory is its too.
+        is_torchs = (TORCH.name, process) in used or tables.info.source == "snapshot"
+        if pool.memory == PINNED and is_torchs:
+            pool = pool._replace(library=TORCH.library)
         rows.append(dict(pool._asdict(), process=process))
     return tables.replace(pools=rows) if used else tables
+
+
+def _owners(rows: pa.Table) -> list[tuple[str, int | None]]:
+    """Each pool that has a row, with the row's process."""
+    first, last = pc.min_max(rows["process"]).as_py().values()
+    if first == last and not rows["process"].null_count:
+        # A search ends at its first match, where grouping reads millions of rows.
+        pools = rows["pool"].combine_chunks()
+        names = enumerate(pools.dictionary.to_pylist())
+        return [(name, first) for code, name in names if pools.indices.index(code).as_py() >= 0]
+    owners = rows.select(["pool", "process"]).unify_dictionaries()
+    distinct = owners.group_by(["pool", "process"], use_threads=False).aggregate([])
+    return [(row["pool"], row["process"]) for row in distinct.to_pylist() if row["pool"]]

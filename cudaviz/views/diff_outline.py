@@ -8,9 +8,9 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.diff import SIDES, Comparison
+from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-from cudaviz.views.text.summary import caveats
 
 _FIGURES = {
     "peak_used_bytes": "Peak GPU memory",
@@ -174,7 +174,7 @@ def _finding(row: Any, before: Tables, after: Tables) -> FindingChange:
 
 
 def _notes(comparison: Comparison, before: Tables, after: Tables) -> list[str]:
-    old, new = caveats(before.info), caveats(after.info)
+    old, new = caveats.sentences(before.info), caveats.sentences(after.info)
     notes = [sentence for sentence in old if sentence in new]
     notes += [f"Before: {sentence}" for sentence in old if sentence not in new]
     notes += [f"After: {sentence}" for sentence in new if sentence not in old]

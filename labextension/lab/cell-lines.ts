@@ -54,7 +54,7 @@ function line(run: CellRun, jump: Jump): HTMLElement {
   const more = warnings.length - MOST_WARNINGS;
   const figures = [
     used !== null && `peak ${bytes(used)} on the GPU`,
-    host !== null && `peak ${bytes(host)} in NumPy`,
+    host !== null && `peak ${bytes(host)} in ${run.host_libraries}`,
     gpu_ns !== null && `GPU time ${gpu_ns ? duration(gpu_ns) : "0"}`,
   ];
   const remarks = [

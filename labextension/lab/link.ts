@@ -22,6 +22,7 @@ export interface CellRun {
   start_ns: string;
   peak_used_bytes: number | null;
   peak_host_bytes: number | null;
+  host_libraries: string;
   gpu_ns: number | null;
   warnings: Warning[];
   judged_whole: boolean;

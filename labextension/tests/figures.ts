@@ -27,13 +27,14 @@ for (const batch of batches) {
   trace.append(batch);
 }
 
-const memory = model.memory("gpu");
+const memory = model.memory("device");
 const peakRows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
 const blocks = memory ? new Lifetimes(trace, "blocks").liveAfter(peakRows, memory.space) : [];
 const lineOf = (place: number) => [trace.places.byId(place)?.file, trace.places.byId(place)?.line];
 console.log(
   JSON.stringify({
     summary: keyFigures(model),
+    spaces: model.spaces.all().map(({ key, label }) => [label, model.memory(key)?.used.highest]),
     kernels: byKernel(trace, span),
     lines: byLine(trace, span).map((total) => ({ ...total, place: lineOf(total.place) })),
     blocks: blocks.map((block) => [block.bytes, block.addr, ...lineOf(block.place)]),

@@ -20,10 +20,10 @@ export function packet(given: Frames, rows?: Partial<Rows>): Packet {
       frames[frame] = { length: values.length, columns };
     }
   }
-  const info = { source: "cupy", title: null, complete: true, lacks: {}, notes: [] };
+  const info = { source: "cupy", title: null, lacks: {}, caveats: [] };
   return {
     origin: 0n,
-    info: { ...info, lost_events: 0, dropped_events: 0, devices: [], versions: {} },
+    info: { ...info, dropped_events: 0, devices: [], versions: {} },
     summary: rows && ({} as Summary),
     rows: rows ?? {},
     frames,

@@ -26,14 +26,14 @@ test("each pixel of memory has the highest and the lowest total of its time", ()
   });
   const trace = new Trace(packet(batch(0, 20_001)));
   const model = new Model(trace);
-  model.memory("gpu")?.used.reduce(SPANS[0], WIDTH);
+  model.memory("device")?.used.reduce(SPANS[0], WIDTH);
   trace.append(packet(batch(20_001, EVENTS)));
 
   const totals = [0];
   for (const [row, change] of changes.entries()) totals.push(totals[row] + change);
   const stepAt = (time: number) => times.filter((at) => at <= time).length;
   for (const [from, to] of SPANS) {
-    const reduced = model.memory("gpu")?.used.reduce([from, to], WIDTH);
+    const reduced = model.memory("device")?.used.reduce([from, to], WIDTH);
     assert.ok(reduced);
     for (let x = 0; x < WIDTH; x++) {
       const [first, last] = [x, x + 1].map((edge) => stepAt(from + (edge * (to - from)) / WIDTH));

@@ -169,3 +169,19 @@ def refuse_a_terabyte(sketch, at):
     sketch.source, sketch.file = {2: "cp.empty(2**40)"}, "cell.py"
     sketch.add("files", file="cell.py", label="In[1]", cell_id="a")
     return sketch.refuse(2, 2**20, at, device_total=1024, device_free=1024)
+
+
+def unknown_pools():
+    """Allocators that cudaviz has never heard of. A new kind of memory comes last."""
+    sketch = Sketch(SOURCE, FILE, unit=MiB)
+    pools = dict(
+        arena=dict(library="acme", memory="device"),
+        staging=dict(library="acme", memory="pinned"),
+        heap=dict(library="acme", memory="host"),
+        runtime=dict(library="acme", memory="device", holds_arrays=False),
+        unified=dict(library="acme", memory="managed"),
+    )
+    for step, (name, facts) in enumerate(pools.items(), 1):
+        sketch.add("pools", name=name, process=0, **facts)
+        sketch.alloc(3, 100 * step, 2**step, pool=name, at=step * MS)
+    return sketch.free(11, 100, 2, pool="arena", at=9 * MS).tables()

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.trace.columns import conform, ints, is_label, known, labels_from
-from cudaviz.trace.schema import FRAMES, INT, TORCH_POOL
+from cudaviz.trace.pools import TORCH
+from cudaviz.trace.schema import FRAMES, INT
 
 # c10's DeviceType: CUDA and HIP.
 _GPU_TYPES = (1, 6)
@@ -45,6 +46,7 @@ def memory_frames(events: pa.Table, capacities: dict[int, int | None]) -> dict[s
     order = np.arange(2 * len(sizes)).reshape(2, -1).T[np.stack([growth, sizes], axis=1) != 0]
     ooms = events.filter(failed)
     return dict(
+        pools=conform("pools", [dict(TORCH._asdict(), process=0)] if events.num_rows else []),
         baseline=pa.concat_tables(baseline).combine_chunks(),
         allocator=pa.concat_tables([segments, blocks]).combine_chunks().take(order),
         ooms=_rows(
@@ -59,7 +61,7 @@ def memory_frames(events: pa.Table, capacities: dict[int, int | None]) -> dict[s
 
 
 def _rows(events: pa.Table, frame: str = "allocator", **columns: Any) -> pa.Table:
-    given = {**{column: events[column] for column in _SHARED}, "pool": TORCH_POOL, **columns}
+    given = {**{column: events[column] for column in _SHARED}, "pool": TORCH.name, **columns}
     return conform(
         frame,
         {
@@ -79,7 +81,7 @@ def _baseline(events: pa.Table) -> list[pa.Table]:
     # Without totals, the least that keeps the bytes in use from going below zero.
     at_least = -np.cumsum(changes).min()
     used = at_least if first["total_used"] is None else first["total_used"] - changes[0]
-    owner = dict(pool=TORCH_POOL, device=first["device"], process=0, inferred=True)
+    owner = dict(pool=TORCH.name, device=first["device"], process=0, inferred=True)
     rows = [
         dict(level="block", addr=address, bytes=-size, **owner)
         for address, size in zip(

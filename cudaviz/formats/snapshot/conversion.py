@@ -28,11 +28,12 @@ from cudaviz.trace.columns import conform, ints, is_label, known
 from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
 from cudaviz.trace.intervals import time_span
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.pools import PoolSet
-from cudaviz.trace.schema import ACTIONS, FRAMES, INT, PINNED_POOL, SMALL, TORCH_POOL
+from cudaviz.trace.pools import PINNED, TORCH, Pool, PoolSet
+from cudaviz.trace.schema import ACTIONS, FRAMES, INT, SMALL
 from cudaviz.trace.stacks import Frame
 from cudaviz.trace.tables import Tables
 
+_PINNED = Pool("pinned", TORCH.library, PINNED)
 _NATIVE_FILE = re.compile(r"^\?*$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|S|o|dll|so(\.\d+)*)$")
 
 
@@ -63,17 +64,20 @@ def snapshot_tables(snapshot: Snapshot, pinned: PinnedMemory | None, title: str)
     stacks = _Stacks()
     baselines, histories, ooms = [FRAMES["baseline"].empty], [], []
     unknown_actions: set[str] = set()
+    pools = {}
     for pool, device, segments, entries in _allocators(snapshot, pinned or PinnedMemory()):
         unknown_actions |= {entry.action for entry in entries} - {*ACTIONS, "annotate"}
         rewound = rewind(segments, [entry for entry in entries if entry.action in ACTIONS])
-        owner = dict(pool=pool, device=device, process=0)
+        owner = dict(pool=pool.name, device=device, process=0)
         levels = ["segment"] * len(rewound.segments) + ["block"] * len(rewound.blocks)
         start = _columns(rewound.segments + rewound.blocks, owner, stacks)
         baselines.append(conform("baseline", {**start, "level": levels}))
         actions = [entry.action for entry in rewound.history]
         rows = _columns(rewound.history, owner, stacks)
         histories.append(conform("allocator", {**rows, "action": actions}))
-        ooms += _ooms(baselines[-1], histories[-1], rewound.history, pool)
+        ooms += _ooms(baselines[-1], histories[-1], rewound.history, str(pool.name))
+        if segments or entries:
+            pools[pool] = dict(pool._asdict(), process=0)
 
     baseline, allocator = pa.concat_tables(baselines).combine_chunks(), _interleaved(histories)
     frames = dict(
@@ -81,6 +85,7 @@ def snapshot_tables(snapshot: Snapshot, pinned: PinnedMemory | None, title: str)
         allocator=allocator,
         ooms=sorted(ooms, key=lambda row: row["time_ns"] or 0),
         ranges=_ranges(snapshot.external_annotations),
+        pools=list(pools.values()),
         stacks=stacks_frame(stacks.builder),
     )
     tables = Tables(frames)
@@ -93,14 +98,14 @@ def snapshot_tables(snapshot: Snapshot, pinned: PinnedMemory | None, title: str)
 
 def _allocators(
     snapshot: Snapshot, pinned: PinnedMemory
-) -> Iterator[tuple[str, int | None, list[Segment], list[Entry]]]:
+) -> Iterator[tuple[Pool, int | None, list[Segment], list[Entry]]]:
     traces = dict(enumerate(snapshot.device_traces))
     devices = {segment.device for segment in snapshot.segments}
     for device in sorted(devices | {device for device, trace in traces.items() if trace}):
         segments = [segment for segment in snapshot.segments if segment.device == device]
-        yield TORCH_POOL, device, segments, traces.get(device, [])
+        yield TORCH, device, segments, traces.get(device, [])
     parts = ([part] if isinstance(part, Entry) else part for part in pinned.host_traces)
-    yield PINNED_POOL, None, pinned.host_segments, [entry for part in parts for entry in part]
+    yield _PINNED, None, pinned.host_segments, [entry for part in parts for entry in part]
 
 
 def _columns(entries: list[Entry], owner: dict[str, Any], stacks: _Stacks) -> dict[str, Any]:

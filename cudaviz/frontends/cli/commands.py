@@ -8,6 +8,7 @@ from cudaviz import _trace
 from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
 from cudaviz.frontends.outputs import writable
+from cudaviz.trace import caveats
 from cudaviz.views.text import summary as text
 from cudaviz.views.text.layout import printable_path, progress
 
@@ -61,7 +62,7 @@ def merge(options: Namespace) -> int:
         merged.save(output)
     processes = format_count(len(merged.processes), "process", "processes")
     print(f"Wrote {printable_path(output)}, with {processes}.")
-    if notes := text.notes_text(text.caveats(merged.info)):
+    if notes := text.notes_text(caveats.sentences(merged.info)):
         print(notes)
     return 0
 

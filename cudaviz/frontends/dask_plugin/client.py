@@ -4,12 +4,14 @@ import contextlib
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from distributed import Client, Queue
 
 from cudaviz._trace import Trace
+from cudaviz._util import internal_errors
 from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.frontends.dask_plugin import messages
@@ -113,7 +115,7 @@ class ClusterRecording:
             return
         try:
             # A worker that dies now makes this fail, after the others were told.
-            with contextlib.suppress(Exception):
+            with self._asking("stopping the workers' recordings"):
                 self._client.unregister_worker_plugin(self._name)
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while self._read(roll_call=True) and self._sending and time.monotonic() < deadline:
@@ -140,6 +142,17 @@ class ClusterRecording:
     def __repr__(self) -> str:
         return f"<cudaviz recording of a Dask cluster: {'running' if self.active else 'stopped'}>"
 
+    @contextlib.contextmanager
+    def _asking(self, doing: str) -> Iterator[None]:
+        """A worker or the scheduler may be gone, and the plugin or the queue with it."""
+        try:
+            with contextlib.suppress(OSError, KeyError, ValueError):
+                yield
+        except Exception as error:
+            # A client that is closed under a call raises errors of every kind.
+            if self._client.status == "running":
+                internal_errors.report(doing, error, self._feed.errors)
+
     def _keep_reading(self) -> None:
         reads = 0
         while not self._stopped.wait(_READ_EVERY_SECONDS):
@@ -152,11 +165,12 @@ class ClusterRecording:
             if not self.active or self._client.status != "running":
                 return False
             earlier = dict(self._sending)
-            try:
+            contents = None
+            with self._asking("reading the workers' events"):
                 # The roll call comes first: a worker that leaves in good order has sent by then.
                 present = self._client.nthreads() if roll_call else None
                 contents = self._queue.get(batch=True)
-            except Exception:
+            if contents is None:
                 return False
             for content in contents:
                 self._take(messages.decode(content))

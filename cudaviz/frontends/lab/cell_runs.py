@@ -34,6 +34,7 @@ class CellRun:
     end_ns: int | None = None
     peak_used_bytes: int | None = None
     peak_host_bytes: int | None = None
+    host_libraries: str = ""
     # The durations of the kernels, copies and memsets that it launched, added up.
     gpu_ns: int | None = None
     events: int = 0
@@ -50,6 +51,8 @@ class CellRuns:
         self.latest: dict[str, CellRun] = {}
         self._recent_bytes = recent_bytes
         self._recent: Store | None = None
+        # A pool is described once, in the first batch that has it.
+        self._described = Tables()
         self._levels = dict.fromkeys(_KINDS, 0)
 
     def add(self, batch: Tables) -> list[CellRun]:
@@ -98,15 +101,17 @@ class CellRuns:
     def _add_memory(self, batch: Tables, mentioned: set[str]) -> set[str]:
         baseline, allocator = batch.stored("baseline"), batch.stored("allocator")
         times = np.maximum.accumulate(ints(allocator, "time_ns"))
-        rows = {}
+        self._described = self._described.extended({"pools": batch.stored("pools")})
+        pools, rows = Pools(self._described), {}
         for cell, run in self.latest.items():
             first, last = _rows_during(run, times)
             if last > first or cell in mentioned:
                 rows[cell] = first, last
                 run.events += last - first
+                run.host_libraries = pools.host_libraries
         for memory, name in ((DEVICE_MEMORY, "peak_used_bytes"), (HOST_MEMORY, "peak_host_bytes")):
             levels = self._levels[memory] + running_bytes(
-                baseline, allocator, "block", Pools(batch).arrays(_KINDS[memory])
+                baseline, allocator, "block", pools.arrays(_KINDS[memory])
             )
             self._levels[memory] = int(levels[-1])
             if memory in batch.info.lacks:

@@ -2,15 +2,13 @@
 
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from cudaviz.errors import CudavizWarning
 from cudaviz.frontends.lab.cell_runs import CellRun, CellRuns
-from cudaviz.live.feed import Feed
+from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables, concat
 from cudaviz.views.live.publisher import Publisher, Send
 
@@ -55,8 +53,7 @@ class Follower:
                 if self._followed is not None:
                     self._followed.catch_up(self._shown)
         except Exception as error:
-            message = f"JupyterLab stopped following ({error!r}). The recording goes on."
-            warnings.warn(message, CudavizWarning, stacklevel=1)
+            report_stopped("JupyterLab's panel", error)
         finally:
             if self._followed is not None:
                 self._followed.close()

@@ -10,19 +10,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from plotly.graph_objects import Figure
 
-from cudaviz._util.units import format_count
-from cudaviz.trace.columns import Ints
+from cudaviz.trace import caveats
 from cudaviz.trace.info import TIMES
-from cudaviz.trace.intervals import extent
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
+from cudaviz.views.reduction import Axis
 
 # Okabe and Ito's hues, which colour-blind people can tell apart.
 BLUE, ORANGE, GREEN, PINK, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"
 GREY = "#8a919c"
 
 _UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3))
-_ROW_PIXELS, _NOTE_LINE_PIXELS, _NOTE_WIDTH, _MOST_NOTE_LINES = 30, 16, 100, 6
+_ROW_PIXELS, _NOTE_LINE_PIXELS, _NOTE_WIDTH, _MOST_LINES_A_NOTE = 30, 16, 100, 4
 
 
 def plain(text: object, most: int = 120) -> str:
@@ -37,21 +36,20 @@ def hover(*lines: object) -> str:
     return "<br>".join(plain(line) for line in lines if line)
 
 
-class Canvas:
+class Canvas(Axis):
     """An empty figure over the whole time of a trace."""
 
     def __init__(self, tables: Tables, title: str) -> None:
+        super().__init__(tables)
         self._tables = tables
         self._places: dict[tuple[Any, Any], str] = {}
-        self.start_ns, self.end_ns = extent(tables)
-        self._span_ns = max(self.end_ns - self.start_ns, 1)
         if TIMES in tables.info.lacks:
             axis_title, self.ns_per_unit = "allocator event", 1
         else:
-            fitting = (unit for unit in _UNITS if self._span_ns >= 2 * unit[1])
+            fitting = (unit for unit in _UNITS if self.span_ns >= 2 * unit[1])
             unit, self.ns_per_unit = next(fitting, _UNITS[-1])
             axis_title = f"time ({unit})"
-        width = self._span_ns / self.ns_per_unit
+        width = self.span_ns / self.ns_per_unit
         self.figure = Figure(
             layout=dict(
                 title=dict(text=title, x=0.01, yref="container", y=1, pad_t=14, yanchor="top"),
@@ -68,11 +66,6 @@ class Canvas:
 
     def x(self, times_ns: Any) -> NDArray[np.float64]:
         return np.asarray((np.asarray(times_ns, np.int64) - self.start_ns) / self.ns_per_unit)
-
-    def columns(self, times_ns: Any, count: int) -> Ints:
-        """In which of `count` equal parts of the axis each time lies."""
-        scaled = (np.asarray(times_ns, np.int64) - self.start_ns) * (count / self._span_ns)
-        return np.asarray(np.clip(scaled, 0, count - 1), np.int64)
 
     def place(self, file: Any, line: Any) -> str:
         """The name of a line of code, or nothing if it is unknown."""
@@ -96,17 +89,12 @@ class Canvas:
     def empty(self, reason: str) -> Figure:
         self.figure.update_layout(height=200, xaxis_visible=False, yaxis_visible=False)
         self._write(_wrapped(reason), x=0.5, y=0.5)
-        return self.finish()
+        return self.finish(said=reason)
 
-    def finish(self, *notes: str) -> Figure:
+    def finish(self, note: str = "", said: str = "") -> Figure:
         """The figure, with what it leaves out written underneath."""
-        info = self._tables.info
-        caveats = [*notes, *info.notes]
-        if not info.complete:
-            caveats.append("The recording is incomplete.")
-        if missing := info.lost_events + info.dropped.events:
-            caveats.append(f"Not shown: {format_count(missing, 'dropped event')}.")
-        if lines := _wrapped(" ".join(caveats)):
+        notes = [note, *(each for each in caveats.sentences(self._tables.info) if each != said)]
+        if lines := [line for each in notes for line in _wrapped(each)]:
             layout, room = self.figure.layout, _NOTE_LINE_PIXELS * len(lines) + 8
             layout.height += room
             layout.margin.b += room
@@ -120,4 +108,4 @@ class Canvas:
 
 
 def _wrapped(text: str) -> list[str]:
-    return textwrap.wrap(text, _NOTE_WIDTH, max_lines=_MOST_NOTE_LINES)
+    return textwrap.wrap(text, _NOTE_WIDTH, max_lines=_MOST_LINES_A_NOTE)

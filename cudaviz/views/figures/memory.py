@@ -1,5 +1,7 @@
 """Memory over time, reduced to the lowest, highest and last level of each column."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 from plotly.graph_objects import Figure
@@ -14,16 +16,12 @@ from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, RED, Canvas, hover
 
 _COLUMNS = 1000
-_SERIES = (
-    (
-        "used",
-        "block",
-        DEVICE,
-        dict(line_color=BLUE, fill="tozeroy", fillcolor="rgba(0,114,178,.25)"),
-    ),
+_FILLED = dict(fill="tozeroy", fillcolor="rgba(0,114,178,.25)")
+_SERIES: tuple[tuple[str | None, str, str, dict[str, Any]], ...] = (
+    ("used", "block", DEVICE, dict(line_color=BLUE, **_FILLED)),
     ("reserved", "segment", DEVICE, dict(line_color=GREY, zorder=-1)),
     ("pinned", "block", PINNED, dict(line_color=PINK)),
-    ("NumPy", "block", HOST, dict(line_color=GREEN)),
+    (None, "block", HOST, dict(line_color=GREEN)),
 )
 
 
@@ -33,9 +31,10 @@ def memory_figure(tables: Tables) -> Figure:
     baseline, allocator = tables.stored("baseline"), tables.arrow("allocator")
     # The order of the rows is the truth, even where the clocks of two threads disagree.
     times = np.maximum.accumulate(np.append(canvas.start_ns, ints(allocator, "time_ns")))
-    most, reduced = 0, False
+    pools, most, reduced = Pools(tables), 0, False
     for name, level, memory, style in _SERIES:
-        sizes = running_bytes(baseline, allocator, level, Pools(tables).arrays(memory))
+        name = name or pools.host_libraries
+        sizes = running_bytes(baseline, allocator, level, pools.arrays(memory))
         if not sizes.any():
             continue
         changes = np.append(0, np.flatnonzero(np.diff(sizes)) + 1)
@@ -86,15 +85,14 @@ def _mark_failed_requests(canvas: Canvas, tables: Tables, times: Ints) -> None:
     rows = np.flatnonzero(is_label(allocator, "action", "oom"))
     if not len(rows):
         return
+    used = running_bytes(tables.stored("baseline"), allocator, "block", Pools(tables).arrays())
     requests = ints(allocator, "bytes")
     biggest = largest(canvas.columns(times[rows + 1], _COLUMNS), requests[rows], _COLUMNS)
     rows = rows[biggest[biggest >= 0]]
     canvas.figure.add_scatter(
         name="out of memory",
         x=canvas.x(times[rows + 1]),
-        y=running_bytes(tables.stored("baseline"), allocator, "block", Pools(tables).arrays())[
-            rows
-        ],
+        y=used[rows],
         hovertext=[
             hover(f"A request for {format_bytes(size)} failed", place)
             for size, place in zip(requests[rows], _places(canvas, allocator, rows), strict=True)

@@ -13,6 +13,7 @@ from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import BLUE, ORANGE, RED, Canvas, hover
 from cudaviz.views.figures.failures import failures, worst_of_each
+from cudaviz.views.reduction import stream_lanes
 
 _MOST_LANES, _MOST_BARS, _MOST_COLUMNS, _MOST_MARKS = 32, 4000, 1000, 2000
 _KINDS = (("kernel", "kernels", BLUE), ("copy", "copies", ORANGE))
@@ -29,7 +30,7 @@ def streams_figure(analysis: Analysis) -> Figure:
         return canvas.empty(analysis.info.lacks.get(GPU_ACTIVITY, "No kernel or copy ran."))
     streams = np.append(work.stream, failed["stream"].to_numpy(np.int64, na_value=UNKNOWN))
     weights = np.append(work.end - work.start, np.zeros(len(failed), np.int64))
-    lanes, labels = _lanes(analysis, streams, weights, failed=streams[len(work) :])
+    lanes, labels = stream_lanes(analysis, streams, weights, _MOST_LANES, streams[len(work) :])
     canvas.name_rows(labels)
     bars = _bars(canvas, work, lanes[: len(work)])
     for kind, (_, plural, colour) in enumerate(_KINDS):
@@ -51,35 +52,6 @@ def streams_figure(analysis: Analysis) -> Figure:
         _mark(canvas, failed.assign(row=lanes[len(work) :]), len(labels))
     note = f"{len(work):,} kernels and copies are drawn as {len(bars):,} bars, paler if less busy."
     return canvas.finish(note if len(bars) < len(work) else "")
-
-
-def _lanes(tables: Tables, streams: Ints, busy: Ints, failed: Ints) -> tuple[Ints, list[str]]:
-    """The lane of each of `streams`, and the labels. Quiet, healthy streams may share the last."""
-    codes, ids = pd.factorize(streams, sort=True)
-    ranked = np.lexsort((-sums(codes, busy, len(ids)), ~np.isin(ids, failed)))
-    alone = np.sort(ranked if len(ids) <= _MOST_LANES else ranked[: _MOST_LANES - 1])
-    lane_of = np.full(len(ids), len(alone))
-    lane_of[alone] = np.arange(len(alone))
-    labels = _labels(tables, ids[alone].tolist())
-    if len(alone) < len(ids):
-        labels.append(f"{len(ids) - len(alone):,} more streams")
-    return lane_of[codes], labels
-
-
-def _labels(tables: Tables, ids: list[int]) -> list[str]:
-    described = {row["id"]: row for row in tables.stored("streams").to_pylist()}
-    processes = {row["id"]: row["name"] for row in tables.stored("processes").to_pylist()}
-    rows = [described.get(stream, {}) for stream in ids]
-    labels = []
-    for stream, row in zip(ids, rows, strict=True):
-        unnamed = "unknown stream" if stream == UNKNOWN else f"stream {stream}"
-        parts = [row.get("name") or ("default stream" if row.get("kind") == "legacy" else unnamed)]
-        if row and len({other["device"] for other in rows if other}) > 1:
-            parts.append(f"GPU {row['device']}")
-        if row and len({other["process"] for other in rows if other}) > 1:
-            parts.append(processes.get(row["process"]) or f"process {row['process']}")
-        labels.append(", ".join(parts))
-    return labels
 
 
 def _bars(canvas: Canvas, work: Work, lanes: Ints) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from html import escape
 
 from cudaviz.views.diff_outline import Change, FindingChange, Outline, Section
+from cudaviz.views.html.page import page
 
 # Blue and orange tell less from more for colour-blind readers too, and a sign says the same.
 _STYLE = """
@@ -34,23 +35,6 @@ _STYLE = """
 .cudaviz-diff .bar { height: 6px; margin: 2px 0; border-radius: 2px; background: currentColor }
 .cudaviz-diff .bar.before { background: #8a8a8a; opacity: .6 }
 """
-_PAGE = """<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta name="color-scheme" content="light dark">
-<title>cudaviz: before and after</title>
-<style>body {{ margin: 16px auto; padding: 0 16px; max-width: 1100px }}
-h1 {{ font: 600 18px system-ui, sans-serif }}</style>
-</head>
-<body>
-<h1>Before and after</h1>
-{body}
-</body>
-</html>
-"""
 _HEAD = (
     '<thead><tr><th></th><th style="width:16%"></th><th style="width:70px">before</th>'
     '<th style="width:70px">after</th><th style="width:140px">change</th></tr></thead>'
@@ -58,7 +42,9 @@ _HEAD = (
 
 
 def diff_page(outline: Outline) -> str:
-    return _PAGE.format(body=diff_html(outline))
+    style = "body { margin: 16px auto; padding: 0 16px; max-width: 1100px } h1 { font-size: 18px }"
+    body = f"<h1>Before and after</h1>\n{diff_html(outline)}"
+    return page("cudaviz: before and after", body, style)
 
 
 def diff_html(outline: Outline) -> str:

@@ -10,48 +10,47 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
-from cudaviz.trace.columns import Ints, ints, known
-from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES
+from cudaviz.trace import caveats
+from cudaviz.trace.columns import Ints, ints
+from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.pools import DEVICE, HOST, Pools
+from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables
+from cudaviz.views.reduction import Axis, stream_lanes
+from cudaviz.views.text.summary import no_findings
 from cudaviz.views.viewer.derived_tables import in_event_order
 
-_LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 110, 600, 100, 16
+_LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16
 _MOST_LANES, _MOST_FINDINGS = 8, 10
 # Legible on light and dark pages alike.
 _INK, _BLUE, _ORANGE, _RED = "#858b94", "#3d8bd4", "#e69f00", "#e5484d"
 
 
-def still_text(analysis: Analysis) -> str:
-    return "\n".join([_headline(analysis), *(" ".join(parts) for parts in _findings(analysis))])
+def static_text(analysis: Analysis) -> str:
+    found = [" ".join(parts) for parts in _findings(analysis)]
+    return "\n".join([_headline(analysis), *found, *caveats.sentences(analysis.info)])
 
 
-def still_html(analysis: Analysis) -> str:
+def static_html(analysis: Analysis) -> str:
     """Plain HTML, which survives the sanitisers of GitHub and of untrusted notebooks."""
     picture = base64.b64encode(_picture(in_event_order(analysis)).encode()).decode()
     items = "".join(
         f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
     )
-    info = analysis.info
-    # Nobody misses NumPy's arrays in a trace of a GPU.
-    unmissed = None if info.lacks.keys() >= {GPU_ACTIVITY, DEVICE_MEMORY} else HOST_MEMORY
-    lacks = {why: None for what, why in info.lacks.items() if what != unmissed}
-    notes = " ".join([*lacks, *info.notes])
+    notes = " ".join(caveats.sentences(analysis.info))
     return (
         f"<p><b>{escape(_headline(analysis))}</b></p>"
-        f"{f'<ul>{items}</ul>' if items else '<p>No findings.</p>'}"
+        f"{f'<ul>{items}</ul>' if items else f'<p>{no_findings(analysis)}</p>'}"
         f'<img alt="Memory and streams over time" src="data:image/svg+xml;base64,{picture}">'
         f"<p><small>A static picture. {escape(notes)}</small></p>"
     )
 
 
 def _headline(analysis: Analysis) -> str:
-    figures = analysis.summary()
+    figures, host = analysis.summary(), analysis.pools.host_libraries
     phrases: dict[str, Callable[[int], str]] = {
         "peak_used_bytes": lambda size: f"peak {format_bytes(size)} on the GPU",
-        "peak_host_bytes": lambda size: f"peak {format_bytes(size)} in NumPy",
+        "peak_host_bytes": lambda size: f"peak {format_bytes(size)} in {host}",
         "launches": lambda count: format_count(count, "launch", "launches"),
         "busy_ns": lambda busy: f"GPU busy {format_duration(busy)}",
         "assertions": lambda count: format_count(count, "failed assertion"),
@@ -70,38 +69,20 @@ def _findings(analysis: Analysis) -> list[tuple[str, str]]:
     return shown
 
 
-class _Axis:
-    """Maps a trace's times to the picture's columns."""
-
-    def __init__(self, tables: Tables) -> None:
-        times = [
-            ints(tables.stored(frame), column)[known(tables.stored(frame), column)]
-            for frame, column in (
-                *((name, end) for name in ("launches", "copies") for end in ("start_ns", "end_ns")),
-                ("allocator", "time_ns"),
-                ("assertions", "time_ns"),
-            )
-        ]
-        bounds = [int(bound) for part in times if len(part) for bound in (part.min(), part.max())]
-        self.start_ns = min(bounds, default=0)
-        self.span_ns = max(bounds, default=0) - self.start_ns
-
-    def columns(self, times: Ints) -> Ints:
-        # A margin on each side shows the level before the first change and after the last.
-        scaled = (times - self.start_ns) * ((_COLUMNS - 13) / max(self.span_ns, 1)) + 6
-        return scaled.clip(0, _COLUMNS - 1).astype(np.int64)
+def _columns(axis: Axis, times: Ints) -> Ints:
+    # A margin on each side shows the level before the first change and after the last.
+    return axis.columns(times, _COLUMNS - 12) + 6
 
 
-def _picture(tables: Tables) -> str:
-    axis = _Axis(tables)
-    lanes = _lanes(tables, axis)
-    shapes = _memory(tables, axis)
+def _picture(analysis: Analysis) -> str:
+    axis = Axis(analysis)
+    shapes = _memory(analysis, axis)
     top = _MEMORY_HEIGHT + 16 if shapes else 4
-    for label, marks in lanes:
-        shapes.append(_text(label[:16], _LEFT - 8, top + 10))
+    for label, marks in _lanes(analysis, axis):
+        shapes.append(_text(label[:26], _LEFT - 8, top + 10))
         shapes += [f'<path fill="{fill}" d="{_bars(covered, top)}"/>' for fill, covered in marks]
         top += _LANE_HEIGHT
-    if TIMES not in tables.info.lacks and axis.span_ns:
+    if TIMES not in analysis.info.lacks and axis.end_ns > axis.start_ns:
         shapes.append(_text(format_duration(axis.span_ns), _LEFT + _COLUMNS, top + 10))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _COLUMNS + 4}" '
@@ -114,18 +95,18 @@ def _text(text: str, right: int, baseline: int) -> str:
     return f'<text x="{right}" y="{baseline}" text-anchor="end" fill="{_INK}">{printable}</text>'
 
 
-def _memory(tables: Tables, axis: _Axis) -> list[str]:
-    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
-    columns = np.maximum.accumulate(axis.columns(ints(allocator, "time_ns")))
+def _memory(analysis: Analysis, axis: Axis) -> list[str]:
+    baseline, allocator = analysis.stored("baseline"), analysis.stored("allocator")
+    columns = np.maximum.accumulate(_columns(axis, ints(allocator, "time_ns")))
     firsts = np.searchsorted(columns, np.arange(_COLUMNS + 1))
 
     def peaks(level: str, memory: str = DEVICE) -> Ints:
-        running = running_bytes(baseline, allocator, level, Pools(tables).arrays(memory))
+        running = running_bytes(baseline, allocator, level, analysis.pools.arrays(memory))
         return np.maximum(np.maximum.reduceat(running, firsts[:-1]), running[firsts[1:]])
 
     used, reserved, label = peaks("block"), peaks("segment"), "GPU memory"
     if not (used.any() or reserved.any()):
-        used, label = peaks("block", HOST), "NumPy memory"
+        used, label = peaks("block", HOST), f"{analysis.pools.host_libraries} memory"
     most = int(max(used.max(), reserved.max()))
     if most <= 0:
         return []
@@ -141,25 +122,18 @@ def _memory(tables: Tables, axis: _Axis) -> list[str]:
     return shapes
 
 
-def _lanes(tables: Tables, axis: _Axis) -> list[tuple[str, list[tuple[str, Ints]]]]:
-    work = {_BLUE: tables.stored("launches"), _ORANGE: tables.stored("copies")}
-    streams = np.unique(np.concatenate([pd.unique(ints(t, "stream", -1)) for t in work.values()]))
-    names = {row["id"]: row["name"] for row in tables.stored("streams").to_pylist()}
-    groups = [(names.get(s) or f"stream {s}", [s]) for s in streams.tolist()]
-    if len(groups) > _MOST_LANES:
-        rest = streams[_MOST_LANES - 1 :].tolist()
-        groups[_MOST_LANES - 1 :] = [(f"{len(rest)} more streams", rest)]
+def _lanes(analysis: Analysis, axis: Axis) -> list[tuple[str, list[tuple[str, Ints]]]]:
+    work = analysis.work
+    lane_of, labels = stream_lanes(analysis, work.stream, work.end - work.start, _MOST_LANES)
+    starts, ends = _columns(axis, work.start), _columns(axis, work.end)
+    is_kernel = np.arange(len(work)) < work.kernels
     lanes = []
-    for label, members in groups:
-        marks = []
-        for fill, rows in work.items():
-            chosen = np.isin(ints(rows, "stream", -1), members) & known(rows, "end_ns")
-            starts, ends = (axis.columns(ints(rows, end)[chosen]) for end in ("start_ns", "end_ns"))
-            marks.append((fill, _covered(starts, ends)))
-        lanes.append((label, marks))
-    if (failures := tables.stored("assertions")).num_rows:
-        failed = axis.columns(ints(failures, "time_ns"))
-        lanes.append(("assertions", [(_RED, _covered((failed - 2).clip(0), failed))]))
+    for lane, label in enumerate(labels):
+        kinds = ((_BLUE, is_kernel & (lane_of == lane)), (_ORANGE, ~is_kernel & (lane_of == lane)))
+        lanes.append((label, [(fill, _covered(starts[own], ends[own])) for fill, own in kinds]))
+    if (failures := analysis.stored("assertions")).num_rows:
+        failed = _columns(axis, ints(failures, "time_ns"))
+        lanes.append(("assertions", [(_RED, _covered(failed - 2, failed))]))
     return lanes
 
 

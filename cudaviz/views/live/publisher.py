@@ -6,13 +6,11 @@ A busy kernel answers no request, so nothing here waits for the browser.
 import math
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.errors import CudavizWarning
-from cudaviz.live.feed import Feed
+from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
 
@@ -84,7 +82,7 @@ class Publisher:
                     self.show(Analysis(feed.snapshot()))
             except Exception as error:
                 # The user's cell is ending, perhaps with an error of its own that must show.
-                _warn(error)
+                report_stopped("The live view", error)
 
     def close(self) -> None:
         with self._resyncing:
@@ -130,7 +128,7 @@ class Publisher:
             except Exception as error:
                 if fresh is not None:
                     fresh.close()
-                _warn(error)
+                report_stopped("The live view", error)
 
     def _encode(self, analysis: Analysis, *, final: bool) -> bytes:
         if self.origin_ns is None:
@@ -193,13 +191,5 @@ class _Subscription:
             except Exception as error:
                 # This is the recorder's thread, which must outlive any view.
                 self._listener = None
-                _warn(error)
+                report_stopped("The live view", error)
             self._changed.notify_all()
-
-
-def _warn(error: Exception) -> None:
-    with warnings.catch_warnings():
-        # Under `-W error` the warning would be raised into the recorder.
-        warnings.simplefilter("always", CudavizWarning)
-        message = f"The live view stopped updating ({error!r}). The recording goes on."
-        warnings.warn(message, CudavizWarning, stacklevel=2)

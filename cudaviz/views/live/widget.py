@@ -18,7 +18,7 @@ from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import live_before
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import between
-from cudaviz.views.html.static_summary import still_html, still_text
+from cudaviz.views.html.static_summary import static_html, static_text
 from cudaviz.views.live.publisher import Publisher
 from cudaviz.views.viewer.assets import bundle
 
@@ -158,7 +158,7 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def _take_analysis(self, analysis: Analysis, final: bool) -> None:
         if final:
             self._snapshot = _shelved(analysis.tables)
-        html, text = still_html(analysis), still_text(analysis)
+        html, text = static_html(analysis), static_text(analysis)
         if not final:
             html, text = f"<p>{_UNFINISHED}</p>{html}", f"{_UNFINISHED}\n{text}"
         picture = f'<div class="cudaviz-still {self._still_id}">{html}</div>'

@@ -12,7 +12,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import Verdict
 from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.analysis.measures import array_pool, blocks_by_line, bytes_at_peak
-from cudaviz.trace.info import HOST_MEMORY, TraceInfo
+from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, printable, shortened, table, width
 
@@ -32,7 +32,7 @@ _ROWS: tuple[tuple[str, tuple[tuple[str, Callable[[int], str]], ...]], ...] = (
         ),
     ),
     (
-        "NumPy memory",
+        "{host} memory",
         (
             ("peak_host_bytes", lambda size: f"peak {format_bytes(size)}"),
             ("final_host_bytes", lambda size: f"{format_bytes(size)} at the end"),
@@ -57,7 +57,7 @@ def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
     found = _findings(analysis, most_findings)
     sections = (
         _figures(analysis.summary(), analysis),
-        notes_text(caveats(analysis.info)),
+        notes_text(caveats.sentences(analysis.info)),
         _peak(analysis),
         found,
     )
@@ -91,17 +91,8 @@ def verdicts_text(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
     return "\n".join(lines)
 
 
-def caveats(info: TraceInfo) -> list[str]:
-    """Sentences on what a trace lacks, estimated or dropped."""
-    # Nobody misses NumPy's arrays in a trace of a GPU, and no figure is shown for them.
-    lacks = [reason for key, reason in info.lacks.items() if not key.startswith(HOST_MEMORY)]
-    sentences = [*lacks, *info.notes]
-    if info.dropped.events:
-        dropped = format_count(info.dropped.events, "older event")
-        sentences.append(f"{dropped} went to stay within max_bytes, and count only in the totals.")
-    if info.lost_events:
-        sentences.append(f"{format_count(info.lost_events, 'event')} never reached the recorder.")
-    return list(dict.fromkeys(sentences))
+def no_findings(analysis: Analysis) -> str:
+    return "No findings from the rules that ran." if failed_rules(analysis) else "No findings."
 
 
 def notes_text(sentences: Sequence[str]) -> str:
@@ -112,9 +103,9 @@ def _figures(figures: _Figures, analysis: Analysis) -> str:
     if analysis.info.source == "numpy":
         figures = {name: figure or None for name, figure in figures.items()}
     rows = [
-        (label, ", ".join(say(figures[name]) for name, say in parts if figures[name] is not None))
+        (label.format(host=analysis.pools.host_libraries), ", ".join(said))
         for label, parts in _ROWS
-        if any(figures[name] is not None for name, _ in parts)
+        if (said := [say(figures[name]) for name, say in parts if figures[name] is not None])
     ]
     if (processes := analysis.stored("processes").num_rows) > 1:
         rows.insert(0, ("Processes", f"{processes:,}"))
@@ -141,7 +132,7 @@ def _peak(analysis: Analysis) -> str:
 def _findings(analysis: Analysis, most: int | None) -> str:
     found = findings(analysis)
     if found.empty:
-        return "No findings from the rules that ran." if failed_rules(analysis) else "No findings."
+        return no_findings(analysis)
     counts = found["severity"].value_counts(sort=False)
     tally = ", ".join(
         format_count(count, str(severity), "info" if severity == "info" else None)

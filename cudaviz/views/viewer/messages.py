@@ -5,16 +5,14 @@ from typing import Any
 import pyarrow as pa
 
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.findings import findings
+from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.trace.caveats import caveats
 from cudaviz.trace.info import TIMES, TraceInfo
 from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer import derived_tables
 from cudaviz.views.viewer.column_codec import Packer
-
-# The moments among the columns of the findings.
-_EVIDENCE = ["start_ns", "end_ns"]
 
 
 def origin_of(tables: Tables) -> int:
@@ -36,14 +34,20 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
         "graph_launches": derived_tables.graph_spans(tables),
         "waits": derived_tables.wait_rows(analysis.waits),
     }
+    rows = _rows_of(tables, origin_ns)
+    rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
+    # With what is assumed of pools that the trace does not describe.
+    rows["pools"] = [analysis.pools.get(name)._asdict() for name in analysis.pools.names]
     packer = Packer(origin_ns)
     specs = {**FRAMES, **derived_tables.DERIVED}
     return packer.finish(
         {
             "info": _info(tables.info, origin_ns),
             "summary": analysis.summary(),
-            "rows": _rows_of(tables, origin_ns) | {"findings": _rows(found, _EVIDENCE, origin_ns)},
-            "frames": {n: packer.packed(rows, specs[n]) for n, rows in frames.items() if len(rows)},
+            "rows": rows,
+            "host_libraries": analysis.pools.host_libraries,
+            "failed_rules": failed_rules(analysis),
+            "frames": {n: packer.packed(each, specs[n]) for n, each in frames.items() if len(each)},
         }
     )
 
@@ -90,10 +94,8 @@ def _info(info: TraceInfo, origin_ns: int) -> dict[str, Any]:
         **{name: at_ns - origin_ns for name, at_ns in moments.items() if at_ns is not None},
         "source": info.source,
         "title": info.title,
-        "complete": info.complete,
         "lacks": info.lacks,
-        "notes": info.notes,
-        "lost_events": info.lost_events,
+        "caveats": [caveat._asdict() for caveat in caveats(info)],
         "dropped_events": info.dropped.events,
         "devices": info.devices,
         "versions": info.versions,

@@ -47,8 +47,8 @@ export class Lifetimes {
   }
 
   membership(space: Space): (piece: number) => boolean {
-    const inBaseline = membership(space, this.#trace.frame("baseline"));
-    const inAllocator = membership(space, this.#trace.frame("allocator"));
+    const inBaseline = membership(this.#trace, space, "baseline");
+    const inAllocator = membership(this.#trace, space, "allocator");
     const [sources, older] = [this.#sources, this.#older];
     return (piece) =>
       sources[piece] < older ? inBaseline(sources[piece]) : inAllocator(sources[piece] - older);

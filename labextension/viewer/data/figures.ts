@@ -23,7 +23,7 @@ export function keyFigures(model: Model): Summary {
   const work = (name: keyof typeof added) =>
     gpu_activity || summary?.[name] === null ? null : (summary?.[name] ?? 0) + added[name];
 
-  const [gpu, host] = [model.memory("gpu"), model.memory("numpy")];
+  const [gpu, host] = [model.memory("device"), model.memory("host")];
   const peak = (name: keyof Summary, seen = 0) => Math.max(summary?.[name] ?? 0, seen);
   const used = peak("peak_used_bytes", gpu?.used.highest);
   const reserved = peak("peak_reserved_bytes", gpu?.reserved.highest);

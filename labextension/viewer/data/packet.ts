@@ -43,6 +43,8 @@ export interface Packet {
   info: Info;
   /** Only a whole trace has one. A batch of new rows has none. */
   summary?: Summary;
+  host_libraries?: string;
+  failed_rules?: string[];
   rows: Partial<Rows>;
   frames: Record<string, EncodedFrame>;
   body: Uint8Array;

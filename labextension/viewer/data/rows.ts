@@ -9,10 +9,8 @@ export interface Info {
   end_ns?: number;
   /** Earlier events were dropped. */
   kept_from_ns?: number;
-  complete: boolean;
   lacks: Partial<Record<string, string>>;
-  notes: string[];
-  lost_events: number;
+  caveats: { kind: string; sentence: string }[];
   dropped_events: number;
   devices: { name?: string; total_bytes?: number }[];
   versions: Record<string, string>;

@@ -1,28 +1,30 @@
 /** The kinds of memory in a trace, of which the chart shows one at a time. */
 
-import type { Frame } from "./frame.ts";
 import type { Trace } from "./trace.ts";
+
+type Owned = "baseline" | "allocator";
 
 export interface Space {
   key: string;
   label: string;
-  /** Without one, every allocator of device arrays. */
-  pool?: string;
+  /** As `kindOf` gives it. */
+  kind: string;
   process?: number;
   device?: number;
 }
 
-const OTHER_POOLS = new Map([
-  ["numpy", "NumPy memory"],
-  ["pinned", "Pinned memory"],
-  ["driver", "Other libraries"],
-]);
+/** The memory that a pool's arrays are in, or "other". Unless described, it is the device's. */
+function kindOf(trace: Trace, name: string | undefined): string {
+  const pool = trace.rows.pools.findLast((row) => row.name === name);
+  return pool?.holds_arrays === false ? "other" : (pool?.memory ?? "device");
+}
 
 /** A test for the rows of `baseline` or `allocator`. */
-export function membership(space: Space, frame: Frame): (row: number) => boolean {
+export function membership(trace: Trace, space: Space, name: Owned): (row: number) => boolean {
+  const frame = trace.frame(name);
   const pools = frame.small("pool");
   const chosen = Uint8Array.from([undefined, ...frame.labels("pool")], (pool) =>
-    Number(space.pool ? pool === space.pool : !OTHER_POOLS.has(pool ?? "")),
+    Number(kindOf(trace, pool) === space.kind),
   );
   const { process, device } = space;
   if (process === undefined) return (row) => chosen[pools[row] + 1] === 1;
@@ -46,14 +48,17 @@ export class Spaces {
   all(): Space[] {
     this.#scan("baseline");
     this.#scan("allocator");
-    return [undefined, ...OTHER_POOLS.keys()].flatMap((pool) => {
-      const parts = [...this.#parts.values()].filter((part) => part.pool === pool);
+    const labels = new Map([
+      ["device", "GPU memory"],
+      ["host", `${this.#trace.hostLibraries} memory`],
+      ["pinned", "Pinned memory"],
+      ["other", "Other libraries"],
+    ]);
+    const all = [...this.#parts.values()];
+    return [...new Set([...labels.keys(), ...all.map((part) => part.kind)])].flatMap((kind) => {
+      const parts = all.filter((part) => part.kind === kind);
       if (!parts.length) return [];
-      const whole = {
-        key: pool ?? "gpu",
-        label: OTHER_POOLS.get(pool ?? "") ?? "GPU memory",
-        pool,
-      };
+      const whole = { key: kind, label: labels.get(kind) ?? `${kind} memory`, kind };
       if (parts.length === 1) return [whole];
       parts.sort(
         (a, b) => (a.process ?? 0) - (b.process ?? 0) || (a.device ?? 0) - (b.device ?? 0),
@@ -62,8 +67,8 @@ export class Spaces {
       const label = ({ process, device = -1 }: Space) =>
         [
           processes > 1 && (this.#trace.named("processes", process)?.name ?? `process ${process}`),
-          pool && whole.label,
-          device >= 0 ? `GPU ${device}` : !pool && "unknown GPU",
+          kind !== "device" && whole.label,
+          device >= 0 ? `GPU ${device}` : kind === "device" && "unknown GPU",
         ]
           .filter(Boolean)
           .join(" · ");
@@ -71,7 +76,7 @@ export class Spaces {
     });
   }
 
-  #scan(name: "baseline" | "allocator"): void {
+  #scan(name: Owned): void {
     const frame = this.#trace.frame(name);
     const pools = frame.small("pool");
     const [processes, devices] = [frame.small("process"), frame.small("device")];
@@ -83,11 +88,10 @@ export class Spaces {
       previous = owner;
       if (seen.has(owner)) continue;
       seen.add(owner);
-      const label = frame.text("pool", row) ?? "";
-      const pool = OTHER_POOLS.has(label) ? label : undefined;
-      const device = pool && pool !== "driver" ? undefined : devices[row];
-      const key = [pool, processes[row], device].join(" ");
-      this.#parts.set(key, { key, label, pool, process: processes[row], device });
+      const kind = kindOf(this.#trace, frame.text("pool", row));
+      const device = kind === "host" || kind === "pinned" ? undefined : devices[row];
+      const key = [kind, processes[row], device].join(" ");
+      this.#parts.set(key, { key, label: kind, kind, process: processes[row], device });
     }
     this.#scanned[name] = frame.length;
   }

@@ -69,7 +69,7 @@ export class Steps {
     const known: Partial<Record<string, number>> = SIGNS[this.#level];
     const signs = Int8Array.from(["", ...allocator.labels("action")], (name) => known[name] ?? 0);
     const [actions, sizes] = [allocator.small("action"), allocator.wide("bytes")];
-    const belongs = membership(this.#space, allocator);
+    const belongs = membership(this.#trace, this.#space, "allocator");
     // Pages that are never written cost nothing, so this makes room for every row at once.
     const room = this.changes + 1 + allocator.length - from;
     const [totals, rows] = [withRoom(this.totals, room), withRoom(this.rows, room)];
@@ -149,7 +149,7 @@ export class Steps {
 
   #addBaseline(): void {
     const baseline = this.#trace.frame("baseline");
-    const belongs = membership(this.#space, baseline);
+    const belongs = membership(this.#trace, this.#space, "baseline");
     const level = baseline.labels("level").indexOf(this.#level);
     const [levels, sizes] = [baseline.small("level"), baseline.wide("bytes")];
     let added = 0;

@@ -72,6 +72,16 @@ export class Trace {
     return this.#whole !== undefined && this.version === 1;
   }
 
+  /** False if the lack of a finding proves nothing. */
+  get judged(): boolean {
+    return this.whole && !this.#whole?.failed_rules?.length;
+  }
+
+  /** Whose arrays the host's are. */
+  get hostLibraries(): string {
+    return this.#whole?.host_libraries ?? "host arrays";
+  }
+
   /** False if the axis counts allocator events because the source has no times. */
   get timed(): boolean {
     return !this.info.lacks.times;

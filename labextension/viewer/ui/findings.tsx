@@ -16,7 +16,7 @@ export function Findings({ session }: { session: Session }) {
   const { trace, receiver } = session;
   const [shown, more] = useFirst(trace.rows.findings, 3);
   if (!shown.length) {
-    if (trace.empty || receiver.live || !trace.whole) return null;
+    if (trace.empty || receiver.live || !trace.judged) return null;
     return <p class="all-clear">No findings.</p>;
   }
   return (

@@ -47,7 +47,7 @@ function busyShare(trace: Trace, busy: number): string {
 
 function tiles(session: Session): Tile[] {
   const figures = keyFigures(session.model);
-  const { rows } = session.trace;
+  const { rows, hostLibraries } = session.trace;
   const end = session.receiver.live ? "now" : "at the end";
   const shown: Tile[] = [];
   const { peak_used_bytes: used, peak_reserved_bytes: reserved, peak_host_bytes: host } = figures;
@@ -55,13 +55,13 @@ function tiles(session: Session): Tile[] {
     shown.push(["Peak used", bytes(used), `${bytes(figures.final_used_bytes ?? 0)} ${end}`]);
   }
   if (reserved !== null) {
-    const cached = session.model.memory("gpu")?.reserved.latest ?? 0;
+    const cached = session.model.memory("device")?.reserved.latest ?? 0;
     shown.push(["Peak reserved", bytes(reserved), `${bytes(cached)} ${end}`]);
   }
   if (host !== null && (host || used === null)) {
     shown.push(
-      ["Peak in NumPy", bytes(host)],
-      [`In NumPy ${end}`, bytes(figures.final_host_bytes ?? 0)],
+      [`Peak in ${hostLibraries}`, bytes(host)],
+      [`In ${hostLibraries} ${end}`, bytes(figures.final_host_bytes ?? 0)],
     );
   }
   const { launches, kernel_ns, busy_ns, copies, copy_bytes } = figures;
@@ -111,23 +111,16 @@ export function KeyFigures({ session }: { session: Session }) {
 }
 
 export function Notes({ session }: { session: Session }) {
-  const { info } = session.trace;
-  const said = (pattern: RegExp) => info.notes.some((note) => pattern.test(note));
-  // Nobody misses NumPy's arrays in a trace of a GPU.
-  const { host_memory, ...lacks } = info.lacks;
-  const notes = [
-    ...Object.values(lacks),
-    lacks.gpu_activity && lacks.device_memory && host_memory,
-    ...info.notes,
-    !info.complete && !said(/incomplete/i) && "This recording is incomplete: its end is missing.",
-    info.dropped_events &&
-      !said(/dropped|oldest/i) &&
-      `${count(info.dropped_events, "early event")} went to keep within max_bytes. The key figures still count them.`,
-    info.lost_events &&
-      !said(/\blost\b/i) &&
-      `${count(info.lost_events, "event")} never reached the recorder, and are in no figure.`,
-    session.receiver.gap && "This page missed some events. They come by the end of the cell.",
-  ];
-  const text = [...new Set(notes.filter(Boolean))].join(" ");
-  return text ? <p class="note">{text}</p> : null;
+  return (
+    <div class="notes">
+      {session.trace.info.caveats.map(({ kind, sentence }) => (
+        <p key={sentence} class={`note ${kind}`}>
+          {sentence}
+        </p>
+      ))}
+      {session.receiver.gap && (
+        <p class="note lost">This page missed some events. They come by the end of the cell.</p>
+      )}
+    </div>
+  );
 }

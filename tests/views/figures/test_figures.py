@@ -179,7 +179,7 @@ def test_a_trace_without_times_counts_events():
 def test_what_is_missing_is_said():
     info = TraceInfo(lacks={"gpu_activity": "There is no GPU."}, dropped=Dropped(events=5))
     memory, streams, assertions = (notes(Trace(Tables({}, info)).figure(view)) for view in VIEWS)
-    assert "No memory was allocated." in memory and "5 dropped events" in memory
+    assert "No memory was allocated." in memory and "The oldest 5 events went" in memory
     assert "There is no GPU." in streams
     assert "No failed assertion" in assertions
 

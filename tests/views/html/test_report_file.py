@@ -13,7 +13,7 @@ from cudaviz import Trace
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.tables import Tables
 from cudaviz.views.html.report import render_report
-from cudaviz.views.html.static_summary import still_html, still_text
+from cudaviz.views.html.static_summary import static_html, static_text
 
 PRIVATE = ("/srv/private", "cp.empty(2**24)", "blockIdx.x * blockDim.x")
 
@@ -54,9 +54,9 @@ def test_an_earlier_report_survives_a_failure(tmp_path, monkeypatch):
 
 def test_the_still_has_the_findings_and_a_picture():
     analysis = Analysis(samples.pytorch("leak.pickle"))
-    for still in (still_html(analysis), still_text(analysis)):
+    for still in (static_html(analysis), static_text(analysis)):
         assert "warning: leak at record_torch.py line 19" in still
-    labels = picture_texts(still_html(Analysis(samples.solver())))
+    labels = picture_texts(static_html(Analysis(samples.solver())))
     assert labels[:6] == ["256 MiB", "GPU memory", "compute", "upload", "stream 3", "assertions"]
 
 
@@ -64,12 +64,12 @@ def test_the_still_has_the_findings_and_a_picture():
     "make", [Tables, samples.untimed, samples.many_streams, samples.haystack, samples.cluster]
 )
 def test_the_still_is_small_whatever_the_trace(make):
-    assert len(still_html(Analysis(make()))) < 30_000
+    assert len(static_html(Analysis(make()))) < 30_000
 
 
 @pytest.mark.parametrize("text", samples.MARKUP)
 def test_names_stay_text_in_the_still(text):
-    still = still_html(Analysis(samples.named(text)))
+    still = static_html(Analysis(samples.named(text)))
     assert text not in still
     assert text in html.unescape(still)
-    assert text[:16] in picture_texts(still)
+    assert text[:26] in picture_texts(still)

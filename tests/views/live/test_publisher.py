@@ -1,14 +1,12 @@
 """What a live view is sent, and what a widget keeps."""
 
 import gc
-import json
 import queue
-import struct
 import weakref
-import zlib
 
 import pytest
 from support import samples
+from support.messages import header
 from support.processes import python
 from support.sketch import EPOCH, MS, MiB
 
@@ -49,8 +47,7 @@ class Page:
         message, packet = self.messages.get(timeout=60)
         for _ in range(message["parts"] - 1):
             packet += self.messages.get(timeout=60)[1]
-        (size,) = struct.unpack_from("<I", packet)
-        frames = json.loads(zlib.decompress(packet[8:])[:size])["frames"]
+        frames = header(packet)["frames"]
         return message["whole"], message["live"], frames.get("launches", {}).get("length", 0)
 
 
@@ -102,13 +99,22 @@ def test_a_large_trace_goes_in_parts(monkeypatch):
     assert page.next() == (True, False, 7)
 
 
-def test_a_broken_view_leaves_the_recording_alone(live, monkeypatch):
+def test_a_broken_view_leaves_the_recording_alone(live, monkeypatch, internal_errors):
     store, page, _ = live
     monkeypatch.setattr(page.messages, "put", lambda message: 1 / 0)
     with pytest.warns(CudavizWarning, match="The recording goes on"):
         store.add(launches(1))
     store.add(launches(1))
     assert store.snapshot().stored("launches").num_rows == 4
+    assert ["ZeroDivisionError" in report for report in internal_errors()] == [True]
+
+
+def test_a_listener_that_fails_is_reported_and_let_go(internal_errors):
+    store = Store(RUNNING)
+    store.subscribe(lambda batch: batch.filled and 1 / 0)
+    with pytest.warns(CudavizWarning, match="The recording goes on"):
+        store.add(launches(1))
+    assert len(internal_errors()) == 1 and not store.has_listeners
 
 
 def test_a_view_that_is_live_at_exit_ends_quietly():

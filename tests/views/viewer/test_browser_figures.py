@@ -10,10 +10,12 @@ import pandas as pd
 import pytest
 from support import samples
 from support.paths import CHECKOUT
+from support.sketch import MiB, Sketch
 
 from cudaviz import Trace
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.trace.tables import Tables
 from cudaviz.views.live.replay import Replay
 from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
 
@@ -93,6 +95,32 @@ def test_key_figures_of_a_live_view(tables, ask):
     figures, summary = seen["summary"], Trace(tables).summary()
     del figures["busy_ns"]  # Only Python works it out.
     assert figures == {name: summary[name] for name in figures}
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_pools_are_what_the_trace_says_they_are(ask, live):
+    tables = samples.unknown_pools()
+    origin = origin_of(tables)
+    packets = [encode_trace(Analysis(tables))]
+    if live:
+        # The host's pool is there from the start, and the others are described in a batch.
+        first = Tables({"pools": tables.stored("pools").slice(2, 1)}, tables.info)
+        packets = [encode_trace(Analysis(first), origin), encode_batch(tables, origin)]
+    assert [(label, size // MiB) for label, size in ask(*packets)["spaces"]] == [
+        ("GPU memory", 2),
+        ("acme memory", 8),
+        ("Pinned memory", 4),
+        ("Other libraries", 16),
+        ("managed memory", 32),
+    ]
+
+
+def test_pools_that_a_trace_does_not_describe_are_as_python_assumes(ask):
+    sketch = Sketch()
+    for size, pool in enumerate(["cupy", "unheard of", None, "numpy", "pinned"], 1):
+        sketch.alloc(1, size, size, pool=pool)
+    seen = ask(encode_trace(Analysis(sketch.tables())))["spaces"]
+    assert dict(seen) == {"GPU memory": 6, "NumPy memory": 4, "Pinned memory": 5}
 
 
 def test_units(ask):
