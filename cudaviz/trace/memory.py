@@ -54,7 +54,7 @@ def peaks_and_finals(tables: Tables) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Pairing:
+class PairedRows:
     """Allocations and their frees, as row numbers in `allocator`.
 
     The baseline's rows count as the negative numbers before row 0.
@@ -67,7 +67,7 @@ class Pairing:
     unmatched_frees: Ints
 
 
-def pair(tables: Tables, level: str) -> Pairing:
+def pair(tables: Tables, level: str) -> PairedRows:
     """Addresses are reused, so a free belongs to the latest allocation at its address."""
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
     signs = np.append(
@@ -91,7 +91,7 @@ def pair(tables: Tables, level: str) -> Pairing:
     unmatched[frees] = False
     allocated = np.flatnonzero(signs > 0)
     first = baseline.num_rows
-    return Pairing(
+    return PairedRows(
         allocated - first, freed_by[allocated] - first, np.flatnonzero(unmatched) - first
     )
 

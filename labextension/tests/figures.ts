@@ -2,9 +2,9 @@
 
 import { readFileSync } from "node:fs";
 import { Lifetimes } from "../viewer/data/blocks.ts";
+import { readPacket } from "../viewer/data/column-codec.ts";
 import { keyFigures } from "../viewer/data/figures.ts";
 import { Model } from "../viewer/data/model.ts";
-import { readPacket } from "../viewer/data/packet.ts";
 import { byKernel, byLine } from "../viewer/data/totals.ts";
 import { type Span, Trace } from "../viewer/data/trace.ts";
 import { bytes, duration } from "../viewer/units.ts";

@@ -1,7 +1,7 @@
 /** Packets made by hand, for tests of what lies above the decoder. */
 
 import { deflateSync } from "node:zlib";
-import type { EncodedColumn, EncodedFrame, Packet } from "../viewer/data/packet.ts";
+import type { EncodedColumn, EncodedFrame, Packet } from "../viewer/data/column-codec.ts";
 import type { Rows, Summary } from "../viewer/data/rows.ts";
 
 export type Frames = Record<string, Record<string, number[] | string[]>>;

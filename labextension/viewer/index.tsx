@@ -8,7 +8,7 @@ import { STYLES } from "./styles/index.ts";
 import { pageTheme, watchPageTheme } from "./theme.ts";
 import { App } from "./ui/app.tsx";
 
-export { fromBase64 } from "./data/packet.ts";
+export { fromBase64 } from "./data/column-codec.ts";
 export type { Place } from "./data/places.ts";
 export { type Message, Receiver } from "./data/receiver.ts";
 export type { Options, Span };

@@ -1,4 +1,4 @@
-/** Bytes and times as people write them. These agree with cudaviz/units.py. */
+/** Bytes and times as people write them. These agree with cudaviz/_util/units.py. */
 
 import type { Span } from "./data/trace.ts";
 

@@ -49,7 +49,7 @@ class _Library(anywidget.AnyWidget):  # type: ignore[misc]
         return cls._shared
 
 
-def _shelved(tables: Tables) -> Callable[[], Tables]:
+def _compressed(tables: Tables) -> Callable[[], Tables]:
     """Keeps a trace compressed, as a widget lives on after its cell is cleared or run again."""
     in_use, file = weakref.ref(tables), io.BytesIO()
     container.write(tables, file)
@@ -157,7 +157,7 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _take_analysis(self, analysis: Analysis, final: bool) -> None:
         if final:
-            self._snapshot = _shelved(analysis.tables)
+            self._snapshot = _compressed(analysis.tables)
         html, text = static_html(analysis), static_text(analysis)
         if not final:
             html, text = f"<p>{_UNFINISHED}</p>{html}", f"{_UNFINISHED}\n{text}"

@@ -1,4 +1,4 @@
-"""Columns as bytes for the browser. labextension/viewer/data/packet.ts reads them."""
+"""Columns as bytes for the browser. labextension/viewer/data/column-codec.ts reads them."""
 
 import struct
 import zlib
@@ -15,7 +15,7 @@ from cudaviz.trace.schema import INT, LABEL, TEXT, Column, FrameSpec
 _MOST_DISTINCT = 1 << 14
 
 
-class Packer:
+class ColumnEncoder:
     """Builds one packet. Times in it count from `origin_ns`, so that a double holds them."""
 
     def __init__(self, origin_ns: int) -> None:

@@ -12,7 +12,7 @@ from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer import derived_tables
-from cudaviz.views.viewer.column_codec import Packer
+from cudaviz.views.viewer.column_codec import ColumnEncoder
 
 
 def origin_of(tables: Tables) -> int:
@@ -38,28 +38,30 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
     # With what is assumed of pools that the trace does not describe.
     rows["pools"] = [analysis.pools.get(name)._asdict() for name in analysis.pools.names]
-    packer = Packer(origin_ns)
+    encoder = ColumnEncoder(origin_ns)
     specs = {**FRAMES, **derived_tables.DERIVED}
-    return packer.finish(
+    return encoder.finish(
         {
             "info": _info(tables.info, origin_ns),
             "summary": analysis.summary(),
             "rows": rows,
             "host_libraries": analysis.pools.host_libraries,
             "failed_rules": failed_rules(analysis),
-            "frames": {n: packer.packed(each, specs[n]) for n, each in frames.items() if len(each)},
+            "frames": {
+                n: encoder.packed(each, specs[n]) for n, each in frames.items() if len(each)
+            },
         }
     )
 
 
 def encode_batch(batch: Tables, origin_ns: int) -> bytes:
     """New rows of a recording. The viewer appends them."""
-    packer = Packer(origin_ns)
-    return packer.finish(
+    encoder = ColumnEncoder(origin_ns)
+    return encoder.finish(
         {
             "info": _info(batch.info, origin_ns),
             "rows": _rows_of(batch, origin_ns),
-            "frames": {n: packer.plain(rows, FRAMES[n]) for n, rows in _columns_of(batch).items()},
+            "frames": {n: encoder.plain(rows, FRAMES[n]) for n, rows in _columns_of(batch).items()},
         }
     )
 

@@ -1,7 +1,7 @@
 /** A long frame. Each column is decoded when it is first read. */
 
 import { entry, holding, type Ids, type Numbers, withRoom } from "./arrays.ts";
-import { decodeColumn, type EncodedFrame, type Packet, peek } from "./packet.ts";
+import { decodeColumn, type EncodedFrame, type Packet, peek } from "./column-codec.ts";
 
 interface Piece extends EncodedFrame {
   packet: Packet;

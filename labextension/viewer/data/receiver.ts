@@ -1,6 +1,6 @@
-/** Joins the messages of cudaviz/views/publisher.py into a trace that viewers watch. */
+/** Joins the messages of cudaviz/views/live/publisher.py into a trace that viewers watch. */
 
-import { readPacket } from "./packet.ts";
+import { readPacket } from "./column-codec.ts";
 import { Trace } from "./trace.ts";
 
 export interface Message {

@@ -1,8 +1,8 @@
 /** Everything that the viewer was sent: a whole trace, and the batches since. */
 
 import { countWhile, entry } from "./arrays.ts";
+import type { Packet } from "./column-codec.ts";
 import { Frame } from "./frame.ts";
-import type { Packet } from "./packet.ts";
 import { Places } from "./places.ts";
 import { type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
 import { type ColumnOf, TIMES } from "./schema.generated.ts";

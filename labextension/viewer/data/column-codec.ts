@@ -1,4 +1,4 @@
-/** Reads what cudaviz/views/packing.py writes. */
+/** Reads what cudaviz/views/viewer/column_codec.py writes. */
 
 import type { Numbers } from "./arrays.ts";
 import type { Info, Rows, Summary } from "./rows.ts";
