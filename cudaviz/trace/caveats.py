@@ -17,9 +17,8 @@ class Caveat(NamedTuple):
     sentence: str
 
 
-def dropped_note(events: int, bound: str = "max_bytes") -> str:
-    went = f"The oldest {format_count(events, 'event')} went, to stay within {bound}."
-    return f"{went} {_STILL_EXACT}"
+def dropped_note(events: int, bound: str = "max_bytes", outcome: str = _STILL_EXACT) -> str:
+    return f"The oldest {format_count(events, 'event')} went, to stay within {bound}. {outcome}"
 
 
 def caveats(info: TraceInfo) -> list[Caveat]:
@@ -33,7 +32,9 @@ def caveats(info: TraceInfo) -> list[Caveat]:
         lost = format_count(info.lost_events, "event")
         found.append(Caveat("lost", f"{lost} never reached the recorder, so totals are too low."))
     if info.dropped.events:
-        found.append(Caveat("dropped", dropped_note(info.dropped.events)))
+        # Not that they are exact, which other caveats or a merge may deny.
+        went = dropped_note(info.dropped.events, outcome="The key figures still count them.")
+        found.append(Caveat("dropped", went))
     # Nobody misses the host's arrays in a trace of a GPU.
     has_gpu = not info.lacks.keys() >= {GPU_ACTIVITY, DEVICE_MEMORY}
     for what, why in info.lacks.items():

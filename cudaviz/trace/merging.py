@@ -37,7 +37,7 @@ def merge_tables(traces: Sequence[Tables]) -> Tables:
     notes = (*info.notes, *_clock_notes(parts), *_notes_on_spans([part.info for part in parts]))
     taken = [n for n in FRAMES if FRAMES[n].as_taken and any(n in part.filled for part in parts)]
     if len(parts) > 1 and taken:
-        notes += (f"What describes only one process was left out: {' and '.join(taken)}.",)
+        notes += (f"The frames that describe one process were left out: {', '.join(taken)}.",)
         parts = [part.replace(None, **dict.fromkeys(taken, ())) for part in parts]
     return interleaved(parts, info.replace(notes=tuple(dict.fromkeys(notes))))
 

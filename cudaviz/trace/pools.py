@@ -78,8 +78,9 @@ class Pools:
     def host_libraries(self) -> str:
         """Whose arrays the host's are, as a view names them."""
         hosts = (pool for pool in self._by_process.values() if pool.name in self.arrays(HOST))
-        names = sorted({pool.library or str(pool.name) for pool in hosts})
-        return " and ".join("NumPy" if name == "numpy" else name for name in names or ["numpy"])
+        names = sorted({pool.library or str(pool.name) for pool in hosts}) or ["numpy"]
+        # Any other library may have arrays on the GPU too.
+        return " and ".join("NumPy" if name == "numpy" else f"{name} (host)" for name in names)
 
     def get(self, name: Any, process: Any = None) -> Pool:
         """From the `pool` and `process` of a row, which may be null."""

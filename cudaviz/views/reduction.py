@@ -48,7 +48,7 @@ def _labels(tables: Tables, ids: list[int]) -> list[str]:
     for stream, row in zip(ids, rows, strict=True):
         unnamed = "unknown stream" if stream == UNKNOWN else f"stream {stream}"
         parts = [row.get("name") or ("default stream" if row.get("kind") == "legacy" else unnamed)]
-        if row and len({other["device"] for other in rows if other}) > 1:
+        if row.get("device") is not None and len({other["device"] for other in rows if other}) > 1:
             parts.append(f"GPU {row['device']}")
         if row and len({other["process"] for other in rows if other}) > 1:
             parts.append(processes.get(row["process"]) or f"process {row['process']}")

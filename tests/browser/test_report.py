@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 from support import samples
 from support.sketch import MS, US
 
+from cudaviz.analysis.findings import leak
+from cudaviz.trace import caveats
 from cudaviz.trace.tables import Tables
 
 FAILURE_RED = "#c4231b"
@@ -332,3 +334,16 @@ def test_a_damaged_report_says_so(open_report, page, tmp_path):
     report.write_text(re.sub(r"(hidden><i>.{40}).{40}", r"\1", report.read_text()))
     page.reload()
     expect(page.get_by_text("This trace cannot be shown")).to_be_visible()
+
+
+def test_caveats_are_pythons_and_a_failed_rule_gives_no_all_clear(
+    open_report, page, monkeypatch, internal_errors
+):
+    monkeypatch.setattr(leak, "find", lambda analysis: 1 / 0)
+    tables = samples.unknown_pools()
+    info = tables.info.replace(complete=False, lost_events=3, notes=("Nothing was lost.",))
+    open_report(tables.replace(info))
+    *shown, failure = page.locator(".note").all_inner_texts()
+    assert shown == caveats.sentences(info) and len(shown) == 3
+    assert "rule leak" in failure and internal_errors()
+    assert not page.locator(".all-clear").count()

@@ -40,6 +40,6 @@ def test_a_merge_keeps_each_process_pools_also_where_a_part_describes_none():
 def test_the_views_name_the_library_of_the_hosts_arrays():
     tables = samples.unknown_pools()
     assert "peak 2 MiB on the GPU, peak 8 MiB in acme" in static_text(Analysis(tables))
-    assert "acme memory" in summary_text(Analysis(tables))
+    assert "acme (host) memory" in summary_text(Analysis(tables))
     lines = {line.name: max(line.y) // MiB for line in Trace(tables).figure("memory").data}
-    assert lines == {"used": 2, "pinned": 4, "acme": 8}
+    assert lines == {"used": 2, "pinned": 4, "acme (host)": 8}

@@ -98,7 +98,8 @@ class Canvas(Axis):
             layout, room = self.figure.layout, _NOTE_LINE_PIXELS * len(lines) + 8
             layout.height += room
             layout.margin.b += room
-            self._write(lines, x=1, y=0, xanchor="right", yanchor="top", yshift=-50, font_size=11)
+            where = dict(x=0, y=0, xanchor="left", yanchor="top", yshift=-50, align="left")
+            self._write(lines, font_size=11, **where)
         return self.figure
 
     def _write(self, lines: list[str], **where: Any) -> None:

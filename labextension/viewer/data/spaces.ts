@@ -58,7 +58,7 @@ export class Spaces {
     return [...new Set([...labels.keys(), ...all.map((part) => part.kind)])].flatMap((kind) => {
       const parts = all.filter((part) => part.kind === kind);
       if (!parts.length) return [];
-      const whole = { key: kind, label: labels.get(kind) ?? `${kind} memory`, kind };
+      const whole = { key: kind, label: labels.get(kind) ?? `Memory (${kind})`, kind };
       if (parts.length === 1) return [whole];
       parts.sort(
         (a, b) => (a.process ?? 0) - (b.process ?? 0) || (a.device ?? 0) - (b.device ?? 0),

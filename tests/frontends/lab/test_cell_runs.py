@@ -33,7 +33,8 @@ def test_a_pool_is_remembered_from_the_batch_that_described_it(sketch):
     runs = CellRuns()
     runs.add(sketch.add("pools", name="heap", library="acme", memory="host", process=0).batch())
     (run,) = runs.add(sketch.begin_cell("a").alloc(1, 1, 8, pool="heap").end_cell().batch())
-    assert (run.peak_used_bytes, run.peak_host_bytes, run.host_libraries) == (0, 8 * MiB, "acme")
+    assert (run.peak_used_bytes, run.peak_host_bytes) == (0, 8 * MiB)
+    assert run.host_libraries == "acme (host)"
 
 
 def test_cells_in_one_batch_are_told_apart_and_an_idle_one_has_the_level(sketch):

@@ -108,10 +108,10 @@ def test_pools_are_what_the_trace_says_they_are(ask, live):
         packets = [encode_trace(Analysis(first), origin), encode_batch(tables, origin)]
     assert [(label, size // MiB) for label, size in ask(*packets)["spaces"]] == [
         ("GPU memory", 2),
-        ("acme memory", 8),
+        ("acme (host) memory", 8),
         ("Pinned memory", 4),
         ("Other libraries", 16),
-        ("managed memory", 32),
+        ("Memory (managed)", 32),
     ]
 
 
