@@ -5,7 +5,7 @@ After a change, run `python labextension/generate.py` for the types that tools r
 """
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from math import inf
 from typing import Literal, NamedTuple, TypeAlias
@@ -68,10 +68,8 @@ class Column(NamedTuple):
 
 @dataclass(frozen=True)
 class FrameSpec:
-    """The columns of one frame, and how its rows are treated."""
+    """How the rows of one frame are treated, and its columns."""
 
-    # A bare type stands for a column with no other facts.
-    declared: Mapping[str, Column | pa.DataType]
     # Moments, earliest first. A row spans from its first known one to its last.
     times: tuple[str, ...] = ()
     _: KW_ONLY
@@ -87,10 +85,12 @@ class FrameSpec:
     open_ended: bool = False
     # Whether it describes one process as the trace was taken, and so no window or merge of it.
     as_taken: bool = False
+    facts: Mapping[str, Column] = field(default_factory=dict)
 
-    @cached_property
-    def facts(self) -> Mapping[str, Column]:
-        return {n: c if isinstance(c, Column) else Column(c) for n, c in self.declared.items()}
+    def of(self, **columns: Column | pa.DataType) -> "FrameSpec":
+        """With these further columns. A bare type stands for a column with no other facts."""
+        added = {name: c if isinstance(c, Column) else Column(c) for name, c in columns.items()}
+        return replace(self, facts={**self.facts, **added})
 
     @cached_property
     def columns(self) -> Mapping[str, pa.DataType]:
@@ -152,7 +152,9 @@ _BLOCK = dict(
 _CALL = dict(launch_ns=MOMENT, return_ns=MOMENT._replace(near="launch_ns"))
 _QUEUE = dict(stream=STREAM, context=CONTEXT)
 _GPU_WORK = dict(**_CALL, start_ns=MOMENT, end_ns=END, **_QUEUE)
-_GPU_TIMES = ("launch_ns", "start_ns", "end_ns")
+_LAUNCH = dict(generation=GENERATION, kernel=LABEL, stream=STREAM)
+_INSTANT, _SPAN = ("time_ns",), ("start_ns", "end_ns")
+_GPU_TIMES = ("launch_ns", *_SPAN)
 _RESOURCE = dict(
     handle=INT,
     name=PROSE,
@@ -165,267 +167,186 @@ _RESOURCE = dict(
 )
 
 FRAMES: Mapping[str, FrameSpec] = {
-    "allocator": FrameSpec(
-        dict(time_ns=MOMENT, action=Column(LABEL, labels=ACTIONS), **_BLOCK),
-        ("time_ns",),
-        bounded=True,
-        sent="columns",
+    "allocator": FrameSpec(_INSTANT, bounded=True, sent="columns").of(
+        time_ns=MOMENT, action=Column(LABEL, labels=ACTIONS), **_BLOCK
     ),
     # Live before the first allocator row. A null `addr` stands for bytes known only as a total;
     # `time_ns` is when it was allocated, where that is known.
-    "baseline": FrameSpec(
-        dict(time_ns=MOMENT, level=Column(LABEL, labels=("block", "segment")), **_BLOCK)
-        | dict(bytes=DIFFERENCE),
-        bounded=False,
-        sent="columns",
+    "baseline": FrameSpec(bounded=False, sent="columns").of(
+        time_ns=MOMENT,
+        level=Column(LABEL, labels=("block", "segment")),
+        **_BLOCK | dict(bytes=DIFFERENCE),
     ),
-    "ooms": FrameSpec(
-        dict(
-            time_ns=MOMENT,
-            bytes=SIZE,
-            pool=LABEL,
-            stream=STREAM,
-            used_bytes=INT,
-            reserved_bytes=INT,
-            limit_bytes=INT,
-            device_free_bytes=INT,
-            device_total_bytes=INT,
-            driver_bytes=INT,
-            process_bytes=INT,
-            other_process_bytes=INT,
-            **ORIGIN,
-        ),
-        ("time_ns",),
-        bounded=False,
+    "ooms": FrameSpec(_INSTANT, bounded=False).of(
+        time_ns=MOMENT,
+        bytes=SIZE,
+        pool=LABEL,
+        stream=STREAM,
+        used_bytes=INT,
+        reserved_bytes=INT,
+        limit_bytes=INT,
+        device_free_bytes=INT,
+        device_total_bytes=INT,
+        driver_bytes=INT,
+        process_bytes=INT,
+        other_process_bytes=INT,
+        **ORIGIN,
     ),
-    "launches": FrameSpec(
-        dict(
-            generation=GENERATION,
-            kernel=LABEL,
-            **_GPU_WORK | dict(return_ns=_unsent(MOMENT)),
-            grid_x=REPEATING,
-            grid_y=REPEATING,
-            grid_z=REPEATING,
-            block_x=SMALL,
-            block_y=SMALL,
-            block_z=SMALL,
-            graph=GRAPH,
-            correlation=CORRELATION,
-            shared_bytes=SMALL,
-            registers=SMALL,
-            **ORIGIN,
-        ),
-        _GPU_TIMES,
-        bounded=True,
-        sent="columns",
+    "launches": FrameSpec(_GPU_TIMES, bounded=True, sent="columns").of(
+        generation=GENERATION,
+        kernel=LABEL,
+        **_GPU_WORK | dict(return_ns=_unsent(MOMENT)),
+        grid_x=REPEATING,
+        grid_y=REPEATING,
+        grid_z=REPEATING,
+        block_x=SMALL,
+        block_y=SMALL,
+        block_z=SMALL,
+        graph=GRAPH,
+        correlation=CORRELATION,
+        shared_bytes=SMALL,
+        registers=SMALL,
+        **ORIGIN,
     ),
-    "copies": FrameSpec(
-        dict(
-            kind=LABEL,
-            bytes=SIZE,
-            pageable=FLAG,
-            **_GPU_WORK,
-            graph=GRAPH,
-            correlation=CORRELATION,
-            source_device=SMALL,
-            source_context=_unsent(CONTEXT),
-            target_device=SMALL,
-            target_context=_unsent(CONTEXT),
-            **ORIGIN,
-        ),
-        _GPU_TIMES,
-        bounded=True,
-        sent="columns",
+    "copies": FrameSpec(_GPU_TIMES, bounded=True, sent="columns").of(
+        kind=LABEL,
+        bytes=SIZE,
+        pageable=FLAG,
+        **_GPU_WORK,
+        graph=GRAPH,
+        correlation=CORRELATION,
+        source_device=SMALL,
+        source_context=_unsent(CONTEXT),
+        target_device=SMALL,
+        target_context=_unsent(CONTEXT),
+        **ORIGIN,
     ),
     # A graph's nodes are the launches and copies that share its launch's `correlation`.
-    "graph_launches": FrameSpec(
-        dict(**_CALL, **_QUEUE, correlation=CORRELATION, **ORIGIN),
-        ("launch_ns", "return_ns"),
-        bounded=True,
-        sent="columns",
+    "graph_launches": FrameSpec(("launch_ns", "return_ns"), bounded=True, sent="columns").of(
+        **_CALL, **_QUEUE, correlation=CORRELATION, **ORIGIN
     ),
-    "syncs": FrameSpec(
-        dict(kind=LABEL, start_ns=MOMENT, end_ns=END, **_QUEUE, event=EVENT, **ORIGIN),
-        ("start_ns", "end_ns"),
-        bounded=True,
-        sent="columns",
+    "syncs": FrameSpec(_SPAN, bounded=True, sent="columns").of(
+        kind=LABEL, start_ns=MOMENT, end_ns=END, **_QUEUE, event=EVENT, **ORIGIN
     ),
     # A wait on `event` refers to that event's latest record before the wait.
-    "event_records": FrameSpec(
-        dict(time_ns=MOMENT, event=EVENT, **_QUEUE, **ORIGIN), ("time_ns",), bounded=True, sent=None
+    "event_records": FrameSpec(_INSTANT, bounded=True, sent=None).of(
+        time_ns=MOMENT, event=EVENT, **_QUEUE, **ORIGIN
     ),
-    "compiles": FrameSpec(
-        dict(name=NAME, start_ns=MOMENT, end_ns=END, cached=FLAG, **ORIGIN),
-        ("start_ns", "end_ns"),
-        bounded=True,
-        sent="columns",
+    "compiles": FrameSpec(_SPAN, bounded=True, sent="columns").of(
+        name=NAME, start_ns=MOMENT, end_ns=END, cached=FLAG, **ORIGIN
     ),
-    "assertions": FrameSpec(
-        dict(
-            assertion_msg=TEXT,
-            filename=Column(TEXT, "path"),
-            function_name=TEXT,
-            line_number=SMALL,
-            caller=GENERATION,
-            block_id=INTS,
-            thread_id=INTS,
-            failed_threads=INT,
-            time_ns=MOMENT,
-            kernel=LABEL,
-            stream=STREAM,
-            trapped=FLAG,
-            # The kernel's lines around the assertion, starting at `source_line`.
-            source=SOURCE,
-            source_line=SMALL,
-            grid=INTS,
-            # Failing threads in equal parts of the grid, row by row. Columns divide blockIdx.x,
-            # rows divide blockIdx.y + gridDim.y * blockIdx.z.
-            grid_map=INTS,
-            grid_map_columns=SMALL,
-            **ORIGIN,
-        ),
-        ("time_ns",),
-        bounded=False,
+    "assertions": FrameSpec(_INSTANT, bounded=False).of(
+        assertion_msg=TEXT,
+        filename=Column(TEXT, "path"),
+        function_name=TEXT,
+        line_number=SMALL,
+        caller=GENERATION,
+        block_id=INTS,
+        thread_id=INTS,
+        failed_threads=INT,
+        time_ns=MOMENT,
+        kernel=LABEL,
+        stream=STREAM,
+        trapped=FLAG,
+        # The kernel's lines around the assertion, starting at `source_line`.
+        source=SOURCE,
+        source_line=SMALL,
+        grid=INTS,
+        # Failing threads in equal parts of the grid, row by row. Columns divide blockIdx.x,
+        # rows divide blockIdx.y + gridDim.y * blockIdx.z.
+        grid_map=INTS,
+        grid_map_columns=SMALL,
+        **ORIGIN,
     ),
     # The launches that may have caused a fatal fault. `certain` if there is only one.
-    "faults": FrameSpec(
-        dict(
-            time_ns=MOMENT,
-            error=LABEL,
-            generation=GENERATION,
-            kernel=LABEL,
-            stream=STREAM,
-            certain=FLAG,
-            **ORIGIN,
-        ),
-        ("time_ns",),
-        bounded=False,
+    "faults": FrameSpec(_INSTANT, bounded=False).of(
+        time_ns=MOMENT, error=LABEL, **_LAUNCH, certain=FLAG, **ORIGIN
     ),
     # What the opt-in checks caught. `related_stack_id` is the other access of a race.
-    "checks": FrameSpec(
-        dict(
-            time_ns=MOMENT,
-            kind=LABEL,
-            severity=Column(LABEL, labels=("error", "warning", "info")),
-            generation=GENERATION,
-            kernel=LABEL,
-            stream=STREAM,
-            argument=SMALL,
-            parameter=LABEL,
-            bytes=SIZE,
-            message=PROSE,
-            fix=PROSE,
-            cause=LABEL,
-            occurrences=INT,
-            allocation_stack_id=STACK,
-            related_stack_id=STACK,
-            **ORIGIN,
-        ),
-        ("time_ns",),
-        bounded=False,
+    "checks": FrameSpec(_INSTANT, bounded=False).of(
+        time_ns=MOMENT,
+        kind=LABEL,
+        severity=Column(LABEL, labels=("error", "warning", "info")),
+        **_LAUNCH,
+        argument=SMALL,
+        parameter=LABEL,
+        bytes=SIZE,
+        message=PROSE,
+        fix=PROSE,
+        cause=LABEL,
+        occurrences=INT,
+        allocation_stack_id=STACK,
+        related_stack_id=STACK,
+        **ORIGIN,
     ),
     # `kind` is "legacy" (the default stream), "per_thread", "created", "graph" or null.
-    "streams": FrameSpec(
-        dict(id=STREAM, **_RESOURCE, context=CONTEXT, kind=LABEL), bounded=False, key=("id",)
+    "streams": FrameSpec(bounded=False, key=("id",)).of(
+        id=STREAM, **_RESOURCE, context=CONTEXT, kind=LABEL
     ),
-    "contexts": FrameSpec(dict(id=CONTEXT, **_RESOURCE, primary=FLAG), bounded=False, key=("id",)),
-    "context_events": FrameSpec(
-        dict(time_ns=MOMENT, kind=LABEL, context=CONTEXT, peer=CONTEXT, **ORIGIN),
-        ("time_ns",),
-        bounded=True,
-        sent="columns",
+    "contexts": FrameSpec(bounded=False, key=("id",)).of(id=CONTEXT, **_RESOURCE, primary=FLAG),
+    "context_events": FrameSpec(_INSTANT, bounded=True, sent="columns").of(
+        time_ns=MOMENT, kind=LABEL, context=CONTEXT, peer=CONTEXT, **ORIGIN
     ),
     # `kind` is "cell", "user", "nvtx", "annotation" or "task".
-    "ranges": FrameSpec(
-        dict(name=NAME, start_ns=MOMENT, end_ns=END, kind=LABEL, id=RANGE, cell_id=LABEL, **ORIGIN),
-        ("start_ns", "end_ns"),
-        bounded=True,
-        key=("id",),
-        sent="columns",
-        open_ended=True,
+    "ranges": FrameSpec(_SPAN, bounded=True, key=("id",), sent="columns", open_ended=True).of(
+        name=NAME, start_ns=MOMENT, end_ns=END, kind=LABEL, id=RANGE, cell_id=LABEL, **ORIGIN
     ),
-    "threads": FrameSpec(
-        dict(id=INT, process=PROCESS, name=PROSE), bounded=False, key=("process", "id")
+    "threads": FrameSpec(bounded=False, key=("process", "id")).of(
+        id=INT, process=PROCESS, name=PROSE
     ),
-    "processes": FrameSpec(
-        dict(
-            id=PROCESS,
-            name=PROSE,
-            host=Column(TEXT, "host"),
-            pid=SMALL,
-            clock_offset_ns=DURATION,
-            clock_error_ns=DURATION,
-            complete=FLAG,
-        ),
-        bounded=False,
-        key=("id",),
+    "processes": FrameSpec(bounded=False, key=("id",)).of(
+        id=PROCESS,
+        name=PROSE,
+        host=Column(TEXT, "host"),
+        pid=SMALL,
+        clock_offset_ns=DURATION,
+        clock_error_ns=DURATION,
+        complete=FLAG,
     ),
-    "pools": FrameSpec(
-        dict(
-            name=TEXT,
-            library=LABEL,
-            memory=LABEL,
-            draws_on=TEXT,
-            holds_arrays=FLAG,
-            splits_segments=FLAG,
-            process=PROCESS,
-        ),
-        bounded=False,
-        key=("process", "name"),
+    "pools": FrameSpec(bounded=False, key=("process", "name")).of(
+        name=TEXT,
+        library=LABEL,
+        memory=LABEL,
+        draws_on=TEXT,
+        holds_arrays=FLAG,
+        splits_segments=FLAG,
+        process=PROCESS,
     ),
     # A tree of Python frames: a stack is its innermost frame's id. `site` is the id of the
     # innermost frame of the user's at or above this one.
-    "stacks": FrameSpec(
-        dict(
-            id=STACK._replace(pattern="rising"),
-            parent=STACK,
-            file=FILE,
-            line=SMALL,
-            function=LABEL,
-            site=STACK,
-        ),
-        bounded=False,
-        key=("id",),
-        public=False,
-        sent="columns",
+    "stacks": FrameSpec(bounded=False, key=("id",), public=False, sent="columns").of(
+        id=STACK._replace(pattern="rising"),
+        parent=STACK,
+        file=FILE,
+        line=SMALL,
+        function=LABEL,
+        site=STACK,
     ),
-    "sources": FrameSpec(
-        dict(file=FILE, line=SMALL, text=SOURCE), bounded=False, key=("file", "line"), public=False
+    "sources": FrameSpec(bounded=False, key=("file", "line"), public=False).of(
+        file=FILE, line=SMALL, text=SOURCE
     ),
     # What to call a file whose name means nothing to the user, such as a notebook cell's.
-    "files": FrameSpec(
-        dict(file=Column(TEXT, "path"), label=PROSE, cell_id=TEXT),
-        bounded=False,
-        key=("file",),
-        public=False,
+    "files": FrameSpec(bounded=False, key=("file",), public=False).of(
+        file=Column(TEXT, "path"), label=PROSE, cell_id=TEXT
     ),
     # Places with one `id` are one line of a cell, in several runs. See lines.py.
-    "lines": FrameSpec(
-        dict(file=FILE, line=SMALL, id=Column(SMALL, IdKind("line", 100))),
-        bounded=False,
-        public=False,
-        sent=None,
+    "lines": FrameSpec(bounded=False, public=False, sent=None).of(
+        file=FILE, line=SMALL, id=Column(SMALL, IdKind("line", 100))
     ),
     # What cudaviz.holders() and cudaviz.ledger() said when the trace was taken, if asked.
-    "holders": FrameSpec(
-        dict(
-            kind=LABEL,
-            path=PROSE,
-            bytes=SIZE,
-            file=FILE,
-            line=SMALL,
-            fix=PROSE,
-            addr=ADDRESS,
-            pool=LABEL,
-            device=SMALL,
-            detail=PROSE,
-        ),
-        bounded=False,
-        as_taken=True,
+    "holders": FrameSpec(bounded=False, as_taken=True).of(
+        kind=LABEL,
+        path=PROSE,
+        bytes=SIZE,
+        file=FILE,
+        line=SMALL,
+        fix=PROSE,
+        addr=ADDRESS,
+        pool=LABEL,
+        device=SMALL,
+        detail=PROSE,
     ),
-    "ledger": FrameSpec(
-        dict(part=LABEL, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE),
-        bounded=False,
-        as_taken=True,
+    "ledger": FrameSpec(bounded=False, as_taken=True).of(
+        part=LABEL, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE
     ),
 }

@@ -33,22 +33,17 @@ from cudaviz.views.viewer.messages import encode_batch, encode_trace
 
 # No name follows a convention, so only the declared facts can make these work.
 NEW = dict(
-    page_faults=FrameSpec(
-        dict(
-            when=MOMENT,
-            batch=Column(INT, IdKind("fault batch")),
-            moved=SIZE,
-            module=FILE,
-            remark=PROSE,
-            code=SOURCE,
-            cookie=Column(INT, sent=False),
-            **ORIGIN,
-        ),
-        ("when",),
-        bounded=True,
-        sent="columns",
+    page_faults=FrameSpec(("when",), bounded=True, sent="columns").of(
+        when=MOMENT,
+        batch=Column(INT, IdKind("fault batch")),
+        moved=SIZE,
+        module=FILE,
+        remark=PROSE,
+        code=SOURCE,
+        cookie=Column(INT, sent=False),
+        **ORIGIN,
     ),
-    throttles=FrameSpec(dict(when=MOMENT, queue=STREAM), ("when",), bounded=False, public=False),
+    throttles=FrameSpec(("when",), bounded=False, public=False).of(when=MOMENT, queue=STREAM),
 )
 FAULT = dict(batch=5, moved=4096, module="/home/ann/k.cu", remark="in /home/ann/a.py", code="x[i]")
 
@@ -140,7 +135,7 @@ def test_it_gets_types(tables):
 
 def test_it_must_say_whether_it_is_bounded():
     with pytest.raises(TypeError, match="bounded"):
-        FrameSpec(dict(when=MOMENT))
+        FrameSpec(("when",))
 
 
 def generated():
@@ -160,6 +155,7 @@ def test_no_fact_was_forgotten(frame):
     for name, column in spec.facts.items():
         assert column.limits or not name.endswith("_ns"), f"Is {name} a MOMENT or a DURATION?"
         assert column.role == "path" or name not in ("file", "filename")
+        assert column.near is None or spec.facts[column.near].sent, name
         is_list = column.type.num_fields > 0
         assert not (is_list and column.sent and spec.sent == "columns"), name
 

@@ -11,23 +11,21 @@ from cudaviz.trace.info import TIMES
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
 
-_SPAN = dict(start_ns=MOMENT, end_ns=END)
-_LIFETIMES = dict(
+_LONG = FrameSpec(bounded=True, sent="columns")
+_LIFETIMES = _LONG.of(
     source=Column(INT, pattern="rising"),
     allocated=Column(INT, near="source"),
     freed=Column(INT, near="allocated"),
     bytes=SIZE,
     offset=INT,
 )
-DERIVED = {
-    name: FrameSpec(columns, bounded=True, sent="columns")
-    for name, columns in dict(
-        blocks=_LIFETIMES,
-        segments=_LIFETIMES,
-        graph_launches=dict(FRAMES["graph_launches"].declared, **_SPAN, nodes=INT),
-        waits=dict(_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
-    ).items()
-}
+_SPAN = dict(start_ns=MOMENT, end_ns=END)
+DERIVED = dict(
+    blocks=_LIFETIMES,
+    segments=_LIFETIMES,
+    graph_launches=FRAMES["graph_launches"].of(**_SPAN, nodes=INT),
+    waits=_LONG.of(**_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
+)
 
 
 def in_event_order(analysis: Analysis) -> Analysis:
@@ -43,7 +41,7 @@ def in_event_order(analysis: Analysis) -> Analysis:
 def lifetime_rows(lifetimes: Lifetimes) -> pa.Table:
     """Blocks or segments, as `LifetimeColumns` describes them."""
     columns = lifetimes.columns
-    return pa.table({name: pa.array(getattr(columns, name), INT) for name in _LIFETIMES})
+    return pa.table({name: pa.array(getattr(columns, name), INT) for name in _LIFETIMES.columns})
 
 
 def graph_spans(tables: Tables) -> pa.Table:
