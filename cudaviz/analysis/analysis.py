@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.once import computed_once
@@ -41,6 +42,10 @@ class Analysis(Tables):
         return Pools(self.tables)
 
     @computed_once
+    def libraries(self) -> Libraries:
+        return Libraries(self.tables)
+
+    @computed_once
     def blocks(self) -> Lifetimes:
         return Lifetimes.of(self.tables, "block")
 
@@ -62,7 +67,7 @@ class Analysis(Tables):
 
     @computed_once
     def timeline(self) -> GpuTimeline:
-        return GpuTimeline(self.tables, self.work)
+        return GpuTimeline(self.tables, self.work, self.libraries)
 
     @computed_once
     def stalls(self) -> Stalls:

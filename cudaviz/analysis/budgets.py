@@ -13,7 +13,7 @@ from cudaviz.analysis import measures
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.measures import Culprit, Measure
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import HOST
 
 _NANOSECONDS_IN = {"ns": 1, "us": 10**3, "µs": 10**3, "ms": 10**6, "s": 10**9, "min": 60 * 10**9}
 
@@ -54,12 +54,12 @@ class Budget:
 BUDGETS = {
     "max_memory": Budget(
         "peak memory of GPU arrays, or of NumPy's where there was no GPU",
-        lambda t: measures.peak_memory(t, measures.array_pool(t)),
+        lambda t: measures.peak_memory(t, measures.array_memory(t)),
         _SIZE,
     ),
     "max_host_memory": Budget(
         "peak memory of NumPy arrays",
-        lambda t: measures.peak_memory(t, HOST_POOL),
+        lambda t: measures.peak_memory(t, HOST),
         _SIZE,
     ),
     "max_syncs": Budget("times that the host waits for the GPU", measures.host_waits, _COUNT),
@@ -115,8 +115,8 @@ def check_test(
     Memory that earlier tests left does not count, and memory that this one leaves is a leak.
     """
     own: dict[str, Callable[[Analysis], Measure]] = {
-        "max_memory": lambda t: measures.peak_memory(t, measures.array_pool(t), with_older=False),
-        "max_host_memory": lambda t: measures.peak_memory(t, HOST_POOL, with_older=False),
+        "max_memory": lambda t: measures.peak_memory(t, measures.array_memory(t), with_older=False),
+        "max_host_memory": lambda t: measures.peak_memory(t, HOST, with_older=False),
         "no_leaks": lambda t: measures.leaks_and_leftovers(t, holders),
     }
     return [

@@ -10,10 +10,9 @@ import pandas as pd
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.line_matching import Line, lines_of, match_lines
-from cudaviz.analysis.measures import bytes_at_peak
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.lines import Place
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import DEVICE, HOST
 
 SIDES = ("before", "after")
 _SUMMARY = (
@@ -42,16 +41,16 @@ class Comparison:
 class _Side:
     """One trace's figures. `numbers` gives each of its places a row of the joint table."""
 
-    def __init__(self, analysis: Analysis, pool: str | None) -> None:
-        """`pool` is NumPy's, or None for the device's: whose peak is told by line."""
+    def __init__(self, analysis: Analysis, memory: str) -> None:
+        """`memory` is the kind whose peak is told by line."""
         self.analysis = analysis
         self.summary = figures = analysis.summary()
         self.findings = findings(analysis)
         self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in analysis.info.lacks else set()
         if figures["peak_used_bytes"] is None and figures["peak_host_bytes"] is None:
             self.unknown.add("allocated_bytes")
-        peak = bytes_at_peak(analysis, pool)[[*_PLACE, "bytes"]]
-        peak_bytes = figures["peak_host_bytes" if pool else "peak_used_bytes"]
+        peak = analysis.blocks.blocks_at_peak(memory)[[*_PLACE, "bytes"]]
+        peak_bytes = figures["peak_host_bytes" if memory == HOST else "peak_used_bytes"]
         # The blocks fall short of a peak that lies among the events that were dropped.
         if peak_bytes is None or peak["bytes"].sum() < peak_bytes:
             self.unknown.add("peak_bytes")
@@ -84,8 +83,8 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     totals = before.summary(), after.summary()
     on_device = any(each["peak_used_bytes"] for each in totals)
     on_host = any(each["peak_host_bytes"] for each in totals)
-    pool = HOST_POOL if on_host and not on_device else None
-    sides = old, new = _Side(before, pool), _Side(after, pool)
+    memory = HOST if on_host and not on_device else DEVICE
+    sides = old, new = _Side(before, memory), _Side(after, memory)
     lines = _joint_lines(old, new)
     figures = pd.DataFrame(
         {

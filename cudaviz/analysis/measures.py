@@ -9,13 +9,11 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
-from cudaviz.analysis.memory.blocks import rows_until_peak
 from cudaviz.analysis.time.waits import waits_by_line
 from cudaviz.trace.columns import ints, is_label
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.merging import IN_PART
-from cudaviz.trace.pools import PoolSet
-from cudaviz.trace.schema import HOST_POOL
+from cudaviz.trace.pools import DEVICE, HOST
 
 # Less than this from one line is a constant or a small cache, such as an import leaves.
 _LEAST_LEFTOVER_BYTES = 2**20
@@ -41,29 +39,24 @@ class Measure:
     culprits: Callable[[], list[Culprit]] = list
 
 
-def array_pool(analysis: Analysis) -> str | None:
-    """NumPy's pool where NumPy stood in for a GPU, or else None, for the device's pools."""
+def array_memory(analysis: Analysis) -> str:
+    """The host's memory where NumPy stood in for a GPU, or else the device's."""
     stood_in = DEVICE_MEMORY in analysis.info.lacks and analysis.summary()["peak_host_bytes"]
-    return HOST_POOL if stood_in else None
+    return HOST if stood_in else DEVICE
 
 
-def bytes_at_peak(analysis: Analysis, pool: str | None) -> pd.DataFrame:
-    """The blocks that are live at the peak of `pool`, or of the device's pools."""
-    return analysis.blocks.blocks_at(rows_until_peak(analysis, pool), pool)
-
-
-def peak_memory(analysis: Analysis, pool: str | None, *, with_older: bool = True) -> Measure:
+def peak_memory(analysis: Analysis, memory: str, *, with_older: bool = True) -> Measure:
     subject, figure, lack = (
         ("peak NumPy memory", "peak_host_bytes", HOST_MEMORY)
-        if pool
+        if memory == HOST
         else ("peak GPU memory", "peak_used_bytes", DEVICE_MEMORY)
     )
     peak = analysis.summary()[figure]
     if peak is not None and not with_older:
-        peak -= _older_bytes(analysis, pool)
+        peak -= _older_bytes(analysis, memory)
 
     def culprits() -> list[Culprit]:
-        blocks = bytes_at_peak(analysis, pool)
+        blocks = analysis.blocks.blocks_at_peak(memory)
         if blocks["bytes"].sum() < analysis.summary()[figure]:
             return []  # The peak lies among the events that were dropped.
         return blocks_by_line(blocks if with_older else blocks[~blocks["older"]], "at the peak")
@@ -116,7 +109,7 @@ def gpu_time(analysis: Analysis) -> Measure:
 
 def leaks(analysis: Analysis) -> Measure:
     found = _serious_findings(analysis)
-    lack = HOST_MEMORY if array_pool(analysis) else DEVICE_MEMORY
+    lack = HOST_MEMORY if array_memory(analysis) == HOST else DEVICE_MEMORY
     doubt = _doubt_of_rules(analysis, lack, only="leak")
     return _counted("leaks", found[found["kind"] == "leak"], doubt)
 
@@ -124,7 +117,7 @@ def leaks(analysis: Analysis) -> Measure:
 def leftovers(analysis: Analysis) -> pd.DataFrame:
     """The blocks that the recording saw allocated and not freed, from lines that left enough."""
     lifetimes = analysis.blocks
-    blocks = lifetimes.blocks_at(lifetimes.end_row, array_pool(analysis))
+    blocks = lifetimes.blocks_at(lifetimes.end_row, array_memory(analysis))
     blocks = blocks[~blocks["older"]]
     by_place = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"]
     return blocks[by_place.transform("sum") >= _LEAST_LEFTOVER_BYTES]
@@ -183,9 +176,9 @@ def _culprits(rows: pd.DataFrame, cost: Callable[[Any], str]) -> list[Culprit]:
     ]
 
 
-def _older_bytes(analysis: Analysis, pool: str | None) -> int:
+def _older_bytes(analysis: Analysis, memory: str) -> int:
     baseline = analysis.stored("baseline")
-    chosen = (PoolSet.named(pool) if pool else analysis.pools.arrays()).rows_in(baseline)
+    chosen = analysis.pools.arrays(memory).rows_in(baseline)
     # Once events are dropped, the baseline also holds blocks that the recording saw allocated.
     older = ints(baseline, "time_ns", -1) < (analysis.info.start_ns or 0)
     return int(ints(baseline, "bytes")[chosen & older & is_label(baseline, "level", "block")].sum())

@@ -10,8 +10,7 @@ from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.memory.oom_causes import FailedRequest, on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
-from cudaviz.trace.columns import Mask
-from cudaviz.trace.schema import DRIVER_POOL, HOST_POOL, TORCH_POOL
+from cudaviz.trace.pools import HOST, PoolSet
 from cudaviz.trace.stacks import place
 
 _MOST_HOLDERS = 5
@@ -81,21 +80,19 @@ def _too_large(failure: FailedRequest, analysis: Analysis) -> Words:
 def _pool_limit(failure: FailedRequest, analysis: Analysis) -> Words:
     free = "" if failure.free is None else f" The GPU itself had {format_bytes(failure.free)} free."
     needed = failure.used + failure.request
+    advice = analysis.libraries.of_pool(failure.facts)
     if failure.limit is None:
-        knob = "torch.cuda.set_per_process_memory_fraction" if _is_torch(failure) else "its maximum"
         return Words(
             f"The allocator refused with {format_bytes(failure.used)} live, so it has a limit of "
             f"its own.{free}",
-            f"Raise the allocator's limit ({knob}) above {format_bytes(needed)}, or free arrays.",
+            f"Raise the allocator's limit ({advice.unseen_limit}) above {format_bytes(needed)}, "
+            "or free arrays.",
         )
     fix = f"Free {format_bytes(needed - failure.limit)} of arrays"
     if (failure.shortfall or 0) > 0:
         fix += ". The GPU has no room for a higher limit."
     else:
-        fix += (
-            f", or raise the limit: pool.set_limit(size={needed + failure.cached:_}), "
-            "or CUPY_GPU_MEMORY_LIMIT."
-        )
+        fix += f", or raise the limit: {advice.set_limit.format(size=needed + failure.cached)}."
     return Words(
         f"With {format_bytes(failure.used)} live it would pass the pool's limit of "
         f"{format_bytes(failure.limit)}.{free}",
@@ -110,10 +107,10 @@ def _fragmentation(failure: FailedRequest, analysis: Analysis) -> Words:
     cause += f", and {format_bytes(failure.cached)} more is free inside the pool"
     segments = split_segments(analysis.blocks, analysis.segments, failure.row)
     segments = segments[on_device(segments, failure) & (segments["pool"] == failure.facts["pool"])]
-    call = "torch.cuda.empty_cache()" if _is_torch(failure) else "free_all_blocks() on the pool"
-    remedy = f"call {call} after deleting a large array, before making smaller ones"
-    if _is_torch(failure) and not analysis.info.has_expandable_segments:
-        remedy = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    advice = analysis.libraries.of_pool(failure.facts)
+    remedy = f"call {advice.empty_cache} after deleting a large array, before making smaller ones"
+    if advice.expandable_segments and not analysis.info.has_expandable_segments:
+        remedy = advice.expandable_segments
     if segments.empty:
         return Words(
             f"{cause}, but not in one piece.", f"Allocate large arrays first, or {remedy}."
@@ -139,9 +136,8 @@ def _outside_pool(failure: FailedRequest, analysis: Analysis) -> Words:
     return Words(
         f"{_shortage(failure)} This process holds {format_bytes(failure.outside)} outside the "
         f"pool{origin}, against {format_bytes(failure.used)} live in it.",
-        f"Have the other allocator give back {format_bytes(failure.shortfall or 0)} (another CuPy "
-        "pool's free_all_blocks(), torch.cuda.empty_cache(), XLA_PYTHON_CLIENT_PREALLOCATE=false "
-        "for JAX), or let both share one pool.",
+        f"Have the other allocator give back {format_bytes(failure.shortfall or 0)} "
+        f"({analysis.libraries.of_pool(failure.facts).other_caches}), or let both share one pool.",
     )
 
 
@@ -188,19 +184,15 @@ def _room_now(failure: FailedRequest) -> int | None:
     return max(0, min(rooms)) if rooms else None
 
 
-def _is_torch(failure: FailedRequest) -> bool:
-    return bool(failure.facts["pool"] == TORCH_POOL)
-
-
 def _largest_lines(analysis: Analysis, level: str, failure: FailedRequest) -> list[str]:
     """Lines by the bytes live at the failure: of arrays, or of segments outside its pool."""
     lifetimes = analysis.segments if level == "segment" else analysis.blocks
-    chosen: Mask = lifetimes.in_pools()
+    chosen = lifetimes.in_pools(analysis.pools.arrays())
     if level == "segment":
         # A second pool of the same kind shows only by segments too large to be this one's.
         may_be_own = lifetimes.columns.bytes <= failure.used + failure.cached
-        may_be_own &= lifetimes.in_pools(failure.facts["pool"])
-        chosen = (chosen | lifetimes.in_pools(DRIVER_POOL)) & ~may_be_own
+        may_be_own &= lifetimes.in_pools(PoolSet.named(failure.facts["pool"]))
+        chosen = (chosen | lifetimes.in_pools(analysis.pools.driver)) & ~may_be_own
     frame = lifetimes.frame(chosen & lifetimes.live_before(failure.row))
     grouped = frame[on_device(frame, failure)].groupby(
         ["file", "line"], observed=True, dropna=False
@@ -214,7 +206,9 @@ def _largest_lines(analysis: Analysis, level: str, failure: FailedRequest) -> li
 
 def _device_holders(failure: FailedRequest, analysis: Analysis) -> pd.DataFrame:
     holders = analysis["holders"]
-    return holders[on_device(holders, failure) & (holders["pool"] != HOST_POOL)]
+    return holders[
+        on_device(holders, failure) & ~holders["pool"].isin(analysis.pools.arrays(HOST).names)
+    ]
 
 
 def _holder_lines(failure: FailedRequest, analysis: Analysis) -> list[str]:

@@ -42,7 +42,19 @@ def read_trace(
     if not isinstance(depth_limit, int) or depth_limit < 1:
         raise ArgumentError(f"max_depth is {max_depth!r}. Give a whole number of at least 1.")
     with open_source(path, size_limit, depth_limit) as source:
-        return with_pools(checked(_read(source), source.name))
+        return _with_libraries(with_pools(checked(_read(source), source.name)))
+
+
+def _with_libraries(tables: Tables) -> Tables:
+    """Files from before `processes.library` say only in words that they hold PyTorch's profiles."""
+    rows = tables.stored("processes").to_pylist()
+    has_profiles = any("A PyTorch profile" in why for why in tables.info.lacks.values())
+    if not has_profiles or any(row["library"] for row in rows):
+        return tables
+    pools = tables.stored("pools").to_pylist()
+    recorded = {pool["process"] for pool in pools if pool["library"] != "torch"}
+    named = [row if row["id"] in recorded else row | {"library": "torch"} for row in rows]
+    return tables.replace(processes=named)
 
 
 def _read(source: Source) -> Tables:

@@ -91,6 +91,16 @@ class Pools:
         others = test(Pool())
         return PoolSet(frozenset(n for n in self.names if test(self._by_name[n]) != others), others)
 
+    @property
+    def splitting(self) -> PoolSet:
+        """Those that cut blocks out of segments, and can return a segment only whole."""
+        return self.where(lambda pool: pool.splits_segments)
+
+    @property
+    def driver(self) -> PoolSet:
+        """Device memory that no allocator of arrays reported."""
+        return self.where(lambda pool: not pool.holds_arrays and pool.memory == DEVICE)
+
     def arrays(self, memory: str = DEVICE) -> PoolSet:
         """The allocators of arrays in one kind of memory."""
         return self.where(lambda pool: pool.holds_arrays and pool.memory == memory)

@@ -302,6 +302,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         clock_offset_ns=DURATION,
         clock_error_ns=DURATION,
         complete=FLAG,
+        library=Column(LABEL, sent=False),
     ),
     "pools": FrameSpec(bounded=False, key=("process", "name")).of(
         name=TEXT,
@@ -321,6 +322,8 @@ FRAMES: Mapping[str, FrameSpec] = {
         line=SMALL,
         function=LABEL,
         site=STACK,
+        # Of a library's frame, as "cupyx.jit". Null while the folders of `file` still tell it.
+        package=Column(LABEL, sent=False),
     ),
     "sources": FrameSpec(bounded=False, key=("file", "line"), public=False).of(
         file=FILE, line=SMALL, text=SOURCE

@@ -10,6 +10,7 @@ import pyarrow as pa
 from cudaviz.trace.columns import label_codes, labels_from, with_columns
 from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.schema import FRAMES, LABEL, TEXT, Role
+from cudaviz.trace.stacks import with_packages
 from cudaviz.trace.tables import Tables
 
 _Change: TypeAlias = Callable[[str], str | None]
@@ -36,7 +37,9 @@ def without_folders(tables: Tables) -> Tables:
         uses[name] += 1
         bare_names[file] = name if uses[name] == 1 else f"{name} ({uses[name]})"
 
-    tables = _changed(_changed(tables, "path", bare_names.get), "prose", _strip_folders)
+    tables = _changed(
+        _changed(with_packages(tables), "path", bare_names.get), "prose", _strip_folders
+    )
     info = tables.info
     return _changed(tables, "host", None).replace(
         info.replace(

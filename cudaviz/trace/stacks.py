@@ -6,13 +6,18 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from cudaviz.errors import ArgumentError
+from cudaviz.trace.columns import ints, label_codes, with_columns
+from cudaviz.trace.schema import TEXT
 from cudaviz.trace.tables import Tables
 
 _LIBRARY_PATH = re.compile(
     r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<built-in"
 )
+_IN_PACKAGE = re.compile(r"(?:.*-packages/|.*/(?=cudaviz/))?((?:\w+/)+)[^/]+")
 
 
 class Frame(NamedTuple):
@@ -74,6 +79,18 @@ def stack(tables: Tables, stack_id: Any) -> pd.DataFrame:
         source=pd.array([texts.get(place) for place in places], dtype="string"),
         user=frames["id"].eq(frames["site"]).fillna(False).astype(bool),
     )
+
+
+def with_packages(tables: Tables) -> Tables:
+    """`tables` with the package of each library's frame, as it must be before folders are lost."""
+    stacks = tables.stored("stacks")
+    codes, files = label_codes(stacks, "file")
+    found = (_IN_PACKAGE.fullmatch(file.replace("\\", "/")) for file in files)
+    packages = pa.array([each and each[1][:-1].replace("/", ".") for each in found], TEXT)
+    is_users = ints(stacks, "id") == ints(stacks, "site", -1)
+    told = packages.take(pa.array(codes, mask=is_users | (codes < 0)))
+    package = pc.coalesce(stacks["package"].cast(TEXT), told)
+    return tables.replace(stacks=with_columns(stacks, package=package))
 
 
 def source_lines(tables: Tables) -> dict[tuple[str, int], str]:

@@ -171,7 +171,7 @@ def report_of(trace, path, **options):
         lambda trace, _: str(cudaviz.diff(trace, trace)),
         lambda trace, _: trace.show()._still["text/html"],
         lambda trace, _: (
-            zlib.decompressobj().decompress(encode_trace(analysis_of(trace))[8:]).decode()
+            zlib.decompressobj().decompress(encode_trace(analysis_of(trace))[8:]).decode("latin-1")
         ),
         lambda trace, path: report_of(trace, path),
         lambda trace, path: report_of(trace, path, source=False),

@@ -13,6 +13,7 @@ import pandas as pd
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.libraries import library_of_kernel
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import numbered, within
@@ -22,7 +23,6 @@ from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4
 RELOADS = 50
-_SAYS_IT_COMPILES = re.compile(r"compile|warm", re.IGNORECASE)
 _SERIAL_NUMBER = re.compile(r"\d+")
 
 
@@ -45,7 +45,6 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     own[own] = timeline.own_kernel[launched[own]]
     codes, names = _names(timeline, launched)
     again = _again(codes, names, own | ~on_demand, built, within(cell, place))
-    unasked = on_demand | timeline.lines_without(place, _SAYS_IT_COMPILES)
 
     costs = CostByLine(
         timeline,
@@ -56,7 +55,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         stack=ints(compiles, "stack_id", UNKNOWN),
         duration=end - start,
         built=built,
-        unasked=(end - start) * (built & unasked),
+        unasked=(end - start) * (built & on_demand),
         again=(end - start) * again,
         timed=(end - start) * _in_timing_loop(analysis, launched, own & built),
     )
@@ -81,7 +80,7 @@ def _names(timeline: GpuTimeline, launched: Ints) -> tuple[Ints, list[str]]:
 
 def _again(codes: Ints, names: list[str], own: Mask, built: Mask, lines: Ints) -> Mask:
     """Which compiles are of one kernel of the user's, over and over at one line."""
-    own = own & np.array([bool(name) and not name.startswith("cupy") for name in names])[codes]
+    own = own & np.array([bool(name) and not library_of_kernel(name) for name in names])[codes]
     _, stems = np.unique([_SERIAL_NUMBER.sub("", name) for name in names], return_inverse=True)
     kernel, distinct = numbered(within(lines, stems[codes]))
     builds, loads = (
@@ -132,11 +131,7 @@ def _advice(cause: Cause, names: list[str]) -> tuple[str, str]:
         return (
             f"{message} The line is run and synchronised repeatedly, as if timed, and its first "
             "run is mostly compilation.",
-            "Run the kernel once before timing it, or use `cupyx.profiler.benchmark`, which warms "
+            f"Run the kernel once before timing it, or use {cause.advice.benchmark}, which warms "
             "up. A source that stays the same is compiled only once, and then cached on disk.",
         )
-    return (
-        message,
-        "Nothing, if this is a first run: CuPy caches compiled kernels on disk. If every run "
-        "compiles, keep the source the same and CUPY_CACHE_DIR on a disk that lasts.",
-    )
+    return message, f"Nothing, if this is a first run. {cause.advice.compile_cache}"

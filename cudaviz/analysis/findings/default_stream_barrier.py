@@ -12,11 +12,6 @@ from cudaviz.analysis.time.lookups import TimeIndex, largest, numbered, sums, wi
 from cudaviz.trace.columns import Ints, ints, is_label
 
 _NON_BLOCKING = 1
-_FIX = (
-    "Run this line inside `with stream:`, or make the other streams with "
-    "`cp.cuda.Stream(non_blocking=True)`. Where one needs another's result, say so with "
-    "`stream.wait_event(other.record())`."
-)
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -92,4 +87,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         )
         if cause.severity == "info":
             message += " If the streams need each other's results, that is as it should be."
-        yield cause.finding("default_stream_barrier", message, _FIX)
+        advice = cause.advice
+        fix = (
+            f"Run this line {advice.on_stream}, or make the other streams {advice.new_stream}. "
+            f"Where one needs another's result, say so with {advice.wait_for_stream}."
+        )
+        yield cause.finding("default_stream_barrier", message, fix)

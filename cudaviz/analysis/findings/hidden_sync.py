@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,18 +11,14 @@ from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import Cause, subject, times
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline, code_of
 from cudaviz.analysis.time.lookups import for_each_value
-from cudaviz.analysis.time.stalls import Stalls
-from cudaviz.trace.columns import Ints, Mask
-from cudaviz.trace.stacks import stack
 
-_SAYS_IT_WAITS = re.compile(
-    r"sync(?!\w*\s*=)(?<!async)|wait|benchmark|timeit|barrier|elapsed", re.I
-)
-_SAYS_IT_COPIES = re.compile(r"\.(get|cpu|numpy|tolist)\(|asnumpy")
+# The libraries' functions that are there to wait.
+_WAITS = re.compile(r"(?<!a)sync|wait|benchmark|timeit|barrier|elapsed|until_ready", re.I)
+# The text of a line only chooses the words of its fix.
 _BRANCH = re.compile(r"^(if|elif|while|assert)\b|\bif\b.*\belse\b")
 _CONVERSION = re.compile(r"\b(float|int|bool|complex|print|str)\(|\.item\(|\bf[\"']")
+_FETCH = re.compile(r"\.(get|cpu|numpy|tolist)\(|asnumpy")
 _INDEXING = re.compile(r"[\w\])]\[")
 
 _LATER = "or do this only after every stream has its work"
@@ -31,7 +28,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     timeline, stalls = analysis.timeline, analysis.stalls
     has_copy = stalls.copy >= 0
     unannounced = ~has_copy & ~stalls.on_event
-    unannounced[unannounced] = _unannounced(timeline, stalls, np.flatnonzero(unannounced))
+    unannounced[unannounced] = for_each_value(
+        stalls.stack[unannounced], partial(_is_unasked, analysis)
+    )
     hidden = stalls.scalar | unannounced
     # A larger `.get()` is plain to see, but not that it holds back the other streams.
     (chosen,) = np.nonzero(hidden | (has_copy & stalls.download & ~stalls.wants_pinning))
@@ -43,38 +42,22 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         mid_run=(stalls.end - stalls.start) * (hidden & (stalls.resumed >= 0)),
         scalars=stalls.scalar,
         copies=has_copy,
+        hidden=hidden,
     )
-    asked_for = timeline.lines_matching(costs.place, _SAYS_IT_COPIES)
     repeated = costs["occurrences"] > 1
     serialises = costs.matters(costs["serialised"])
-    warning = (serialises & (repeated | ~asked_for)) | costs.matters(costs.habitual("drained"))
+    warning = serialises & (repeated | (costs["hidden"] > 0))
+    warning |= costs.matters(costs.habitual("drained"))
     remark = serialises | costs.matters(costs["mid_run"] * repeated)
     for cause in costs.causes(warning, info=remark):
         finding = cause.finding("hidden_sync", *_advice(analysis, cause))
         yield replace(finding, events=chosen[cause.members])
 
 
-def _unannounced(timeline: GpuTimeline, stalls: Stalls, syncs: Ints) -> Mask:
-    """Syncs that a library made on its own, as far as the line and the frames below it tell."""
-    frames = (
-        timeline.stacks.select(["id", "parent", "site", "function"]).to_pylist()
-        if len(syncs)
-        else []
-    )
-    by_id = {frame["id"]: frame for frame in frames}
-
-    def called_by_name(stack_id: int) -> bool:
-        frame = by_id.get(stack_id)
-        for _ in frames:
-            if frame is None or frame["id"] == frame["site"]:
-                break
-            if _SAYS_IT_WAITS.search(frame["function"] or ""):
-                return True
-            frame = by_id.get(frame["parent"])
-        return False
-
-    by_name = for_each_value(stalls.stack[syncs], called_by_name)
-    return ~by_name & timeline.lines_without(stalls.place[syncs], _SAYS_IT_WAITS)
+def _is_unasked(analysis: Analysis, stack_id: int) -> bool:
+    """Whether a sync came from a library's function that has another purpose."""
+    called = analysis.libraries.calls_below_line(stack_id)
+    return bool(called) and not any(_WAITS.search(call.function) for call in called)
 
 
 def _advice(analysis: Analysis, cause: Cause) -> tuple[str, str]:
@@ -99,12 +82,9 @@ def _advice(analysis: Analysis, cause: Cause) -> tuple[str, str]:
 
 
 def _fix(analysis: Analysis, cause: Cause) -> str:
-    code = code_of(cause.source)
+    code, where = cause.source.split("  #")[0], cause.advice.where
     if cause["copies"] and not cause["scalars"]:
-        return (
-            "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)` and "
-            f"synchronise once at the end, {_LATER}."
-        )
+        return f"{cause.advice.download} and synchronise once at the end, {_LATER}."
     if function := _library_function(analysis, cause):
         return (
             f"`{function}` needs a result from the GPU before it can return. "
@@ -112,28 +92,24 @@ def _fix(analysis: Analysis, cause: Cause) -> str:
         )
     if _BRANCH.search(code):
         return (
-            "A test of a GPU value has to fetch it. Choose on the GPU with `cp.where`, "
+            f"A test of a GPU value has to fetch it. Choose on the GPU with `{where}`, "
             f"test only every so many steps, {_LATER}."
         )
-    if _CONVERSION.search(code) or _SAYS_IT_COPIES.search(code):
+    if _CONVERSION.search(code) or _FETCH.search(code):
         return f"Keep the values as GPU arrays and fetch them together after the loop, {_LATER}."
     if _INDEXING.search(code):
         return (
             "A boolean mask has to fetch its count to size the result. "
-            f"Keep the shape with `cp.where(mask, values, 0)`, {_LATER}."
+            f"Keep the shape with `{where}(mask, values, 0)`, {_LATER}."
         )
     return (
-        "Keep scalars on the GPU, use `cp.where` in place of an `if` or a boolean mask, "
+        f"Keep scalars on the GPU, use `{where}` in place of an `if` or a boolean mask, "
         f"make the call less often, {_LATER}."
     )
 
 
 def _library_function(analysis: Analysis, cause: Cause) -> str | None:
     """The library's function that the line called, if it is written in Python."""
-    frames = stack(analysis, cause.stack_id)
-    (users,) = np.nonzero(frames["user"].to_numpy())
-    called = frames["function"].iloc[users[-1] + 1 :].dropna().tolist() if len(users) else []
-    return next(
-        (name for name in called if name.isidentifier() and name[0] != "_" and name != "asnumpy"),
-        None,
-    )
+    called = (call.function for call in analysis.libraries.calls_below_line(cause.stack_id)[::-1])
+    public = (name for name in called if name.isidentifier() and name[0] != "_")
+    return next((name for name in public if name != "asnumpy"), None)

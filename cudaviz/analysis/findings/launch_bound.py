@@ -70,7 +70,10 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             f"on average. The GPU ran them in {format_duration(cause['running'])} and sat idle for "
             f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
         )
-        yield cause.finding("launch_bound", message, _fix(analysis, cause["own"] == count))
+        fix = f"{cause.advice.fuse}, batch the small arrays into a large one"
+        if cause["own"] == count:
+            fix = "Give each launch more work, by batching or by looping inside the kernel"
+        yield cause.finding("launch_bound", message, f"{fix}, or {cause.advice.graph}.")
 
 
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
@@ -115,19 +118,3 @@ def _waiting(analysis: Analysis, thread: Ints, loop: Ints, start: Ints, end: Int
     size = int(loop[-1]) + 1
     first, last = start[largest(loop, -start, size)], end[largest(loop, end, size)]
     return blocked.between(thread, first[loop], last[loop])
-
-
-def _fix(analysis: Analysis, already_fused: bool) -> str:
-    if analysis.info.source == "kineto":
-        return (
-            "Use larger batches, fuse the operations with `torch.compile`, or replay a CUDA graph."
-        )
-    graph = "capture the loop's body in a CUDA graph with `stream.begin_capture()` and replay it"
-    if already_fused:
-        return (
-            f"Give each launch more work, by batching or by looping inside the kernel, or {graph}."
-        )
-    return (
-        "Fuse the expression into one kernel with `cp.fuse` or `cp.ElementwiseKernel`, "
-        f"batch the small arrays into a large one, or {graph}."
-    )

@@ -1,17 +1,16 @@
 """A line whose live bytes grow with each rerun of its cell, or each round of its loop."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
+from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings.finding import Finding
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.growth import Growth, Pile, growths
-from cudaviz.trace.schema import HOST_POOL, PINNED_POOL, TORCH_POOL
+from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 
 # Less than this is not reported.
@@ -50,7 +49,8 @@ def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Fi
     if not worst.by_cell and worst.kept.allocated[0] < 0:
         # The rounds before the trace's first event count as one.
         after = f"{worst.rounds:,} or more {unit}"
-    memory = " of host memory" if newest["pool"] in (HOST_POOL, PINNED_POOL) else ""
+    pool = lifetimes.pools.get(newest["pool"], newest["process"])
+    memory = "" if pool.memory == DEVICE else " of host memory"
     return Finding(
         kind="leak",
         severity="warning" if worst.is_clear and is_costly else "info",
@@ -61,28 +61,22 @@ def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Fi
         message=f"{place(tables, newest['file'], newest['line'])} keeps more each time: "
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
         f"{after}." + ("" if worst.is_clear else " This may be meant."),
-        fix=_fix(newest, worst),
+        fix=_fix(pool, worst),
         start_ns=ends["allocated_ns"].min(),
         end_ns=ends["allocated_ns"].max(),
         stack_id=newest["stack_id"],
     )
 
 
-def _fix(block: "pd.Series[Any]", pile: Pile) -> str:
+def _fix(pool: Pool, pile: Pile) -> str:
+    advice = advice_for(pool.library)
     if pile.shape == "fft_plans":
-        return (
-            "These are the work areas of FFT plans, of which CuPy caches 16 for each thread. "
-            "cupy.fft.config.get_plan_cache().clear() frees them, and set_memsize() bounds them."
-        )
+        return advice.fft_plans
     if pile.shape == "joined":
         return (
             "Each round copies the whole array into a longer one. Keep only what you need, or "
             "allocate it once at its final size and fill it."
         )
-    if block["pool"] == TORCH_POOL:
-        return "Keep only what you need from each step: a number by .item(), or a copy by .cpu()."
-    fix = "cudaviz.holders() names what keeps them. "
-    if pile.by_cell:
-        return f"{fix}If that is an old output or traceback, run %cudaviz release."
-    host = "" if block["pool"] in (HOST_POOL, PINNED_POOL) else ", move it to the host with .get()"
-    return f"{fix}Keep only what you need: reduce it{host}, or .copy() a slice of it."
+    if pile.by_cell and advice.rerun_leak:
+        return advice.rerun_leak
+    return advice.leak if pool.memory == DEVICE else advice.host_leak

@@ -10,11 +10,12 @@ from cudaviz.analysis.oom_verdict import describe
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
-    by_cause: dict[tuple[str, str | None, int | None], list[int]] = {}
+    by_cause: dict[tuple[str, str | None, int | None, str | None], list[int]] = {}
     for position, failure in enumerate(analysis.failed_requests):
-        cause = (failure.kind, failure.facts["file"], failure.facts["line"])
+        library = analysis.libraries.of_pool(failure.facts).library
+        cause = (failure.kind, failure.facts["file"], failure.facts["line"], library)
         by_cause.setdefault(cause, []).append(position)
-    for (kind, file, line), positions in by_cause.items():
+    for (kind, file, line, _), positions in by_cause.items():
         failed = [analysis.failed_requests[position] for position in positions]
         latest = failed[-1]
         message, fix = describe(latest, analysis)

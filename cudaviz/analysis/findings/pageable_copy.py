@@ -44,7 +44,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         | costs.matters(costs.habitual("drained"))
     )
     for cause in costs.causes(warning, info=serialises | costs.matters(costs["transfer"])):
-        finding = cause.finding("pageable_copy", _message(cause), _fix(analysis, cause))
+        fix = cause.advice.pin_download if cause["downloads"] else cause.advice.pin_upload
+        finding = cause.finding("pageable_copy", _message(cause), fix)
         yield replace(finding, events=chosen[cause.members])
 
 
@@ -81,16 +82,3 @@ def _message(cause: Cause) -> str:
             f" That kept {format_duration(cause['serialised'])} of other streams' work waiting."
         )
     return message
-
-
-def _fix(analysis: Analysis, cause: Cause) -> str:
-    if analysis.info.source == "kineto":
-        return (
-            "Use pinned host memory (`pin_memory=True` for a tensor or a DataLoader), "
-            "and copy with `non_blocking=True`."
-        )
-    copy = ".get(out=host, blocking=False)" if cause["downloads"] else ".set(host)"
-    return (
-        "Make a pinned array once, as `host = cupyx.empty_pinned(shape, dtype)`, and copy with "
-        f"`{copy}`. Synchronise the stream before the host touches it again."
-    )

@@ -12,7 +12,6 @@ from cudaviz.analysis.time.cost_by_line import CostByLine
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import (
     compact,
-    for_each_value,
     is_constant,
     largest,
     numbered,
@@ -20,7 +19,7 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN
-from cudaviz.trace.columns import Ints, Mask, ints
+from cudaviz.trace.columns import Ints, Mask, ints, is_label
 
 # A kernel of this many threads fills the largest GPUs, and leaves no room to overlap.
 FULL_GPU_THREADS = 2**18
@@ -46,7 +45,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     queued = work.end[last[ahead]] - since
     same_line = timeline.place[longest[ahead]] == timeline.place[longest[behind]]
     # PyTorch runs a backward pass on a thread of its own, which must wait for the forward pass.
-    independent = (timeline.place[longest] != UNKNOWN) & ~_is_backward(analysis, timeline, longest)
+    independent = (timeline.place[longest] != UNKNOWN) & ~_is_backward(analysis, longest)
     (turns,) = np.nonzero(
         (lane[firsts][ahead] == lane[firsts][behind])
         & (queued > 0)
@@ -75,7 +74,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         occurrences=sizes[turns + 1] + sizes[turns] * newly_involved,
         avoidable=np.minimum(queued, np.minimum(could_overlap[turns], could_overlap[turns + 1])),
         # One wait behind other code may be a handover of results.
-        evidence=1 + (same_line[turns] | _both_workers(analysis, timeline, blocker, blocked)),
+        evidence=1 + (same_line[turns] | _both_workers(analysis, blocker, blocked)),
     )
     warning = costs.matters(costs["avoidable"]) & (costs["evidence"] > 1)
     for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
@@ -88,12 +87,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         )
         if 2 * cause["avoidable"] < cause["duration"]:
             message += " These kernels fill the GPU or are brief, so overlap would gain little."
-        fix = (
-            "If the threads' work is independent, give each its own stream, as "
-            "`with cp.cuda.Stream(non_blocking=True):` inside the thread's function, or set "
-            "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 before importing CuPy."
-        )
-        yield cause.finding("shared_stream", message, fix)
+        fix = "If the threads' work is independent, give each its own stream, "
+        yield cause.finding("shared_stream", message, f"{fix}{cause.advice.stream_for_thread}.")
 
 
 def _fills_the_gpu(timeline: GpuTimeline) -> Mask:
@@ -110,16 +105,19 @@ def _threads_named(analysis: Analysis, prefix: str) -> Ints:
     return within(ints(threads, "process"), ints(threads, "id"))[np.array(named, np.bool_)]
 
 
-def _is_backward(analysis: Analysis, timeline: GpuTimeline, items: Ints) -> Mask:
-    by_line = for_each_value(
-        timeline.place[items], lambda place: ".backward(" in timeline.source(place)
-    )
-    return by_line | np.isin(timeline.work.thread[items], _threads_named(analysis, "pt_autograd"))
+def _is_backward(analysis: Analysis, items: Ints) -> Mask:
+    stacks = analysis.libraries.stacks
+    ids, parents = ints(stacks, "id"), ints(stacks, "parent", UNKNOWN)
+    below = is_label(stacks, "package", "torch.autograd")
+    while (callees := ~below & np.isin(parents, ids[below])).any():
+        below = below | callees
+    by_stack = np.isin(analysis.timeline.stack[items], ids[below])
+    return by_stack | np.isin(analysis.work.thread[items], _threads_named(analysis, "pt_autograd"))
 
 
-def _both_workers(analysis: Analysis, timeline: GpuTimeline, ones: Ints, others: Ints) -> Mask:
-    main = _threads_named(analysis, "MainThread")
-    return ~np.isin(timeline.work.thread[ones], main) & ~np.isin(timeline.work.thread[others], main)
+def _both_workers(analysis: Analysis, ones: Ints, others: Ints) -> Mask:
+    main, threads = _threads_named(analysis, "MainThread"), analysis.work.thread
+    return ~np.isin(threads[ones], main) & ~np.isin(threads[others], main)
 
 
 def _stream_name(analysis: Analysis, stream_id: int) -> str:

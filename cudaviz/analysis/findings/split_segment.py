@@ -11,9 +11,8 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.oom_causes import on_device
-from cudaviz.analysis.memory.segments import SPLITTING_POOLS, origin, split_segments
+from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.trace.columns import Ints
-from cudaviz.trace.schema import TORCH_POOL
 
 # A segment counts when it has this much free, and its blocks take no more than this part of it.
 SMALLEST_GAP = 32 * 2**20
@@ -27,7 +26,7 @@ _DEVICE = ["process", "device"]
 
 def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
     segments = analysis.segments
-    live = segments.live_before(segments.end_row) & segments.in_pools(*SPLITTING_POOLS)
+    live = segments.live_before(segments.end_row) & segments.in_pools(analysis.pools.splitting)
     sizes = segments.columns.bytes[live]
     if sizes.max(initial=0) < SMALLEST_GAP:
         return
@@ -47,7 +46,7 @@ def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
     split = split.assign(wasted=split["free_bytes"].where(is_wasted, 0))
     devices = [segments.column(name, live) for name in _DEVICE]
     reserved = pd.Series(sizes).groupby(devices).sum()
-    for _, pinned in split.groupby(["pin_file", "pin_line"], observed=True, dropna=False):
+    for _, pinned in split.groupby(["pin_file", "pin_line", "pool"], observed=True, dropna=False):
         wasted = pinned.fillna(dict.fromkeys(_DEVICE, -1)).groupby(_DEVICE)["wasted"].sum()
         is_costly = any(
             size >= max(WARNING_BYTES, reserved.loc[device] * WARNING_SHARE)
@@ -83,7 +82,7 @@ def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
 def _finding(pinned: pd.DataFrame, is_costly: bool, analysis: Analysis) -> Finding:
     worst = pinned.iloc[0]
     pin, stuck = origin(analysis, worst, "pin_"), pinned["free_bytes"].sum()
-    call = "torch.cuda.empty_cache()" if worst["pool"] == TORCH_POOL else "free_all_blocks()"
+    call = analysis.libraries.of_pool(worst).empty_cache
     return Finding(
         kind="split_segment",
         severity="warning" if is_costly else "info",

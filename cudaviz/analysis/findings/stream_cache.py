@@ -7,14 +7,12 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz._util.units import format_bytes, format_count
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.lifetime_columns import owners
-from cudaviz.analysis.memory.segments import SPLITTING_POOLS
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels
 from cudaviz.trace.memory import SIGNS
-from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables
 
 # Growth by less than this is not looked at, and a finding needs this much in all.
 SMALLEST_SEGMENT = 2**20
@@ -28,25 +26,25 @@ _OWNER = ["process", "device", "pool"]
 _BATCH = 2**18
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+def find(analysis: Analysis) -> Iterator[Finding]:
+    baseline, allocator = analysis.stored("baseline"), analysis.stored("allocator")
     growth = is_label(allocator, "action", "segment_alloc", "segment_map")
-    growth &= is_label(allocator, "pool", *SPLITTING_POOLS) & known(allocator, "stream")
+    growth &= analysis.pools.splitting.rows_in(allocator) & known(allocator, "stream")
     growth &= ints(allocator, "bytes") >= SMALLEST_SEGMENT
     grown, older = allocator.filter(growth), baseline.filter(is_label(baseline, "level", "segment"))
     if len({*grown["stream"].drop_null().unique(), *older["stream"].drop_null().unique()}) < 2:
         return
     _, firsts = np.unique(owners(grown), return_index=True)
     for owner in grown.select(_OWNER).take(firsts).to_pylist():
-        yield from _of_one_pool(_stretches(tables, owner, growth), tables)
+        yield from _of_one_pool(_stretches(analysis, owner, growth), analysis)
 
 
-def _stretches(tables: Tables, owner: dict[str, object], growth: Mask) -> pd.DataFrame:
+def _stretches(analysis: Analysis, owner: dict[str, object], growth: Mask) -> pd.DataFrame:
     """A pool's changes, summed for each stream between one growth and the next.
 
     The index is the first allocator row of the stretch. A growth is a stretch of its own.
     """
-    baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
+    baseline, allocator = analysis.stored("baseline"), analysis.stored("allocator")
     used, reserved = (ints(baseline, "bytes") * is_label(baseline, "level", each) for each in SIGNS)
     parts = [_summed(baseline, owner, used, reserved, np.zeros(len(used), bool), -len(used))]
     for first in range(0, allocator.num_rows, _BATCH):
@@ -85,7 +83,7 @@ def _summed(
     return pd.DataFrame(columns, index=mine[starts][stretch_of] + first)
 
 
-def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
+def _of_one_pool(events: pd.DataFrame, analysis: Analysis) -> Iterator[Finding]:
     # Cached bytes whose stream is unknown may be the requester's own, or not cached at all.
     events["cached"] = (events["reserved"] - events["used"]).where(events["stream"] >= 0, 0)
     elsewhere = events["cached"].cumsum() - events.groupby("stream")["cached"].cumsum()
@@ -101,12 +99,12 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
         return
     caches = before.groupby("stream")["cached"].sum()
     caches = caches[caches >= SMALLEST_SEGMENT].drop(before["stream"].iloc[-1], errors="ignore")
-    (cause,) = tables.arrow("allocator").slice(last, 1).to_pylist()
+    (cause,) = analysis.arrow("allocator").slice(last, 1).to_pylist()
     in_use = np.union1d(
-        after["stream"][after["allocates"]], _busy_streams(tables, cause["time_ns"])
+        after["stream"][after["allocates"]], _busy_streams(analysis, cause["time_ns"])
     )
     stranded = min(waste, caches[~caches.index.isin(in_use)].sum())
-    call = "torch.cuda.empty_cache()" if cause["pool"] == TORCH_POOL else "free_all_blocks(stream)"
+    call = analysis.libraries.of_pool(cause).empty_stream_cache
     yield Finding(
         kind="stream_cache",
         severity="warning" if stranded >= max(WARNING_BYTES, reserved * WARNING_SHARE) else "info",
@@ -115,12 +113,12 @@ def _of_one_pool(events: pd.DataFrame, tables: Tables) -> Iterator[Finding]:
         bytes=int(waste),
         occurrences=len(needless),
         message=f"The pool took {format_bytes(waste)} more from the driver than its arrays needed, "
-        f"last at {place(tables, cause['file'], cause['line'])}, while "
+        f"last at {place(analysis, cause['file'], cause['line'])}, while "
         f"{format_bytes(caches.sum())} lay cached for {format_count(len(caches), 'other stream')}. "
         "A freed block serves only the stream that allocated it.",
         fix="Reuse a few streams instead of making new ones, allocate buffers on one stream, or "
         f"call {call} when a stream's work is done.",
-        start_ns=tables.stored("allocator")["time_ns"][int(needless.index[0])].as_py(),
+        start_ns=analysis.stored("allocator")["time_ns"][int(needless.index[0])].as_py(),
         end_ns=cause["time_ns"],
         stack_id=cause["stack_id"],
     )
@@ -134,6 +132,6 @@ def _peak_used(events: pd.DataFrame) -> int:
     return int(max((at_start + stretches["rise"]).max(), at_start.iloc[-1] + request))
 
 
-def _busy_streams(tables: Tables, time_ns: int | None) -> Ints:
-    launches = tables.stored("launches")
+def _busy_streams(analysis: Analysis, time_ns: int | None) -> Ints:
+    launches = analysis.stored("launches")
     return np.unique(ints(launches, "stream", -1)[ints(launches, "end_ns") > (time_ns or 0)])

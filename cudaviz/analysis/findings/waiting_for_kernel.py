@@ -57,7 +57,7 @@ def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
         )
         fix = (
             "Speed up the kernel, not the copy. To time a line by itself, synchronise before and "
-            "after it, or use `cupyx.profiler.benchmark`."
+            f"after it, or use {cause.advice.benchmark}."
         )
         if cause.severity == "warning":
             message += (

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudaviz._util.units import format_count
+from cudaviz.analysis.advice import advice_for
+from cudaviz.analysis.advice.neutral import Advice
+from cudaviz.analysis.libraries import Libraries, library_of_kernel
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
 
@@ -21,8 +24,7 @@ _ERRORS = {
     ),
     "CUDA_ERROR_ASSERT": (
         "a failed assertion",
-        "CUDA printed the assertion to the process's error output. Compile the kernel while "
-        "cudaviz is recording, and a failure shows its source and spares the context.",
+        "CUDA printed the assertion to the process's error output. {advice.device_assert}",
     ),
     "CUDA_ERROR_LAUNCH_TIMEOUT": ("a timeout", "Split the kernel's work into shorter launches."),
     "CUDA_ERROR_HARDWARE_STACK_ERROR": (
@@ -46,6 +48,7 @@ class Fault:
     # Rows of `faults`, earliest launch first. Empty if the launch was not recorded.
     suspects: list[dict[str, Any]]
     time_ns: int | None
+    library: Advice
 
     @property
     def is_certain(self) -> bool:
@@ -53,7 +56,7 @@ class Fault:
 
     @property
     def advice(self) -> str:
-        advice = _ERRORS.get(self.error, _OTHER_ERROR)[1]
+        advice = _ERRORS.get(self.error, _OTHER_ERROR)[1].format(advice=self.library).strip()
         is_a_run = len({row["stream"] for row in self.suspects}) < len(self.suspects)
         return f"{advice} {_NARROWING}" if is_a_run else advice
 
@@ -90,10 +93,16 @@ def faults(tables: Tables) -> list[Fault]:
     by_process: dict[int | None, list[dict[str, Any]]] = {}
     for row in tables.arrow("faults").to_pylist():
         by_process.setdefault(row["process"], []).append(row)
-    return [
-        Fault(rows[0]["error"], [row for row in rows if row["generation"]], rows[0]["time_ns"])
-        for rows in by_process.values()
-    ]
+    return [_fault(rows, Libraries(tables)) for rows in by_process.values()]
+
+
+def _fault(rows: list[dict[str, Any]], libraries: Libraries) -> Fault:
+    first, library = rows[0], library_of_kernel(rows[0]["kernel"] or "")
+    by_origin = libraries.of_work(first["process"] or 0, first["stack_id"], first["time_ns"])
+    suspects = [row for row in rows if row["generation"]]
+    return Fault(
+        first["error"], suspects, first["time_ns"], advice_for(library) if library else by_origin
+    )
 
 
 def verdict(tables: Tables) -> str | None:

@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.memory.lifetime_columns import LifetimeColumns, lifetime_columns
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, to_pandas, with_columns
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import running_bytes
-from cudaviz.trace.pools import Pools, PoolSet
-from cudaviz.trace.schema import FRAMES, HOST_POOL, TORCH_POOL
+from cudaviz.trace.pools import DEVICE, HOST, Pools, PoolSet
+from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import allocator_rows_until, moment
 
@@ -31,6 +32,7 @@ class Lifetimes:
     """Every block or segment of a trace as plain arrays, for rules that need few as a frame."""
 
     tables: Tables
+    pools: Pools
     # The baseline's rows, then the allocator's.
     rows: pa.Table
     columns: LifetimeColumns
@@ -38,7 +40,7 @@ class Lifetimes:
     @classmethod
     def of(cls, tables: Tables, level: str = "block") -> "Lifetimes":
         rows = pa.concat_tables(tables.stored(name).select(_SHARED_COLUMNS) for name in _FRAMES)
-        return cls(tables, rows, lifetime_columns(tables, rows, level))
+        return cls(tables, Pools(tables), rows, lifetime_columns(tables, rows, level))
 
     @property
     def end_row(self) -> int:
@@ -51,21 +53,16 @@ class Lifetimes:
     def has_address(self) -> Mask:
         return known(self.rows, "addr")[self.columns.source]
 
-    def in_pools(self, *pools: str) -> Mask:
-        """Which belong to one of `pools`. None given means the allocators of device arrays."""
-        chosen = (
-            is_label(self.rows, "pool", *pools)
-            if pools
-            else Pools(self.tables).arrays().rows_in(self.rows)
-        )
-        return chosen[self.columns.source]
+    def in_pools(self, pools: PoolSet) -> Mask:
+        return pools.rows_in(self.rows)[self.columns.source]
 
     def is_expandable(self) -> Mask:
         """Which segments are mapped page by page, so that their free parts can go back."""
         allocator = self.tables.stored("allocator")
         mapped = np.flatnonzero(is_label(allocator, "action", "segment_map", "segment_unmap"))
         seen = np.isin(self.columns.allocated, mapped) | np.isin(self.columns.freed, mapped)
-        return seen | (self.in_pools(TORCH_POOL) & self.tables.info.has_expandable_segments)
+        able = self.pools.where(lambda pool: bool(advice_for(pool.library).expandable_segments))
+        return seen | (self.in_pools(able) & self.tables.info.has_expandable_segments)
 
     def live_before(self, row: int) -> Mask:
         """Which are live once `row` allocator rows have happened."""
@@ -109,10 +106,14 @@ class Lifetimes:
             pa.table({name: added[name] if name in added else rows[name] for name in _COLUMNS})
         )
 
-    def blocks_at(self, row: int, pool: str | None) -> pd.DataFrame:
-        """What is live in `pool`, or in the device's pools, once `row` rows have happened."""
-        chosen = self.in_pools(pool) if pool else self.in_pools()
-        return self.frame(chosen & self.live_before(row))
+    def blocks_at(self, row: int, memory: str) -> pd.DataFrame:
+        """The arrays that are live in one kind of memory once `row` rows have happened."""
+        return self.frame(self.in_pools(self.pools.arrays(memory)) & self.live_before(row))
+
+    def blocks_at_peak(self, memory: str) -> pd.DataFrame:
+        baseline, allocator = map(self.tables.stored, _FRAMES)
+        used = running_bytes(baseline, allocator, "block", self.pools.arrays(memory))
+        return self.blocks_at(int(used.argmax()), memory)
 
     def _take(self, source: Ints, columns: list[str]) -> pa.Table:
         """As `rows.take`, which would first copy the whole trace into one piece."""
@@ -137,19 +138,12 @@ def live_blocks(lifetimes: Lifetimes, at_ns: int | None = None) -> pd.DataFrame:
 
     Where the trace has no device arrays, NumPy's blocks take their place.
     """
-    tables = lifetimes.tables
-    pool = None if lifetimes.in_pools().any() else HOST_POOL
-    row = rows_until_peak(tables, pool) if at_ns is None else _rows_until(tables, at_ns)
-    return lifetimes.blocks_at(row, pool).sort_values(
-        "bytes", ascending=False, kind="stable", ignore_index=True
-    )
-
-
-def rows_until_peak(tables: Tables, pool: str | None) -> int:
-    """How many allocator rows had happened at the peak of `pool`, or of the device's pools."""
-    pools = PoolSet.named(pool) if pool else Pools(tables).arrays()
-    used = running_bytes(tables.stored("baseline"), tables.stored("allocator"), "block", pools)
-    return int(used.argmax())
+    memory = DEVICE if lifetimes.in_pools(lifetimes.pools.arrays()).any() else HOST
+    if at_ns is None:
+        blocks = lifetimes.blocks_at_peak(memory)
+    else:
+        blocks = lifetimes.blocks_at(_rows_until(lifetimes.tables, at_ns), memory)
+    return blocks.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)
 
 
 def _rows_until(tables: Tables, at_ns: Any) -> int:

@@ -12,7 +12,7 @@ from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.history import History
 from cudaviz.analysis.memory.statements import Statements
 from cudaviz.trace.columns import Ints, Mask
-from cudaviz.trace.schema import HOST_POOL, PINNED_POOL
+from cudaviz.trace.pools import DEVICE, HOST, PINNED
 
 FEWEST_ROUNDS = 3
 # Scalars come and go in any code. Only a freed array of this size shows a loop at work.
@@ -44,8 +44,8 @@ def growths(lifetimes: Lifetimes, row: int, smallest_bytes: int) -> Iterator[Gro
         return
     statements = Statements(lifetimes.tables)
     followed = (lifetimes.columns.allocated < row) & lifetimes.has_address()
-    for pools in ((), (HOST_POOL,), (PINNED_POOL,)):
-        chosen = followed & lifetimes.in_pools(*pools)
+    for kind in (DEVICE, HOST, PINNED):
+        chosen = followed & lifetimes.in_pools(lifetimes.pools.arrays(kind))
         processes = lifetimes.column("process", np.flatnonzero(chosen & live))
         for process in np.unique(processes).tolist():
             blocks = History(lifetimes, statements, row, np.flatnonzero(chosen))
@@ -53,7 +53,7 @@ def growths(lifetimes: Lifetimes, row: int, smallest_bytes: int) -> Iterator[Gro
                 blocks = blocks.only(blocks.column("process") == process)
             memory = _Memory(blocks)
             for pile in memory.piles(smallest_bytes):
-                place = ("".join(pools), process, int(pile.kept.trait("line")[0]))
+                place = (kind, process, int(pile.kept.trait("line")[0]))
                 yield Growth(place, pile, int(memory.survivors.bytes.sum()))
 
 

@@ -11,7 +11,6 @@ from cudaviz.analysis.memory.lifetime_columns import owners
 from cudaviz.trace.columns import Ints, ints, is_label, with_columns
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import Pools, PoolSet
-from cudaviz.trace.schema import DRIVER_POOL
 from cudaviz.trace.tables import Tables
 
 # Others' memory is blamed only if it is at least this part of the pool's live bytes. A library's
@@ -23,14 +22,7 @@ CONTEXT_ALLOWANCE = 2**30
 DRIVER_MARGIN = 64 * 2**20
 
 _CIRCUMSTANCES = ["time_ns", "thread", "stream", "stack_id"]
-# Each with its level and pool. None is all allocators of device arrays.
-_TIMELINE_FIGURES = {
-    "used": ("block", "own"),
-    "reserved": ("segment", "own"),
-    "arrays": ("segment", None),
-    "custom": ("segment", "custom"),
-    "driver": ("segment", DRIVER_POOL),
-}
+_TIMELINE_FIGURES = ("used", "reserved", "arrays", "custom", "driver")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,15 +118,17 @@ def _allocator_rows(tables: Tables) -> Ints:
 def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
     """The bytes on each failure's device at that moment, for the facts that a source lacks."""
     ooms = tables.stored("ooms")
+    pools = Pools(tables)
+    arrays = pools.arrays()
+    custom = pools.where(lambda pool: pool.name in arrays and pool.draws_on is None)
     found = {name: np.zeros(len(rows), np.int64) for name in _TIMELINE_FIGURES}
     codes, owner_of = pd.factorize(owners(ooms))
     for chosen in (np.flatnonzero(codes == code) for code in range(len(owner_of))):
         (owner,) = ooms.slice(chosen[0], 1).to_pylist()
         older, newer = (_only_device(tables.stored(n), owner) for n in ("baseline", "allocator"))
-        for name, (level, pool) in _TIMELINE_FIGURES.items():
-            named = owner["pool"] if pool == "own" else pool
-            pools = PoolSet.named(named) if named else Pools(tables).arrays()
-            running = running_bytes(older, newer, level, pools)
+        own = PoolSet.named(owner["pool"]) if owner["pool"] else arrays
+        for name, which in zip(found, (own, own, arrays, custom, pools.driver), strict=True):
+            running = running_bytes(older, newer, "block" if name == "used" else "segment", which)
             found[name][chosen] = running[rows[chosen]]
     return pd.DataFrame(found)
 
@@ -160,7 +154,7 @@ def _failure(
     arrays, custom, driver = (timeline[name] for name in ("arrays", "custom", "driver"))
     allocated = facts["driver_bytes"]
     if allocated is None:
-        # Custom blocks may lie inside driver segments, so the two are not added.
+        # Blocks of a pool that does not say what it draws on may lie inside driver segments.
         recorded = arrays - custom + max(custom, driver)
         allocated = max(recorded, (facts["process_bytes"] or 0) - CONTEXT_ALLOWANCE)
     allocated = max(allocated, arrays, driver, reserved)

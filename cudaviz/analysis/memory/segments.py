@@ -8,12 +8,8 @@ import pandas as pd
 from cudaviz.analysis.memory.blocks import Lifetimes
 from cudaviz.analysis.memory.lifetime_columns import owners
 from cudaviz.trace.columns import Mask
-from cudaviz.trace.schema import TORCH_POOL
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
-
-# Pools that cut blocks out of segments, and can return a segment only whole.
-SPLITTING_POOLS = ("cupy", TORCH_POOL)
 
 
 def split_segments(blocks: Lifetimes, segments: Lifetimes, row: int) -> pd.DataFrame:
@@ -22,7 +18,7 @@ def split_segments(blocks: Lifetimes, segments: Lifetimes, row: int) -> pd.DataF
     Beside a segment's own columns: `used_bytes`, `free_bytes`, `largest_gap`, `blocks`, and with
     the prefix `pin_` the columns of its newest block. Most free bytes first.
     """
-    live = blocks.live_before(row) & blocks.in_pools(*SPLITTING_POOLS)
+    live = blocks.live_before(row) & blocks.in_pools(blocks.pools.splitting)
     inside = blocks.frame(live & blocks.has_address())
     whole = segments.frame(_mappable(segments, row, blocks, live))
     pairs = _locate(inside, whole)
@@ -58,7 +54,7 @@ def origin(tables: Tables, segment: "pd.Series[Any]", prefix: str = "") -> str:
 
 def _mappable(segments: Lifetimes, row: int, blocks: Lifetimes, live: Mask) -> Mask:
     """A gap may be no gap where some of an allocator's blocks are known only as a total."""
-    chosen = segments.live_before(row) & segments.in_pools(*SPLITTING_POOLS)
+    chosen = segments.live_before(row) & segments.in_pools(blocks.pools.splitting)
     chosen &= segments.has_address() & ~segments.is_expandable()
     if (totals := live & ~blocks.has_address()).any():
         owner = owners(segments.rows)

@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 
+from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
+from cudaviz.trace.lines import same_lines
 
 MATTERS_NS = 10_000_000
 MATTERS_SHARE = 0.1
@@ -26,6 +30,7 @@ class Cause:
     file: str | None
     line: int | None
     source: str
+    advice: Advice
     totals: Mapping[str, int]
     # Positions among the losses given to the CostByLine.
     members: Ints
@@ -126,33 +131,33 @@ class CostByLine:
         ]
 
     def _same_lines(self) -> tuple[Ints, int]:
-        """A number for each pair's line. A rerun cell has a new file name, but the same text."""
-        files = self._timeline.tables.stored("files").to_pylist()
-        cell_ids = {row["file"]: row["cell_id"] for row in files}
-        codes, places = numbered(self.place)
+        """A number for each pair's line. Processes share a line only if they share a library."""
+        timeline = self._timeline
+        latest: Mapping[Any, object] = same_lines(timeline.tables)
+        library = cache(timeline.libraries.of_process)
         numbers: dict[object, int] = {}
-        lookup = []
-        for place in places.tolist():
-            file, line = self._timeline.file_and_line(place)
-            source = self._timeline.source(place)
-            key = (cell_ids[file], line, source) if file in cell_ids and source else place
-            lookup.append(numbers.setdefault(key, len(numbers)))
-        return np.array(lookup)[codes], len(numbers)
+        lines = []
+        for place, cell in zip(map(timeline.file_and_line, self.place), self.cell, strict=True):
+            key = latest.get(place, place), library(timeline.process_of(cell))
+            lines.append(numbers.setdefault(key, len(numbers)))
+        return np.array(lines), len(numbers)
 
     def _cause(self, severity: Severity, totals: dict[str, int], members: Ints, pair: int) -> Cause:
         place, worst = self.place[pair], int(self._worst[pair])
         evidence = members[self._pair[members] == pair]
-        stack_id = int(self._stack[worst])
+        stack_id = None if self._stack[worst] == UNKNOWN else int(self._stack[worst])
+        process = self._timeline.process_of(self.cell[pair])
         return Cause(
             severity,
             *self._timeline.file_and_line(place),
             source=self._timeline.source(place),
+            advice=self._timeline.libraries.of_work(process, stack_id, int(self._start[worst])),
             totals=totals,
             members=members,
             worst=worst,
             start_ns=int(self._start[evidence].min()),
             end_ns=int(self._end[evidence].max()),
-            stack_id=None if stack_id == UNKNOWN else stack_id,
+            stack_id=stack_id,
         )
 
 

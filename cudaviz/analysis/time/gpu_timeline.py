@@ -1,18 +1,18 @@
 """What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
 
-import re
+from bisect import bisect_left
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from cudaviz.analysis.libraries import Libraries, library_of_kernel
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import (
     Coverage,
     TimeIndex,
     compact,
     constant,
-    for_each_value,
     in_blocks,
     is_constant,
     pick,
@@ -22,7 +22,6 @@ from cudaviz.analysis.time.lookups import (
 )
 from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
-from cudaviz.trace.schema import FRAMES, LABEL
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
 
@@ -34,28 +33,26 @@ _SHORTEST_COMPILE_NS = 100_000
 # such as another process. The GPU is then not waiting for the host.
 _LONGEST_START_NS = 1_000_000
 _LINE_BITS = 32
-_ANY_TEXT = re.compile(".")
-_CUPY_KERNELS = ("cupy_", "cupyx_")
-# Frames that launch the user's own kernel for them.
-_LAUNCHERS = ("/cudaviz/", "/cupyx/jit/")
+# Packages that launch the user's own kernel for them.
+_LAUNCHERS = ("cudaviz", "cupyx.jit")
 
 
 class GpuTimeline:
     """A "place" is a file and line as one number. A "cell" is a cell, or the time between two."""
 
-    def __init__(self, tables: Tables, work: Work) -> None:
-        self.tables, self.work = tables, work
+    def __init__(self, tables: Tables, work: Work, libraries: Libraries) -> None:
+        self.tables, self.work, self.libraries = tables, work, libraries
         self.launches, self.copies = tables.arrow("launches"), tables.arrow("copies")
         compiles = tables.arrow("compiles")
         self.compiles = compiles.filter(known(compiles, "start_ns") & known(compiles, "end_ns"))
-        self.stacks = tables.stored("stacks")
-        self._ranges = tables.stored("ranges")
         self._sources = source_lines(tables)
-        self._files = {file: number for number, file in enumerate(_files_in(tables))}
+        located = (self.launches, self.copies, self.compiles, tables.arrow("syncs"))
+        chunks = (chunk for rows in located for chunk in rows["file"].chunks)
+        self._files = sorted({file for chunk in chunks for file in chunk.dictionary.to_pylist()})
 
     def places(self, rows: pa.Table) -> Ints:
         codes, files = label_codes(rows, "file")
-        numbers = [self._files[file] for file in files]
+        numbers = [bisect_left(self._files, file) for file in files]
         lookup = np.array([*numbers, 0], np.int64) << _LINE_BITS
         return in_blocks(
             lambda code, line: np.where(code < 0, UNKNOWN, lookup[code] + np.maximum(line, 0)),
@@ -67,19 +64,12 @@ class GpuTimeline:
         if place == UNKNOWN:
             return None, None
         file, line = divmod(int(place), 1 << _LINE_BITS)
-        return list(self._files)[file], line or None
+        return self._files[file], line or None
 
     def source(self, place: int) -> str:
         """The text of a line, or nothing where the trace does not hold it."""
         file, line = self.file_and_line(place)
         return (self._sources.get((file or "", line or 0)) or "").strip()
-
-    def lines_matching(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
-        return for_each_value(places, lambda at: bool(pattern.search(code_of(self.source(at)))))
-
-    def lines_without(self, places: Ints, pattern: re.Pattern[str]) -> Mask:
-        """A line whose text is not in the trace neither matches nor is without."""
-        return self.lines_matching(places, _ANY_TEXT) & ~self.lines_matching(places, pattern)
 
     @computed_once
     def place(self) -> Ints:
@@ -100,11 +90,12 @@ class GpuTimeline:
     def own_kernel(self) -> Mask:
         """Which items are kernels that the user wrote or fused, rather than a library's."""
         codes, names = label_codes(self.launches, "kernel")
-        named = [not name.startswith(_CUPY_KERNELS) and "::" not in name for name in names]
-        files, paths = label_codes(self.stacks, "file")
-        launcher = np.array([*(any(p in path for p in _LAUNCHERS) for path in paths), False])[files]
-        ids = ints(self.stacks, "id")
-        library = ids[(ids != ints(self.stacks, "site", UNKNOWN)) & ~launcher]
+        named = [not library_of_kernel(name) and "::" not in name for name in names]
+        stacks = self.libraries.stacks
+        packages, dotted = label_codes(stacks, "package")
+        launcher = np.array([*(name.startswith(_LAUNCHERS) for name in dotted), False])[packages]
+        ids = ints(stacks, "id")
+        library = ids[(ids != ints(stacks, "site", UNKNOWN)) & ~launcher]
         own = self.work.join(np.array([*named, False])[codes], 0).astype(bool)
         own[own] = ~np.isin(self.stack[own], library)
         return own
@@ -118,7 +109,8 @@ class GpuTimeline:
 
     @computed_once
     def _cell_edges(self) -> tuple[TimeIndex, Ints]:
-        cells = self._ranges.filter(is_label(self._ranges, "kind", "cell"))
+        ranges = self.tables.stored("ranges")
+        cells = ranges.filter(is_label(ranges, "kind", "cell"))
         process, starts = ints(cells, "process"), ints(cells, "start_ns")
         closed = known(cells, "end_ns")
         edges = TimeIndex(
@@ -133,6 +125,10 @@ class GpuTimeline:
     def cell(self) -> Ints:
         """Of each item of work."""
         return self.cells(self.work.process, self.work.launch)
+
+    def process_of(self, cell: int) -> int:
+        _, processes = self._cell_edges
+        return int(processes[cell % len(processes)])
 
     @property
     def cell_count(self) -> int:
@@ -172,16 +168,3 @@ class GpuTimeline:
     @computed_once
     def _compiling(self) -> Coverage:
         return Coverage(*(ints(self.compiles, name) for name in ("process", "start_ns", "end_ns")))
-
-
-def _files_in(tables: Tables) -> list[str]:
-    files: set[str] = set()
-    for name, table in tables.filled.items():
-        if FRAMES[name].columns.get("file") == LABEL:
-            files.update(*(chunk.dictionary.to_pylist() for chunk in table["file"].chunks))
-    return sorted(files)
-
-
-def code_of(source: str) -> str:
-    """A line without its comment."""
-    return source.split("  #")[0]

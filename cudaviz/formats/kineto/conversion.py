@@ -78,7 +78,7 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
             {**row, "name": records.thread_names.get(row["id"])}
             for row in resources(tables, "thread")
         ],
-        processes=[process],
+        processes=[process | {"library": "torch"}],
     )
 
 

@@ -16,6 +16,7 @@ from cudaviz._trace import Trace, analysis_of
 from cudaviz.analysis import budgets, measures
 from cudaviz.errors import ArgumentError, CudavizError
 from cudaviz.inspection.holders import holders
+from cudaviz.trace.pools import HOST
 from cudaviz.views.text.summary import verdicts_text
 
 # The marker passes these on to `cudaviz.record`. Its other keywords are budgets.
@@ -42,7 +43,7 @@ class Enforcer:
         if failed := [verdict for verdict in verdicts if verdict.status != "kept"]:
             message = f"{verdicts_text(analysis, failed)}\n{_save_report(trace, item)}"
             pytest.fail(message, pytrace=False)
-        if limits.keys() & {"max_memory", "no_leaks"} and measures.array_pool(analysis):
+        if limits.keys() & {"max_memory", "no_leaks"} and measures.array_memory(analysis) == HOST:
             self._measured_on_numpy += 1
         return item.add_report_section("call", "cudaviz", verdicts_text(analysis, verdicts))
 

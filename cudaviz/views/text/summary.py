@@ -11,7 +11,7 @@ from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import Verdict
 from cudaviz.analysis.findings import failed_rules, findings
-from cudaviz.analysis.measures import array_pool, blocks_by_line, bytes_at_peak
+from cudaviz.analysis.measures import array_memory, blocks_by_line
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, printable, shortened, table, width
@@ -117,7 +117,7 @@ def _figures(figures: _Figures, analysis: Analysis) -> str:
 def _peak(analysis: Analysis) -> str:
     if analysis.info.dropped.events:
         return ""  # The peak may lie among them.
-    blocks = bytes_at_peak(analysis, array_pool(analysis))
+    blocks = analysis.blocks.blocks_at_peak(array_memory(analysis))
     lines = blocks_by_line(blocks, "")[:_MOST_PEAK_LINES]
     if not any(line.file for line in lines):
         return ""

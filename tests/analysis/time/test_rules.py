@@ -1,12 +1,16 @@
 """The rules about time, on timelines whose losses are known."""
 
+from contextlib import nullcontext
+
 import pytest
 from support.sketch import DEFAULT_STREAM, MS, US, MiB, Sketch
 
 from cudaviz import Trace
+from cudaviz.trace.scrub import without_folders
 from cudaviz.trace.tables import Tables, concat
 
 STREAMS = (11, 12, 13, 14)
+LIBRARY = "/env/site-packages/cupy/_sorting/sort.py"
 
 
 def verdicts(sketch, severity="warning"):
@@ -64,21 +68,34 @@ class TestHiddenSync:
     def test_the_fix_suits_the_line(self, source, advice):
         assert advice in only_warning(in_turn(Sketch({2: source}), scalar_read)).fix
 
+    @pytest.mark.parametrize("source", ["stream.synchronize()", "run(values)", ""])
     @pytest.mark.parametrize(
-        ("source", "expected"),
+        ("function", "expected"),
         [
-            ("ordered = cp.sort(values)", [("hidden_sync", 2)]),
-            ("run_async(values)", [("hidden_sync", 2)]),
-            ("stream.synchronize()", []),
-            ("", []),
+            ("sort", [("hidden_sync", 2)]),
+            ("run_async", [("hidden_sync", 2)]),
+            ("synchronize", []),
+            (None, []),
         ],
     )
-    def test_a_sync_is_hidden_only_if_its_line_does_not_say_so(self, source, expected):
-        sketch = in_turn(Sketch({2: source}), lambda t, stream: t.sync(2, stream))
-        assert verdicts(sketch) == expected
+    def test_a_sync_is_hidden_only_inside_a_call_for_something_else(
+        self, source, function, expected
+    ):
+        def sync(sketch, stream):
+            with sketch.call(2, function, LIBRARY) if function else nullcontext():
+                sketch.sync(2, stream)
+
+        assert verdicts(in_turn(Sketch({2: source}), sync)) == expected
+
+    @pytest.mark.parametrize("source", ["float(total)", "total.get()"])
+    @pytest.mark.parametrize(("size", "severity"), [(4, "warning"), (MiB, "info")])
+    def test_one_read_is_judged_by_its_size_and_not_its_spelling(self, source, size, severity):
+        sketch = Sketch({2: source}).launch(1, 20 * MS, 11).get(2, size, 11, pageable=False)
+        assert ("hidden_sync", 2) in verdicts(sketch.launch(3, 20 * MS, 12), severity)
 
     def test_a_blocking_get_into_pinned_memory_serialises_too(self):
-        row = only_warning(in_turn(Sketch(), lambda t, s: t.get(2, 16 * MiB, s, pageable=False)))
+        sketch = Sketch().alloc(1, 0, 16 * MiB)
+        row = only_warning(in_turn(sketch, lambda t, s: t.get(2, 16 * MiB, s, pageable=False)))
         assert row.kind == "hidden_sync" and "blocking=False" in row.fix
 
     def test_a_loop_that_drains_the_queue(self):
@@ -260,7 +277,7 @@ class TestDefaultStreamBarrier:
 
 class TestSharedStream:
     def threads(self, lines=(1, 1, 1, 1), streams=(DEFAULT_STREAM,) * 4, first_thread=2, grid_x=1):
-        sketch = Sketch({7: "loss.backward()"})
+        sketch = Sketch()
         for thread, (line, stream) in enumerate(zip(lines, streams, strict=False), first_thread):
             sketch.launch(line, 20 * MS, stream, thread=thread, grid_x=grid_x)
         return sketch
@@ -284,8 +301,14 @@ class TestSharedStream:
     def test_a_handover_from_the_main_thread(self):
         assert verdicts(self.threads(lines=(1, 2), first_thread=1)) == []
 
-    def test_a_backward_pass(self):
-        assert self.threads(lines=(1, 7, 1, 7)).trace().findings().empty
+    @pytest.mark.parametrize("scrub", [lambda tables: tables, without_folders])
+    def test_a_backward_pass(self, scrub):
+        sketch = Sketch()
+        for _ in range(2):
+            sketch.launch(1, 20 * MS, thread=2)
+            with sketch.call(7, "backward", "/env/site-packages/torch/autograd/__init__.py"):
+                sketch.launch(1, 20 * MS, thread=3)
+        assert Trace(scrub(sketch.tables())).findings().empty
 
 
 class TestCompileTime:
@@ -308,14 +331,29 @@ class TestCompileTime:
         sketch = self.first_call(kernel, timed)
         assert (verdicts(sketch), verdicts(sketch, "info")) == ([], [("compile_time", 1)])
 
-    @pytest.mark.parametrize(
-        ("source", "remarks"), [("kernel.compile()", 0), ("module.get_function(name)", 1)]
-    )
-    def test_compiling_ahead_is_a_remark_unless_the_line_says_so(self, source, remarks):
-        sketch = Sketch({1: source})
-        sketch.compile(1, "shifted")
-        sketch.launch(2, 5 * US, kernel="shifted")
+    @pytest.mark.parametrize("source", ["kernel.compile()", "module.get_function(name)"])
+    @pytest.mark.parametrize(("launched_at", "remarks"), [(2, 0), (1, 1)])
+    def test_compiling_is_a_remark_unless_it_is_ahead_of_use(self, source, launched_at, remarks):
+        sketch = Sketch({1: source}).compile(1, "shifted")
+        sketch.launch(launched_at, 5 * US, kernel="shifted")
         assert list(sketch.trace().findings().severity) == ["info"] * remarks
+
+    @pytest.mark.parametrize("scrub", [lambda tables: tables, without_folders])
+    @pytest.mark.parametrize(
+        ("launcher", "severity"),
+        [
+            ("/env/site-packages/cupyx/jit/_interface.py", "warning"),
+            ("/env/site-packages/cudaviz/debugging/checks/kernels.py", "warning"),
+            ("/home/cudaviz/env/site-packages/cupyx/scipy/ndimage/_filters.py", "info"),
+        ],
+    )
+    def test_a_kernel_is_the_users_if_a_library_only_launches_it(self, launcher, severity, scrub):
+        sketch = Sketch().compile(1, "shifted")
+        for _ in range(3):
+            with sketch.call(1, "__call__", launcher):
+                sketch.launch(1, 5 * US, kernel="shifted")
+            sketch.sync(2)
+        assert list(Trace(scrub(sketch.tables())).findings().severity) == [severity]
 
     @pytest.mark.parametrize(
         ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]

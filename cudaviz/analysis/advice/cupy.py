@@ -1,0 +1,54 @@
+"""Fixes in CuPy's terms."""
+
+from cudaviz.analysis.advice.neutral import Advice
+from cudaviz.analysis.advice.numpy import HOLDERS, NumPy
+
+_PIN = (
+    "Make a pinned array once, as `host = cupyx.empty_pinned(shape, dtype)`, and copy with `{}`. "
+    "Synchronise the stream before the host touches it again."
+)
+
+
+class CuPy(Advice):
+    library = "cupy"
+    packages = ("cupy", "cupyx", "cupy_backends")
+    kernels = r"^cupyx?_"
+
+    where = "cp.where"
+    download = "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)`"
+    pin_download = _PIN.format(".get(out=host, blocking=False)")
+    pin_upload = _PIN.format(".set(host)")
+    fuse = "Fuse the expression into one kernel with `cp.fuse` or `cp.ElementwiseKernel`"
+    graph = "capture the loop's body in a CUDA graph with `stream.begin_capture()` and replay it"
+    benchmark = "`cupyx.profiler.benchmark`"
+    compile_cache = (
+        "CuPy caches compiled kernels on disk. If every run compiles, keep the source the same and "
+        "CUPY_CACHE_DIR on a disk that lasts."
+    )
+    on_stream = "inside `with stream:`"
+    new_stream = "with `cp.cuda.Stream(non_blocking=True)`"
+    wait_for_stream = "`stream.wait_event(other.record())`"
+    stream_for_thread = (
+        "as `with cp.cuda.Stream(non_blocking=True):` inside the thread's function, or set "
+        "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM=1 before importing CuPy"
+    )
+    device_assert = (
+        "Compile the kernel while cudaviz is recording, and a failure shows its source and spares "
+        "the context."
+    )
+
+    empty_cache, empty_stream_cache = "the pool's free_all_blocks()", "free_all_blocks(stream)"
+    other_caches = (
+        "another CuPy pool's free_all_blocks(), torch.cuda.empty_cache(), "
+        "XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX"
+    )
+    set_limit = "pool.set_limit(size={size:_}), or CUPY_GPU_MEMORY_LIMIT"
+    fft_plans = (
+        "These are the work areas of FFT plans, of which CuPy caches 16 for each thread. "
+        "cupy.fft.config.get_plan_cache().clear() frees them, and set_memsize() bounds them."
+    )
+    leak = (
+        f"{HOLDERS} Keep only what you need: reduce it, move it to the host with .get(), or "
+        ".copy() a slice of it."
+    )
+    host_leak, rerun_leak = NumPy.leak, NumPy.rerun_leak

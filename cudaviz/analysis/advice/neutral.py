@@ -1,0 +1,38 @@
+"""Fixes that name no library. A library's subclass replaces those that it can say better."""
+
+
+class Advice:
+    """A phrase that starts in lower case goes inside a rule's sentence."""
+
+    library: str | None = None
+    # What tells its work in a trace: the packages of a stack, and a pattern in a kernel's name.
+    packages: tuple[str, ...] = ()
+    kernels: str | None = None
+
+    where = "where"
+    download = "Copy into pinned memory without blocking"
+    pin_download = pin_upload = (
+        "Make a buffer of pinned host memory once, and copy without blocking. Synchronise the "
+        "stream before the host touches it again."
+    )
+    fuse = "Fuse the operations into one kernel"
+    graph = "capture the loop's body in a CUDA graph and replay it"
+    benchmark = "your library's benchmarking tool"
+    compile_cache = "If every run compiles, keep the source the same and cache the result on disk."
+    on_stream = "on a stream of its own"
+    new_stream = "as non-blocking"
+    wait_for_stream = "an event"
+    stream_for_thread = "created inside the thread's function"
+    device_assert = ""
+
+    empty_cache = empty_stream_cache = "the allocator's function that empties its cache"
+    other_caches = "by emptying its cache, or XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX"
+    # For a limit that the trace knows, with the `size` that would do, and for one that it does not.
+    set_limit, unseen_limit = "{size:,} bytes would do", "its maximum"
+    # What stops segments from being split, where the allocator has such a setting.
+    expandable_segments: str | None = None
+    fft_plans = "These are the work areas of cached FFT plans. Clear that cache, or bound it."
+    leak = "Keep only what you need from each step: reduce it, or copy a slice of it."
+    host_leak = leak
+    # Where a cell's reruns have a cause of their own.
+    rerun_leak: str | None = None

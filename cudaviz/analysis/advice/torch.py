@@ -1,0 +1,29 @@
+"""Fixes in PyTorch's terms."""
+
+from cudaviz.analysis.advice.neutral import Advice
+
+
+class PyTorch(Advice):
+    library = "torch"
+    packages = ("torch",)
+    kernels = r"\b(at|at_cuda_detail|c10|torch)::"
+
+    where = "torch.where"
+    download = "Copy into a tensor made with `pin_memory=True`, by `copy_(..., non_blocking=True)`,"
+    pin_download = pin_upload = (
+        "Use pinned host memory (`pin_memory=True` for a tensor or a DataLoader), "
+        "and copy with `non_blocking=True`."
+    )
+    fuse = "Fuse the operations with `torch.compile`"
+    graph = "capture the loop's body with `torch.cuda.graph` and replay it"
+    benchmark = "`torch.utils.benchmark.Timer`"
+    on_stream = "inside `with torch.cuda.stream(stream):`"
+    new_stream = "with `torch.cuda.Stream()`, which does not block"
+    wait_for_stream = "`stream.wait_stream(other)`"
+    stream_for_thread = "as `with torch.cuda.stream(torch.cuda.Stream()):` inside its function"
+    device_assert = "In PyTorch it is mostly an index or a label that is out of range."
+
+    empty_cache = empty_stream_cache = "torch.cuda.empty_cache()"
+    set_limit = unseen_limit = "torch.cuda.set_per_process_memory_fraction"
+    expandable_segments = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
+    leak = "Keep only what you need from each step: a number by .item(), or a copy by .cpu()."

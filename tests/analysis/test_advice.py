@@ -1,0 +1,196 @@
+"""A fix is worded for the library of its event, whatever became of the trace since."""
+
+import gzip
+import json
+import re
+import sys
+
+import pytest
+from support.paths import ALL_RECORDINGS, DATA, PYTORCH
+from support.sketch import MS, US, MiB, Sketch
+
+import cudaviz
+from cudaviz import Trace
+from cudaviz.analysis import advice
+from cudaviz.analysis.advice.neutral import Advice
+from cudaviz.formats import container
+from cudaviz.trace.scrub import without_folders, without_source
+
+SNAPSHOTS = sorted(PYTORCH.glob("*.pickle"))
+PROFILE = PYTORCH / "profile.json.gz"
+TINY_KERNELS = DATA / "gpu" / "time_many_tiny_kernels.cudaviz"
+WORDS = {
+    "cupy": r"\bcp\.|(?i:cupy)|free_all_blocks|\.get\(|\.set\(|set_limit",
+    "torch": r"(?i:torch)|pin_memory|\.cpu\(",
+}
+TORCH_KERNEL = "void at::native::vectorized_elementwise_kernel<4>(int)"
+
+
+def named(fix):
+    return tuple(library for library, words in WORDS.items() if re.search(words, fix))
+
+
+def advised(trace):
+    """Kinds and lines, with the libraries that their fixes name."""
+    rows = trace.findings().astype({"file": object}).fillna({"file": "", "line": 0}).itertuples()
+    return {(row.kind, row.file, row.line, named(row.fix)) for row in rows}
+
+
+def libraries_by_kind(trace):
+    return sorted((row.kind, *named(row.fix)) for row in trace.findings().itertuples())
+
+
+def tiny_kernels(kernel, sketch=None, line=1):
+    sketch = sketch or Sketch()
+    for _ in range(5000):
+        sketch.launch(line, 2 * US, kernel=kernel)
+    return sketch
+
+
+def saved_and_loaded(trace, folder):
+    trace.save(folder / "saved.cudaviz")
+    return cudaviz.load(folder / "saved.cudaviz")
+
+
+def through_perfetto(trace, folder):
+    trace.to_perfetto(folder / "exported.json")
+    return cudaviz.load(folder / "exported.json")
+
+
+def scrubbed(trace, folder):
+    return saved_and_loaded(Trace(without_folders(without_source(trace._tables))), folder)
+
+
+def as_first_released(trace, folder):
+    """Saved without the facts that say which library is whose."""
+    tables = trace._tables
+    processes = tables.stored("processes").drop_columns("library")
+    container.save(tables.replace(processes=processes, pools=[]), folder / "older.cudaviz")
+    return cudaviz.load(folder / "older.cudaviz")
+
+
+@pytest.fixture(scope="module")
+def others():
+    """A trace of each library that has findings of its own."""
+    return {"cupy": cudaviz.load(TINY_KERNELS), "torch": cudaviz.load(PROFILE)}
+
+
+@pytest.fixture
+def bare_profile(tmp_path):
+    """A PyTorch profile with no stacks, no memory, and kernels that could be anyone's."""
+    content = json.loads(gzip.decompress(PROFILE.read_bytes()))
+    kept = ("kernel", "cuda_runtime", "cuda_driver", "gpu_memcpy")
+    events = [event for event in content["traceEvents"] if event.get("cat") in kept]
+    events = [event | {"name": "gemm"} if event["cat"] == "kernel" else event for event in events]
+    (tmp_path / "bare.json").write_text(json.dumps(content | {"traceEvents": events}))
+    return cudaviz.load(tmp_path / "bare.json")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [*ALL_RECORDINGS, *SNAPSHOTS, PROFILE], ids=lambda path: path.name)
+def test_a_merge_keeps_each_findings_library(path, others):
+    trace = cudaviz.load(path)
+    own, other = ("torch", "cupy") if path.parent == PYTORCH else ("cupy", "torch")
+    expected = advised(trace)
+    # The fix for another allocator's memory names those that it could be.
+    assert all(names in ((), (own,)) or kind == "oom_outside_pool" for kind, *_, names in expected)
+    assert advised(cudaviz.merge([trace])) == expected
+    assert advised(cudaviz.merge([trace, trace])) == expected
+    assert advised(cudaviz.merge([others[other], trace])) == expected | advised(others[other])
+
+
+@pytest.mark.parametrize(
+    "change", [saved_and_loaded, through_perfetto, scrubbed, as_first_released]
+)
+def test_a_profile_with_nothing_to_tell_it_by_keeps_its_library(
+    bare_profile, others, change, tmp_path
+):
+    assert not len(bare_profile.allocator) and bare_profile.launches["file"].isna().all()
+    merged = cudaviz.merge([bare_profile, others["cupy"]])
+    for trace, libraries in ((bare_profile, ["torch"]), (merged, ["cupy", "torch"])):
+        found = libraries_by_kind(change(trace, tmp_path))
+        assert [names for kind, *names in found if kind == "launch_bound"] == [
+            [library] for library in libraries
+        ]
+
+
+def test_one_process_gets_each_librarys_fix_at_its_own_line():
+    sketch = tiny_kernels("cupy_add", Sketch().alloc(1, 0, MiB), line=2).pause(MS)
+    found = tiny_kernels(TORCH_KERNEL, sketch, line=3).trace().findings()
+    assert dict(zip(found.line, map(named, found.fix), strict=True)) == {
+        2: ("cupy",),
+        3: ("torch",),
+    }
+
+
+def test_a_read_belongs_to_the_library_that_last_ran():
+    sketch = Sketch().alloc(1, 0, MiB)
+    for line, kernel in ((2, TORCH_KERNEL), (4, "cupy_add")):
+        for _ in range(10):
+            sketch.launch(line, MS, kernel=kernel).get(line + 1, 64 * MiB)
+    found = sketch.trace().findings().query("kind == 'pageable_copy'")
+    assert dict(zip(found.line, map(named, found.fix), strict=True)) == {
+        3: ("torch",),
+        5: ("cupy",),
+    }
+
+
+@pytest.mark.parametrize("change", [saved_and_loaded, scrubbed])
+def test_a_stack_tells_the_library_where_the_kernel_does_not(change, tmp_path):
+    sketch = Sketch().alloc(1, 0, MiB)
+    with sketch.call(2, "forward", "/env/site-packages/torch/nn/modules/linear.py"):
+        tiny_kernels("gemm", sketch)
+    assert libraries_by_kind(change(sketch.trace(), tmp_path)) == [("launch_bound", "torch")]
+
+
+def test_two_libraries_at_one_file_and_line_are_two_findings():
+    traces = [tiny_kernels(kernel).trace() for kernel in ("cupy_add", TORCH_KERNEL, "cupy_add")]
+    found = cudaviz.merge(traces).findings()
+    assert dict(zip(map(named, found.fix), found.occurrences, strict=True)) == {
+        ("cupy",): 10_000,
+        ("torch",): 5000,
+    }
+
+
+def of_a_new_library():
+    """A leak, a split segment, a refused request and tiny kernels."""
+    pool = dict(pool="arena")
+    sketch = Sketch(unit=MiB).add(
+        "pools", name="arena", library="novel", draws_on="driver", splits_segments=True, process=0
+    )
+    sketch.cache(1, 0, 512, **pool).alloc(2, 0, 1, **pool).refuse(3, 600, limit=1000, **pool)
+    for step in range(1, 9):
+        sketch.grow(4, 1024 * step, 64, **pool).cache(5, 1024 * step + 512, 8, **pool)
+    return tiny_kernels("novel::add", sketch, line=6).trace()
+
+
+def test_a_library_that_has_no_file_gets_neutral_words():
+    kinds = ("launch_bound", "leak", "oom_fragmentation", "split_segment")
+    assert libraries_by_kind(of_a_new_library()) == [(kind,) for kind in kinds]
+
+
+def test_a_library_is_one_file(tmp_path, monkeypatch):
+    (tmp_path / "novel.py").write_text(
+        "from cudaviz.analysis.advice.neutral import Advice\n"
+        "class Novel(Advice):\n"
+        "    library, fuse, empty_cache = 'novel', 'Use novel.jit', 'novel.trim()'\n"
+    )
+    monkeypatch.setattr(advice, "__path__", [*advice.__path__, str(tmp_path)])
+    advice.libraries.cache_clear()
+    try:
+        fixes = of_a_new_library().findings().set_index("kind")["fix"]
+    finally:
+        advice.libraries.cache_clear()
+        del sys.modules[f"{advice.__name__}.novel"]
+    assert "novel.jit" in fixes["launch_bound"]
+    assert "novel.trim()" in fixes["split_segment"] and "novel.trim()" in fixes["oom_fragmentation"]
+    assert fixes["leak"] == Advice.leak
+
+
+@pytest.mark.parametrize(
+    ("kernel", "words"), [("check", "while cudaviz is recording"), (TORCH_KERNEL, "In PyTorch")]
+)
+def test_a_fault_is_explained_for_its_kernels_library(kernel, words):
+    fault = dict(error="CUDA_ERROR_ASSERT", generation=1, kernel=kernel, certain=True, time_ns=1)
+    (fix,) = Sketch().alloc(1, 0, MiB).event("faults", 2, **fault).trace().findings()["fix"]
+    assert words in fix
