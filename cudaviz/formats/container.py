@@ -91,16 +91,17 @@ def _chunk(tag: bytes, content: bytes) -> bytes:
     return b"".join((head, _CHECKSUM.pack(zlib.crc32(head)), payload))
 
 
-def write(tables: Tables, file: BinaryIO) -> None:
-    file.write(header(sealed=True))
-    file.write(info_chunk(tables.info))
-    file.writelines(row_chunks(tables))
-    file.write(end_mark({name: table.num_rows for name, table in tables.filled.items()}))
+def sealed_chunks(tables: Tables) -> Iterator[bytes]:
+    """A whole, sealed file."""
+    yield header(sealed=True)
+    yield info_chunk(tables.info)
+    yield from row_chunks(tables)
+    yield end_mark({name: table.num_rows for name, table in tables.filled.items()})
 
 
 def save(tables: Tables, path: StrPath) -> None:
     with atomic_write(path) as file:
-        write(tables, file)
+        file.writelines(sealed_chunks(tables))
 
 
 def read(file: BinaryIO, name: str, max_bytes: int | None = None) -> Tables:

@@ -1,5 +1,6 @@
 """How a recording in progress reaches live views, files and other processes."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
@@ -24,6 +25,31 @@ class Feed(Protocol):
     def snapshot(self) -> Tables:
         """A consistent copy of everything so far."""
         ...
+
+
+class Broadcaster(Feed):
+    """A feed that keeps its own listeners. Hold `lock` from adding rows until they are told."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.listeners: list[Listener] = []
+
+    def subscribe(self, listener: Listener) -> Callable[[], None]:
+        with self.lock:
+            listener(self.snapshot())
+            self.listeners.append(listener)
+        return lambda: self._unsubscribe(listener)
+
+    def _unsubscribe(self, listener: Listener) -> None:
+        self.listeners = [other for other in self.listeners if other is not listener]
+
+    def _tell(self, batch: Tables) -> None:
+        for listener in list(self.listeners):
+            try:
+                listener(batch)
+            except Exception as error:
+                self._unsubscribe(listener)
+                report_stopped("A live view", error)
 
 
 def report_stopped(follower: str, error: Exception) -> None:

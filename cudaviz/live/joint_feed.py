@@ -1,6 +1,5 @@
 """Recordings of several processes, joined while they run."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 from cudaviz._util import internal_errors
 from cudaviz._util.units import format_duration
 from cudaviz.live.clocks import Offset
-from cudaviz.live.feed import Listener
+from cudaviz.live.feed import Broadcaster, Listener
 from cudaviz.live.store import Store
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.merging import in_process, interleaved, merged_info
@@ -30,23 +29,22 @@ class _Member:
     info: TraceInfo
 
 
-class JointFeed:
+class JointFeed(Broadcaster):
     """A `Feed` on this process's clock. Its members share `max_bytes` equally."""
 
     def __init__(self, max_bytes: int) -> None:
+        super().__init__()
         self.errors = Counter[str]()
         self._max_bytes = max_bytes
         self._renumbering = Renumbering()
         self._members: dict[str, _Member] = {}
         self._unpublished: list[Tables] = []
-        self._listeners: list[Listener] = []
         self._start_ns = time.time_ns()
         self._end_ns: int | None = None
-        self._lock = threading.RLock()
 
     def add(self, key: str, name: str, offset: Offset, batches: Sequence[Tables]) -> None:
         """Batches of the process `key`, whose clock `offset` leads to this one."""
-        with self._lock:
+        with self.lock:
             if key not in self._members:
                 info = TraceInfo()
                 self._members[key] = _Member(Store(info), offset, {"id": 0}, info)
@@ -77,31 +75,24 @@ class JointFeed:
 
     def publish(self, *, last: bool = False) -> None:
         """Tell the listeners of all that was added since the last call, as one batch."""
-        with self._lock:
+        with self.lock:
             parts, self._unpublished = self._unpublished, []
             if last:
                 self._end_ns = time.time_ns()
-            if self._listeners and (parts or last):
+            if self.listeners and (parts or last):
                 infos = [member.info for member in self._members.values()]
-                batch = interleaved(parts, self._info(infos))
-                for listener in list(self._listeners):
-                    listener(batch)
+                self._tell(interleaved(parts, self._info(infos)))
 
     def snapshot(self) -> Tables:
-        with self._lock:
+        with self.lock:
             parts = [member.store.snapshot() for member in self._members.values()]
             return interleaved(parts, self._info([part.info for part in parts]))
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
-        def unsubscribe() -> None:
-            self._listeners = [other for other in self._listeners if other is not listener]
-
-        with self._lock:
+        with self.lock:
             # Or else the new listener would get these rows twice.
             self.publish()
-            listener(self.snapshot())
-            self._listeners.append(listener)
-        return unsubscribe
+            return super().subscribe(listener)
 
     def _keep(self, key: str, batch: Tables) -> None:
         member = self._members[key]
@@ -114,7 +105,7 @@ class JointFeed:
         self._keep(key, Tables({"processes": [member.row]}, member.info))
 
     def _close(self, key: str, *, complete: bool, **changes: Any) -> None:
-        with self._lock:
+        with self.lock:
             member = self._members[key]
             member.row["complete"] = complete
             member.info = member.info.replace(complete=complete, **changes)

@@ -1,7 +1,6 @@
 """Holds the batches of a recording within a memory bound, and passes them on to listeners."""
 
 import mmap
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from cudaviz._util.units import format_bytes
 from cudaviz.formats import container
-from cudaviz.live.feed import Listener, report_stopped
+from cudaviz.live.feed import Broadcaster
 from cudaviz.live.folding import fold
 from cudaviz.trace.caveats import dropped_note
 from cudaviz.trace.info import Dropped, TraceInfo
@@ -63,10 +62,11 @@ def _compressed(content: bytes) -> mmap.mmap:
     return pages
 
 
-class Store:
-    """A `Feed`. Past `max_bytes` the oldest events fold into the baseline and the totals."""
+class Store(Broadcaster):
+    """Past `max_bytes` the oldest events fold into the baseline and the totals."""
 
     def __init__(self, info: TraceInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+        super().__init__()
         self.max_bytes = max_bytes
         # What the recorder holds elsewhere and counts against the same bound.
         self.outside_bytes = 0
@@ -75,17 +75,11 @@ class Store:
         self._chunks: deque[_Chunk] = deque()
         self._loose: list[Tables] = []
         self._chunk_bytes = self._loose_bytes = 0
-        self._listeners: list[Listener] = []
-        self.lock = threading.RLock()
 
     @property
     def size(self) -> int:
         """The bytes held now."""
         return self._chunk_bytes + self._loose_bytes + _size(self._lasting) + self.outside_bytes
-
-    @property
-    def has_listeners(self) -> bool:
-        return bool(self._listeners)
 
     def add(self, batch: Tables) -> None:
         with self.lock:
@@ -94,11 +88,11 @@ class Store:
             if batch.filled:
                 self._loose.append(batch)
                 self._loose_bytes += _size(batch)
-            if self._loose_bytes > self._loose_limit:
+            if self._loose_bytes > min(_MAX_LOOSE_BYTES, self.max_bytes // _MIN_CHUNKS):
                 self._pack_loose()
                 self._make_room()
                 pa.default_memory_pool().release_unused()
-            if is_news and self._listeners:
+            if is_news and self.listeners:
                 self._tell(batch.replace(self._described()))
 
     def snapshot(self) -> Tables:
@@ -116,30 +110,6 @@ class Store:
         with self.lock:
             parts, info = [self._lasting, *self._loose], self._described()
         return concat((_frames(part, bounded=False) for part in parts), info)
-
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
-        with self.lock:
-            listener(self.snapshot())
-            self._listeners.append(listener)
-        return lambda: self._unsubscribe(listener)
-
-    def forget_listeners(self) -> None:
-        self._listeners = []
-
-    @property
-    def _loose_limit(self) -> int:
-        return min(_MAX_LOOSE_BYTES, self.max_bytes // _MIN_CHUNKS)
-
-    def _unsubscribe(self, listener: Listener) -> None:
-        self._listeners = [other for other in self._listeners if other is not listener]
-
-    def _tell(self, batch: Tables) -> None:
-        for listener in list(self._listeners):
-            try:
-                listener(batch)
-            except Exception as error:
-                self._unsubscribe(listener)
-                report_stopped("A live view", error)
 
     def _described(self) -> TraceInfo:
         if not self._dropped.events:

@@ -1,7 +1,6 @@
 """What allocator rows mean: running totals, and allocations paired with their frees."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -53,8 +52,7 @@ def peaks_and_finals(tables: Tables) -> dict[str, int]:
     return figures
 
 
-@dataclass(frozen=True)
-class PairedRows:
+class PairedRows(NamedTuple):
     """Allocations and their frees, as row numbers in `allocator`.
 
     The baseline's rows count as the negative numbers before row 0.

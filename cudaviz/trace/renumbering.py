@@ -1,5 +1,6 @@
 """Giving the ids of several recordings numbers that cannot collide."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,31 +15,12 @@ from cudaviz.trace.schema import FRAMES, IdKind
 from cudaviz.trace.tables import Tables
 
 
-class _IdSpace:
-    """Hands out ids of one kind. The same id from the same source always gets the same number."""
-
-    def __init__(self, kind: IdKind) -> None:
-        _, self._run_length, self._first_run = kind
-        self._runs: dict[tuple[Hashable, int], int] = {}
-
-    def renumber(self, source: Hashable, table: pa.Table, column: str) -> pa.Array:
-        valid = known(table, column)
-        runs, positions = np.divmod(ints(table, column)[valid], self._run_length)
-        codes, distinct = pd.factorize(runs, sort=True)
-        moved = [
-            self._runs.setdefault((source, run), self._first_run + len(self._runs))
-            for run in distinct.tolist()
-        ]
-        ids = np.zeros(len(valid), np.int64)
-        ids[valid] = np.array(moved, np.int64)[codes] * self._run_length + positions
-        return pa.array(ids, mask=~valid)
-
-
 class Renumbering:
     """Rewrites whole traces, or recordings batch by batch, so that they can be concatenated."""
 
     def __init__(self) -> None:
-        self._spaces: dict[IdKind, _IdSpace] = {}
+        # Where each run of ids went. The same id from the same source always gets the same number.
+        self._runs: defaultdict[IdKind, dict[tuple[Hashable, int], int]] = defaultdict(dict)
 
     def apply(self, source: Hashable, tables: Tables, offset_ns: int = 0) -> Tables:
         """`tables` with ids of its own, and with `offset_ns` added to its times."""
@@ -64,11 +46,19 @@ class Renumbering:
             if table[column].null_count == table.num_rows:
                 continue
             if isinstance(role := facts.role, IdKind):
-                space = self._spaces.setdefault(role, _IdSpace(role))
-                changed[column] = space.renumber(source, table, column)
+                changed[column] = self._ids(source, role, table, column)
             elif offset_ns and role == "moment":
                 changed[column] = pc.add(table[column], offset_ns)
         return with_columns(table, **changed)
+
+    def _ids(self, source: Hashable, kind: IdKind, table: pa.Table, column: str) -> pa.Array:
+        valid, moves = known(table, column), self._runs[kind]
+        runs, positions = np.divmod(ints(table, column)[valid], kind.run_length)
+        codes, distinct = pd.factorize(runs, sort=True)
+        moved = [moves.setdefault((source, run), len(moves)) for run in distinct.tolist()]
+        ids = np.zeros(len(valid), np.int64)
+        ids[valid] = (np.array(moved, int)[codes] + kind.first_run) * kind.run_length + positions
+        return pa.array(ids, mask=~valid)
 
 
 def _named_by_old_id(frame: str, table: pa.Table) -> pa.Table:

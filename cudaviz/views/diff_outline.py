@@ -9,6 +9,7 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.trace import caveats
+from cudaviz.trace.pools import Pools
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
@@ -16,8 +17,8 @@ _FIGURES = {
     "peak_used_bytes": "Peak GPU memory",
     "peak_reserved_bytes": "Peak reserved",
     "final_used_bytes": "GPU memory at the end",
-    "peak_host_bytes": "Peak NumPy memory",
-    "final_host_bytes": "NumPy memory at the end",
+    "peak_host_bytes": "Peak {host} memory",
+    "final_host_bytes": "{host} memory at the end",
     "duration_ns": "Duration",
     "busy_ns": "GPU busy",
     "launches": "Launches",
@@ -98,8 +99,9 @@ class Outline:
 
 
 def outline(comparison: Comparison, before: Tables, after: Tables, most_rows: int) -> Outline:
+    host = " or ".join(dict.fromkeys(Pools(side).host_libraries for side in (before, after)))
     figures = [
-        Change(name, _known(row["before"]), _known(row["after"]), label)
+        Change(name, _known(row["before"]), _known(row["after"]), label.format(host=host))
         for name, label in _FIGURES.items()
         for row in [comparison.summary.loc[name]]
     ]

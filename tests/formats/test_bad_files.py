@@ -20,7 +20,7 @@ from cudaviz.formats.chrome import events
 @pytest.fixture(scope="module")
 def good_files(tmp_path_factory):
     saved, export = io.BytesIO(), tmp_path_factory.mktemp("export") / "out.json"
-    container.write(random_tables(2), saved)
+    saved.writelines(container.sealed_chunks(random_tables(2)))
     cudaviz.load(PYTORCH / "fragmented_oom.pickle").to_perfetto(export)
     profile = json.loads(gzip.decompress((PYTORCH / "profile.json.gz").read_bytes()))
     profile["traceEvents"] = profile["traceEvents"][::120]

@@ -33,7 +33,7 @@ BATCHES = [
 
 def saved(tables):
     file = io.BytesIO()
-    container.write(tables, file)
+    file.writelines(container.sealed_chunks(tables))
     return file.getvalue()
 
 

@@ -66,13 +66,13 @@ class Sink:
             return
         self.has_ended = True
         self._keep(self.own_share(outstanding), end_ns=time.time_ns())
-        self.store.forget_listeners()
+        self.store.listeners = []
 
     def abandon(self) -> None:
         """For a forked child, where the file and the listeners are the parent's."""
         self.has_ended, self._spool = True, None
         self.store.lock = threading.RLock()
-        self.store.forget_listeners()
+        self.store.listeners = []
 
     def own_share(self, batch: Tables, earliest_call_ns: int = 0) -> Tables:
         """`batch` without what only another recording, or an earlier time, should have."""

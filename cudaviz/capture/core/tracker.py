@@ -181,7 +181,7 @@ class Tracker:
         self._collect()
         if self._last_batch_rows > _ROWS_OF_A_FLOOD:
             return _FLOODED_PERIOD_S
-        is_watched = any(sink.store.has_listeners for sink in self.sinks)
+        is_watched = any(sink.store.listeners for sink in self.sinks)
         return _WATCHED_PERIOD_S if is_watched else _UNWATCHED_PERIOD_S
 
     def _collect(

@@ -24,10 +24,11 @@ from cudaviz.formats.snapshot.records import (
     Snapshot,
 )
 from cudaviz.formats.snapshot.rewinding import rewind
-from cudaviz.trace.columns import conform, ints, is_label, known
+from cudaviz.trace.columns import conform, is_label, known
 from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
 from cudaviz.trace.intervals import time_span
 from cudaviz.trace.memory import running_bytes
+from cudaviz.trace.merging import interleaved
 from cudaviz.trace.pools import PINNED, TORCH, Pool, PoolSet
 from cudaviz.trace.schema import ACTIONS, FRAMES, INT, SMALL
 from cudaviz.trace.stacks import Frame
@@ -79,10 +80,10 @@ def snapshot_tables(snapshot: Snapshot, pinned: PinnedMemory | None, title: str)
         if segments or entries:
             pools[pool] = dict(pool._asdict(), process=0)
 
-    baseline, allocator = pa.concat_tables(baselines).combine_chunks(), _interleaved(histories)
+    parts = [Tables({"allocator": history}) for history in histories]
     frames = dict(
-        baseline=baseline,
-        allocator=allocator,
+        baseline=pa.concat_tables(baselines).combine_chunks(),
+        allocator=interleaved(parts, TraceInfo()).stored("allocator"),
         ooms=sorted(ooms, key=lambda row: row["time_ns"] or 0),
         ranges=_ranges(snapshot.external_annotations),
         pools=list(pools.values()),
@@ -146,12 +147,6 @@ def _ooms(
             failures, history.select(shared).take(failures).to_pylist(), strict=True
         )
     ]
-
-
-def _interleaved(histories: list[pa.Table]) -> pa.Table:
-    """All allocators' rows by time. Each keeps its own order, even where its clock stepped back."""
-    times = np.concatenate([np.maximum.accumulate(ints(rows, "time_ns")) for rows in histories])
-    return pa.concat_tables(histories).combine_chunks().take(np.argsort(times, kind="stable"))
 
 
 def _ranges(annotations: list[Annotation]) -> list[dict[str, Any]]:

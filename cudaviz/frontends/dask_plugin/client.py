@@ -1,6 +1,7 @@
 """The part that runs where the user's `Client` does."""
 
 import contextlib
+import io
 import threading
 import time
 import uuid
@@ -8,16 +9,17 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import msgspec
 from distributed import Client, Queue
 
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
 from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
-from cudaviz.frontends.dask_plugin import messages
+from cudaviz.formats import container
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
 from cudaviz.frontends.dask_plugin.task_sources import TaskSources
-from cudaviz.frontends.dask_plugin.worker import RecorderPlugin
+from cudaviz.frontends.dask_plugin.worker import Message, RecorderPlugin
 from cudaviz.live import clocks
 from cudaviz.live.feed import Feed
 from cudaviz.live.joint_feed import JointFeed
@@ -173,7 +175,7 @@ class ClusterRecording:
             if contents is None:
                 return False
             for content in contents:
-                self._take(messages.decode(content))
+                self._take(msgspec.msgpack.decode(content, type=Message))
             for sender, address in earlier.items():
                 if present is not None and address not in present and sender in self._sending:
                     del self._sending[sender]
@@ -181,8 +183,8 @@ class ClusterRecording:
             self._feed.publish()
         return True
 
-    def _take(self, message: messages.Message) -> None:
-        unpacked = (messages.unpack(batch, message.name) for batch in message.batches)
+    def _take(self, message: Message) -> None:
+        unpacked = (container.read(io.BytesIO(batch), message.name) for batch in message.batches)
         batches = [self._sources.completed(message.sender, batch) for batch in unpacked]
         offset = clocks.between(message.clock, self._clock)
         self._feed.add(message.sender, message.name, offset, batches)

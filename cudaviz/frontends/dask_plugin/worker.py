@@ -6,11 +6,12 @@ import uuid
 from collections import deque
 from typing import Any, ClassVar
 
+import msgspec
 from distributed import Worker, WorkerPlugin
 
 from cudaviz._recording import record
 from cudaviz.errors import DeviceAssertionError
-from cudaviz.frontends.dask_plugin import messages
+from cudaviz.formats import container
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
 from cudaviz.frontends.dask_plugin.task_ranges import stop_watching_tasks, watch_tasks
 from cudaviz.live import clocks
@@ -19,6 +20,22 @@ from cudaviz.trace.tables import Tables
 _SEND_EVERY_SECONDS = 0.1
 # A queue that stays full for this long has lost its client, and the recording ends.
 _PATIENCE_SECONDS = 60
+
+
+class Message(msgspec.Struct, frozen=True):
+    """To the client. `sender` is unique to a process, whose `clock` leads to the scheduler's."""
+
+    sender: str
+    name: str
+    address: str
+    clock: clocks.Offset
+    # Each is the content of a .cudaviz file.
+    batches: list[bytes] = []
+    last: bool = False
+    # Why the worker could not record.
+    failure: str | None = None
+    # The text of a failed assertion that no task raised.
+    unseen_assertion: str | None = None
 
 
 class RecorderPlugin(WorkerPlugin):
@@ -78,7 +95,7 @@ class _Reporter:
 
     def _keep(self, batch: Tables) -> None:
         if batch.filled or batch.info.end_ns is not None:
-            self._batches.append(messages.pack(batch))
+            self._batches.append(b"".join(container.sealed_chunks(batch)))
 
     async def _report(self) -> None:
         # The scheduler is gone, the queue is gone (a KeyError there), or nobody reads it.
@@ -110,5 +127,5 @@ class _Reporter:
         worker = self.workers[0]
         batches = [self._batches.popleft() for _ in range(len(self._batches))]
         about = (self._sender, self._name, worker.address, self._clock)
-        content = messages.encode(messages.Message(*about, batches, **news))
+        content = msgspec.msgpack.encode(Message(*about, batches, **news))
         await worker.scheduler.queue_put(name=self._queue, data=content, timeout=_PATIENCE_SECONDS)

@@ -6,7 +6,7 @@ import numpy as np
 from plotly.graph_objects import Figure
 
 from cudaviz.trace.tables import Tables
-from cudaviz.views.figures.canvas import RED, Canvas
+from cudaviz.views.figures.canvas import Canvas
 from cudaviz.views.figures.failures import failures, worst_of_each
 
 _MOST_SITES, _MOST_MARKS = 32, 2000
@@ -34,15 +34,8 @@ def assertions_figure(tables: Tables) -> Figure:
     failed = failed.assign(row=[row_of.get(site, len(alone)) for site in sites])
     marks = worst_of_each(canvas, failed, _MOST_MARKS // len(labels))
     canvas.name_rows(labels)
-    canvas.figure.add_scatter(
-        name="failed launches",
-        x=canvas.x(marks["at_ns"]),
-        y=marks["row"].to_numpy(),
-        hovertext=marks["hover"].tolist(),
-        hoverinfo="text",
-        mode="markers",
-        marker=dict(color=RED, size=np.minimum(9 + 2 * np.log10(marks["threads"] + 1), 24)),
-    )
+    size = np.minimum(9 + 2 * np.log10(marks["threads"] + 1), 24)
+    canvas.mark("failed launches", marks["at_ns"], marks["row"], marks["hover"], size=size)
     canvas.figure.update_layout(showlegend=False, yaxis_showgrid=True)
     note = f"{len(failed):,} failures are drawn as {len(marks):,} marks."
     return canvas.finish(note if len(marks) < len(failed) else "")

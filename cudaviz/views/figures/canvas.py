@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -84,6 +84,19 @@ class Canvas(Axis):
             ticktext=[plain(label, 40) for label in labels],
             range=[len(labels) - 0.5, -0.5],
             showgrid=False,
+        )
+
+    def mark(self, name: str, times_ns: Any, y: Any, hovers: Iterable[str], **marker: Any) -> None:
+        """Marks for things that went wrong."""
+        self.figure.add_scatter(
+            name=name,
+            x=self.x(times_ns),
+            y=np.asarray(y),
+            hovertext=list(hovers),
+            hoverinfo="text",
+            mode="markers",
+            marker=dict(color=RED, **marker),
+            cliponaxis=False,
         )
 
     def empty(self, reason: str) -> Figure:

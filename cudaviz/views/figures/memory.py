@@ -13,7 +13,7 @@ from cudaviz.trace.info import DEVICE_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST, PINNED, Pools
 from cudaviz.trace.tables import Tables
-from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, RED, Canvas, hover
+from cudaviz.views.figures.canvas import BLUE, GREEN, GREY, PINK, Canvas, hover
 
 _COLUMNS = 1000
 _FILLED = dict(fill="tozeroy", fillcolor="rgba(0,114,178,.25)")
@@ -89,19 +89,11 @@ def _mark_failed_requests(canvas: Canvas, tables: Tables, times: Ints) -> None:
     requests = ints(allocator, "bytes")
     biggest = largest(canvas.columns(times[rows + 1], _COLUMNS), requests[rows], _COLUMNS)
     rows = rows[biggest[biggest >= 0]]
-    canvas.figure.add_scatter(
-        name="out of memory",
-        x=canvas.x(times[rows + 1]),
-        y=used[rows],
-        hovertext=[
-            hover(f"A request for {format_bytes(size)} failed", place)
-            for size, place in zip(requests[rows], _places(canvas, allocator, rows), strict=True)
-        ],
-        hoverinfo="text",
-        mode="markers",
-        marker=dict(symbol="x", size=11, color=RED),
-        cliponaxis=False,
+    hovers = (
+        hover(f"A request for {format_bytes(size)} failed", place)
+        for size, place in zip(requests[rows], _places(canvas, allocator, rows), strict=True)
     )
+    canvas.mark("out of memory", times[rows + 1], used[rows], hovers, symbol="x", size=11)
 
 
 def _ticks(most: int) -> list[int]:

@@ -11,7 +11,7 @@ from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.tables import Tables
-from cudaviz.views.figures.canvas import BLUE, ORANGE, RED, Canvas, hover
+from cudaviz.views.figures.canvas import BLUE, ORANGE, Canvas, hover
 from cudaviz.views.figures.failures import failures, worst_of_each
 from cudaviz.views.reduction import stream_lanes
 
@@ -49,7 +49,10 @@ def streams_figure(analysis: Analysis) -> Figure:
             )
     canvas.figure.update_layout(barmode="overlay")
     if len(failed):
-        _mark(canvas, failed.assign(row=lanes[len(work) :]), len(labels))
+        failed = failed.assign(row=lanes[len(work) :])
+        marks = worst_of_each(canvas, failed, _MOST_MARKS // len(labels))
+        cross = dict(symbol="x", size=12, line=dict(color="white", width=1))
+        canvas.mark("failures", marks["at_ns"], marks["row"], marks["hover"], **cross)
     note = f"{len(work):,} kernels and copies are drawn as {len(bars):,} bars, paler if less busy."
     return canvas.finish(note if len(bars) < len(work) else "")
 
@@ -94,16 +97,3 @@ def _describe(canvas: Canvas, tables: Tables, bars: pd.DataFrame, kind: int) -> 
         where = canvas.place(row["file"], row["line"])
         texts.append(hover(items > 1 and f"{many} The longest:", name, cost, where))
     return texts
-
-
-def _mark(canvas: Canvas, failed: pd.DataFrame, lanes: int) -> None:
-    marks = worst_of_each(canvas, failed, _MOST_MARKS // lanes)
-    canvas.figure.add_scatter(
-        name="failures",
-        x=canvas.x(marks["at_ns"]),
-        y=marks["row"].to_numpy(),
-        hovertext=marks["hover"].tolist(),
-        hoverinfo="text",
-        mode="markers",
-        marker=dict(symbol="x", size=12, color=RED, line=dict(color="white", width=1)),
-    )

@@ -185,11 +185,6 @@ class _Subscription:
 
     def _receive(self, batch: Tables) -> None:
         with self._changed:
-            try:
-                if self._listener is not None:
-                    self._listener(batch)
-            except Exception as error:
-                # This is the recorder's thread, which must outlive any view.
-                self._listener = None
-                report_stopped("The live view", error)
+            if self._listener is not None:
+                self._listener(batch)
             self._changed.notify_all()

@@ -1,6 +1,5 @@
 """A finished trace, played back as if it were being recorded."""
 
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +9,7 @@ import pyarrow.compute as pc
 from IPython.display import display
 
 from cudaviz.errors import ArgumentError
-from cudaviz.live.feed import Listener
+from cudaviz.live.feed import Broadcaster
 from cudaviz.trace.columns import Ints
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.schema import FRAMES
@@ -21,10 +20,11 @@ _BATCH_SECONDS = 0.1
 _NOTE = "This is a replay of an earlier recording. Nothing is running now."
 
 
-class Replay:
+class Replay(Broadcaster):
     """A `Feed` whose rows arrive in the order in which they ended."""
 
     def __init__(self, tables: Tables) -> None:
+        super().__init__()
         if TIMES in tables.info.lacks:
             raise ArgumentError(f"{tables.info.lacks[TIMES]} Use show() in place of a replay.")
         self._tables = tables.replace(tables.info.replace(notes=(_NOTE, *tables.info.notes)))
@@ -34,21 +34,9 @@ class Replay:
         self._first_ns = int(times[times > 0].min()) if self._last_ns else 0
         self._now_ns = 0
         self._ended = False
-        self._listeners: list[Listener] = []
-        self._lock = threading.RLock()
-
-    def subscribe(self, listener: Listener) -> Callable[[], None]:
-        with self._lock:
-            listener(self.snapshot())
-            self._listeners.append(listener)
-
-        def unsubscribe() -> None:
-            self._listeners = [other for other in self._listeners if other is not listener]
-
-        return unsubscribe
 
     def snapshot(self) -> Tables:
-        with self._lock:
+        with self.lock:
             return self._tables if self._ended else self._arrived_after(-1)
 
     def play(self, seconds: float) -> None:
@@ -56,13 +44,11 @@ class Replay:
         steps = max(1, round(seconds / _BATCH_SECONDS))
         for step in range(1, steps + 1):
             time.sleep(max(seconds, 0) / steps)
-            with self._lock:
+            with self.lock:
                 before_ns = self._now_ns
                 self._now_ns = self._first_ns + (self._last_ns - self._first_ns) * step // steps
                 self._ended = step == steps
-                batch = self._arrived_after(before_ns)
-                for listener in self._listeners:
-                    listener(batch)
+                self._tell(self._arrived_after(before_ns))
 
     def _arrived_after(self, after_ns: int) -> Tables:
         frames = {

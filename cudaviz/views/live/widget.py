@@ -51,9 +51,7 @@ class _Library(anywidget.AnyWidget):  # type: ignore[misc]
 
 def _compressed(tables: Tables) -> Callable[[], Tables]:
     """Keeps a trace compressed, as a widget lives on after its cell is cleared or run again."""
-    in_use, file = weakref.ref(tables), io.BytesIO()
-    container.write(tables, file)
-    content = file.getvalue()
+    in_use, content = weakref.ref(tables), b"".join(container.sealed_chunks(tables))
     return lambda: in_use() or container.read(io.BytesIO(content), "this view")
 
 

@@ -114,7 +114,7 @@ def test_a_listener_that_fails_is_reported_and_let_go(internal_errors):
     store.subscribe(lambda batch: batch.filled and 1 / 0)
     with pytest.warns(CudavizWarning, match="The recording goes on"):
         store.add(launches(1))
-    assert len(internal_errors()) == 1 and not store.has_listeners
+    assert len(internal_errors()) == 1 and not store.listeners
 
 
 def test_a_view_that_is_live_at_exit_ends_quietly():
