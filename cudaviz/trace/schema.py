@@ -33,11 +33,6 @@ ACTIONS = (
     "oom",
 )
 
-HOST_POOL = "numpy"
-PINNED_POOL = "pinned"
-DRIVER_POOL = "driver"
-TORCH_POOL = "torch"
-
 
 class IdKind(NamedTuple):
     """What an id names. Merging numbers each kind anew, from `first_run * run_length` up."""
