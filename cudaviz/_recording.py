@@ -12,6 +12,7 @@ from cudaviz._util import internal_errors
 from cudaviz._util.atomic import StrPath
 from cudaviz.analysis import oom_verdict
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
@@ -133,7 +134,9 @@ class Recording:
         self._tracker.raise_unseen(may_wait=False)
 
 
-class _LiveFeed:
+class _LiveFeed(Feed):
+    yield_gil = staticmethod(_native.yield_gil)
+
     def __init__(self, tracker: Tracker, sink: Sink) -> None:
         self._tracker, self._sink = tracker, sink
 

@@ -26,6 +26,9 @@ class Feed(Protocol):
         """A consistent copy of everything so far."""
         ...
 
+    def yield_gil(self) -> None:
+        """A listener calls this between short steps, to let a thread that feeds the GPU go on."""
+
 
 class Broadcaster(Feed):
     """A feed that keeps its own listeners. Hold `lock` from adding rows until they are told."""

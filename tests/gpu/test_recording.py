@@ -11,7 +11,7 @@ from gpu.cases import MiB, _kernel, _ms, _pool, _spinner, _sync, line_of
 from support.processes import output_of
 
 import cudaviz
-from cudaviz.capture.sources import cupti
+from cudaviz.capture.driver import cupti
 
 
 def at(frame, case, tag):

@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 from cudaviz.analysis.analysis import Analysis
@@ -124,7 +125,7 @@ class Publisher:
                 rest = (time.thread_time() - began) / _SHARE_FOR_RESYNCS
                 self._resync_due = time.monotonic() + max(rest, _SECONDS_BETWEEN_RESYNCS)
                 self._publish(packet, whole=True, live=True)
-                fresh.pass_on(self._push)
+                fresh.pass_on(partial(self._push, self._feed))
             except Exception as error:
                 if fresh is not None:
                     fresh.close()
@@ -137,11 +138,12 @@ class Publisher:
             self._on_analysis(analysis, final)
         return encode_trace(analysis, self.origin_ns)
 
-    def _push(self, batch: Tables) -> None:
+    def _push(self, feed: Feed, batch: Tables) -> None:
         live = batch.info.end_ns is None
         if live and not batch.filled:
             return
-        self._publish(encode_batch(batch, self.origin_ns or 0), whole=False, live=live)
+        packet = encode_batch(batch, self.origin_ns or 0, feed.yield_gil)
+        self._publish(packet, whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
         due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or time.monotonic() > self._resync_due
         if due or not live:

@@ -1,5 +1,6 @@
 """A trace, or one batch of a recording, as the viewer takes it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pyarrow as pa
@@ -54,9 +55,9 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     )
 
 
-def encode_batch(batch: Tables, origin_ns: int) -> bytes:
+def encode_batch(batch: Tables, origin_ns: int, pause: Callable[[], None] = lambda: None) -> bytes:
     """New rows of a recording. The viewer appends them."""
-    encoder = ColumnEncoder(origin_ns)
+    encoder = ColumnEncoder(origin_ns, pause)
     return encoder.finish(
         {
             "info": _info(batch.info, origin_ns),
