@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import pandas as pd
@@ -54,13 +55,11 @@ class Budget:
 BUDGETS = {
     "max_memory": Budget(
         "peak memory of GPU arrays, or of NumPy's where there was no GPU",
-        lambda t: measures.peak_memory(t, measures.array_memory(t)),
+        measures.peak_memory,
         _SIZE,
     ),
     "max_host_memory": Budget(
-        "peak memory of NumPy arrays",
-        lambda t: measures.peak_memory(t, HOST),
-        _SIZE,
+        "peak memory of NumPy arrays", partial(measures.peak_memory, memory=HOST), _SIZE
     ),
     "max_syncs": Budget("times that the host waits for the GPU", measures.host_waits, _COUNT),
     "max_launches": Budget("kernel launches", measures.launches, _COUNT),
@@ -115,9 +114,9 @@ def check_test(
     Memory that earlier tests left does not count, and memory that this one leaves is a leak.
     """
     own: dict[str, Callable[[Analysis], Measure]] = {
-        "max_memory": lambda t: measures.peak_memory(t, measures.array_memory(t), with_older=False),
-        "max_host_memory": lambda t: measures.peak_memory(t, HOST, with_older=False),
-        "no_leaks": lambda t: measures.leaks_and_leftovers(t, holders),
+        "max_memory": partial(measures.peak_memory, with_older=False),
+        "max_host_memory": partial(measures.peak_memory, memory=HOST, with_older=False),
+        "no_leaks": partial(measures.leaks_and_leftovers, holders=holders),
     }
     return [
         _judge(name, limit, own.get(name, BUDGETS[name].measure)(analysis))

@@ -45,7 +45,8 @@ def array_memory(analysis: Analysis) -> str:
     return HOST if stood_in else DEVICE
 
 
-def peak_memory(analysis: Analysis, memory: str, *, with_older: bool = True) -> Measure:
+def peak_memory(analysis: Analysis, memory: str = "", with_older: bool = True) -> Measure:
+    memory = memory or array_memory(analysis)
     subject, figure, lack = (
         ("peak NumPy memory", "peak_host_bytes", HOST_MEMORY)
         if memory == HOST

@@ -63,7 +63,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     dominates = (timed >= MATTERS_NS) & (timed >= timeline.working_ns[costs.cell])
     warning = costs.matters(costs["again"]) | dominates
     for cause in costs.causes(warning, info=costs.matters(costs["unasked"])):
-        kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.members]))
+        kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.events]))
         yield cause.finding("compile_time", *_advice(cause, list(filter(None, kernels))))
 
 

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels.fault_verdict import RESTART, faults
-from cudaviz.trace.tables import Tables
 
 
-def find(tables: Tables) -> Iterator[Finding]:
-    for fault in faults(tables):
-        message = fault.headline(tables)
+def find(analysis: Analysis) -> Iterator[Finding]:
+    for fault in faults(analysis, analysis.libraries):
+        message = fault.headline(analysis)
         if fault.suspects and not fault.is_certain:
-            message += f" Suspects: {'; '.join(name for name, _ in fault.named_suspects(tables))}."
+            message += (
+                f" Suspects: {'; '.join(name for name, _ in fault.named_suspects(analysis))}."
+            )
         # Naming one of several lines would pass a guess off as the cause.
         is_one_line = len({(row["file"], row["line"]) for row in fault.suspects}) == 1
         blamed = fault.suspects[0] if is_one_line else {}

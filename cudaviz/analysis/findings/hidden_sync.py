@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -50,17 +49,16 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     warning |= costs.matters(costs.habitual("drained"))
     remark = serialises | costs.matters(costs["mid_run"] * repeated)
     for cause in costs.causes(warning, info=remark):
-        finding = cause.finding("hidden_sync", *_advice(analysis, cause))
-        yield replace(finding, events=chosen[cause.members])
+        yield cause.finding("hidden_sync", _message(cause), _fix(analysis, cause), chosen)
 
 
 def _is_unasked(analysis: Analysis, stack_id: int) -> bool:
     """Whether a sync came from a library's function that has another purpose."""
     called = analysis.libraries.calls_below_line(stack_id)
-    return bool(called) and not any(_WAITS.search(call.function) for call in called)
+    return bool(called) and not any(_WAITS.search(function) for _, function in called)
 
 
-def _advice(analysis: Analysis, cause: Cause) -> tuple[str, str]:
+def _message(cause: Cause) -> str:
     count = cause["occurrences"]
     if cause["copies"] and cause["bytes"]:
         purpose = f"to copy {format_bytes(cause['bytes'] / cause['copies'])}"
@@ -74,18 +72,20 @@ def _advice(analysis: Analysis, cause: Cause) -> tuple[str, str]:
         effect = f"That left the GPU idle for {format_duration(cause['drained'])}."
     else:
         effect = "The GPU had work for most of that time, so little was lost."
-    message = (
+    return (
         f"{subject(cause)} blocks the host {times(count)}, for "
         f"{format_duration(cause['duration'])} in all, {purpose}. {effect}"
     )
-    return message, _fix(analysis, cause)
 
 
 def _fix(analysis: Analysis, cause: Cause) -> str:
     code, where = cause.source.split("  #")[0], cause.advice.where
     if cause["copies"] and not cause["scalars"]:
         return f"{cause.advice.download} and synchronise once at the end, {_LATER}."
-    if function := _library_function(analysis, cause):
+    # The library's function that the line called, if it is written in Python.
+    called = (name for _, name in analysis.libraries.calls_below_line(cause.stack_id)[::-1])
+    public = (name for name in called if name.isidentifier() and name[0] != "_")
+    if function := next((name for name in public if name != "asnumpy"), None):
         return (
             f"`{function}` needs a result from the GPU before it can return. "
             f"Call it less often, on more data at once, {_LATER}."
@@ -106,10 +106,3 @@ def _fix(analysis: Analysis, cause: Cause) -> str:
         f"Keep scalars on the GPU, use `{where}` in place of an `if` or a boolean mask, "
         f"make the call less often, {_LATER}."
     )
-
-
-def _library_function(analysis: Analysis, cause: Cause) -> str | None:
-    """The library's function that the line called, if it is written in Python."""
-    called = (call.function for call in analysis.libraries.calls_below_line(cause.stack_id)[::-1])
-    public = (name for name in called if name.isidentifier() and name[0] != "_")
-    return next((name for name in public if name != "asnumpy"), None)

@@ -57,7 +57,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     warning &= (costs["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
     for cause in costs.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
         count = cause["occurrences"]
-        in_its_cell = cause.members[cell[cause.members] == cell[cause.worst]]
+        in_its_cell = cause.events[cell[cause.events] == cell[cause.worst]]
         others = lines["place"].iloc[in_its_cell].nunique() - 1
         if cause.file is None:
             who = "Code at an unknown line launches"

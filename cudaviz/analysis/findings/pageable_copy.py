@@ -1,7 +1,6 @@
 """Copies through ordinary host memory, which block the host and run slowly."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -45,8 +44,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     )
     for cause in costs.causes(warning, info=serialises | costs.matters(costs["transfer"])):
         fix = cause.advice.pin_download if cause["downloads"] else cause.advice.pin_upload
-        finding = cause.finding("pageable_copy", _message(cause), fix)
-        yield replace(finding, events=chosen[cause.members])
+        yield cause.finding("pageable_copy", _message(cause), fix, chosen)
 
 
 def _starts_a_round(analysis: Analysis, chosen: Ints) -> Ints:

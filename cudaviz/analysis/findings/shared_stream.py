@@ -78,7 +78,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     )
     warning = costs.matters(costs["avoidable"]) & (costs["evidence"] > 1)
     for cause in costs.causes(warning, info=costs.matters(costs["duration"])):
-        involved = np.append(blocker[cause.members], blocked[cause.members])
+        involved = np.append(blocker[cause.events], blocked[cause.events])
         message = (
             f"{format_count(len(pd.unique(work.thread[involved])), 'thread')} launch on one "
             f"stream, {_stream_name(analysis, int(work.stream[blocked[cause.worst]]))}, so their "

@@ -89,25 +89,23 @@ class Fault:
         return named[:_MOST_SUSPECTS_SHOWN] + [(f"{more} more in trace.faults", None)] * (more > 0)
 
 
-def faults(tables: Tables) -> list[Fault]:
-    by_process: dict[int | None, list[dict[str, Any]]] = {}
+def faults(tables: Tables, libraries: Libraries) -> list[Fault]:
+    by_process: dict[int, list[dict[str, Any]]] = {}
     for row in tables.arrow("faults").to_pylist():
-        by_process.setdefault(row["process"], []).append(row)
-    return [_fault(rows, Libraries(tables)) for rows in by_process.values()]
-
-
-def _fault(rows: list[dict[str, Any]], libraries: Libraries) -> Fault:
-    first, library = rows[0], library_of_kernel(rows[0]["kernel"] or "")
-    by_origin = libraries.of_work(first["process"] or 0, first["stack_id"], first["time_ns"])
-    suspects = [row for row in rows if row["generation"]]
-    return Fault(
-        first["error"], suspects, first["time_ns"], advice_for(library) if library else by_origin
-    )
+        by_process.setdefault(row["process"] or 0, []).append(row)
+    found = []
+    for process, rows in by_process.items():
+        first, suspects = rows[0], [row for row in rows if row["generation"]]
+        advice = libraries.of_work(process, first["stack_id"], first["time_ns"] or 0)
+        if library := library_of_kernel(first["kernel"] or ""):
+            advice = advice_for(library)
+        found.append(Fault(first["error"], suspects, first["time_ns"], advice))
+    return found
 
 
 def verdict(tables: Tables) -> str | None:
     """The text that goes under the traceback."""
-    if not (found := faults(tables)):
+    if not (found := faults(tables, Libraries(tables))):
         return None
     fault = found[0]
     lines = [f"cudaviz: {fault.headline(tables)}"]

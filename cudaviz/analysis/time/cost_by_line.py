@@ -1,7 +1,7 @@
 """From single losses of time to one finding for each line, judged by what it cost its cell."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -22,41 +22,26 @@ HABIT = 3
 MOST_REMARKS = 5
 
 
-@dataclass(frozen=True)
-class Cause:
-    """The losses at one line."""
+@dataclass(frozen=True, kw_only=True)
+class Cause(Finding):
+    """The losses at one line, as a finding that its rule has yet to name and word."""
 
-    severity: Severity
-    file: str | None
-    line: int | None
+    kind: str = ""
+    message: str = ""
+    fix: str = ""
     source: str
     advice: Advice
     totals: Mapping[str, int]
-    # Positions among the losses given to the CostByLine.
-    members: Ints
+    # `events` and this are positions among the losses given to the CostByLine.
     worst: int
-    start_ns: int
-    end_ns: int
-    stack_id: int | None
 
     def __getitem__(self, figure: str) -> int:
         return self.totals[figure]
 
-    def finding(self, kind: str, message: str, fix: str) -> Finding:
-        return Finding(
-            kind=kind,
-            severity=self.severity,
-            file=self.file,
-            line=self.line,
-            bytes=self.totals.get("bytes") or None,
-            duration_ns=self["duration"],
-            occurrences=self["occurrences"],
-            message=message,
-            fix=fix,
-            start_ns=self.start_ns,
-            end_ns=self.end_ns,
-            stack_id=self.stack_id,
-        )
+    def finding(self, kind: str, message: str, fix: str, among: Ints | None = None) -> Finding:
+        """`among` is the stall that each loss was."""
+        events = self.events if among is None else among[self.events]
+        return replace(self, kind=kind, message=message, fix=fix, events=events)
 
 
 class CostByLine:
@@ -147,13 +132,18 @@ class CostByLine:
         evidence = members[self._pair[members] == pair]
         stack_id = None if self._stack[worst] == UNKNOWN else int(self._stack[worst])
         process = self._timeline.process_of(self.cell[pair])
+        file, line = self._timeline.file_and_line(place)
         return Cause(
-            severity,
-            *self._timeline.file_and_line(place),
+            severity=severity,
+            file=file,
+            line=line,
+            bytes=totals.get("bytes") or None,
+            duration_ns=totals["duration"],
+            occurrences=totals["occurrences"],
             source=self._timeline.source(place),
-            advice=self._timeline.libraries.of_work(process, stack_id, int(self._start[worst])),
+            advice=self._timeline.libraries.of_work(process, stack_id, self._start[worst]),
             totals=totals,
-            members=members,
+            events=members,
             worst=worst,
             start_ns=int(self._start[evidence].min()),
             end_ns=int(self._end[evidence].max()),
