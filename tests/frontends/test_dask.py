@@ -202,3 +202,15 @@ def test_bad_arguments_leave_the_workers_as_they_were(client):
         cudaviz.dask.record(client, assertions="maybe")
     plugins = client.run(lambda dask_worker: " ".join(dask_worker.plugins))
     assert "cudaviz" not in "".join(plugins.values())
+
+
+def test_a_failure_to_read_is_noted_and_costs_no_event(client, monkeypatch, internal_errors):
+    with cudaviz.dask.record(client) as recording:
+        with monkeypatch.context() as patch:
+            patch.setattr(recording._queue, "get", lambda batch: 1 / 0)
+            client.submit(allocate, 7, pure=False).result()
+            wait_until(lambda: recording.trace.info.notes)
+        with recording._reading:
+            assert internal_errors()
+    assert "cudaviz failed while reading the workers' events" in recording.trace.summary()["notes"]
+    assert 7 * MiB in arrays(recording.trace)["bytes"].tolist()
