@@ -13,19 +13,38 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 	END { print extra }')
 endif
 
+JOBS ?= $(shell nproc)
+
 COMMA := ,
 IS_ROOT := $(filter 0,$(shell id -u))
 # What an install compiles or bundles. Python files are used from the checkout.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cudaviz/capture/native -type f -name "*.[ch]*") \
 	$(shell find labextension \( -name node_modules -o -name dist -o -name build -o -name tests \
 	-o -name __pycache__ \) -prune -o -type f -print)
+# An editable install remembers where each module was, so a move also calls for a new one.
+FILE_NAMES := $(sort $(BUILD_INPUTS) $(shell find cudaviz -name "*.py"))
 FOR_LAB := $(VENV)/.installed-lab-$(or $(CUDA),no-gpu)
 FOR_TESTS := $(VENV)/.installed-test-$(or $(CUDA),no-gpu)
 
-export PATH := $(BIN):$(PATH)
+PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadgroup --no-loadscope-reorder
+SIDE_BY_SIDE := --no-print-directory --jobs --output-sync
+APT_INSTALL := [ -n "$(IS_ROOT)" ] && apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy
+HAS_CHROMIUM := command -v chromium >/dev/null || command -v chromium-browser >/dev/null
+# With ccache, the builds for one Python share their objects. pip builds each in a folder with a
+# new name, so the key is the preprocessed source without its file names (-P).
+SHARED_OBJECTS := CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) \
+	CXXFLAGS="$$CXXFLAGS -Xpreprocessor -P" CCACHE_DIR=$(abspath $(VENV))/ccache CCACHE_NODIRECT=1
 
+export PATH := $(BIN):$(PATH)
+# The tests start Python hundreds of times, and each would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
+# Only the steps that a recipe below names together run side by side.
+ifeq ($(MAKELEVEL), 0)
 .NOTPARALLEL:
-.PHONY: help lab test lint format test-gpu test-package benchmark benchmark-gpu dist browser gpu clean
+endif
+.PHONY: help lab test test-quick lint lint-python lint-types lint-viewer format test-gpu test-package \
+	benchmark benchmark-gpu dist browser chromium ccache gpu clean always
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -34,14 +53,25 @@ lab: $(FOR_LAB) ## Open the tour in JupyterLab
 	$(BIN)/jupyter lab $(if $(IS_ROOT),--allow-root) $(LAB_FLAGS) notebooks/tour.ipynb
 
 # Hiding the GPU makes these tests the same on every machine.
-test: lint browser ## Run the linters, and every test that needs no GPU
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(PYTEST_FLAGS)
+test: ccache ## Run the linters, and every test that needs no GPU
+	$(MAKE) $(SIDE_BY_SIDE) browser lint-python lint-types lint-viewer
+	CUDA_VISIBLE_DEVICES= $(PYTEST) $(PYTEST_FLAGS)
+
+test-quick: $(FOR_TESTS) ## Run the tests that are not marked slow
+	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not slow" $(PYTEST_FLAGS)
 
 lint: $(FOR_TESTS) ## Run ruff, mypy, import-linter and the TypeScript checks
+	$(MAKE) $(SIDE_BY_SIDE) lint-python lint-types lint-viewer
+
+lint-python: $(FOR_TESTS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-types: $(FOR_TESTS)
+	$(BIN)/mypy
+
+lint-viewer: $(FOR_TESTS)
 	$(BIN)/python labextension/build.py check
 
 format: $(FOR_TESTS) ## Rewrite the sources as the linters want them
@@ -52,8 +82,8 @@ format: $(FOR_TESTS) ## Rewrite the sources as the linters want them
 test-gpu: gpu $(FOR_TESTS) ## Run the tests that need a GPU. Fails without one
 	$(BIN)/pytest tests/gpu $(PYTEST_FLAGS)
 
-test-package: $(FOR_TESTS) ## Install the wheel, the sdist and the last commit, and try each
-	$(BIN)/pytest tests/packaging $(PYTEST_FLAGS)
+test-package: ccache $(FOR_TESTS) ## Install the wheel, the sdist and the last commit, and try each
+	$(SHARED_OBJECTS) $(PYTEST) tests/packaging $(PYTEST_FLAGS)
 
 benchmark: browser ## Run the benchmarks that need no GPU
 	for name in importing merging findings holders bounded viewer live_latency; do \
@@ -69,11 +99,16 @@ dist: $(FOR_TESTS) ## Build the sdist, and a wheel from it, in dist/
 clean: ## Remove the environment and all that was built
 	rm -rf $(VENV) build dist cudaviz/views/static $(addprefix labextension/,build dist node_modules)
 
+# Without it the tests are the same, but slower.
+ccache:
+	@command -v ccache >/dev/null || { $(APT_INSTALL) ccache; } || true
+
 # Ubuntu's chromium package only points to a snap.
-browser: $(FOR_TESTS)
-	@command -v chromium >/dev/null || command -v chromium-browser >/dev/null \
-	|| { [ -n "$(IS_ROOT)" ] && ! grep -qs ^ID=ubuntu /etc/os-release \
-		&& apt-get update && DEBIAN_FRONTEND=noninteractive apt-get install -y chromium; } \
+chromium:
+	@$(HAS_CHROMIUM) || { ! grep -qs ^ID=ubuntu /etc/os-release && $(APT_INSTALL) chromium; } || true
+
+browser: chromium $(FOR_TESTS)
+	@$(HAS_CHROMIUM) \
 	|| $(BIN)/playwright install $(if $(IS_ROOT),--with-deps) chromium \
 	|| { echo "The tests need a browser. Install Chromium, so that chromium is on PATH." >&2; false; }
 
@@ -84,10 +119,16 @@ $(VENV)/pyvenv.cfg:
 	@[ -n "$(PYTHON)" ] || { echo "cudaviz needs Python 3.11 or later. Name one: make PYTHON=..." >&2; false; }
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; false; }
 
-$(FOR_LAB): $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --editable '.[lab$(addprefix $(COMMA),$(CUDA))]'
+$(VENV)/.file-names: always | $(VENV)/pyvenv.cfg
+	@echo $(FILE_NAMES) | cmp -s - $@ || echo $(FILE_NAMES) > $@
+
+$(FOR_LAB): $(BUILD_INPUTS) $(VENV)/.file-names
+	$(SHARED_OBJECTS) $(BIN)/python -m pip install --editable '.[lab$(addprefix $(COMMA),$(CUDA))]'
 	@touch $@
 
-$(FOR_TESTS): $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --editable '.[test,$(or $(CUDA),test-no-gpu)]'
+# uv fetches the dependencies several times faster. Whatever it cannot get is left to pip.
+$(FOR_TESTS): $(BUILD_INPUTS) $(VENV)/.file-names
+	-$(BIN)/python -m pip install --quiet uv && $(BIN)/uv pip install --quiet --python $(BIN)/python \
+		--requirements pyproject.toml --extra test --extra $(or $(CUDA),test-no-gpu)
+	$(SHARED_OBJECTS) $(BIN)/python -m pip install --editable '.[test,$(or $(CUDA),test-no-gpu)]'
 	@touch $@ $(FOR_LAB)

@@ -14,6 +14,8 @@ from support.paths import PYTORCH
 
 import cudaviz
 
+pytestmark = pytest.mark.slow
+
 LOAD = "%load_ext cudaviz\nimport os, time\nimport numpy as np"
 LEAK = """kept = []
 for _ in range(8):

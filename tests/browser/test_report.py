@@ -11,6 +11,8 @@ from cudaviz.analysis.findings import leak
 from cudaviz.trace import caveats
 from cudaviz.trace.tables import Tables
 
+pytestmark = pytest.mark.slow
+
 FAILURE_RED = "#c4231b"
 NARROW = {
     "solver": samples.solver,

@@ -15,6 +15,8 @@ from support.sketch import EPOCH, MS
 
 import cudaviz
 
+pytestmark = pytest.mark.slow
+
 COLAB = (
     *("ipython==7.34.0", "ipykernel==6.17.1", "ipywidgets==7.7.1", "anywidget==0.9.21"),
     *("pandas==2.2.3", "numpy==2.1.3"),

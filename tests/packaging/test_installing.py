@@ -15,9 +15,12 @@ from uv import find_uv_bin
 
 pytestmark = pytest.mark.timeout(1800)
 
+NODE_MODULES = CHECKOUT / "labextension" / "node_modules"
 OLDEST_SUPPORTED = (3, 11)
 NOT_THE_USERS_TO_HAVE = re.compile(r"(node|nodejs|np[mx]|yarn|jlpm|nvcc|cmake|ninja|jupyter.*)")
 NOT_INHERITED = ("PYTHONPATH", "VIRTUAL_ENV", "CUDA_HOME", "CUDA_PATH", "JUPYTER_PATH")
+# The builds for one Python run in turn, so that the later ones find their objects in ccache.
+ON_OLDEST, ON_NEWEST = pytest.mark.xdist_group("oldest"), pytest.mark.xdist_group("newest")
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +86,12 @@ def wheel(run, environment, sdist, tmp_path_factory):
     @functools.cache
     def build(age):
         folder = tmp_path_factory.mktemp("wheel")
-        run(environment(age), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, sdist)
+        run("tar", "-xf", sdist, "-C", folder)
+        (source,) = folder.iterdir()
+        # Fetching these is most of the viewer's build. The sdist's and the commit's tests do that.
+        if NODE_MODULES.is_dir():
+            (source / "labextension" / "node_modules").symlink_to(NODE_MODULES)
+        run(environment(age), "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", folder, source)
         return next(folder.glob("*.whl"))
 
     return build
@@ -96,21 +104,25 @@ def first_steps(run, tmp_path):
 
 
 @pytest.fixture
-def install(run, environment):
+def install(run, environment, tmp_path_factory):
     def install(age, *requirements):
         python = environment(age)
-        options = ("--quiet", "--no-compile", "--no-cache-dir")
+        # A cache of its own: downloads are shared, and no wheel of an earlier run is found.
+        options = ("--quiet", "--no-compile", "--cache-dir", tmp_path_factory.getbasetemp() / "pip")
         run(python, "-m", "pip", "install", *options, *requirements)
         return python
 
     return install
 
 
-@pytest.mark.parametrize("age", ["oldest", "newest"])
+@pytest.mark.parametrize(
+    "age", [pytest.param("oldest", marks=ON_OLDEST), pytest.param("newest", marks=ON_NEWEST)]
+)
 def test_the_wheel(age, wheel, install, first_steps):
     first_steps(install(age, f"{wheel(age)}[lab,dask]", "pytest"))
 
 
+@ON_OLDEST
 def test_the_wheel_with_the_oldest_dependencies_it_declares(wheel, environment, run, first_steps):
     python = environment("oldest")
     requirements = ("-r", CHECKOUT / "pyproject.toml", "--extra=lab", "--extra=dask", "pytest>=8")
@@ -119,9 +131,11 @@ def test_the_wheel_with_the_oldest_dependencies_it_declares(wheel, environment, 
     first_steps(python)
 
 
+@ON_NEWEST
 def test_the_sdist(sdist, install, first_steps):
     first_steps(install("newest", f"{sdist}[lab]"))
 
 
+@ON_OLDEST
 def test_the_last_commit(install, first_steps):
     first_steps(install("oldest", f"git+{CHECKOUT.as_uri()}", "jupyterlab"))

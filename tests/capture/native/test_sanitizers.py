@@ -9,7 +9,7 @@ import pytest
 from support.paths import CHECKOUT
 from uv import find_uv_bin
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 OPTIONS = {
@@ -50,7 +50,10 @@ def compilers_library(name):
     return subprocess.check_output(command, text=True).strip()
 
 
-@pytest.fixture(scope="module", params=RUNTIMES)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in RUNTIMES],
+)
 def sanitizer(request):
     return request.param
 
