@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+from itertools import product
 from typing import Any, TypeAlias
 
 from cudaviz.trace.columns import is_label, to_pandas
@@ -33,6 +34,7 @@ class Line:
 
 
 Pair: TypeAlias = tuple[Line, Line]
+_Key: TypeAlias = Callable[[Line], Hashable]
 
 
 def lines_of(tables: Tables, places: Iterable[Place]) -> dict[Place, Line]:
@@ -79,17 +81,14 @@ def _left_over(ours: Iterable[Line], theirs: Iterable[Line]) -> dict[Line, Line]
     return {line: own for line, own in same.items() if own is not None}
 
 
-def _match(before: Iterable[Line], after: Iterable[Line]) -> list[Pair]:
-    files = _by_file(before), _by_file(after)
-    pairs = [
-        pair
-        for old, new in _match_files(*files)
-        for pair in _match_in_file(files[0][old], files[1][new])
-    ]
+def _match(before: Iterable[Line], after: Iterable[Line]) -> Iterable[Pair]:
+    files, pairs = (_by_file(before), _by_file(after)), _Pairs()
+    for old, new in _match_files(*files).items():
+        _match_in_file(pairs, files[0][old], files[1][new])
     # Code that went from one file or cell to another.
     old_lines, new_lines = ([line for file in side.values() for line in file] for side in files)
-    _pair_equal(pairs, old_lines, new_lines, lambda line: line.text)
-    return pairs
+    pairs.add_equal(old_lines, new_lines, lambda line: line.text)
+    return pairs.items()
 
 
 def _stacks_that_ran(tables: Tables) -> list[dict[str, Any]]:
@@ -123,26 +122,19 @@ def _by_file(lines: Iterable[Line]) -> dict[str, list[Line]]:
     return files
 
 
-def _match_files(
-    before: dict[str, list[Line]], after: dict[str, list[Line]]
-) -> list[tuple[str, str]]:
+def _match_files(before: dict[str, list[Line]], after: dict[str, list[Line]]) -> dict[str, str]:
     """By path, then by the lines they share, then by name: checkouts and copies differ in path."""
     matched = {file: file for file in before if file in after}
-    old_files, new_files = (
-        [file for file in side if file not in matched] for side in (before, after)
-    )
-    marks = {file: _marks(before[file]) for file in old_files}
-    marks |= {file: _marks(after[file]) for file in new_files}
+    marks = {file: _marks(lines) for file, lines in (before | after).items()}
     scores = [
         (_shared_tail(old, new), (marks[old] & marks[new]).total(), old, new)
-        for old in old_files
-        for new in new_files
+        for old, new in product(before.keys() - after.keys(), after.keys() - before.keys())
     ]
     only_choice = len(scores) == 1
     for tail, shared, old, new in sorted(scores, reverse=True):
         if (tail or shared or only_choice) and old not in matched and new not in matched.values():
             matched[old] = new
-    return list(matched.items())
+    return matched
 
 
 def _marks(lines: list[Line]) -> Counter[Hashable]:
@@ -156,94 +148,78 @@ def _shared_tail(old: str, new: str) -> int:
     return [*same, False].index(False)
 
 
-def _match_in_file(before: list[Line], after: list[Line]) -> list[Pair]:
+class _Pairs(dict[Line, Line]):
+    """The new line for each old one. Each way of adding pairs leaves those that are there."""
+
+    def unpaired(self, before: list[Line], after: list[Line]) -> tuple[list[Line], list[Line]]:
+        taken = set(self.values())
+        return [old for old in before if old not in self], [n for n in after if n not in taken]
+
+    def add_equal(self, before: list[Line], after: list[Line], key: _Key) -> None:
+        for old, new in self._grouped(before, after, key):
+            self.update(zip(old, new, strict=False))
+
+    def add_in_order(self, before: list[Line], after: list[Line]) -> None:
+        """Where a function has as many lines left on each side, they are taken for the same."""
+        for old, new in self._grouped(before, after, lambda line: (line.function,)):
+            if len(old) == len(new):
+                self.update(zip(old, new, strict=True))
+
+    def add_alike(
+        self, before: list[Line], after: list[Line], kept: set[Any], least: float
+    ) -> None:
+        """Lines stay within the functions that both sides `kept`. Others may have been renamed."""
+        before, after = self.unpaired(before, after)
+        tokens, candidates = {line: _tokens(line) for line in (*before, *after)}, []
+        for j, new in enumerate(after):
+            matcher = SequenceMatcher(None, b=tokens[new], autojunk=False)
+            for i, old in enumerate(before):
+                matcher.set_seq1(tokens[old])
+                renamed = old.function not in kept and new.function not in kept
+                comparable = old.text and new.text and (old.function == new.function or renamed)
+                if comparable and matcher.quick_ratio() >= least and matcher.ratio() >= least:
+                    candidates.append((-matcher.ratio(), abs(i - j), i, j))
+        taken = set()
+        for *_, i, j in sorted(candidates):
+            if before[i] not in self and j not in taken:
+                self[before[i]] = after[j]
+                taken.add(j)
+
+    def _grouped(self, before: list[Line], after: list[Line], key: _Key) -> list[list[list[Line]]]:
+        """The unpaired lines of both sides, for each key that is known."""
+        groups: dict[Hashable, list[list[Line]]] = defaultdict(lambda: [[], []])
+        for side, lines in enumerate(self.unpaired(before, after)):
+            for line in lines:
+                groups[key(line)][side].append(line)
+        return [sides for shared, sides in groups.items() if shared is not None]
+
+
+def _match_in_file(pairs: _Pairs, before: list[Line], after: list[Line]) -> None:
     with_text = any(line.text for line in before) and any(line.text for line in after)
 
     def signature(line: Line) -> Hashable:
         return line.function, line.text if with_text else line.deeds
 
     earlier, later = ([signature(line) for line in side] for side in (before, after))
-    pairs: list[Pair] = []
     gaps = []
     for tag, *bounds in SequenceMatcher(None, earlier, later, autojunk=False).get_opcodes():
         old, new = before[bounds[0] : bounds[1]], after[bounds[2] : bounds[3]]
         if tag == "equal":
-            pairs += zip(old, new, strict=True)
+            pairs.update(zip(old, new, strict=True))
         else:
             gaps.append((old, new))
 
-    _pair_equal(pairs, before, after, signature)
+    pairs.add_equal(before, after, signature)
     if with_text:
-        _pair_equal(pairs, before, after, lambda line: line.text)
+        pairs.add_equal(before, after, lambda line: line.text)
         functions = {line.function for line in before} & {line.function for line in after}
         for old, new in gaps:
-            _pair_alike(pairs, old, new, functions, _ALIKE_IN_PLACE)
-        _pair_alike(pairs, before, after, functions, _ALIKE_ELSEWHERE)
+            pairs.add_alike(old, new, functions, _ALIKE_IN_PLACE)
+        pairs.add_alike(before, after, functions, _ALIKE_ELSEWHERE)
     else:
         for old, new in gaps:
-            _pair_in_order(pairs, old, new)
-        _pair_equal(pairs, before, after, lambda line: (line.function, line.number))
-    return pairs
-
-
-def _unpaired(
-    pairs: list[Pair], before: list[Line], after: list[Line]
-) -> tuple[list[Line], list[Line]]:
-    taken_before, taken_after = {old for old, _ in pairs}, {new for _, new in pairs}
-    return (
-        [line for line in before if line not in taken_before],
-        [line for line in after if line not in taken_after],
-    )
-
-
-def _pair_equal(
-    pairs: list[Pair], before: list[Line], after: list[Line], key: Callable[[Line], Hashable]
-) -> None:
-    before, after = _unpaired(pairs, before, after)
-    waiting = defaultdict(list)
-    for line in reversed(after):
-        waiting[key(line)].append(line)
-    for line in before:
-        if key(line) is not None and waiting[key(line)]:
-            pairs.append((line, waiting[key(line)].pop()))
-
-
-def _pair_in_order(pairs: list[Pair], before: list[Line], after: list[Line]) -> None:
-    """Where a function has as many lines left on each side, they are taken for the same."""
-    before, after = _unpaired(pairs, before, after)
-    for function in dict.fromkeys(line.function for line in before):
-        old, new = (
-            [line for line in side if line.function == function] for side in (before, after)
-        )
-        if len(old) == len(new):
-            pairs += zip(old, new, strict=True)
-
-
-def _pair_alike(
-    pairs: list[Pair],
-    before: list[Line],
-    after: list[Line],
-    functions: Collection[str | None],
-    least: float,
-) -> None:
-    """Lines stay within `functions`, which both sides have. Any other may have been renamed."""
-    before, after = _unpaired(pairs, before, after)
-    tokens = {line: _tokens(line) for line in (*before, *after)}
-    candidates = []
-    for j, new in enumerate(after):
-        matcher = SequenceMatcher(None, b=tokens[new], autojunk=False)
-        for i, old in enumerate(before):
-            matcher.set_seq1(tokens[old])
-            renamed = old.function not in functions and new.function not in functions
-            comparable = old.text and new.text and (old.function == new.function or renamed)
-            if comparable and matcher.quick_ratio() >= least and matcher.ratio() >= least:
-                candidates.append((-matcher.ratio(), abs(i - j), i, j))
-    taken_before, taken_after = set(), set()
-    for *_, i, j in sorted(candidates):
-        if i not in taken_before and j not in taken_after:
-            pairs.append((before[i], after[j]))
-            taken_before.add(i)
-            taken_after.add(j)
+            pairs.add_in_order(old, new)
+        pairs.add_equal(before, after, lambda line: (line.function, line.number))
 
 
 def _tokens(line: Line) -> list[str]:
