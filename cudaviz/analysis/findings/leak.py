@@ -8,8 +8,8 @@ from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.memory.blocks import Lifetimes
-from cudaviz.analysis.memory.growth import Growth, Pile, growths
+from cudaviz.analysis.memory.growth import Growth, growths
+from cudaviz.analysis.memory.history import History, histories
 from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 
@@ -21,29 +21,27 @@ WARNING_SHARE = 1 / 100
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
-    lifetimes = analysis.blocks
     # The arrays that led to a failed request are often freed as its exception unwinds.
     failed = [failure.row for failure in analysis.failed_requests[-1:]]
-    reported: set[object] = set()
-    for row in (lifetimes.end_row, *failed):
-        by_line: dict[object, list[Growth]] = {}
-        for growth in growths(lifetimes, row, SMALLEST_LEAK):
-            if growth.place not in reported:
-                by_line.setdefault(growth.place, []).append(growth)
-        reported.update(by_line)
-        for found in by_line.values():
-            piles = [growth.pile for growth in found]
-            clear = [pile for pile in piles if pile.is_clear]
-            yield _finding(clear or piles, found[0].all_live_bytes, lifetimes)
+    found: dict[object, Finding] = {}
+    for row in (analysis.blocks.end_row, *failed):
+        for blocks in histories(analysis.blocks, row, SMALLEST_LEAK):
+            by_line: dict[object, list[Growth]] = {}
+            for growth in growths(blocks, SMALLEST_LEAK):
+                by_line.setdefault(growth.kept.call("line")[0], []).append(growth)
+            for line, grown in by_line.items():
+                finding = _finding([each for each in grown if each.is_clear] or grown, blocks)
+                found.setdefault((blocks.memory, blocks[:1].column("process")[0], line), finding)
+    return iter(found.values())
 
 
-def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Finding:
-    tables = lifetimes.tables
-    worst = max(piles, key=lambda pile: pile.kept.bytes.sum())
-    kept = np.concatenate([pile.kept.positions for pile in piles])
+def _finding(grown: list[Growth], blocks: History) -> Finding:
+    lifetimes = blocks.lifetimes
+    worst = max(grown, key=lambda growth: growth.kept.bytes.sum())
+    kept = np.concatenate([growth.kept.positions for growth in grown])
     ends = lifetimes.frame(np.array([kept.min(), kept.max()]))
     newest, size = ends.iloc[-1], int(lifetimes.columns.bytes[kept].sum())
-    is_costly = size >= max(WARNING_BYTES, all_live_bytes * WARNING_SHARE)
+    is_costly = size >= max(WARNING_BYTES, blocks.kept.bytes.sum() * WARNING_SHARE)
     unit = "runs of its cell" if worst.by_cell else "rounds of its loop"
     after = f"{worst.rounds:,} {unit}, about {format_bytes(size / worst.rounds)} from each"
     if not worst.by_cell and worst.kept.allocated[0] < 0:
@@ -58,7 +56,7 @@ def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Fi
         line=newest["line"],
         bytes=size,
         occurrences=len(kept),
-        message=f"{place(tables, newest['file'], newest['line'])} keeps more each time: "
+        message=f"{place(lifetimes.tables, newest['file'], newest['line'])} keeps more each time: "
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
         f"{after}." + ("" if worst.is_clear else " This may be meant."),
         fix=_fix(pool, worst),
@@ -68,15 +66,15 @@ def _finding(piles: list[Pile], all_live_bytes: int, lifetimes: Lifetimes) -> Fi
     )
 
 
-def _fix(pool: Pool, pile: Pile) -> str:
+def _fix(pool: Pool, growth: Growth) -> str:
     advice = advice_for(pool.library)
-    if pile.shape == "fft_plans":
+    if growth.shape == "fft_plans":
         return advice.fft_plans
-    if pile.shape == "joined":
+    if growth.shape == "joined":
         return (
             "Each round copies the whole array into a longer one. Keep only what you need, or "
             "allocate it once at its final size and fill it."
         )
-    if pile.by_cell and advice.rerun_leak:
+    if growth.by_cell and advice.rerun_leak:
         return advice.rerun_leak
     return advice.leak if pool.memory == DEVICE else advice.host_leak

@@ -78,6 +78,34 @@ LEAKS = {
         16,
         "b = make()\nfor i in range(4):\n b = b + 1\n kept.append(b.astype('i1'))  # <- cause",
     ),
+    "input_deleted": (
+        16,
+        "for i in range(4):\n b = load_batch()\n kept.append(b + 1)  # <- cause\n del b",
+    ),
+    "input_given_to_a_call": (
+        16,
+        "def scale(b): return b * 2  # <- cause\n"
+        "for i in range(4): kept.append(scale(load_batch()))",
+    ),
+    "multiples_of_one_array": (16, "b = make()\nfor i in range(4): kept.append(b * i)  # <- cause"),
+    "copies_of_a_state": (
+        16,
+        "b = make()\nfor i in range(4):\n b = np.invert(b)\n kept.append(b.copy())  # <- cause",
+    ),
+    "results_of_whole_runs": (
+        16,
+        "def simulate():\n b = make()\n for i in range(9): b = b + 1  # <- cause\n return b\n"
+        "for i in range(4): kept.append(simulate())",
+    ),
+    "joins_of_varied_batches": (
+        21,
+        "for n in (5, 2, 6, 1, 4, 3):\n b = load_batch(n)\n"
+        " log = np.concatenate([log, b])  # <- cause\n scaled = log * 2",
+    ),
+    "rerun_with_lines_added_above": (
+        12,
+        *[f"{above}kept.append(np.ones(2**19))  # <- cause" for above in ("", "#\n", "make()\n")],
+    ),
     "rerun_appends": (12, *["kept.append(np.ones(2**19))  # <- cause"] * 3),
     "rerun_shows": (16, *["grid = np.ones(2**19)  # <- cause\ngrid"] * 4),
     "rerun_joins": (16, *["log = np.append(log, make())  # <- cause"] * 4),
@@ -108,10 +136,23 @@ HEALTHY = {
         "class Layer:\n def __init__(self):\n  noise = load_batch()\n  self.w = noise * 2\n"
         "for i in range(8): kept.append(Layer())",
     ),
-    "model_from_a_builder": (
-        "def build_model():\n for i in range(8):\n  noise = load_batch()\n  kept.append(noise * 2)",
-        "build_model()",
+    "layers_of_several_arrays": (
+        "class Layer:\n def __init__(self):\n  a = np.random.rand(2**19)\n  self.w = a * 0.1\n"
+        "  b = np.random.rand(2**20)\n  self.v = b.astype('f4')\n"
+        "kept = [Layer() for i in range(6)]",
     ),
+    "model_beside_data_of_its_size": (
+        "data = make(8)\n"
+        "for i in range(8): kept.append(np.random.normal(0, 0.1, 2**20).astype('f4'))",
+    ),
+    "weights_drawn_beside_data_of_their_size": (
+        "data = make(8)\nkept = [np.random.normal(0, 0.1, 2**20) for i in range(8)]",
+    ),
+    "images_widened_as_they_load": (
+        "for i in range(8):\n image = make(1)\n kept.append(image.astype('f4'))",
+    ),
+    "sizes_that_rise_evenly": ("for n in range(1, 7):\n b = make(4 * n)\n c = b + 1",),
+    "sizes_that_rise_beside_scratch": ("for n in range(1, 7):\n b = make(4 * n)\n c = make(8)",),
     "weights_replaced_once": (
         "kept = [make() for i in range(8)]",
         "for i in range(8):\n step = load_batch()\n kept[i] = kept[i] - step",
@@ -169,6 +210,39 @@ def test_leak(name):
 def test_healthy(name):
     _, found = leaks(HEALTHY[name])
     assert set(found["severity"]) <= {"info"}
+
+
+@pytest.mark.parametrize("name", ["__init__", "build_model", "step"])
+@pytest.mark.parametrize("maker", ["load_batch", "next_input"])
+@pytest.mark.parametrize(
+    ("cell", "severity"),
+    [
+        # A layer being built, or a step that makes its own input.
+        ("def f():\n b = g()\n kept.append(b * 2)\nfor i in range(8): f()", "info"),
+        # The commonest leak, whose record a builder with a temporary of its loop's shares.
+        ("def f():\n for i in range(8):\n  b = g()\n  kept.append(b * 2)\nf()", "warning"),
+    ],
+)
+def test_names_decide_nothing(cell, severity, maker, name):
+    cell = cell.replace("f()", f"{name}()").replace("g()", f"{maker}()")
+    _, found = leaks([f"def {maker}(): return np.zeros(2**19)", cell])
+    (row,) = found.itertuples()
+    assert (row.kind, row.severity, row.bytes) == ("leak", severity, 32 * MiB)
+    assert row.message.endswith("This may be meant.") == (severity == "info")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "severity"), [("cupy_copy__float32_float16", "info"), ("cupy_add__f16", "warning")]
+)
+def test_its_kernel_tells_a_conversion_from_arithmetic(kernel, severity):
+    sketch = Sketch(unit=MiB)
+    for step in range(6):
+        sketch.alloc(2, 900 + 8 * step, 8)
+        if step:
+            sketch.free(2, 900 + 8 * (step - 1), 8)
+        sketch.alloc(3, 10 * step, 4).launch(3, 1000, kernel=kernel)
+    (row,) = memory_findings(sketch.trace()).itertuples()
+    assert (row.severity, row.line) == (severity, 3)
 
 
 def test_a_leak_below_the_warning_size_is_info():
