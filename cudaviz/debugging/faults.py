@@ -8,7 +8,7 @@ import numpy as np
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.work import NO_WORK, Records, joined, where
+from cudaviz.capture.core.decoding.records import NO_WORK, Records, joined, where
 from cudaviz.capture.core.source import Cause, Drain, Source, SourceContext
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.assertions.monitor import monitor

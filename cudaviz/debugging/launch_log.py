@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.work import Records
+from cudaviz.capture.core.decoding.records import Records
 from cudaviz.capture.core.source import Drain, Source
 from cudaviz.capture.core.stack_table import StackTable, format_frames
 

@@ -6,10 +6,8 @@ import pytest
 from support.diagnoses import MiB
 
 import cudaviz
-from cudaviz.capture.driver.processes import NvmlView
-from cudaviz.inspection.ledger import account_text, ledger_text
-from cudaviz.inspection.ledger.account import Account
-from cudaviz.inspection.ledger.parts import parts_of
+from cudaviz.capture.driver.device_memory import NvmlView
+from cudaviz.inspection.ledger import Account, account_text, ledger_text, parts_of
 
 ME, HOST_PID = os.getpid(), 2**30
 

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeAlias
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.work import Records
+from cudaviz.capture.core.decoding.records import Records
 from cudaviz.capture.core.patching import when_imported
 from cudaviz.capture.core.settings import Settings
 from cudaviz.errors import CudavizWarning

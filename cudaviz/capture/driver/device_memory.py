@@ -1,11 +1,13 @@
-"""What the driver says of this process's device memory. Nothing here creates a context."""
+"""What the driver and NVML say of device memory. Nothing here creates a context."""
 
+import os
 import re
+import uuid
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
@@ -20,6 +22,10 @@ _MOST_PROBES = 2**20
 _RESERVED_ADDRESSES = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) ---", re.MULTILINE)
 # What a context needs beside its threads' stacks: the driver's tables, and CuPy's first kernels.
 _CONTEXT_BASE = 256 * 2**20
+# Loaded kernels make a context grow. More than this above the estimate is something else.
+CONTEXT_SLACK = 768 * 2**20
+# NVML's figures for the processes fall a few MiB short of the driver's for the device.
+_NVML_SHORTFALL = 128 * 2**20
 
 
 def devices_in_use() -> list[int]:
@@ -158,3 +164,68 @@ def _device_of_current_context() -> int | None:
     with _native.quiet():
         error, device = cuda.driver.cuCtxGetDevice()
     return None if error else int(device)
+
+
+class NvmlView(NamedTuple):
+    """What nvidia-smi shows of a device."""
+
+    used: int | None = None
+    # Memory that the driver sets aside. `cudaMemGetInfo` leaves it out of its total.
+    reserved: int | None = None
+    # Process ids and their bytes. In a container the ids may be the host's, or the list empty.
+    processes: Sequence[tuple[int, int]] = ()
+
+
+class Shares(NamedTuple):
+    own: int
+    others: int
+    own_is_measured: bool
+    others_are_measured: bool
+
+
+def nvml_view(device: int) -> NvmlView:
+    """Empty where NVML is missing or refuses."""
+    import pynvml
+
+    view = NvmlView()
+    name = uuid.UUID(bytes=bytes(ask(cuda.driver.cuDeviceGetUuid, device).bytes))
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{name}")
+            except pynvml.NVMLError:
+                handle = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{name}")
+            with suppress(pynvml.NVMLError):
+                memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+                view = NvmlView(memory.used, memory.reserved)
+            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
+            sizes = [(each.pid, each.usedGpuMemory) for each in listed if each.usedGpuMemory]
+            view = view._replace(processes=sizes)
+        finally:
+            pynvml.nvmlShutdown()
+    return view
+
+
+def shares(used: int, allocated: int, context: int, processes: Sequence[tuple[int, int]]) -> Shares:
+    """Divide `used` bytes, given what this process allocated and an estimate of its context."""
+    own = _own_bytes(allocated, context, processes)
+    if own is None:
+        is_alone = not processes and used <= allocated + context + CONTEXT_SLACK
+        own = used if is_alone else min(used, allocated + context)
+        return Shares(own, used - own, False, False)
+    listed = sum(size for _, size in processes) - own
+    own = min(own, used)
+    if used - own - listed > _NVML_SHORTFALL:
+        # NVML lists no graphics processes here, and often none of other containers.
+        return Shares(own, used - own, True, False)
+    return Shares(own, min(listed, used - own), True, True)
+
+
+def _own_bytes(allocated: int, context: int, processes: Sequence[tuple[int, int]]) -> int | None:
+    """NVML's figure for this process, found by id or else by size."""
+    possible = [(pid, size) for pid, size in processes if size >= allocated]
+    sizes = [size for pid, size in possible if pid == os.getpid()]
+    if not sizes:
+        sizes = [size for _, size in possible if size <= allocated + context + CONTEXT_SLACK]
+    return min(sizes, key=lambda size: abs(size - allocated - context), default=None)

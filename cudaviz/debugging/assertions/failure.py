@@ -1,20 +1,29 @@
-"""One assertion that failed in one launch: its row, and the words of its error."""
+"""One assertion that failed in one launch: its row, and the error that CuPy's users can catch."""
 
+import importlib
 import linecache
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from cudaviz._util.units import format_count
 from cudaviz.debugging.assertions.mailbox import MAP_CELLS, MAX_MAP_ROWS
+from cudaviz.errors import DeviceAssertionError
 
 Row = dict[str, Any]
 
 _LINES_AROUND = 3
 _MOST_SITES_SHOWN = 3
 _FROM_THE_LAUNCH = ("kernel", "stream", "thread", "stack_id")
+ASSERT_STATUS = 710
+# What CuPy raises for a failed runtime call, and for a failed driver call.
+CUPY_ERRORS = {
+    "CUDARuntimeError": "cupy_backends.cuda.api.runtime",
+    "CUDADriverError": "cupy_backends.cuda.api.driver",
+}
 
 
 @dataclass(frozen=True)
@@ -109,3 +118,36 @@ def _excerpt(source: str, line: int) -> Row:
         return {}
     shown = (text.rstrip() for text in lines[first - 1 : line + _LINES_AROUND])
     return dict(source="\n".join(shown), source_line=first)
+
+
+def cupy_error(name: str) -> Any:
+    return getattr(importlib.import_module(CUPY_ERRORS[name]), name)
+
+
+def error_for(failures: Sequence[Failure]) -> DeviceAssertionError:
+    return _rebuild("CUDARuntimeError", error_text(failures), ASSERT_STATUS)
+
+
+def turn_into_assertion_error(error: Any, base: str, failures: Sequence[Failure]) -> None:
+    error.__class__ = _error_class(base)
+    error.args = (error_text(failures),)
+
+
+@cache
+def _error_class(base: str) -> Any:
+    def reduce(error: Any) -> tuple[Any, ...]:
+        return _rebuild, (base, str(error), error.status)
+
+    try:
+        # CuPy's class comes first, or an instance of it could not change to this one.
+        bases = (cupy_error(base), DeviceAssertionError)
+    except ImportError:
+        return DeviceAssertionError
+    return type("DeviceAssertionError", bases, {"__module__": "cudaviz", "__reduce__": reduce})
+
+
+def _rebuild(base: str, text: str, status: int) -> DeviceAssertionError:
+    kind = _error_class(base)
+    error: Any = kind.__new__(kind, text)
+    error.status = status
+    return error  # type: ignore[no-any-return]

@@ -11,7 +11,7 @@ import numpy as np
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.work import NO_WORK, Records
+from cudaviz.capture.core.decoding.records import NO_WORK, Records
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.assertions import prelude
 from cudaviz.debugging.assertions.failure import Failure, Row, error_text

@@ -17,8 +17,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Drain, Source
-from cudaviz.debugging.assertions import error as errors
-from cudaviz.debugging.assertions import prelude
+from cudaviz.debugging.assertions import failure, prelude
 from cudaviz.debugging.assertions.mailbox import Mode
 from cudaviz.debugging.assertions.monitor import PATIENCE_S, monitor
 from cudaviz.errors import CudavizWarning
@@ -37,25 +36,25 @@ class AssertionSource(Source):
 
     def collect(self, drain: Drain) -> None:
         failures = monitor.harvest(drain.decoder, drain.kernels, is_final=drain.is_final)
-        drain.rows["assertions"] += [failure.row for failure in failures]
+        drain.rows["assertions"] += [each.row for each in failures]
 
     def raise_unseen(self, *, may_wait: bool) -> None:
         # A cell may end with work queued. That is waited for only if it can hold an assertion.
         if may_wait and monitor.is_in_use:
             self.context.settle(None)
         if failures := monitor.take_unraised():
-            raise errors.error_for(failures)
+            raise failure.error_for(failures)
 
     def _hook(self, undo: ExitStack) -> None:
         compiler = sys.modules["cupy.cuda.compiler"]
         undo.callback(wrap_function(compiler, "_compile_module_with_cache", _compile))
-        for name in errors.CUPY_ERRORS:
-            kind = errors.cupy_error(name)
+        for name in failure.CUPY_ERRORS:
+            kind = failure.cupy_error(name)
             undo.callback(wrap_function(kind, "__init__", partial(self._make_error, name)))
 
     def _make_error(self, name: str, initialise: Any, error: Any, status: int) -> None:
         initialise(error, status)
-        if status != errors.ASSERT_STATUS:
+        if status != failure.ASSERT_STATUS:
             return
         # CuPy's own error is still right if cudaviz cannot better it.
         with internal_errors.suppressed("reporting a failed assertion"):
@@ -65,7 +64,7 @@ class AssertionSource(Source):
             if not (was_ours or monitor.has_trapped):
                 return
             if failures := monitor.take_unraised(or_repeat=True):
-                errors.turn_into_assertion_error(error, name, failures)
+                failure.turn_into_assertion_error(error, name, failures)
 
 
 def _compile(compile_module: Callable[..., Any], /, source: str, *args: Any, **kwargs: Any) -> Any:

@@ -11,10 +11,9 @@ from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import checked, driver
 from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
-from cudaviz.debugging.checks.guards import Guards
+from cudaviz.debugging.checks.guards import Guards, Watch
 from cudaviz.debugging.checks.operations import LEGACY_STREAM, Operation, Touch, handle_of
 from cudaviz.debugging.checks.ordering import Ordering, Stream
-from cudaviz.debugging.checks.overruns import Watch
 from cudaviz.debugging.checks.reports import Reports
 
 _UNGUARDED = (

@@ -21,8 +21,8 @@ from cudaviz.debugging.checks import kernels, operations
 from cudaviz.debugging.checks.arguments import judge
 from cudaviz.debugging.checks.blocks import Block, allocate_padded
 from cudaviz.debugging.checks.checker import Checker
+from cudaviz.debugging.checks.guards import Watch
 from cudaviz.debugging.checks.operations import Describe, Operation, argument, handle_of
-from cudaviz.debugging.checks.overruns import Watch
 from cudaviz.debugging.checks.signature import Parameter
 from cudaviz.errors import ArgumentError, CudavizWarning, DeviceAssertionError
 

@@ -13,8 +13,7 @@ from cudaviz.capture.driver.device_memory import devices_in_use
 from cudaviz.capture.sources.cupy.objects import device_pools
 from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.inspection.holders.explanation import UNEXPLAINED, Explanation, explain
-from cudaviz.inspection.holders.graph import Graph
-from cudaviz.inspection.holders.owners import LiveBlock, find_device_blocks, find_host_blocks
+from cudaviz.inspection.holders.graph import Graph, LiveBlock, find_device_blocks, find_host_blocks
 from cudaviz.inspection.holders.paths import Paths
 from cudaviz.inspection.holders.scopes import find_scopes
 from cudaviz.trace.columns import conform, is_label, known, to_pandas

@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from cudaviz._util.heap_scan import is_a, of_class
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.inspection.holders.graph import Graph
-from cudaviz.inspection.holders.owners import LiveBlock, view_bytes
+from cudaviz.inspection.holders.graph import Graph, LiveBlock, view_bytes
 from cudaviz.inspection.holders.paths import MOST_REFERENCES, Holding, Paths, Place
 from cudaviz.inspection.holders.steps import steps_from
 

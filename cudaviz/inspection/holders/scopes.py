@@ -1,5 +1,6 @@
 """Where paths start: the namespaces that a user can name."""
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -10,7 +11,6 @@ from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 from cudaviz.capture.sources.cupy.objects import memory_name, plan_caches
-from cudaviz.inspection.holders.frame_locals import locals_of
 from cudaviz.inspection.ipython_references import (
     Hidden,
     find_shell,
@@ -29,6 +29,8 @@ _FORGET_TRACEBACK = "import sys; sys.last_traceback = sys.last_value = sys.last_
 
 # The user's names for modules, by the module's id.
 Aliases = dict[int, str]
+# The frame's reference, ours, and that of `getrefcount`'s argument.
+_UNSHARED = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,3 +185,19 @@ def _plan_scopes(scan: HeapScan, shell: Any, aliases: Aliases) -> Iterator[Scope
             release = _CLEAR_ALL_PLANS if shell is None else _release_command(shell)
             remark = "The work area of an FFT plan, in the cache of another thread or device."
         yield Scope(plans, "fft_plan", release=release, remark=remark)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A function's local variables. Those of a module's frame are its globals, and left out."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    snapshot = frame.f_locals
+    names = (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    found = {name: snapshot[name] for name in names if name in snapshot}
+    # Before Python 3.13 the frame keeps the snapshot, which would hold an array after its `del`.
+    # A debugger writes the snapshot back, and `locals()` returns it: then it is not ours to empty.
+    if type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) == _UNSHARED:
+        for name in found:
+            del snapshot[name]
+    return found

@@ -27,9 +27,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cudaviz._util.heap_scan import attributes_of, is_a, loaded, of_class
-from cudaviz.inspection.holders.frame_locals import locals_of
 from cudaviz.inspection.holders.graph import object_elements
-from cudaviz.inspection.holders.scopes import is_user_module
+from cudaviz.inspection.holders.scopes import is_user_module, locals_of
 
 _LONGEST_KEY = 200
 # A container that has one object more often than this is dropped whole, not item by item.

@@ -4,9 +4,9 @@ import threading
 from typing import Any, NamedTuple
 
 from cudaviz.capture import _native
+from cudaviz.capture.core.decoding.records import NO_WORK, Records
 from cudaviz.capture.core.decoding.resources import ResourceBook
 from cudaviz.capture.core.decoding.rows import RowMaker
-from cudaviz.capture.core.decoding.work import NO_WORK, Records
 from cudaviz.capture.core.stack_table import StackTable
 from cudaviz.trace.columns import Rows
 from cudaviz.trace.tables import Tables

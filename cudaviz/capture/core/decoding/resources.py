@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.work import Records
+from cudaviz.capture.core.decoding.records import Records
 from cudaviz.trace.columns import Ints
 
 # The driver runs a graph's branches on streams of its own, which have no handle to ask about.

@@ -4,9 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.arrow import Column, Labels, Numbers, table
+from cudaviz.capture.core.decoding.records import Column, Labels, Numbers, Records, table, where
 from cudaviz.capture.core.decoding.resources import ResourceBook
-from cudaviz.capture.core.decoding.work import Records, where
 from cudaviz.trace.schema import ACTIONS
 
 _CALL_KINDS = [kind.name for kind in _native.CallKind]

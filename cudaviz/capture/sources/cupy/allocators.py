@@ -12,7 +12,7 @@ from cudaviz.capture.core.patching import redirect_method, wrap_function
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError
-from cudaviz.capture.driver.processes import nvml_view, shares
+from cudaviz.capture.driver.device_memory import nvml_view, shares
 from cudaviz.trace import pools
 from cudaviz.trace.pools import DRIVER, Pool
 
