@@ -13,8 +13,13 @@ from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError
-from cudaviz.capture.driver.device_memory import devices_in_use
-from cudaviz.capture.driver.processes import CONTEXT_SLACK, NvmlView, nvml_view, shares
+from cudaviz.capture.driver.device_memory import (
+    CONTEXT_SLACK,
+    NvmlView,
+    devices_in_use,
+    nvml_view,
+    shares,
+)
 from cudaviz.capture.sources.cupy.allocators import ROUNDING
 from cudaviz.capture.sources.cupy.objects import (
     DeviceBlock,

@@ -28,6 +28,7 @@ class Feed(Protocol):
 
     def yield_gil(self) -> None:
         """A listener calls this between short steps, to let a thread that feeds the GPU go on."""
+        return
 
 
 class Broadcaster(Feed):

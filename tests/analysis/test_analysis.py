@@ -16,8 +16,7 @@ from support.paths import DATA
 
 import cudaviz
 from cudaviz._trace import analysis_of
-from cudaviz.analysis import analysis as analysis_module
-from cudaviz.analysis import findings as rules
+from cudaviz.analysis import analysis as analysis_module, findings as rules
 from cudaviz.analysis.budgets import check
 from cudaviz.analysis.findings import hidden_sync, leak
 from cudaviz.analysis.time import gpu_timeline

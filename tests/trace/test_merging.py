@@ -2,8 +2,7 @@ import gzip
 import json
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from support.paths import PYTORCH
 from support.sketch import EPOCH, MS, MiB, Sketch
 

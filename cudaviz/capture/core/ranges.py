@@ -44,7 +44,7 @@ class Range(ContextDecorator):
         return Range(**self._columns)  # type: ignore[arg-type]
 
 
-def user_range(name: str) -> Range:
+def range(name: str) -> Range:
     """Name a span of time, as `with cudaviz.range("step"):` or `@cudaviz.range("step")`."""
     if not isinstance(name, str):
         raise ArgumentError(f"A range needs a name, as in cudaviz.range('step'), not {name!r}.")

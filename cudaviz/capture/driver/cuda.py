@@ -74,18 +74,20 @@ def device_of_context(context: int) -> int:
 
 
 @contextmanager
-def own_calls(context: int) -> Iterator[None]:
-    """Call into a context unrecorded, and without invalidating the user's graph capture."""
+def own_calls(context: Any = None) -> Iterator[None]:
+    """Call into a context, or the current one, unrecorded and harmlessly to any graph capture."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     with _native.quiet():
-        checked(driver.cuCtxPushCurrent(context))
-        mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)[1]
+        if context is not None:
+            checked(driver.cuCtxPushCurrent(context))
+        status, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
         try:
             yield
         finally:
-            if mode is not None:
+            if not status:
                 driver.cuThreadExchangeStreamCaptureMode(mode)
-            driver.cuCtxPopCurrent()
+            if context is not None:
+                driver.cuCtxPopCurrent()
 
 
 def wait_for_contexts(contexts: Iterable[int], timeout_s: float | None = None) -> int | None:

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pynvml
+
 from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
 from cudaviz.capture.driver.cuda import ask, visiting
@@ -185,8 +187,6 @@ class Shares(NamedTuple):
 
 def nvml_view(device: int) -> NvmlView:
     """Empty where NVML is missing or refuses."""
-    import pynvml
-
     view = NvmlView()
     name = uuid.UUID(bytes=bytes(ask(cuda.driver.cuDeviceGetUuid, device).bytes))
     with suppress(pynvml.NVMLError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from cupy.cuda import memory
 
 from cudaviz.capture import _native
+from cudaviz.capture.sources.cupy.allocators import ROUNDING
 from cudaviz.debugging.checks.races import History
 
 # A multiple of 512, so that arrays keep the alignment that the pool gives them.
@@ -112,6 +113,6 @@ def rounding_of(array: Any) -> Extent | None:
     mem = array.data.mem
     spare = mem.size - array.nbytes
     whole = array.data.ptr == mem.ptr and (array.flags.c_contiguous or array.flags.f_contiguous)
-    if _is_pooled(mem) and whole and 0 < spare < 512:
+    if _is_pooled(mem) and whole and 0 < spare < ROUNDING:
         return Extent(mem.ptr, array.nbytes, 0, spare)
     return None

@@ -13,7 +13,7 @@ from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
 from cudaviz.debugging.checks.guards import Guards, Watch
 from cudaviz.debugging.checks.operations import LEGACY_STREAM, Operation, Touch, handle_of
-from cudaviz.debugging.checks.ordering import Ordering, Stream
+from cudaviz.debugging.checks.ordering import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Reports
 
 _UNGUARDED = (
@@ -29,7 +29,7 @@ class Checker:
         self._note = context.note
         # Reentrant, as a finaliser may use CUDA in the middle of anything.
         self._lock = threading.RLock()
-        self._ordering = Ordering()
+        self._ordering = StreamOrder()
         self._blocks = Blocks()
         self._guards: dict[int, Guards] = {}
         self.tick: Callable[[], int] = self._ordering.tick

@@ -9,15 +9,15 @@ import mmap
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
 import cupy
 
 from cudaviz.capture import _native
-from cudaviz.capture.driver.cuda import CudaError, checked, driver
+from cudaviz.capture.driver.cuda import CudaError, checked, driver, own_calls
 from cudaviz.debugging.checks.blocks import Extent
 from cudaviz.debugging.checks.compiler import CompileError, compile_source
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
@@ -82,7 +82,7 @@ class Guards:
         # Our own pages, since the driver's would be unmapped along with a destroyed context.
         self._verdicts = (ctypes.c_uint64 * _SLOTS).from_buffer(mmap.mmap(-1, 8 * _SLOTS))
         self._address = ctypes.addressof(self._verdicts)
-        with _own_calls():
+        with own_calls():
             self._module = checked(driver.cuModuleLoadData(_binary(_compute_capability())))
             self._fill, self._read = (
                 checked(driver.cuModuleGetFunction(self._module, name))
@@ -119,15 +119,11 @@ class Guards:
     def close(self) -> None:
         if (context := self._context()) is None:
             return
-        with _own_calls():
-            driver.cuCtxPushCurrent(context)
-            try:
-                for event in self._free_events:
-                    driver.cuEventDestroy(event)
-                driver.cuMemHostUnregister(self._address)
-                driver.cuModuleUnload(self._module)
-            finally:
-                driver.cuCtxPopCurrent()
+        with own_calls(context):
+            for event in self._free_events:
+                driver.cuEventDestroy(event)
+            driver.cuMemHostUnregister(self._address)
+            driver.cuModuleUnload(self._module)
 
     def _queue(
         self, extents: Sequence[Extent], stream: int, report: Callable[[list[Damage]], None]
@@ -154,7 +150,7 @@ class Guards:
             oldest = self._pending[0]
         # Outside the lock: the kernel may be waiting for another thread's launch.
         if not self._arrived(oldest) and self._context() is not None:
-            with suppress(CudaError), _own_calls():
+            with suppress(CudaError), own_calls():
                 checked(driver.cuEventSynchronize(oldest.event))
         with self._lock:
             if self._pending and self._pending[0] is oldest:
@@ -177,19 +173,6 @@ class Guards:
         attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_CONTEXT
         status, context = driver.cuPointerGetAttribute(attribute, self._device_address)
         return None if status else context
-
-
-@contextmanager
-def _own_calls() -> Iterator[None]:
-    """Unrecorded, and harmless to a graph that any thread is capturing."""
-    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    with _native.quiet():
-        status, mode = driver.cuThreadExchangeStreamCaptureMode(relaxed)
-        try:
-            yield
-        finally:
-            if not status:
-                driver.cuThreadExchangeStreamCaptureMode(mode)
 
 
 def _compute_capability() -> str:

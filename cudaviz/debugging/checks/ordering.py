@@ -30,7 +30,7 @@ class Stream:
         self.finished = 0
 
 
-class Ordering:
+class StreamOrder:
     """The order that streams, events and the host's waits have set so far. Not thread-safe."""
 
     def __init__(self) -> None:

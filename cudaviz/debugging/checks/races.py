@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaviz.debugging.checks.ordering import Ordering, Stream
+from cudaviz.debugging.checks.ordering import Stream, StreamOrder
 from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.reports import Problem
 
@@ -82,7 +82,7 @@ class History:
                 continue
             found = None
             for earlier in reversed(uses.values()):
-                if Ordering.precedes(stream, earlier.tick, access.stream):
+                if StreamOrder.precedes(stream, earlier.tick, access.stream):
                     break
                 if _conflict(earlier, access):
                     if not _may_be_apart(earlier, access):

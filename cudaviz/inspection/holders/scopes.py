@@ -5,11 +5,11 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
+from cudaviz.capture.core.stack_table import PACKAGE
 from cudaviz.capture.sources.cupy.objects import memory_name, plan_caches
 from cudaviz.inspection.ipython_references import (
     Hidden,
@@ -19,7 +19,6 @@ from cudaviz.inspection.ipython_references import (
 )
 from cudaviz.trace.stacks import looks_like_user_file
 
-_OWN_FOLDER = f"{Path(__file__).parents[2]}/"
 _PLAN_CACHE = "cupy.fft.config.get_plan_cache()"
 _CLEAR_ALL_PLANS = (
     "import cupy, gc; "
@@ -48,7 +47,7 @@ class Scope:
 
 
 def is_user_file(file: object) -> bool:
-    return type(file) is str and looks_like_user_file(file) and not file.startswith(_OWN_FOLDER)
+    return type(file) is str and looks_like_user_file(file) and not file.startswith(PACKAGE)
 
 
 def is_user_module(name: object) -> bool:
@@ -118,7 +117,7 @@ def _running_frames() -> Iterator[tuple[FrameType, str | None]]:
         ident = here if here in threads else next(iter(threads))
         frame: FrameType | None = threads.pop(ident)
         while frame is not None:
-            if not frame.f_code.co_filename.startswith(_OWN_FOLDER):
+            if not frame.f_code.co_filename.startswith(PACKAGE):
                 yield frame, None if ident == here else names.get(ident, str(ident))
             frame = frame.f_back
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from cudaviz.debugging.checks import ordering, races
-from cudaviz.debugging.checks.ordering import Ordering
+from cudaviz.debugging.checks.ordering import StreamOrder
 from cudaviz.debugging.checks.races import Access, Footprint, History, describe
 
 WHOLE = Footprint(2**40, 1024)
@@ -13,7 +12,7 @@ KINDS = ("legacy", "blocking", "blocking", "non_blocking", "non_blocking")
 
 class Program:
     def __init__(self):
-        self.order, self.history = Ordering(), History()
+        self.order, self.history = StreamOrder(), History()
         self.streams = [self.order.add(index, 1, kind) for index, kind in enumerate(KINDS)]
         self.one, self.other = self.streams[-2:]
 

@@ -1,11 +1,13 @@
 #include "core/live_memory.h"
 
+#include <Python.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <map>
 #include <tuple>
 #include <unordered_map>
 
-#include "core/backlog.h"
 #include "core/journal.h"
 #include "core/stacks.h"
 
@@ -29,6 +31,15 @@ struct Books {
 LeafMutex& mutex = *new LeafMutex;
 Books& books = *new Books;
 
+constexpr size_t kMaxBacklog = 100'000;
+// The collector may be waiting for a lock that the waiting thread holds.
+constexpr int kMaxNaps = 2000;
+constexpr useconds_t kNapUs = 500;
+// How many changes await collection, to be read without the lock.
+std::atomic<size_t> backlog{0}, allowed_backlog{kMaxBacklog};
+
+bool is_full() { return backlog > allowed_backlog; }
+
 Level level_of(Action action) { return action == Action::alloc ? Level::block : Level::segment; }
 Action allocating(Level level) {
   return level == Level::block ? Action::alloc : Action::segment_alloc;
@@ -47,7 +58,7 @@ Balance& balance_of(const MemoryRecord& record, Level level) {
 const MemoryRecord& journal(MemoryRecord& record) {
   record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
   record.thread = this_thread().id;
-  backlog::note_size(books.changes.size() + 1);
+  backlog.store(books.changes.size() + 1, std::memory_order_relaxed);
   return books.changes.emplace_back(record);
 }
 
@@ -167,12 +178,21 @@ std::optional<MemoryRecord> block_at(int64_t address) {
   return std::nullopt;
 }
 
+void wait_for_room() {
+  if (!is_full() || this_thread().quiet) return;
+  PyThreadState* thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+  for (int nap = 0; nap < kMaxNaps && recording && is_full(); ++nap) usleep(kNapUs);
+  if (is_full()) allowed_backlog = 2 * backlog;
+  if (thread) PyEval_RestoreThread(thread);
+}
+
 Taken take(bool with_live) {
   Taken taken;
   taken.changes = Spare<MemoryRecord>::take();
   std::lock_guard lock(mutex);
   taken.changes.swap(books.changes);
-  backlog::note_size(0);
+  backlog = 0;
+  allowed_backlog = kMaxBacklog;
   if (!with_live) return taken;
   for (const auto& level : books.live) {
     for (const auto& [owner, record] : level) taken.live.push_back(record);
@@ -200,7 +220,8 @@ void forget(Pool pool) {
 void reset() {
   std::lock_guard lock(mutex);
   books = {};
-  backlog::note_size(0);
+  backlog = 0;
+  allowed_backlog = kMaxBacklog;
 }
 
 }  // namespace cudaviz::live_memory

@@ -37,6 +37,10 @@ int64_t add_failure(MemoryRecord record);
 // The live block that `address` lies in.
 std::optional<MemoryRecord> block_at(int64_t address);
 
+// Allocations can come quicker than they are collected, and would then pile up without bound. While
+// too many wait, this lets go of the GIL so that the collecting thread can catch up.
+void wait_for_room();
+
 struct Taken {
   std::vector<MemoryRecord> changes;
   std::vector<MemoryRecord> live;

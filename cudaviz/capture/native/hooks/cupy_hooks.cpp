@@ -1,6 +1,5 @@
 #include "hooks/cupy_hooks.h"
 
-#include "core/backlog.h"
 #include "core/live_memory.h"
 #include "core/process.h"
 #include "core/stacks.h"
@@ -152,7 +151,7 @@ struct PoolHook {
     bool has_size = count + (names ? PyTuple_GET_SIZE(names) : 0) == 1;
     if (!recording || current.pool_depth || !has_size)
       return entry.plain(self, values, count, names);
-    backlog::wait_for_room();
+    live_memory::wait_for_room();
     if (config.padding_handler && !current.padding && pool != kPinned) {
       return padded_request(self, pool, values[0]);
     }

@@ -2,7 +2,6 @@
 // threads. Changing the functions inside the default handler reaches them all, and can be undone.
 #include "hooks/numpy_hooks.h"
 
-#include "core/backlog.h"
 #include "core/live_memory.h"
 #include "core/process.h"
 #include "core/stacks.h"
@@ -41,7 +40,7 @@ void* note_allocation(void* data, size_t bytes, bool may_wait = true) {
   record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
   record.stack = stack.id;
   live_memory::add(record.addr, record);
-  if (may_wait) backlog::wait_for_room();
+  if (may_wait) live_memory::wait_for_room();
   return data;
 }
 
