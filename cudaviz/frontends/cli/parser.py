@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import cudaviz
 from cudaviz._util.units import parse_bytes
+from cudaviz._version import __version__
 from cudaviz.errors import ArgumentError
 
 _TRACE_HELP = "a .cudaviz file, a PyTorch memory snapshot or a PyTorch profiler trace"
@@ -64,7 +64,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     description = "See where GPU memory went, why the GPU waits and which launch failed."
     parser = _Parser(_EXAMPLES, prog="cudaviz", description=description)
-    parser.add_argument("--version", action="version", version=f"cudaviz {cudaviz.__version__}")
+    parser.add_argument("--version", action="version", version=f"cudaviz {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", title="commands")
 
     def add(name: str, purpose: str, *examples: str) -> _Parser:
