@@ -13,7 +13,7 @@ _NARROWEST, _WIDEST = 60, 120
 _GAP = 2
 
 
-def width() -> int:
+def _width() -> int:
     return min(max(shutil.get_terminal_size((100, 24)).columns, _NARROWEST), _WIDEST)
 
 
@@ -30,7 +30,7 @@ def printable_path(path: object) -> str:
 def paragraph(text: str, indent: int = 0, hanging: int = 0) -> str:
     return textwrap.fill(
         printable(text),
-        width(),
+        _width(),
         initial_indent=" " * indent,
         subsequent_indent=" " * (indent + hanging),
         break_long_words=False,
@@ -38,15 +38,11 @@ def paragraph(text: str, indent: int = 0, hanging: int = 0) -> str:
     )
 
 
-def shortened(text: str, room: int) -> str:
-    return text if len(text) <= room else text[: room - 3] + "..."
-
-
 def table(rows: Sequence[Sequence[str]], align: str, indent: int = 2) -> str:
     """`align` has "<" or ">" for each column. The last column wraps to fit."""
     cells = [[printable(cell) for cell in row] for row in rows]
     taken = sum(max(map(len, column)) + _GAP for column in [*zip(*cells, strict=True)][:-1])
-    return textwrap.indent(grid(cells, align, max(width() - indent - taken, 30)), " " * indent)
+    return textwrap.indent(grid(cells, align, max(_width() - indent - taken, 30)), " " * indent)
 
 
 def grid(rows: Sequence[Sequence[str]], align: str, room: int | None = None) -> str:

@@ -14,7 +14,7 @@ from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.analysis.measures import array_memory, blocks_by_line
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
-from cudaviz.views.text.layout import paragraph, printable, shortened, table, width
+from cudaviz.views.text.layout import paragraph, table
 
 _MOST_CULPRITS = 5
 _MOST_PEAK_LINES = 3
@@ -152,4 +152,4 @@ def _findings(analysis: Analysis, most: int | None) -> str:
 
 def _source(analysis: Analysis, file: Any, line: Any) -> list[str]:
     text = None if pd.isna(file) or pd.isna(line) else source_lines(analysis).get((file, line))
-    return [shortened(f"    | {printable(text)}", width())] if text else []
+    return [paragraph(f"| {text}", 4, hanging=2)] if text else []
