@@ -17,8 +17,9 @@ JOBS ?= $(shell nproc)
 
 COMMA := ,
 IS_ROOT := $(filter 0,$(shell id -u))
+NATIVE_SOURCES := $(shell find cudaviz/capture/native -type f \( -name "*.cpp" -o -name "*.h" \))
 # What an install compiles or bundles. Python files are used from the checkout.
-BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find cudaviz/capture/native -type f -name "*.[ch]*") \
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) \
 	$(shell find labextension \( -name node_modules -o -name dist -o -name build -o -name tests \
 	-o -name __pycache__ \) -prune -o -type f -print)
 # An editable install remembers where each module was, so a move also calls for a new one.
@@ -43,7 +44,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ifeq ($(MAKELEVEL), 0)
 .NOTPARALLEL:
 endif
-.PHONY: help lab test test-quick lint lint-python lint-types lint-viewer format test-gpu test-package \
+.PHONY: help lab test test-quick lint lint-style lint-types lint-viewer format test-gpu test-package \
 	benchmark benchmark-gpu dist browser chromium ccache gpu clean always
 
 help: ## List the targets
@@ -54,19 +55,20 @@ lab: $(FOR_LAB) ## Open the tour in JupyterLab
 
 # Hiding the GPU makes these tests the same on every machine.
 test: ccache ## Run the linters, and every test that needs no GPU
-	$(MAKE) $(SIDE_BY_SIDE) browser lint-python lint-types lint-viewer
+	$(MAKE) $(SIDE_BY_SIDE) browser lint-style lint-types lint-viewer
 	CUDA_VISIBLE_DEVICES= $(PYTEST) $(PYTEST_FLAGS)
 
 test-quick: $(FOR_TESTS) ## Run the tests that are not marked slow
 	CUDA_VISIBLE_DEVICES= $(PYTEST) -m "not slow" $(PYTEST_FLAGS)
 
-lint: $(FOR_TESTS) ## Run ruff, mypy, import-linter and the TypeScript checks
-	$(MAKE) $(SIDE_BY_SIDE) lint-python lint-types lint-viewer
+lint: $(FOR_TESTS) ## Run ruff, mypy, import-linter, clang-format and the TypeScript checks
+	$(MAKE) $(SIDE_BY_SIDE) lint-style lint-types lint-viewer
 
-lint-python: $(FOR_TESTS)
+lint-style: $(FOR_TESTS)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 lint-types: $(FOR_TESTS)
 	$(BIN)/mypy
@@ -77,6 +79,7 @@ lint-viewer: $(FOR_TESTS)
 format: $(FOR_TESTS) ## Rewrite the sources as the linters want them
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 	$(BIN)/python labextension/build.py format
 
 test-gpu: gpu $(FOR_TESTS) ## Run the tests that need a GPU. Fails without one
