@@ -156,8 +156,8 @@ class History:
         return computed & np.logical_not(self.call("in_library"))
 
     def _has_operand(self, scalars: "History") -> Mask:
-        is_own = (scalars.stacks == self.stacks) & (scalars.freed > self.allocated)
-        return np.logical_and(is_own, scalars.bytes <= _LARGEST_SCALAR)
+        is_own: Mask = (scalars.stacks == self.stacks) & (scalars.freed > self.allocated)
+        return is_own & (scalars.bytes <= _LARGEST_SCALAR)
 
     def cell_runs(self) -> Ints:
         """A number that changes whenever another run of a cell begins."""
