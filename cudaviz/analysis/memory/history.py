@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.once import computed_once
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.lines import same_lines
 from cudaviz.trace.pools import DEVICE, HOST, PINNED
@@ -91,38 +91,38 @@ class History:
     def __getitem__(self, chosen: Mask | Ints | slice) -> "History":
         return replace(self, positions=self.positions[chosen])
 
-    @cached_property
+    @computed_once
     def bytes(self) -> Ints:
         return self.lifetimes.columns.bytes[self.positions]
 
-    @cached_property
+    @computed_once
     def allocated(self) -> Ints:
         """All of the baseline is at -1: a snapshot orders it by address, not by age."""
         return np.maximum(self.lifetimes.columns.allocated[self.positions], -1)
 
-    @cached_property
+    @computed_once
     def freed(self) -> Ints:
         return self.lifetimes.columns.freed[self.positions]
 
-    @cached_property
+    @computed_once
     def live(self) -> Mask:
         return self.freed >= self.row
 
-    @cached_property
+    @computed_once
     def kept(self) -> "History":
         return self[self.live]
 
-    @cached_property
+    @computed_once
     def requested(self) -> Ints:
         """The bytes before the pool rounded them up, where that is known."""
         requested = self.column("requested_bytes")
         return np.where(requested > 0, requested, self.bytes)
 
-    @cached_property
+    @computed_once
     def stacks(self) -> Ints:
         return self.column("stack_id")
 
-    @cached_property
+    @computed_once
     def statement(self) -> Ints:
         return self.call("statement")
 
