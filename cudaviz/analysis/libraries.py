@@ -57,7 +57,7 @@ class Libraries:
     def of_process(self, process: int) -> str | None:
         """The library that its file names, or that has its arrays, or that ran its kernels."""
         if library := self._declared.get(process) or self._allocating.get(process):
-            return library
+            return str(library)
         kernels = self._marked_launches
         return next(map(str, kernels["library"][kernels["process"] == process][:1]), None)
 
