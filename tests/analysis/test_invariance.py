@@ -55,9 +55,14 @@ def test_scrubbed_findings_quote_no_source(trace, scrubbed):
     assert [text for text in code if re.search(r" \S", text) and text in said] == []
 
 
-@pytest.mark.parametrize("new_name", ["step_%d", "init_warm_up_and_compile_%d"])
+@pytest.mark.parametrize("new_name", ["step_%d", "warm_up_and_compile_%d"])
 def test_renaming_functions_changes_no_finding(trace, new_name):
     assert verdicts(renamed(trace._tables, new_name)) == verdicts(trace)
+
+
+def test_a_builders_name_makes_and_removes_no_finding(trace):
+    found, built = verdicts(trace), verdicts(renamed(trace._tables, "build_%d"))
+    assert sorted((kind, line) for kind, _, line in built) == sorted((k, n) for k, _, n in found)
 
 
 def test_a_report_without_source_still_has_the_leak_of_a_rerun_cell(tmp_path):

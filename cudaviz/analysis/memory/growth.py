@@ -153,6 +153,11 @@ def _replaces(kept: History, blocks: History) -> bool:
 def _may_set_up(kept: History, passing: History, loops: _Loops) -> bool:
     """Whether a loop that builds something, such as a model, would leave the same record."""
     blocks, steps = loops.blocks, passing.between(kept)
+    # A layer's constructor and a step that makes its own input leave one record. Only a name tells
+    # them apart, so it may lower a warning, and never removes the finding.
+    builder = kept.call("builder")[-1]
+    if builder >= 0 and (steps.call("builder") == builder).all():
+        return True
     first_step = max(passing.count_until(kept)[0] - 1, 0)
     began = passing.allocated[first_step] if steps else kept.allocated[0]
     older = blocks[(blocks.allocated < max(began, 0)) & (blocks.freed >= began)]
@@ -164,7 +169,8 @@ def _may_set_up(kept: History, passing: History, loops: _Loops) -> bool:
     mirrors = Counter(kept.bytes.tolist()) <= Counter(older.kept.bytes.tolist())
     if (mirrors and (is_call or np.ptp(kept.bytes))) or 2 * kept.bytes[0] > kept.bytes.sum():
         return True
-    if not _is_raw_material(steps, made, is_call):
+    is_step = is_call and not among(steps.statement, loops.holding).all()
+    if is_step or not _is_raw_material(steps, made, is_call):
         return False
     # Work has an input of its size that was there before, and does arithmetic.
     makers = np.union1d(loops.holding, steps.statement)

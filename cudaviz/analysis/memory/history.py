@@ -1,4 +1,4 @@
-"""Blocks up to a moment, with the statement that made each. Its wording plays no part."""
+"""Blocks up to a moment, with the statement that made each. Its text plays no part."""
 
 import re
 from collections.abc import Iterator
@@ -19,6 +19,7 @@ _FFT_FILE = re.compile(r"(^|/)_fft\.py( \(\d+\))?$")
 _JOINING = ("concatenate", "append", "vstack", "hstack", "dstack")
 # The kernels with which CuPy and PyTorch convert an array.
 _COPYING = re.compile(r"^cupy_copy|at::native::(direct_)?copy_")
+_BUILDER = re.compile(r"_*(post_)?(init|initiali[sz]e|build|setup|reset_parameters)(_|$)")
 _LARGEST_SCALAR = 16
 
 
@@ -31,6 +32,8 @@ class _Call(NamedTuple):
     line: int = -1
     # The same outermost line of the user's, and the same function of theirs that it calls.
     top_call: int = -1
+    # The outermost call that, by its name, builds something.
+    builder: int = -1
     # The file of the cell that is running, which some shells name anew for each run.
     cell_file: int = -1
     # What the frames are below the user's line.
@@ -56,12 +59,18 @@ def _calls_of(tables: Tables) -> Ints:
             call = call._replace(in_fft=bool(_FFT_FILE.search(file or "")))
         # What called a cell, or the user's code at all, is no part of the statement.
         elif file in cells and (function or "").startswith(("<module>", "<cell line: ")):
-            call = _Call(-1, line, line, line, number(file))
+            call = _Call(-1, line, line, line, cell_file=number(file))
         elif call.line < 0:
             call = _Call(-1, line, line, line)
         else:
             top = number(call.line, function) if call.statement == call.line else call.top_call
-            call = _Call(call.path, number(call.statement, line), line, top, call.cell_file)
+            # A library that calls the user's code, as multiprocessing does, builds none of it.
+            builder = -1 if call.in_library else call.builder
+            call = _Call(
+                call.path, number(call.statement, line), line, top, builder, call.cell_file
+            )
+        if call.builder < 0 and _BUILDER.match(function or ""):
+            call = call._replace(builder=number("builder", call.path, function))
         calls[frame["id"]] = call._replace(path=number("path", call.path, line))
     by_id = np.full((max(calls, default=0) + 2, len(_Call._fields)), _Call(), np.int64)
     by_id[list(calls)] = np.reshape(list(calls.values()), (-1, len(_Call._fields)))

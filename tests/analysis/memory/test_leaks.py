@@ -136,6 +136,10 @@ HEALTHY = {
         "class Layer:\n def __init__(self):\n  noise = load_batch()\n  self.w = noise * 2\n"
         "for i in range(8): kept.append(Layer())",
     ),
+    "model_from_a_builder": (
+        "def build_model():\n for i in range(8):\n  noise = load_batch()\n  kept.append(noise * 2)",
+        "build_model()",
+    ),
     "layers_of_several_arrays": (
         "class Layer:\n def __init__(self):\n  a = np.random.rand(2**19)\n  self.w = a * 0.1\n"
         "  b = np.random.rand(2**20)\n  self.v = b.astype('f4')\n"
@@ -212,18 +216,18 @@ def test_healthy(name):
     assert set(found["severity"]) <= {"info"}
 
 
-@pytest.mark.parametrize("name", ["__init__", "build_model", "step"])
+@pytest.mark.parametrize(
+    ("name", "severity"), [("__init__", "info"), ("build_index", "info"), ("step", "warning")]
+)
 @pytest.mark.parametrize("maker", ["load_batch", "next_input"])
 @pytest.mark.parametrize(
-    ("cell", "severity"),
+    "cell",
     [
-        # A layer being built, or a step that makes its own input.
-        ("def f():\n b = g()\n kept.append(b * 2)\nfor i in range(8): f()", "info"),
-        # The commonest leak, whose record a builder with a temporary of its loop's shares.
-        ("def f():\n for i in range(8):\n  b = g()\n  kept.append(b * 2)\nf()", "warning"),
+        "def f():\n b = g()\n kept.append(b * 2)\nfor i in range(8): f()",
+        "def f():\n for i in range(8):\n  b = g()\n  kept.append(b * 2)\nf()",
     ],
 )
-def test_names_decide_nothing(cell, severity, maker, name):
+def test_a_builders_name_lowers_a_leak_and_never_removes_it(cell, severity, maker, name):
     cell = cell.replace("f()", f"{name}()").replace("g()", f"{maker}()")
     _, found = leaks([f"def {maker}(): return np.zeros(2**19)", cell])
     (row,) = found.itertuples()
