@@ -10,6 +10,8 @@ from support.processes import command
 import cudaviz
 from cudaviz.trace.scrub import without_folders, without_source
 
+pytestmark = pytest.mark.slow
+
 RECORDINGS = [*ALL_RECORDINGS, *sorted([*PYTORCH.glob("*.pickle*"), *PYTORCH.glob("*.json.gz")])]
 
 

@@ -15,6 +15,8 @@ from support.shells import fresh_shell, run, run_failing
 import cudaviz
 from cudaviz.inspection.release import release
 
+pytestmark = pytest.mark.slow
+
 FAILING_STEP = "def step():\n    scratch = make()\n    raise ValueError('diverged')"
 
 
