@@ -55,6 +55,7 @@ def test_every_notebook_is_run_here_and_holds_no_output():
     assert not any(cell.get("outputs") for name in ("tour", *LESSONS) for cell in read(name).cells)
 
 
+@pytest.mark.slow
 def test_the_tour_records_numpy_and_replays_a_gpu(run_without_a_gpu, tmp_path):
     outputs = run_without_a_gpu("tour")
     assert "NumPy" in outputs["load"]
@@ -65,6 +66,7 @@ def test_the_tour_records_numpy_and_replays_a_gpu(run_without_a_gpu, tmp_path):
 
 
 @pytest.mark.parametrize(("lesson", "kind"), LESSONS.items())
+@pytest.mark.slow
 def test_a_lesson_says_that_it_loads_recordings_and_ends_with_the_fix(
     run_without_a_gpu, lesson, kind
 ):

@@ -88,6 +88,7 @@ def test_a_rule_is_a_module_with_find(tmp_path, monkeypatch):
     assert trace.findings().query("kind == 'own'")["occurrences"].tolist() == [len(trace.launches)]
 
 
+@pytest.mark.slow
 def test_magics(folder):
     with fresh_shell() as shell:
         run(shell, "%load_ext cudaviz", "import numpy", "x = numpy.ones(1000)")

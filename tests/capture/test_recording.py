@@ -114,6 +114,7 @@ def test_sixteen_threads_while_another_reads():
     assert made.groupby("thread").size().to_dict() == {each.native_id: 2000 for each in threads}
 
 
+@pytest.mark.slow
 def test_a_thousand_starts_and_stops_leave_nothing_behind():
     cudaviz.record().stop()
     before = threading.active_count(), len(os.listdir("/proc/self/fd")), list(sys.meta_path)

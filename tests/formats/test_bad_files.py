@@ -53,6 +53,7 @@ def mutated(content, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_mutated_file_opens_or_is_refused_by_name(tmp_path, good_files, kind):
     rng, refused = random.Random(kind), 0
     for _ in range(150):

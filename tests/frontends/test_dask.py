@@ -16,6 +16,8 @@ import cudaviz
 from cudaviz.live import clocks
 from cudaviz.trace.tables import concat
 
+pytestmark = pytest.mark.slow
+
 
 def local_cluster(workers, processes=True, **options):
     addresses = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", protocol="tcp")

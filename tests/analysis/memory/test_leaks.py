@@ -201,6 +201,7 @@ def leaks(cells):
 
 
 @pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.slow
 def test_leak(name):
     size, *cells = LEAKS[name]
     trace, found = leaks(cells)
@@ -211,6 +212,7 @@ def test_leak(name):
 
 
 @pytest.mark.parametrize("name", HEALTHY)
+@pytest.mark.slow
 def test_healthy(name):
     _, found = leaks(HEALTHY[name])
     assert set(found["severity"]) <= {"info"}

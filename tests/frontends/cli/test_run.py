@@ -11,7 +11,7 @@ from support.sketch import MiB
 
 import cudaviz
 
-pytestmark = pytest.mark.usefixtures("folder")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("folder")]
 
 ALLOCATE = "import numpy as np\nkept = np.ones(8 << 20, np.uint8)\n"
 DESCRIBE = """
