@@ -20,6 +20,8 @@ set_target_properties(_native PROPERTIES CXX_STANDARD 17 CXX_VISIBILITY_PRESET h
 target_include_directories(_native SYSTEM PRIVATE "${pybind11_headers}" "${cuda_headers}")
 target_include_directories(_native PRIVATE cudaviz/capture/native)
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-strict-aliasing)
+# pybind11 puts __FILE__ in messages. pip's temporary folder there would make each build differ.
+target_compile_options(_native PRIVATE "-fmacro-prefix-map=${pybind11_headers}=.")
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 if(CUDAVIZ_SANITIZER)
   target_compile_options(_native PRIVATE -fsanitize=${CUDAVIZ_SANITIZER} -g)
