@@ -15,7 +15,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
 from cudaviz.analysis.memory.blocks import live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
-from cudaviz.analysis.time.utilisation import by_device, by_stream
+from cudaviz.analysis.time.breakdown import by_device, by_stream
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
 from cudaviz.trace import stacks, window
@@ -141,7 +141,7 @@ class Trace(PublicFrames):
 
     def to_perfetto(self, path: StrPath) -> None:
         """Write Chrome trace JSON, which Perfetto and `cudaviz.load` open."""
-        from cudaviz.formats.perfetto import write_perfetto
+        from cudaviz.formats.perfetto.writing import write_perfetto
 
         write_perfetto(self._analysis.tables, path)
 

@@ -1,14 +1,21 @@
 """Opening a trace file of any kind, told by its content."""
 
 import re
+from pathlib import PurePath
+
+import msgspec
+import pyarrow as pa
 
 from cudaviz._util.atomic import StrPath
 from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
+from cudaviz.formats.chrome.events import EventStream
 from cudaviz.formats.consistency import checked
-from cudaviz.formats.file_errors import empty, not_a_trace
-from cudaviz.formats.json_trace import read_json_trace
+from cudaviz.formats.file_errors import corrupt, empty, not_a_trace
+from cudaviz.formats.kineto.conversion import kineto_tables
+from cudaviz.formats.kineto.records import Envelope, Records
+from cudaviz.formats.perfetto.reading import ExportedRows
 from cudaviz.formats.snapshot import read_snapshot
 from cudaviz.formats.source import Source, open_source
 from cudaviz.trace.pools import with_pools
@@ -69,3 +76,23 @@ def _read(source: Source) -> Tables:
         return read_json_trace(source)
     causes = (cause for magic, cause in _OTHER_KINDS.items() if start.startswith(magic))
     raise not_a_trace(source.name, next(causes, "its content is of an unknown kind"))
+
+
+def read_json_trace(source: Source) -> Tables:
+    stream, exported, records = EventStream(source), ExportedRows(), Records()
+    try:
+        for events in stream:
+            exported.add(events)
+            if not exported.found:
+                records.add(events)
+        # The envelope may follow the events, so only now is it certain who wrote them.
+        if (tables := exported.tables(stream.envelope, source.name)) is not None:
+            return tables
+        envelope = msgspec.json.decode(stream.envelope, type=Envelope, strict=False)
+        if not records.found and envelope.schemaVersion is None:
+            raise not_a_trace(source.name, "it is JSON, but has no events of PyTorch's profiler")
+        return kineto_tables(records, envelope, PurePath(source.name).name, stream.repairs)
+    except (OverflowError, pa.ArrowInvalid) as error:
+        raise corrupt(source.name, f"a number is out of range ({error})") from None
+    except (msgspec.MsgspecError, ValueError) as error:
+        raise corrupt(source.name, error) from None

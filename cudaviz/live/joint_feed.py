@@ -12,8 +12,7 @@ from cudaviz.live.clocks import Offset
 from cudaviz.live.feed import Broadcaster, Listener
 from cudaviz.live.store import Store
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
-from cudaviz.trace.merging import in_process, interleaved, merged_info
-from cudaviz.trace.renumbering import Renumbering
+from cudaviz.trace.merging import Renumbering, in_process, interleaved, merged_info
 from cudaviz.trace.tables import Tables
 
 _EVERYTHING = (DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY)

@@ -8,7 +8,7 @@ from support.sketch import EPOCH, MS, MiB, Sketch
 
 import cudaviz
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, Dropped
-from cudaviz.trace.renumbering import Renumbering
+from cudaviz.trace.merging import Renumbering
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 

@@ -10,8 +10,7 @@ from support.sketch import EPOCH, MS, Sketch
 import cudaviz
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.live.store import Store
-from cudaviz.trace.merging import merge_tables
-from cudaviz.trace.renumbering import Renumbering
+from cudaviz.trace.merging import Renumbering, merge_tables
 from cudaviz.trace.schema import (
     FILE,
     FRAMES,

@@ -13,7 +13,7 @@ from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
 from cudaviz.debugging.checks.guards import Guards, Watch
 from cudaviz.debugging.checks.operations import LEGACY_STREAM, Operation, Touch, handle_of
-from cudaviz.debugging.checks.ordering import Stream, StreamOrder
+from cudaviz.debugging.checks.races import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Reports
 
 _UNGUARDED = (

@@ -19,7 +19,7 @@ import cupy
 from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import CudaError, checked, driver, own_calls
 from cudaviz.debugging.checks.blocks import Extent
-from cudaviz.debugging.checks.compiler import CompileError, compile_source
+from cudaviz.debugging.checks.ptx import CompileError, compile_source
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
 
 SOURCE = r"""

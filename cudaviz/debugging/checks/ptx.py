@@ -5,8 +5,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
+
+from cuda.bindings import nvrtc
+
+from cudaviz.errors import CudavizError
 
 Mode: TypeAlias = Literal["read", "write", "atomic"]
 
@@ -19,6 +23,36 @@ _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(\+[^\]]*)?\]")
 _FIRST_OPERAND = re.compile(r"\{[^}]*\}|[^,]*")
 _THREAD_REGISTERS = {"%tid", "%ctaid", "%laneid", "%warpid", "%clusterid"}
 _CARRY_POINTERS = {"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or", "min", "max"}
+
+
+class CompileError(CudavizError):
+    """NVRTC refused a source."""
+
+
+def compile_source(
+    source: str, options: Iterable[str], expressions: Iterable[str] = (), *, cubin: bool = False
+) -> bytes:
+    """The PTX, or the cubin, of `source`. `expressions` name templates to instantiate."""
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    if status:
+        raise CompileError(status.name)
+    try:
+        for expression in expressions:
+            nvrtc.nvrtcAddNameExpression(program, expression.encode())
+        encoded = [option.encode() for option in options]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
+        if status:
+            raise CompileError(_output(program, "ProgramLog").decode(errors="replace"))
+        return _output(program, "CUBIN" if cubin else "PTX")
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _output(program: object, name: str) -> bytes:
+    _, size = getattr(nvrtc, f"nvrtcGet{name}Size")(program)
+    output = bytearray(size)
+    getattr(nvrtc, f"nvrtcGet{name}")(program, output)
+    return bytes(output)
 
 
 class Use(NamedTuple):

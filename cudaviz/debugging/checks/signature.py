@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudaviz.capture import _native
 from cudaviz.debugging.checks import ptx
-from cudaviz.debugging.checks.compiler import CompileError, compile_source
+from cudaviz.debugging.checks.ptx import CompileError, compile_source
 
 # NumPy's letters for kinds of number, then "?" for a struct, void or anything else.
 _KINDS = "biufc?"

@@ -8,12 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
-from cudaviz.formats.frames import stacks_frame
 from cudaviz.formats.kineto.activity import Activity, origin
 from cudaviz.formats.kineto.lines import Lines
 from cudaviz.formats.kineto.memory import memory_frames, on_gpus
 from cudaviz.formats.kineto.records import Envelope, Records
-from cudaviz.formats.resources import resources
+from cudaviz.formats.pytorch import resources, stacks_frame
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.intervals import time_span
 from cudaviz.trace.tables import Tables

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 import pyarrow as pa
 
-from cudaviz.formats.frames import BUILT_IN, stack_builder
+from cudaviz.formats.pytorch import BUILT_IN, stack_builder
 from cudaviz.trace.columns import Ints, ints, known, label_codes
 from cudaviz.trace.schema import SMALL
 from cudaviz.trace.stacks import Frame

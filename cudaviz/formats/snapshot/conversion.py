@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
-from cudaviz.formats.frames import stack_builder, stacks_frame
-from cudaviz.formats.resources import resources
+from cudaviz.formats.pytorch import resources, stack_builder, stacks_frame
 from cudaviz.formats.snapshot.records import (
     Annotation,
     Entry,

@@ -13,7 +13,7 @@ import pytest
 
 from cudaviz._recording import Recording, record
 from cudaviz._trace import Trace, analysis_of
-from cudaviz.analysis import budgets, measures
+from cudaviz.analysis import budgets
 from cudaviz.errors import ArgumentError, CudavizError
 from cudaviz.inspection.holders import holders
 from cudaviz.trace.pools import HOST
@@ -43,7 +43,7 @@ class Enforcer:
         if failed := [verdict for verdict in verdicts if verdict.status != "kept"]:
             message = f"{verdicts_text(analysis, failed)}\n{_save_report(trace, item)}"
             pytest.fail(message, pytrace=False)
-        if limits.keys() & {"max_memory", "no_leaks"} and measures.array_memory(analysis) == HOST:
+        if limits.keys() & {"max_memory", "no_leaks"} and budgets.array_memory(analysis) == HOST:
             self._measured_on_numpy += 1
         return item.add_report_section("call", "cudaviz", verdicts_text(analysis, verdicts))
 
@@ -87,7 +87,7 @@ def _bad_marker_fails() -> Iterator[None]:
 def _holders_of_leftovers(recording: Recording) -> pd.DataFrame | None:
     # An array that only a dead cycle holds is about to go, and is no leak.
     gc.collect()
-    if measures.leftovers(analysis_of(recording.trace)).empty:
+    if budgets.leftovers(analysis_of(recording.trace)).empty:
         return None
     held = holders()
     # A path is made to be typed at a prompt. In a failure, the module's name says enough.

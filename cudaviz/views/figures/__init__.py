@@ -4,7 +4,7 @@ from plotly.graph_objects import Figure
 
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.errors import ArgumentError
-from cudaviz.views.figures.assertions import assertions_figure
+from cudaviz.views.figures.failures import assertions_figure
 from cudaviz.views.figures.memory import memory_figure
 from cudaviz.views.figures.streams import streams_figure
 from cudaviz.views.viewer.derived_tables import in_event_order

@@ -9,9 +9,8 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.budgets import Verdict
+from cudaviz.analysis.budgets import Verdict, array_memory, blocks_by_line
 from cudaviz.analysis.findings import failed_rules, findings
-from cudaviz.analysis.measures import array_memory, blocks_by_line
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, table

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from cudaviz.debugging.checks import ordering, races
-from cudaviz.debugging.checks.ordering import StreamOrder
-from cudaviz.debugging.checks.races import Access, Footprint, History, describe
+from cudaviz.debugging.checks import races
+from cudaviz.debugging.checks.races import Access, Footprint, History, StreamOrder, describe
 
 WHOLE = Footprint(2**40, 1024)
 KINDS = ("legacy", "blocking", "blocking", "non_blocking", "non_blocking")
@@ -80,11 +79,11 @@ def test_what_is_forgotten_counts_as_finished():
     program = Program()
     program.use(program.one, "write")
     program.order.record(0, program.one)
-    for event in range(1, ordering.MAX_EVENTS + 1):
+    for event in range(1, races.MAX_EVENTS + 1):
         program.order.record(event, program.streams[0])
     program.order.wait(program.other, 0)
     assert program.use(program.other, "write") == []
-    for stream_id in range(10, 10 + ordering.MAX_STREAMS):
+    for stream_id in range(10, 10 + races.MAX_STREAMS):
         newest = program.order.add(stream_id, 1, "non_blocking")
     assert program.use(newest, "write") == []
 

@@ -1,14 +1,17 @@
-"""Python frames as PyTorch writes them, from any machine."""
+"""What PyTorch's two kinds of file share: frames from any machine, and unlisted resources."""
 
 import re
 import sys
 from functools import cache
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import conform, with_columns
+from cudaviz.trace.columns import conform, ints, known, with_columns
 from cudaviz.trace.stacks import StackBuilder, looks_like_user_file
+from cudaviz.trace.tables import Tables
 
 BUILT_IN = "<built-in>"
 
@@ -46,3 +49,23 @@ def stacks_frame(builder: StackBuilder) -> pa.Table:
     stacks = conform("stacks", builder.rows)
     lines = stacks["line"]
     return with_columns(stacks, line=pc.if_else(pc.greater(lines, 0), lines, None))
+
+
+def resources(tables: Tables, column: str, *owners: str) -> list[dict[str, Any]]:
+    """A row for each id in `column`, with each of `owners` on which all its events agree."""
+    seen: dict[int, dict[str, set[int]]] = {}
+    for rows in tables.filled.values():
+        if column not in rows.column_names:
+            continue
+        for id in rows[column].unique().drop_null().to_pylist():
+            seen.setdefault(id, {owner: set() for owner in owners})
+        for owner in set(owners).intersection(rows.column_names):
+            both = known(rows, column) & known(rows, owner)
+            ids, values = ints(rows, column)[both], ints(rows, owner)[both]
+            for value in np.unique(values).tolist():
+                for id in np.unique(ids[values == value]).tolist():
+                    seen[id][owner].add(value)
+    return [
+        dict(id=id, process=0, **{key: min(ids) for key, ids in found.items() if len(ids) == 1})
+        for id, found in sorted(seen.items())
+    ]
