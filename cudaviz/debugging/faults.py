@@ -42,7 +42,7 @@ class FaultSource(Source):
             return None
         is_gpu_librarys = type(error).__module__.startswith(("cupy", "cuda", "numba", "torch"))
         is_torchs = "torch" in sys.modules and type(error) is RuntimeError and "CUDA" in str(error)
-        is_fatal = vars(error).get("status") in cuda.FATAL_STATUSES
+        is_fatal = vars(error).get("status") in _native.FATAL_STATUSES
         return "fault" if is_gpu_librarys or is_torchs or is_fatal else None
 
     def _follow(self, calls: Records, kernels: Records) -> None:

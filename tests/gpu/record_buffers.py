@@ -4,6 +4,7 @@ It holds CUPTI's raw buffers and the recorder's own journals for a program whose
 """
 
 import base64
+import ctypes
 import gzip
 import json
 import os
@@ -14,7 +15,12 @@ import numpy as np
 
 import cudaviz
 from cudaviz.capture import _native
+from cudaviz.capture.driver import cupti
 
+CONCURRENT_KERNEL = 10
+# offsetof(CUpti_ActivityKernel9, name)
+NAME_AT = 104
+BUFFER_BYTES = 4096
 SOURCE = "template <int N> __global__ void fill(float* out) { out[threadIdx.x] = N; }"
 
 
@@ -39,6 +45,33 @@ def plain(value):
     return value
 
 
+def take_buffers(kept):
+    """Stand between CUPTI and the recorder, and keep a copy of each buffer."""
+    library, lent = ctypes.CDLL(cupti.load()), []
+    address, size = ctypes.c_void_p, ctypes.c_size_t
+
+    @ctypes.CFUNCTYPE(None, *map(ctypes.POINTER, (address, size, size)))
+    def give(start, length, max_records):
+        lent.append(ctypes.create_string_buffer(BUFFER_BYTES))
+        start[0], length[0], max_records[0] = ctypes.addressof(lent[-1]), BUFFER_BYTES, 0
+
+    @ctypes.CFUNCTYPE(None, address, ctypes.c_uint32, address, size, size)
+    def take(context, stream, start, length, used):
+        record, offsets, names = address(), [], []
+        following = library.cuptiActivityGetNextRecord
+        while not following(address(start), size(used), ctypes.byref(record)):
+            _native.decode_activity(record.value)
+            offsets.append(record.value - start)
+            if ctypes.c_uint32.from_address(record.value).value == CONCURRENT_KERNEL:
+                name = ctypes.c_char_p.from_address(record.value + NAME_AT).value.decode()
+                names.append((offsets[-1] + NAME_AT, name))
+        content = base64.b64encode(ctypes.string_at(start, used)).decode()
+        kept.append(dict(content=content, offsets=offsets, names=names))
+
+    assert library.cuptiActivityRegisterCallbacks(give, take) == 0
+    return give, take
+
+
 def main(path):
     drains, drain = [], _native.drain
 
@@ -52,14 +85,10 @@ def main(path):
         return drained
 
     _native.drain = keeping
-    _native.keep_raw_buffers(True)
-    with cudaviz.record() as recording:
-        program()
     buffers = []
-    for content, offsets, names in _native.take_raw_buffers():
-        buffers.append(
-            dict(content=base64.b64encode(content).decode(), offsets=offsets, names=names)
-        )
+    with cudaviz.record() as recording:
+        callbacks = take_buffers(buffers)  # noqa: F841  (CUPTI calls them until the end)
+        program()
     info = recording.trace.info
     last_pool = max(pool for drain in drains for pool in drain["memory"]["pool"])
     pools = [_native.pool_name(pool) for pool in range(last_pool + 1)]

@@ -19,7 +19,7 @@ Handler: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
     """Send every call of a module's or class's function to `wrapper(original, ...)`."""
-    original = vars(owner)[name]
+    original, is_inherited = getattr(owner, name), name not in vars(owner)
 
     @wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -30,7 +30,7 @@ def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo
     def undo() -> None:
         # If another tool has since wrapped ours, putting the original back would remove that tool.
         if vars(owner).get(name) is replacement:
-            setattr(owner, name, original)
+            delattr(owner, name) if is_inherited else setattr(owner, name, original)
 
     return undo
 

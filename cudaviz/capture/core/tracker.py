@@ -121,7 +121,7 @@ class Tracker:
                 break
             unfinished, status = count, cuda.wait_for_contexts(contexts, patience_s)
         # The native recorder may not have seen it.
-        if status and status in cuda.FATAL_STATUSES:
+        if status and status in _native.FATAL_STATUSES:
             self._heard_fault = self._heard_fault or status
         self._pump.call(lambda: self._collect(is_settled=status is not None))
         return status is not None

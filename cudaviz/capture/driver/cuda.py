@@ -11,9 +11,6 @@ from cudaviz.capture import _native
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import CudavizError
 
-# The statuses after which a context is of no more use. The driver and the runtime agree on them.
-FATAL_STATUSES = (700, 702, 710, 714, 715, 716, 717, 718, 719)
-
 
 class CudaError(CudavizError):
     """A driver call failed."""

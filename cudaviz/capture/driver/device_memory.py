@@ -37,14 +37,14 @@ def devices_in_use() -> list[int]:
         devices = range(ask(cuda.driver.cuDeviceGetCount))
     except (cuda.CudaError, RuntimeError):
         return []
-    current = _device_of_current_context()
+    current = cuda.current_device()
     return [device for device in devices if device == current or _has_primary_context(device)]
 
 
 @contextmanager
 def on_device(device: int) -> Iterator[None]:
     """Make current a context that a device in use already has."""
-    if device == _device_of_current_context():
+    if device == cuda.current_device():
         yield
         return
     context = ask(cuda.driver.cuDevicePrimaryCtxRetain, device)
@@ -78,15 +78,15 @@ def async_pool_bytes(device: int) -> tuple[int, int]:
 
 
 def async_pool(device: int) -> Any:
-    supported = _device_attribute(device, "MEMORY_POOLS_SUPPORTED")
+    supported = device_attribute(device, "MEMORY_POOLS_SUPPORTED")
     return ask(cuda.driver.cuDeviceGetMemPool, device) if supported else None
 
 
 def typical_context_bytes(device: int) -> int:
     """An estimate. Most of a context is a stack for every thread that the device can run."""
     stack = ask(cuda.driver.cuCtxGetLimit, cuda.driver.CUlimit.CU_LIMIT_STACK_SIZE)
-    threads = _device_attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR")
-    return _CONTEXT_BASE + int(stack) * threads * _device_attribute(device, "MULTIPROCESSOR_COUNT")
+    threads = device_attribute(device, "MAX_THREADS_PER_MULTIPROCESSOR")
+    return _CONTEXT_BASE + int(stack) * threads * device_attribute(device, "MULTIPROCESSOR_COUNT")
 
 
 def driver_allocations(device: int, known_addresses: Iterable[int] = ()) -> dict[int, int]:
@@ -150,7 +150,7 @@ def _round_up(address: int, unit: int) -> int:
     return -(-address // unit) * unit
 
 
-def _device_attribute(device: int, name: str) -> int:
+def device_attribute(device: int, name: str) -> int:
     code = getattr(cuda.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
     return int(ask(cuda.driver.cuDeviceGetAttribute, code, device))
 
@@ -160,12 +160,6 @@ def _has_primary_context(device: int) -> bool:
         error, _, active = cuda.driver.cuDevicePrimaryCtxGetState(device)
     # An error here is that of a context which a fatal fault has broken.
     return bool(error or active)
-
-
-def _device_of_current_context() -> int | None:
-    with _native.quiet():
-        error, device = cuda.driver.cuCtxGetDevice()
-    return None if error else int(device)
 
 
 class NvmlView(NamedTuple):

@@ -185,14 +185,6 @@ int64_t add_failure(Pool pool, int64_t bytes, int64_t requested_bytes, int16_t d
   return live_memory::add_failure(record);
 }
 
-py::list take_raw_buffers() {
-  py::list buffers;
-  for (const auto& raw : activity::take_raw_buffers()) {
-    buffers.append(py::make_tuple(py::bytes(raw.bytes), raw.record_offsets, raw.names));
-  }
-  return buffers;
-}
-
 void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, stack, thread,
                        device, action, pool, inferred);
@@ -208,6 +200,7 @@ void bind_types(py::module_& module) {
                        creation_flags, priority, name, device, kind);
   PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
   module.attr("UNKNOWN") = kUnknown;
+  module.attr("FATAL_STATUSES") = callbacks::kFatalStatuses;
   module.attr("WORK") = py::dtype::of<WorkRecord>();
   module.attr("PEER_COPY") = kPeerCopy;
   module.attr("MEMSET") = kMemset;
@@ -286,8 +279,6 @@ void bind_cuda(py::module_& module) {
   module.def("flush_activity", activity::flush, WithoutGil());
   module.def("unsubscribe", callbacks::unsubscribe, WithoutGil());
   module.def("finalize_cupti", [] { cupti.cuptiFinalize(); }, WithoutGil());
-  module.def("keep_raw_buffers", activity::keep_raw_buffers);
-  module.def("take_raw_buffers", take_raw_buffers);
   module.def(
       "decode_activity",
       [](uintptr_t record) { activity::decode(reinterpret_cast<CUpti_Activity*>(record)); },

@@ -18,6 +18,7 @@ import cupy
 
 from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import CudaError, checked, driver, own_calls
+from cudaviz.capture.driver.device_memory import device_attribute
 from cudaviz.debugging.checks.blocks import Extent
 from cudaviz.debugging.checks.ptx import CompileError, compile_source
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
@@ -177,11 +178,8 @@ class Guards:
 
 def _compute_capability() -> str:
     device = checked(driver.cuCtxGetDevice())
-    attributes = (
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-        driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-    )
-    return "".join(str(checked(driver.cuDeviceGetAttribute(part, device))) for part in attributes)
+    parts = (device_attribute(device, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return "".join(map(str, parts))
 
 
 @cache

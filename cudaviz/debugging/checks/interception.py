@@ -14,7 +14,7 @@ from cupy._core import _reduction
 
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
-from cudaviz.capture.core.patching import Handler, redirect_call, redirect_method
+from cudaviz.capture.core.patching import Handler, redirect_call, redirect_method, wrap_function
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import CudaError, checked, driver
 from cudaviz.debugging.checks import kernels, operations
@@ -136,20 +136,13 @@ class Checks:
 
     def _replace(self, owner: Any, name: str, handler: Handler) -> None:
         """Wrap an attribute of a Python class or module. CuPy's own C code honours overrides."""
-        original = getattr(owner, name)
 
-        def proceed(first: Any, args: Any, kwargs: Any) -> Any:
-            return original(first, *args, **kwargs)
+        def call(original: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return handler(
+                lambda one, rest, named: original(one, *rest, **named), first, args, kwargs
+            )
 
-        @functools.wraps(original)
-        def replacement(first: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return handler(proceed, first, args, kwargs)
-
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, original)
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, replacement)
+        self._undo.callback(wrap_function(owner, name, call))
 
     def _allocate(self, allocate: Callable[[int], Any], size: int) -> Any:
         thread = self._thread

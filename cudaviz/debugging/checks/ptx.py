@@ -1,4 +1,4 @@
-"""What a kernel does through each of its pointer parameters, read from its PTX.
+"""Compiling a source to PTX, and reading there what a kernel does through each pointer.
 
 `const` cannot tell: many kernels declare their inputs as plain `float*`.
 """
@@ -32,7 +32,7 @@ class CompileError(CudavizError):
 def compile_source(
     source: str, options: Iterable[str], expressions: Iterable[str] = (), *, cubin: bool = False
 ) -> bytes:
-    """The PTX, or the cubin, of `source`. `expressions` name templates to instantiate."""
+    """The PTX or the cubin, unseen by CuPy's cache and the trace. `expressions` name templates."""
     status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     if status:
         raise CompileError(status.name)

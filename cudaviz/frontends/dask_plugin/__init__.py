@@ -1,17 +1,1 @@
 """Recording on a Dask cluster: workers put batches in a queue on the scheduler, for the client."""
-
-import importlib.util
-
-from cudaviz.errors import RecordingError
-
-
-class _MissingDask(RecordingError, ImportError):
-    pass
-
-
-if importlib.util.find_spec("distributed") is None:
-    raise _MissingDask("cudaviz.dask needs Dask's scheduler. Run: pip install 'cudaviz[dask]'")
-
-from cudaviz.frontends.dask_plugin.client import ClusterRecording, record  # noqa: E402
-
-__all__ = ["ClusterRecording", "record"]

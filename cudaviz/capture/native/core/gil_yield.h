@@ -4,16 +4,33 @@
 // that the GPU runs dry. So the recorder does its work while that thread waits for the GPU.
 #pragma once
 
-#include <cstdint>
+#include <Python.h>
+#include <unistd.h>
+
+#include "core/process.h"
 
 namespace cudaviz::gil_yield {
 
-// From the user's threads.
-void note_call_end(int64_t time_ns);
-void note_wait_start();
+// Longer than a CuPy operation takes between two launches.
+constexpr int64_t kQuietNs = 200'000;
+constexpr useconds_t kNapUs = 50;
 
-// From the recorder's thread, with the GIL. It gives way for at most `nanoseconds` from now on.
-void allow(int64_t nanoseconds);
-void yield_gil();
+inline std::atomic<int64_t> last_call_ns{0};
+inline thread_local int64_t deadline_ns;
+
+// From the user's threads.
+inline void note_call_end(int64_t at_ns) { last_call_ns.store(at_ns, std::memory_order_relaxed); }
+inline void note_wait_start() { note_call_end(0); }
+
+// From the pump's thread, with the GIL. It yields for at most `nanoseconds` from now on.
+inline void allow(int64_t nanoseconds) { deadline_ns = nanoseconds ? now_ns() + nanoseconds : 0; }
+
+inline void yield_gil() {
+  auto should_yield = [] { return now_ns() < std::min(deadline_ns, last_call_ns + kQuietNs); };
+  if (!deadline_ns || !should_yield()) return;
+  PyThreadState* thread = PyEval_SaveThread();
+  while (should_yield()) usleep(kNapUs);
+  PyEval_RestoreThread(thread);
+}
 
 }  // namespace cudaviz::gil_yield

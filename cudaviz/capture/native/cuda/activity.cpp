@@ -27,8 +27,6 @@ constexpr size_t kBuffersAFlush = 8;
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
 std::atomic<size_t> bytes_since_flush{0};
 std::atomic<size_t> lost{0};
-std::atomic<bool> keeping_raw{false};
-Journal<RawBuffer>& raw_buffers = *new Journal<RawBuffer>;
 
 // After another profiler has run, a buffer that comes back may be one of its own.
 LeafMutex& lent_mutex = *new LeafMutex;
@@ -99,24 +97,6 @@ ActivityRecord from_memset(const Memset& memset) {
   return record;
 }
 
-template <class Visit>
-void each_record(uint8_t* buffer, size_t used, Visit visit) {
-  CUpti_Activity* record = nullptr;
-  while (cupti.cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS) visit(record);
-}
-
-void keep_raw(uint8_t* buffer, size_t used) {
-  RawBuffer raw{std::string(reinterpret_cast<char*>(buffer), used), {}, {}};
-  each_record(buffer, used, [&](CUpti_Activity* record) {
-    size_t offset = reinterpret_cast<uint8_t*>(record) - buffer;
-    raw.record_offsets.push_back(offset);
-    if (record->kind != CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL) return;
-    const char* name = reinterpret_cast<Kernel*>(record)->name;
-    raw.names.emplace_back(offset + offsetof(Kernel, name), name);
-  });
-  raw_buffers.add(raw);
-}
-
 void CUPTIAPI give_buffer(uint8_t** buffer, size_t* bytes, size_t* max_records) {
   // Nobody would empty it in a forked child. Without a buffer CUPTI drops the records.
   *bytes = recording ? buffer_bytes.load() : 0;
@@ -151,8 +131,8 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
   size_t bytes = take_back(buffer);
   if (!bytes) return;
   if (recording && used) {
-    if (keeping_raw) keep_raw(buffer, used);
-    each_record(buffer, used, decode);
+    CUpti_Activity* record = nullptr;
+    while (cupti.cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS) decode(record);
     bytes_since_flush += used;
   }
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
@@ -202,9 +182,5 @@ void decode(const CUpti_Activity* record) {
       return;
   }
 }
-
-void keep_raw_buffers(bool keep) { keeping_raw = keep; }
-
-std::vector<RawBuffer> take_raw_buffers() { return raw_buffers.take(); }
 
 }  // namespace cudaviz::activity

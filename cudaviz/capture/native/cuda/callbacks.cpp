@@ -1,5 +1,6 @@
 #include "cuda/callbacks.h"
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
@@ -65,23 +66,6 @@ struct Call {
 
   CUresult& result() const { return *static_cast<CUresult*>(data.functionReturnValue); }
 };
-
-bool is_fatal(CUresult result) {
-  switch (result) {
-    case CUDA_ERROR_ILLEGAL_ADDRESS:
-    case CUDA_ERROR_LAUNCH_TIMEOUT:
-    case CUDA_ERROR_ASSERT:
-    case CUDA_ERROR_HARDWARE_STACK_ERROR:
-    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
-    case CUDA_ERROR_MISALIGNED_ADDRESS:
-    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
-    case CUDA_ERROR_INVALID_PC:
-    case CUDA_ERROR_LAUNCH_FAILED:
-      return true;
-    default:
-      return false;
-  }
-}
 
 // CuPy builds its own kernels with the classes that users do, and prefixes their names.
 bool is_users_kernel(const Call& call) {
@@ -329,7 +313,7 @@ void leave_after_success(const Call& call) {
 }
 
 void leave(const Call& call) {
-  if (is_fatal(call.result())) {
+  if (call.result() && std::count(kFatalStatuses.begin(), kFatalStatuses.end(), call.result())) {
     int none = 0;
     fatal_status.compare_exchange_strong(none, call.result());
   }

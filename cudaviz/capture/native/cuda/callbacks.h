@@ -1,6 +1,7 @@
 // CUPTI's callbacks: what the host asked of the driver, and from which Python line.
 #pragma once
 
+#include <array>
 #include <atomic>
 
 #include "cuda/libraries.h"
@@ -11,6 +12,11 @@ CUptiResult subscribe();
 void unsubscribe();
 bool subscribed();
 
+// After these a context is of no more use. The driver and the runtime agree on their numbers.
+constexpr std::array<int, 9> kFatalStatuses = {
+    CUDA_ERROR_ILLEGAL_ADDRESS,       CUDA_ERROR_LAUNCH_TIMEOUT,      CUDA_ERROR_ASSERT,
+    CUDA_ERROR_HARDWARE_STACK_ERROR,  CUDA_ERROR_ILLEGAL_INSTRUCTION, CUDA_ERROR_MISALIGNED_ADDRESS,
+    CUDA_ERROR_INVALID_ADDRESS_SPACE, CUDA_ERROR_INVALID_PC,          CUDA_ERROR_LAUNCH_FAILED};
 // The first error that ruined a context, or 0.
 extern std::atomic<int> fatal_status;
 // Progress markers around every launch, not only the user's own kernels.
