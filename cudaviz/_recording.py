@@ -9,7 +9,7 @@ from typing import Self
 
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
-from cudaviz._util.atomic import StrPath
+from cudaviz._util.files import StrPath
 from cudaviz.analysis import oom_verdict
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.capture import _native

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from cudaviz._util.atomic import StrPath
+from cudaviz._util.files import StrPath
 from cudaviz._util.units import format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
-from cudaviz.analysis.memory.blocks import live_blocks
+from cudaviz.analysis.memory.lifetimes import live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.analysis.time.breakdown import by_device, by_stream
 from cudaviz.errors import ArgumentError

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT, Column, FrameSpec
-from cudaviz.views.viewer.derived_tables import DERIVED
+from cudaviz.views.viewer.messages import DERIVED
 
 CHECKOUT = Path(__file__).resolve().parent.parent
 NOTICE = "Written by labextension/generate.py from cudaviz/trace/schema.py. Do not edit."

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from cudaviz.analysis.libraries import Libraries
-from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import summary

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz._util.files import StrPath, atomic_write
 from cudaviz.formats.file_errors import corrupt, cut_short, not_a_trace, too_large, too_new
 from cudaviz.trace.caveats import UNCLOSED
 from cudaviz.trace.columns import conform

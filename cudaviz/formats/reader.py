@@ -6,7 +6,7 @@ from pathlib import PurePath
 import msgspec
 import pyarrow as pa
 
-from cudaviz._util.atomic import StrPath
+from cudaviz._util.files import StrPath
 from cudaviz._util.units import parse_bytes
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
@@ -16,7 +16,7 @@ from cudaviz.formats.file_errors import corrupt, empty, not_a_trace
 from cudaviz.formats.kineto.conversion import kineto_tables
 from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.perfetto.reading import ExportedRows
-from cudaviz.formats.snapshot import read_snapshot
+from cudaviz.formats.snapshot.conversion import read_snapshot
 from cudaviz.formats.source import Source, open_source
 from cudaviz.trace.pools import with_pools
 from cudaviz.trace.tables import Tables

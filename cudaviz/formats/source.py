@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from cudaviz._util.atomic import StrPath
+from cudaviz._util.files import StrPath
 from cudaviz.errors import TraceFormatError
 from cudaviz.formats.file_errors import corrupt, cut_short, too_large
 

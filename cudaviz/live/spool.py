@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from cudaviz._util.atomic import StrPath, WriteError
+from cudaviz._util.files import StrPath, WriteError
 from cudaviz.formats import container
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat

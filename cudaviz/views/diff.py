@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 
-from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz._util.files import StrPath, atomic_write
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.diff import compare
 from cudaviz.views.diff_outline import Change, Outline, outline

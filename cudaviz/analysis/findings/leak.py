@@ -7,9 +7,8 @@ import numpy as np
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.findings.finding import Finding
-from cudaviz.analysis.memory.growth import Growth, growths
-from cudaviz.analysis.memory.history import History, histories
+from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.memory.growth import Growth, History, growths, histories
 from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 

@@ -9,7 +9,7 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.memory.oom_causes import on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.trace.columns import Ints

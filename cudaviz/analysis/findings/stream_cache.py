@@ -9,7 +9,7 @@ import pyarrow as pa
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.memory.lifetime_columns import owners
+from cudaviz.analysis.memory.lifetimes import owners
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.stacks import place

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.analysis.memory.lifetime_columns import owners
+from cudaviz.analysis.memory.lifetimes import owners
 from cudaviz.trace.columns import Ints, ints, is_label, with_columns
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import Pools, PoolSet

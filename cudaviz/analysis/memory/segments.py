@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.memory.blocks import Lifetimes
-from cudaviz.analysis.memory.lifetime_columns import owners
+from cudaviz.analysis.memory.lifetimes import Lifetimes, owners
 from cudaviz.trace.columns import Mask
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables

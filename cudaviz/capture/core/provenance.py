@@ -6,18 +6,27 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from cudaviz._util.job_rank import job_rank
+import numpy as np
+
 from cudaviz._version import __version__
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.trace.info import TraceInfo
+
+# torchrun, Open MPI, MPICH and its kin, PMIx, srun. srun comes last, as it often starts the others.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 
 
 class Provenance:
     def __init__(self) -> None:
         self._has_gpu = gpus.why_no_gpu() is None
         self._title = _program_name()
-        self._rank = job_rank()
+        self._rank, machine = job_rank(), gpus.machine()
+        self._versions = dict(
+            cudaviz=__version__, python=platform.python_version(), numpy=np.__version__
+        )
+        if machine.driver and machine.cuda:
+            self._versions |= dict(driver=machine.driver, cuda="{}.{}".format(*machine.cuda))
         # CUDA's order and choice of GPUs can differ from NVML's, and is known only once it runs.
         self._devices: tuple[dict[str, Any], ...] | None = None
 
@@ -33,23 +42,12 @@ class Provenance:
             title=self._title,
             lacks=dict(context.lacks),
             devices=self._devices or (),
-            versions=self._versions() | context.versions,
+            versions=self._versions | context.versions,
             rank=self._rank,
         )
 
     def process_row(self) -> dict[str, Any]:
         return dict(id=os.getpid(), pid=os.getpid(), name=self._title, host=platform.node())
-
-    def _versions(self) -> dict[str, str]:
-        machine = gpus.machine()
-        versions = {
-            "cudaviz": __version__,
-            "python": platform.python_version(),
-            "numpy": sys.modules["numpy"].__version__,
-            "driver": machine.driver,
-            "cuda": machine.cuda and "{}.{}".format(*machine.cuda),
-        }
-        return {name: str(version) for name, version in versions.items() if version}
 
 
 def _program_name() -> str | None:
@@ -59,3 +57,9 @@ def _program_name() -> str | None:
     else:
         path = sys.argv[0] if sys.argv and not sys.argv[0].startswith("-") else ""
     return os.path.basename(path).encode(errors="replace").decode() or None
+
+
+def job_rank() -> int | None:
+    """This process's rank, or None if no launcher started it."""
+    values = (os.environ.get(name, "") for name in _RANK_VARIABLES)
+    return next((int(value) for value in values if value.isdecimal()), None)

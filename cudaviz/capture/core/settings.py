@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
 
-from cudaviz._util.atomic import StrPath
+from cudaviz._util.files import StrPath
 from cudaviz._util.units import parse_bytes
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import ArgumentError

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import pyarrow.compute as pc
 
 from cudaviz._util import internal_errors
-from cudaviz._util.atomic import WriteError
+from cudaviz._util.files import WriteError
 from cudaviz._util.units import format_count
 from cudaviz.capture import _native
 from cudaviz.capture.core.settings import Settings

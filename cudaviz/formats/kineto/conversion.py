@@ -8,9 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
-from cudaviz.formats.kineto.activity import Activity, origin
+from cudaviz.formats.kineto.activity import Activity, memory_frames, on_gpus, origin
 from cudaviz.formats.kineto.lines import Lines
-from cudaviz.formats.kineto.memory import memory_frames, on_gpus
 from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.pytorch import resources, stacks_frame
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz._util.files import StrPath, atomic_write
 from cudaviz.formats.perfetto.reading import VERSION, Description
 from cudaviz.trace.columns import ints, known, label_codes, map_labels
 from cudaviz.trace.intervals import time_span

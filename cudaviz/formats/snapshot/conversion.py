@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import msgspec
@@ -10,7 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.units import format_count
+from cudaviz.formats.file_errors import corrupt, not_a_trace
 from cudaviz.formats.pytorch import resources, stack_builder, stacks_frame
 from cudaviz.formats.snapshot.records import (
     Annotation,
@@ -23,6 +26,8 @@ from cudaviz.formats.snapshot.records import (
     Snapshot,
 )
 from cudaviz.formats.snapshot.rewinding import rewind
+from cudaviz.formats.snapshot.unpickling import load_plain_data
+from cudaviz.formats.source import Source
 from cudaviz.trace.columns import conform, is_label, known
 from cudaviz.trace.info import EXPANDABLE, GPU_ACTIVITY, HOST_MEMORY, TIMES, TraceInfo
 from cudaviz.trace.intervals import time_span
@@ -229,3 +234,27 @@ def _devices(segments: list[Segment]) -> tuple[dict[str, Any], ...]:
         dict(id=id, allocated_bytes=size, **({EXPANDABLE: True} if id in expandable else {}))
         for id, size in sorted(allocated.items())
     )
+
+
+def read_snapshot(source: Source) -> Tables:
+    with gc_paused():
+        data = load_plain_data(source)
+        # Pickling torch.cuda.memory_snapshot() gives the segments alone.
+        if isinstance(data, list) and all(isinstance(x, dict) and "blocks" in x for x in data[:1]):
+            data = {"segments": data}
+        if not isinstance(data, dict) or "segments" not in data:
+            raise not_a_trace(source.name, "it is a pickle, but not of a memory snapshot")
+        try:
+            pinned = _pinned_memory(data)
+            data = msgspec.convert(data, Snapshot)
+            return snapshot_tables(data, pinned, PurePath(source.name).name)
+        except (msgspec.ValidationError, ValueError, OverflowError) as error:
+            raise corrupt(source.name, error) from None
+
+
+def _pinned_memory(data: object) -> PinnedMemory | None:
+    """None if its layout is unknown, which must not cost the user the devices' memory."""
+    try:
+        return msgspec.convert(data, PinnedMemory)
+    except msgspec.ValidationError:
+        return None

@@ -5,9 +5,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from cudaviz import _trace
+from cudaviz._util.files import writable
 from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
-from cudaviz.frontends.outputs import writable
 from cudaviz.trace import caveats
 from cudaviz.views.text import summary as text
 from cudaviz.views.text.layout import printable_path, progress

@@ -12,11 +12,11 @@ import rich.progress  # noqa: F401
 
 from cudaviz._recording import Recording, explain, record, stop_after
 from cudaviz._trace import analysis_of
+from cudaviz._util.files import writable
 from cudaviz._util.internal_errors import suppressed
-from cudaviz._util.job_rank import job_rank
+from cudaviz.capture.core.provenance import job_rank
 from cudaviz.errors import ArgumentError
 from cudaviz.frontends.cli import program as programs
-from cudaviz.frontends.outputs import writable
 from cudaviz.live.store import DEFAULT_MAX_BYTES
 from cudaviz.views.text.layout import printable_path, progress
 from cudaviz.views.text.summary import summary_text

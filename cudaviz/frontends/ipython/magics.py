@@ -13,11 +13,11 @@ from IPython.display import display
 
 from cudaviz._recording import Recording, record, stop_after
 from cudaviz._trace import Trace, analysis_of
+from cudaviz._util.files import writable
 from cudaviz.errors import CudavizError, DeviceAssertionError
 from cudaviz.frontends import lab
 from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
 from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
-from cudaviz.frontends.outputs import writable
 from cudaviz.views.text.summary import summary_text
 
 _LEFT_OVERHEAD = (

@@ -1,13 +1,11 @@
 """The comm between a kernel and the extension. labextension/lab/link.ts is its other end."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from cudaviz.frontends.lab.follower import Follower
-
-if TYPE_CHECKING:
-    from cudaviz.frontends.notebook import NotebookRecorder
+from cudaviz.frontends.notebook import NotebookRecorder
 
 TARGET = "cudaviz"
 
@@ -20,7 +18,7 @@ class Link:
 
     current: ClassVar["Link | None"] = None
 
-    def __init__(self, shell: InteractiveShell, notebook: "NotebookRecorder") -> None:
+    def __init__(self, shell: InteractiveShell, notebook: NotebookRecorder) -> None:
         self.notebook = notebook
         self._shell: Any = shell
         self._comm: Any = None

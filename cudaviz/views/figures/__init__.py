@@ -7,7 +7,7 @@ from cudaviz.errors import ArgumentError
 from cudaviz.views.figures.failures import assertions_figure
 from cudaviz.views.figures.memory import memory_figure
 from cudaviz.views.figures.streams import streams_figure
-from cudaviz.views.viewer.derived_tables import in_event_order
+from cudaviz.views.viewer.messages import in_event_order
 
 _VIEWS = {"memory": memory_figure, "streams": streams_figure, "assertions": assertions_figure}
 

@@ -2,7 +2,7 @@
 
 import base64
 
-from cudaviz._util.atomic import StrPath, atomic_write
+from cudaviz._util.files import StrPath, atomic_write
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.scrub import without_folders, without_source
 from cudaviz.views.html.page import page

@@ -18,7 +18,7 @@ from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
 from cudaviz.views.reduction import Axis, stream_lanes
 from cudaviz.views.text.summary import no_findings
-from cudaviz.views.viewer.derived_tables import in_event_order
+from cudaviz.views.viewer.messages import in_event_order
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16
 _MOST_LANES, _MOST_FINDINGS = 8, 10

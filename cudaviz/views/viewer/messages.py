@@ -1,19 +1,38 @@
-"""A trace, or one batch of a recording, as the viewer takes it."""
+"""A trace or a batch as the viewer takes it, with what the browser cannot work out by summing."""
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.analysis.memory.lifetimes import Lifetimes
+from cudaviz.analysis.time.waits import Waits, host_waits
 from cudaviz.trace.caveats import caveats
+from cudaviz.trace.columns import to_pandas, with_columns
 from cudaviz.trace.info import TIMES, TraceInfo
 from cudaviz.trace.intervals import extent
-from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
-from cudaviz.views.viewer import derived_tables
 from cudaviz.views.viewer.column_codec import ColumnEncoder
+
+_LONG = FrameSpec(bounded=True, sent="columns")
+_LIFETIMES = _LONG.of(
+    source=Column(INT, pattern="rising"),
+    allocated=Column(INT, near="source"),
+    freed=Column(INT, near="allocated"),
+    bytes=SIZE,
+    offset=INT,
+)
+_SPAN = dict(start_ns=MOMENT, end_ns=END)
+DERIVED = dict(
+    blocks=_LIFETIMES,
+    segments=_LIFETIMES,
+    graph_launches=FRAMES["graph_launches"].of(**_SPAN, nodes=INT),
+    waits=_LONG.of(**_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
+)
 
 
 def origin_of(tables: Tables) -> int:
@@ -27,20 +46,20 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     """A whole trace. It replaces whatever the viewer holds."""
     # First, as a rule that fails adds to the notes.
     found = pa.Table.from_pandas(findings(analysis), preserve_index=False)
-    tables = derived_tables.in_event_order(analysis)
+    tables = in_event_order(analysis)
     origin_ns = origin_of(tables) if origin_ns is None else origin_ns
     frames = _columns_of(tables) | {
-        "blocks": derived_tables.lifetime_rows(analysis.blocks),
-        "segments": derived_tables.lifetime_rows(analysis.segments),
-        "graph_launches": derived_tables.graph_spans(tables),
-        "waits": derived_tables.wait_rows(analysis.waits),
+        "blocks": lifetime_rows(analysis.blocks),
+        "segments": lifetime_rows(analysis.segments),
+        "graph_launches": graph_spans(tables),
+        "waits": wait_rows(analysis.waits),
     }
     rows = _rows_of(tables, origin_ns)
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
     # With what is assumed of pools that the trace does not describe.
     rows["pools"] = [analysis.pools.get(name)._asdict() for name in analysis.pools.names]
     encoder = ColumnEncoder(origin_ns)
-    specs = {**FRAMES, **derived_tables.DERIVED}
+    specs = {**FRAMES, **DERIVED}
     return encoder.finish(
         {
             "info": _info(tables.info, origin_ns),
@@ -103,3 +122,45 @@ def _info(info: TraceInfo, origin_ns: int) -> dict[str, Any]:
         "devices": info.devices,
         "versions": info.versions,
     }
+
+
+def in_event_order(analysis: Analysis) -> Analysis:
+    """A trace with no times, with each allocator row's number standing in for its time."""
+    if TIMES not in analysis.info.lacks:
+        return analysis
+    allocator = analysis.stored("allocator")
+    numbers = np.arange(1, allocator.num_rows + 1)
+    info = analysis.info.replace(start_ns=0, end_ns=allocator.num_rows + 1)
+    return Analysis(analysis.replace(info, allocator=with_columns(allocator, time_ns=numbers)))
+
+
+def lifetime_rows(lifetimes: Lifetimes) -> pa.Table:
+    """Blocks or segments, as `LifetimeColumns` describes them."""
+    columns = lifetimes.columns
+    return pa.table({name: pa.array(getattr(columns, name), INT) for name in _LIFETIMES.columns})
+
+
+def graph_spans(tables: Tables) -> pa.Table:
+    """Each graph launch, with when its first node started and its last one ended."""
+    launches = tables.stored("graph_launches")
+    if not launches.num_rows:
+        return launches
+    keys = ["process", "correlation"]
+    columns = [*keys, "start_ns", "end_ns"]
+    work = pa.concat_tables(tables.stored(name).select(columns) for name in ("launches", "copies"))
+    spans = (
+        to_pandas(work.filter(work["correlation"].is_valid()))
+        .groupby(keys, dropna=False, as_index=False)
+        .agg(start_ns=("start_ns", "min"), end_ns=("end_ns", "max"), nodes=("end_ns", "size"))
+    )
+    joined = to_pandas(launches.select(keys)).merge(spans, how="left", on=keys)
+    for name in ("start_ns", "end_ns", "nodes"):
+        launches = launches.append_column(name, pa.array(joined[name], INT, from_pandas=True))
+    return launches
+
+
+def wait_rows(waits: Waits) -> pa.Table:
+    """Each time that a host thread was blocked, and the work that it waited for."""
+    spec = DERIVED["waits"]
+    rows = host_waits(waits)[list(spec.columns)]
+    return pa.Table.from_pandas(rows, preserve_index=False).cast(spec.arrow)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from cudaviz import ArgumentError, Trace
-from cudaviz.analysis.memory.blocks import Lifetimes
+from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.tables import Tables
