@@ -131,6 +131,24 @@ def test_a_source_hears_of_each_change_of_settings(use):
     assert (outer.trace.info.notes, inner.trace.info.notes) == (("Checked.",), ())
 
 
+def test_settings_that_a_source_refuses_are_taken_back(use):
+    heard = []
+
+    class Refusing(Source):
+        needs_gpu = False
+
+        def adjust(self, running):
+            heard.append(any(settings.checks for settings in running))
+            if heard[-1]:
+                raise cudaviz.RecordingError("No checks here.")
+
+    use(Refusing)
+    with cudaviz.record() as recording:
+        with pytest.raises(cudaviz.RecordingError, match="No checks"):
+            _recording.set_checks(recording, True)
+        assert heard == [False, True, False] and recording.active
+
+
 def test_a_recording_has_only_the_pools_that_it_follows():
     with cudaviz.record(host=True) as with_host, cudaviz.record(host=False) as without:
         np.empty(10)

@@ -49,8 +49,13 @@ def start(settings: Settings, sources: Iterable[type[Source]]) -> tuple[Tracker,
 def change(sink: Sink, settings: Settings) -> None:
     """Go on recording with other settings."""
     with _changing:
-        if _current is not None:
-            _current.adjust([settings if s is sink else s.settings for s in _current.sinks])
+        if (tracker := _current) is None:
+            return
+        try:
+            tracker.adjust([settings if s is sink else s.settings for s in tracker.sinks])
+        except BaseException:
+            tracker.adjust([each.settings for each in tracker.sinks])
+            raise
         sink.settings = settings
 
 
