@@ -85,13 +85,13 @@ async function inKernel(notebook: NotebookPanel, what: string, call: string): Pr
     "in-progress",
     { autoClose: false },
   );
+  // A new notification, as JupyterLab loses the update of one that it has not drawn yet.
   try {
-    const message = await evaluate(notebook, `${MODULE}.${call}`);
-    Notification.update({ id, message, type: "success", autoClose: SHOWN_MS });
+    Notification.success(await evaluate(notebook, `${MODULE}.${call}`), { autoClose: SHOWN_MS });
   } catch (error) {
-    const message = `Could not ${what}. ${(error as Error).message}`;
-    Notification.update({ id, message, type: "error", autoClose: false });
+    Notification.error(`Could not ${what}. ${(error as Error).message}`, { autoClose: false });
   }
+  Notification.dismiss(id);
 }
 
 /** An expression leaves no trace in the kernel's history, nor a traceback if it fails. */
