@@ -3,10 +3,10 @@
 import pytest
 from support import samples
 from support.files import rows
-from support.paths import PYTORCH
+from support.paths import DATA, PYTORCH
 from support.sketch import MiB, Sketch
 
-from cudaviz import Trace
+from cudaviz import Trace, load
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.formats import reader
 from cudaviz.trace.merging import merge_tables
@@ -43,3 +43,12 @@ def test_the_views_name_the_library_of_the_hosts_arrays():
     assert "acme (host) memory" in summary_text(Analysis(tables))
     lines = {line.name: max(line.y) // MiB for line in Trace(tables).figure("memory").data}
     assert lines == {"used": 2, "pinned": 4, "acme (host)": 8}
+
+
+def test_a_recording_from_a_gpu_describes_every_pool_that_was_followed():
+    pools = load(DATA / "gpu" / "version_1_with_pools.cudaviz").pools.set_index("name")
+    assert pools["library"].to_dict() == {
+        "driver": "cuda",
+        **dict.fromkeys(["cupy", "async", "unpooled", "custom", "pinned"], "cupy"),
+    }
+    assert (pools.loc["cupy", "draws_on"], pools.loc["pinned", "memory"]) == ("driver", "pinned")
