@@ -108,7 +108,8 @@ ccache:
 
 # Ubuntu's chromium package only points to a snap.
 chromium:
-	@$(HAS_CHROMIUM) || { ! grep -qs ^ID=ubuntu /etc/os-release && $(APT_INSTALL) chromium; } || true
+	@$(HAS_CHROMIUM) || { ! grep -qs ^ID=ubuntu /etc/os-release && $(APT_INSTALL) chromium \
+	&& apt-get install -qy chromium-headless-shell; } || true
 
 browser: chromium $(FOR_TESTS)
 	@$(HAS_CHROMIUM) \

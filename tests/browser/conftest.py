@@ -14,12 +14,14 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.views.html.report import write_report
 
 PATIENCE_MS = 60_000
+# The first draws the same pages, without the windows around them.
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser")
 
 
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
+        path = next(filter(None, map(shutil.which, BROWSERS)), None)
         if path is None and not Path(playwright.chromium.executable_path).exists():
             subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
         expect.set_options(timeout=PATIENCE_MS)

@@ -6,9 +6,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from support.internal_errors import watched
 from support.paths import CHECKOUT
 from uv import find_uv_bin
@@ -105,11 +108,15 @@ def first_steps(run, tmp_path):
 
 @pytest.fixture
 def install(run, environment, tmp_path_factory):
-    def install(age, *requirements):
+    def install(age, package, extras=(), others=()):
         python = environment(age)
+        # uv brings the declared dependencies many times faster. pip still builds and resolves.
+        declared = ("-r", CHECKOUT / "pyproject.toml", *(f"--extra={extra}" for extra in extras))
+        run(find_uv_bin(), "pip", "install", "--quiet", "--python", python, *declared, *others)
+        requirement = f"{package}[{','.join(extras)}]" if extras else package
         # A cache of its own: downloads are shared, and no wheel of an earlier run is found.
         options = ("--quiet", "--no-compile", "--cache-dir", tmp_path_factory.getbasetemp() / "pip")
-        run(python, "-m", "pip", "install", *options, *requirements)
+        run(python, "-m", "pip", "install", *options, requirement, *others)
         return python
 
     return install
@@ -119,7 +126,7 @@ def install(run, environment, tmp_path_factory):
     "age", [pytest.param("oldest", marks=ON_OLDEST), pytest.param("newest", marks=ON_NEWEST)]
 )
 def test_the_wheel(age, wheel, install, first_steps):
-    first_steps(install(age, f"{wheel(age)}[lab,dask]", "pytest"))
+    first_steps(install(age, wheel(age), ["lab", "dask"], ["pytest"]))
 
 
 @ON_OLDEST
@@ -133,9 +140,20 @@ def test_the_wheel_with_the_oldest_dependencies_it_declares(wheel, environment, 
 
 @ON_NEWEST
 def test_the_sdist(sdist, install, first_steps):
-    first_steps(install("newest", f"{sdist}[lab]"))
+    first_steps(install("newest", sdist, ["lab"]))
 
 
 @ON_OLDEST
 def test_the_last_commit(install, first_steps):
-    first_steps(install("oldest", f"git+{CHECKOUT.as_uri()}", "jupyterlab"))
+    first_steps(install("oldest", f"git+{CHECKOUT.as_uri()}", others=["jupyterlab"]))
+
+
+@ON_NEWEST
+def test_the_wheel_declares_the_dependencies_that_the_other_tests_install(wheel):
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    (found,) = metadata.distributions(path=[str(wheel("newest"))])
+    declared = set(map(Requirement, found.requires))
+    assert set(map(Requirement, project["dependencies"])) <= declared
+    for extra in ("lab", "dask"):
+        wanted = (f'{each}; extra == "{extra}"' for each in project["optional-dependencies"][extra])
+        assert set(map(Requirement, wanted)) <= declared

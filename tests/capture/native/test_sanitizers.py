@@ -13,13 +13,14 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 OPTIONS = {
-    # CPython keeps much until it exits.
-    "ASAN_OPTIONS": "detect_leaks=0",
+    # CPython keeps much until it exits. Noting each malloc's whole stack is most of the cost.
+    "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=3",
     # The sanitizer cannot see the atomics that order Arrow's and NumPy's own threads. Its
     # deadlock detector follows 64 locks, and a fork takes all of the recorder's.
     "TSAN_OPTIONS": "halt_on_error=1:ignore_noninstrumented_modules=1:detect_deadlocks=0",
-    "PYTHONMALLOC": "malloc",
 }
+# The address sanitizer must see each object freed. A race needs no such sight.
+ALLOCATORS = {"address": "malloc", "thread": "pymalloc"}
 TESTS = [
     "tests/capture/native/test_without_the_gil.py",
     "tests/capture/core/test_decoder.py",
@@ -70,9 +71,8 @@ def run(sanitizer, tmp_path_factory):
 
     def run(*arguments):
         command = [*python, Path(__file__).with_name("sanitized.py"), module, *arguments]
-        return subprocess.run(
-            command, cwd=CHECKOUT, env=os.environ | OPTIONS, capture_output=True, text=True
-        )
+        env = os.environ | OPTIONS | {"PYTHONMALLOC": ALLOCATORS[sanitizer]}
+        return subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True)
 
     return run
 
