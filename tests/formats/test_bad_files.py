@@ -150,7 +150,7 @@ def test_a_bomb_is_refused_in_little_memory(tmp_path, monkeypatch, name):
     [
         (b"", "is empty"),
         (b" \r\n", "is empty"),
-        (gzip.compress(b""), "is empty"),
+        (gzip.compress(b"", mtime=0), "is empty"),
         (b"time,bytes\n1,2\n", "is not a trace"),
         (b"PK\3\4", "zip archive"),
         (b"<!doctype html>", "web page"),
