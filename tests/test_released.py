@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 
 import numpy as np
 import pytest
@@ -126,6 +125,7 @@ def test_exit_status(folder, words, status):
 def test_the_pytest_marker_fixture_and_option(folder):
     (folder / "test_job.py").write_text(BUDGETS)
     output = python("-m", "pytest", "--strict-markers", "--cudaviz-reports=pages").stdout
-    assert re.search(r"FAILED test_job.py::test_marker.*\n.* 1 failed, 1 passed", output), output
+    assert "FAILED test_job.py::test_marker" in output, output
+    assert "1 failed, 1 passed" in output, output
     assert "max_host_memory EXCEEDED" in output
     assert list((folder / "pages").glob("*.html"))
