@@ -101,6 +101,12 @@ def label_codes(table: pa.Table, column: str) -> tuple[Ints, list[str]]:
     return np.asarray(labels.indices.fill_null(-1), dtype=np.int64), labels.dictionary.to_pylist()
 
 
+def value_codes(values: pa.ChunkedArray) -> NDArray[Any]:
+    """A small number for each distinct value, with -1 for null."""
+    indices = [chunk.indices for chunk in values.dictionary_encode().unify_dictionaries().chunks]
+    return np.asarray(pa.chunked_array(indices, pa.int32()).fill_null(-1))
+
+
 def map_labels(
     table: pa.Table, column: str, values: Mapping[str, int], default: int = 0, dtype: Any = np.int64
 ) -> NDArray[Any]:

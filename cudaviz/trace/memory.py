@@ -1,11 +1,10 @@
 """What allocator rows mean: running totals, and allocations paired with their frees."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from cudaviz.trace.columns import (
     Ints,
@@ -13,9 +12,9 @@ from cudaviz.trace.columns import (
     ints,
     is_label,
     known,
-    label_codes,
     map_labels,
     to_pandas,
+    value_codes,
 )
 from cudaviz.trace.intervals import union
 from cudaviz.trace.pools import DEVICE, HOST, Pools, PoolSet
@@ -96,19 +95,13 @@ def pair(tables: Tables, level: str) -> PairedRows:
 
 def _places(rows: pa.Table) -> Ints:
     """A small number for each address of each owner, or -1 where the address is unknown."""
-    places = _codes(rows["addr"])
+    places = value_codes(rows["addr"])
     for column in _OWNER:
         # Most traces have one owner.
         if len(rows[column].unique()) > 1:
-            codes = label_codes(rows, column)[0] if column == "pool" else _codes(rows[column])
-            joint = (codes.astype(np.int64) + 1) * rows.num_rows + places
+            joint = (value_codes(rows[column]).astype(np.int64) + 1) * rows.num_rows + places
             places = np.where(places < 0, -1, pd.factorize(joint)[0])
     return places
-
-
-def _codes(values: pa.ChunkedArray) -> NDArray[Any]:
-    indices = [chunk.indices for chunk in values.dictionary_encode().chunks]
-    return np.asarray(pa.chunked_array(indices, pa.int32()).fill_null(-1))
 
 
 def _stable_order(numbers: Ints) -> Ints:

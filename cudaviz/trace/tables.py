@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.trace.columns import Rows, conform, reordered, to_pandas, with_columns
+from cudaviz.trace.columns import Rows, conform, reordered, to_pandas, value_codes, with_columns
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.schema import FRAMES
 
@@ -74,10 +74,12 @@ def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
     spec = FRAMES[name]
     table = pa.concat_tables(pieces)
     if spec.key:
-        keys = to_pandas(table.select(list(spec.key)))
-        replaced = keys.duplicated(keep="last") & keys.notna().all(axis=1)
+        # On plain numbers: making a pandas frame costs milliseconds, however few its rows.
+        codes = np.array([value_codes(table[column]) for column in spec.key])
+        keys = np.ravel_multi_index(tuple(codes + 1), codes.max(axis=1, initial=0) + 2)
+        replaced = pd.Index(keys).duplicated(keep="last") & (codes >= 0).all(axis=0)
         if replaced.any():
-            table = table.filter(~replaced.to_numpy())
+            table = table.filter(~replaced)
     # Rows of these arrive when they end. The order of any other frame carries meaning.
     if len(spec.times) > 1:
         begins = pc.coalesce(*(table[column] for column in spec.times))
