@@ -60,6 +60,8 @@ function line(run: CellRun, jump: Jump): HTMLElement {
   const remarks = [
     more > 0 && `and ${more} more`,
     !run.judged_whole && "only its last events were searched for warnings",
+    run.failed_rules.length > 0 &&
+      `cudaviz failed while looking for: ${run.failed_rules.map(words).join(", ")}`,
   ];
   return element(
     "div",

@@ -26,6 +26,7 @@ export interface CellRun {
   gpu_ns: number | null;
   warnings: Warning[];
   judged_whole: boolean;
+  failed_rules: string[];
 }
 
 interface State {

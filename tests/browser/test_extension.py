@@ -119,6 +119,16 @@ def test_lines_and_panel_survive_a_page_reload(lab):
     expect(panel(lab).get_by_role("region", name="Findings")).to_contain_text("keeps more")
 
 
+def test_a_cells_line_names_a_rule_that_failed(lab, internal_errors):
+    breakage = "import cudaviz.analysis.findings.hidden_sync as rule\nrule.find = None"
+    lab.new_notebook(f"{breakage}\n{LOAD}", LEAK)
+    lab.command("notebook:run-all-cells")
+    expect(line(lab, 1)).to_contain_text("cudaviz failed while looking for: hidden sync")
+    expect(line(lab, 1)).to_contain_text("warning: leak")
+    lab.server.stop_kernels()
+    assert {"rule hidden_sync" in report for report in internal_errors()} == {True}
+
+
 def test_each_cells_line_has_its_own_peak(lab):
     lab.new_notebook(LOAD, LEAK, "del kept, field, scratch", "small = np.ones(2**17)")
     lab.command("notebook:run-all-cells")

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.findings import findings
+from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.live.store import Store
 from cudaviz.trace.columns import Ints, ints, is_label, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
@@ -42,6 +42,7 @@ class CellRun:
     warnings: list[dict[str, Any]] = field(default_factory=list)
     # False if it made more events than were kept to look for warnings in.
     judged_whole: bool = True
+    failed_rules: list[str] = field(default_factory=list)
 
 
 class CellRuns:
@@ -74,16 +75,17 @@ class CellRuns:
         runs = [run for run in runs if run.events]
         if not runs or self._recent is None:
             return
-        tables = self._recent.snapshot()
-        found = findings(Analysis(tables))
+        analysis = Analysis(self._recent.snapshot())
+        found = findings(analysis)
         found = found[found["severity"] != "info"]
         starts = np.sort([*(run.start_ns for run in self.latest.values()), _NEVER])
         for run in runs:
             # Work that was still queued when the cell ended is the cell's too.
             until_ns = starts[np.searchsorted(starts, run.start_ns, side="right")]
             own = found[found["end_ns"].between(run.start_ns, until_ns - 1).fillna(False)]
-            run.warnings = [_warning(row, tables) for row in own.to_dict("records")]
-            run.judged_whole = (tables.info.dropped.until_ns or 0) < run.start_ns
+            run.warnings = [_warning(row, analysis) for row in own.to_dict("records")]
+            run.judged_whole = (analysis.info.dropped.until_ns or 0) < run.start_ns
+            run.failed_rules = failed_rules(analysis)
 
     def _take_ranges(self, batch: Tables) -> set[str]:
         ranges = batch.stored("ranges")
