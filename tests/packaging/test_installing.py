@@ -139,6 +139,12 @@ def test_the_wheel_with_the_oldest_dependencies_it_declares(wheel, environment, 
 
 
 @ON_NEWEST
+def test_a_figure_shows_in_a_kernel_whose_jupyter_is_installed_elsewhere(wheel, install, run):
+    show = "import cudaviz; cudaviz.demo().figure('memory').show('plotly_mimetype')"
+    run(install("newest", wheel("newest")), "-c", show)
+
+
+@ON_NEWEST
 def test_the_sdist(sdist, install, first_steps):
     first_steps(install("newest", sdist, ["lab"]))
 
