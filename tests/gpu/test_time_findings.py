@@ -52,6 +52,8 @@ def test_pageable_copy(keep):
     assert row.duration_ns > 70 * MS
 
 
+# On a busy machine a thread can start after the others' kernels have ended, and never queue.
+@pytest.mark.exclusive
 def test_threads_share_a_stream(keep):
     found = run(keep, "threads_share_a_stream", cases.threads_share_a_stream)
     row = the_warning(found, "shared_stream", cases.threads_share_a_stream)
