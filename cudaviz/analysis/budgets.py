@@ -42,6 +42,8 @@ class Measure:
     doubt: str | None = None
     # Worked out only for a budget that is exceeded.
     culprits: Callable[[], list[Culprit]] = list
+    # What was seen, and is not in `value`.
+    remark: str = ""
 
 
 def array_memory(analysis: Analysis) -> str:
@@ -114,10 +116,16 @@ def gpu_time(analysis: Analysis) -> Measure:
 
 
 def leaks(analysis: Analysis) -> Measure:
-    found = _serious_findings(analysis)
+    found = findings(analysis).loc[lambda rows: rows["kind"] == "leak"]
     lack = HOST_MEMORY if array_memory(analysis) == HOST else DEVICE_MEMORY
     doubt = _doubt_of_rules(analysis, lack, only="leak")
-    return _counted("leaks", found[found["kind"] == "leak"], doubt)
+    passing = found[found["severity"] == "info"]
+    remark = (
+        f"{format_bytes(passing['bytes'].sum())} of growth in {format_count(len(passing), 'line')} "
+        "is not counted, as it is small or may be meant. See the leak findings."
+    )
+    measure = _counted("leaks", found.drop(passing.index), doubt)
+    return measure if passing.empty else replace(measure, remark=remark)
 
 
 def leftovers(analysis: Analysis) -> pd.DataFrame:
@@ -146,18 +154,14 @@ def leaks_and_leftovers(analysis: Analysis, holders: pd.DataFrame | None) -> Mea
     }
     for leak in growing.culprits():
         culprits.setdefault((leak.file, leak.line), leak)
-    return replace(growing, value=len(culprits), culprits=lambda: list(culprits.values()))
+    return Measure(growing.subject, len(culprits), growing.doubt, lambda: list(culprits.values()))
 
 
 def warnings(analysis: Analysis) -> Measure:
     # Half of the rules read the GPU's activity, and would be silent without it.
     doubt = _doubt_of_rules(analysis, DEVICE_MEMORY) or _doubt(analysis, GPU_ACTIVITY)
-    return _counted("warnings and errors", _serious_findings(analysis), doubt)
-
-
-def _serious_findings(analysis: Analysis) -> pd.DataFrame:
     found = findings(analysis)
-    return found[found["severity"] != "info"]
+    return _counted("warnings and errors", found[found["severity"] != "info"], doubt)
 
 
 def _counted(subject: str, found: pd.DataFrame, doubt: str | None) -> Measure:
@@ -320,7 +324,7 @@ def _judge(name: str, limit: int, measure: Measure) -> Verdict:
     if value is None or (measure.doubt and value <= limit):
         message = f"{measure.subject} could not be measured. {measure.doubt or ''}".strip()
         return Verdict(name, "unmeasured", limit, None, message)
-    message = f"{measure.subject}: {value or 'none'}."
+    message = f"{measure.subject}: {value or 'none'}. {measure.remark}".strip()
     if unit is not None:
         shown, allowed = unit.format(value), unit.format(limit)
         if value > limit and shown == allowed:

@@ -110,6 +110,23 @@ def test_a_test_does_not_answer_for_what_earlier_tests_left():
     assert verdict(tables, check_test, no_leaks=True).status == "kept"
 
 
+def test_no_leaks_names_the_growth_that_it_lets_pass():
+    sketch = Sketch(unit=MiB)
+    for step in range(6):
+        sketch.alloc(2, 900 + 8 * step, 8)
+        if step:
+            sketch.free(2, 900 + 8 * (step - 1), 8)
+        sketch.alloc(3, 10 * step, 4).launch(3, 1000, kernel="cupy_copy__float32_float16")
+    kept = verdict(sketch.tables(), no_leaks=True)
+    assert kept.status == "kept"
+    assert kept.message == (
+        "leaks: none. 24 MiB of growth in 1 line is not counted, as it is small or may be meant. "
+        "See the leak findings."
+    )
+    assert verdict(program().tables(), no_leaks=True).message == "leaks: none."
+    assert "not counted" not in verdict(sketch.tables(), check_test, no_leaks=True).message
+
+
 def test_what_outlives_a_test_is_a_leak_but_what_outlives_a_script_is_not():
     tables = program().alloc(2, 3, 8 * MiB).tables()
     assert verdict(tables, no_leaks=True).status == "kept"
