@@ -1,7 +1,9 @@
 """All that was released still works. An addition passes here, and a removal fails."""
 
+import importlib
 import json
 import pickle
+import pkgutil
 
 import numpy as np
 import pytest
@@ -85,6 +87,14 @@ def test_a_rule_is_a_module_with_find(tmp_path, monkeypatch):
     monkeypatch.setattr(rules, "__path__", [*rules.__path__, str(tmp_path)])
     trace = cudaviz.demo()
     assert trace.findings().query("kind == 'own'")["occurrences"].tolist() == [len(trace.launches)]
+
+
+def test_every_rule_takes_the_tables_alone():
+    trace = cudaviz.demo()
+    names = (rule.name for rule in pkgutil.iter_modules(rules.__path__) if rule.name != "finding")
+    modules = [importlib.import_module(f"{rules.__name__}.{name}") for name in names]
+    kinds = {finding.kind for module in modules for finding in module.find(trace._tables)}
+    assert kinds >= set(trace.findings()["kind"]) != set()
 
 
 @pytest.mark.slow

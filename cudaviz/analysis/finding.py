@@ -8,6 +8,7 @@ import numpy as np
 from cudaviz.trace.columns import Ints
 
 Severity: TypeAlias = Literal["error", "warning", "info"]
+NO_EVENTS: Ints = np.zeros(0, np.int64)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,4 +29,4 @@ class Finding:
     end_ns: int | None = None
     stack_id: int | None = None
     # The stalls or failed requests that it explains, by position, for rules that give way to it.
-    events: Ints = field(default_factory=lambda: np.zeros(0, np.int64), repr=False, compare=False)
+    events: Ints = field(default_factory=lambda: NO_EVENTS, repr=False, compare=False)

@@ -14,7 +14,7 @@ import pandas as pd
 
 from cudaviz._util import internal_errors
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.finding import Finding, Severity
+from cudaviz.analysis.finding import NO_EVENTS, Finding, Severity
 from cudaviz.analysis.once import once
 
 # One cost gets one finding. A rule on the left runs after those on the right, and is also given
@@ -69,7 +69,7 @@ def _run(name: str, analysis: Analysis, earlier: dict[str, list[Finding]]) -> li
     if name in _GIVES_WAY_TO:
         others = (finding for other in _GIVES_WAY_TO[name] for finding in earlier.get(other, ()))
         explained = [finding.events for finding in others if finding.severity != "info"]
-        found = list(rule.find(analysis, np.concatenate([np.zeros(0, np.int64), *explained])))
+        found = list(rule.find(analysis, np.concatenate([NO_EVENTS, *explained])))
     else:
         found = list(rule.find(analysis)) if hasattr(rule, "find") else []
     if found:

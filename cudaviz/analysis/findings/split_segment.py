@@ -8,7 +8,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.finding import NO_EVENTS, Finding
 from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.memory.oom_causes import on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
@@ -24,7 +24,7 @@ WARNING_SHARE = 1 / 2
 _DEVICE = ["process", "device"]
 
 
-def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
+def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     segments = analysis.segments
     live = segments.live_before(segments.end_row) & segments.in_pools(analysis.pools.splitting)
     sizes = segments.columns.bytes[live]

@@ -6,7 +6,7 @@ import numpy as np
 
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.finding import NO_EVENTS, Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import largest, numbered, pairs, sums, within
@@ -17,7 +17,7 @@ from cudaviz.trace.stacks import place
 _MOSTLY_WAITING = 0.75
 
 
-def find(analysis: Analysis, explained: Ints) -> Iterator[Finding]:
+def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     timeline, stalls = analysis.timeline, analysis.stalls
     work = timeline.work
     candidate = stalls.copy >= 0
