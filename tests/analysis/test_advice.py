@@ -12,6 +12,7 @@ from support.sketch import MS, US, MiB, Sketch
 import cudaviz
 from cudaviz import Trace
 from cudaviz.analysis import advice
+from cudaviz.analysis.advice.cupy import CuPy
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.formats import container
 from cudaviz.trace.scrub import without_folders, without_source
@@ -169,10 +170,11 @@ def test_a_library_that_has_no_file_gets_neutral_words():
     assert libraries_by_kind(of_a_new_library()) == [(kind,) for kind in kinds]
 
 
-def test_a_library_is_one_file(tmp_path, monkeypatch):
+@pytest.mark.parametrize("base", [Advice, CuPy])
+def test_a_library_is_one_file(tmp_path, monkeypatch, base):
     (tmp_path / "novel.py").write_text(
-        "from cudaviz.analysis.advice.neutral import Advice\n"
-        "class Novel(Advice):\n"
+        f"from {base.__module__} import {base.__name__}\n"
+        f"class Novel({base.__name__}):\n"
         "    library, fuse, empty_cache = 'novel', 'Use novel.jit', 'novel.trim()'\n"
     )
     monkeypatch.setattr(advice, "__path__", [*advice.__path__, str(tmp_path)])
@@ -184,7 +186,7 @@ def test_a_library_is_one_file(tmp_path, monkeypatch):
         del sys.modules[f"{advice.__name__}.novel"]
     assert "novel.jit" in fixes["launch_bound"]
     assert "novel.trim()" in fixes["split_segment"] and "novel.trim()" in fixes["oom_fragmentation"]
-    assert fixes["leak"] == Advice.leak
+    assert fixes["leak"] == base.leak
 
 
 @pytest.mark.parametrize(

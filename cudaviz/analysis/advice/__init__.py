@@ -6,6 +6,7 @@ A library is a module of this package with a subclass of `Advice`.
 import importlib
 import pkgutil
 from functools import cache
+from inspect import getmembers, isclass
 
 from cudaviz.analysis.advice.neutral import Advice
 
@@ -14,8 +15,9 @@ from cudaviz.analysis.advice.neutral import Advice
 def libraries() -> dict[str | None, Advice]:
     """By the name that `pools` and `processes` give each."""
     names = (module.name for module in pkgutil.iter_modules(__path__))
-    modules = {importlib.import_module(f"{__name__}.{name}").__name__ for name in names}
-    return {each.library: each() for each in Advice.__subclasses__() if each.__module__ in modules}
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
+    classes = (each for module in modules for _, each in getmembers(module, isclass))
+    return {each.library: each() for each in classes if issubclass(each, Advice) and each.library}
 
 
 def advice_for(library: str | None) -> Advice:
