@@ -206,10 +206,11 @@ def test_bad_arguments_leave_the_workers_as_they_were(client):
     assert "cudaviz" not in "".join(plugins.values())
 
 
-def test_a_failure_to_read_is_noted_and_costs_no_event(client, monkeypatch, internal_errors):
+@pytest.mark.parametrize("slip", [lambda batch: 1 / 0, lambda batch: {}[batch]], ids=["any", "key"])
+def test_a_failure_to_read_is_noted_and_costs_no_event(client, monkeypatch, internal_errors, slip):
     with cudaviz.dask.record(client) as recording:
         with monkeypatch.context() as patch:
-            patch.setattr(recording._queue, "get", lambda batch: 1 / 0)
+            patch.setattr(recording._queue, "get", slip)
             client.submit(allocate, 7, pure=False).result()
             wait_until(lambda: recording.trace.info.notes)
         with recording._reading:

@@ -182,7 +182,7 @@ class ClusterRecording:
             return
         try:
             # A worker that dies now makes this fail, after the others were told.
-            with self._asking("stopping the workers' recordings"):
+            with self._asking("stopping the workers' recordings", KeyError, ValueError):
                 self._client.unregister_worker_plugin(self._name)
             deadline = time.monotonic() + _PATIENCE_SECONDS
             while self._read(roll_call=True) and self._sending and time.monotonic() < deadline:
@@ -210,10 +210,10 @@ class ClusterRecording:
         return f"<cudaviz recording of a Dask cluster: {'running' if self.active else 'stopped'}>"
 
     @contextlib.contextmanager
-    def _asking(self, doing: str) -> Iterator[None]:
-        """A worker or the scheduler may be gone, and the plugin or the queue with it."""
+    def _asking(self, doing: str, *if_gone: type[Exception]) -> Iterator[None]:
+        """The scheduler may be gone. `if_gone` is how Dask says that a worker or a plugin is."""
         try:
-            with contextlib.suppress(OSError, KeyError, ValueError):
+            with contextlib.suppress(OSError, *if_gone):
                 yield
         except Exception as error:
             # A client that is closed under a call raises errors of every kind.

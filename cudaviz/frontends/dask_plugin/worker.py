@@ -99,8 +99,8 @@ class _Reporter:
             self._batches.append(b"".join(container.sealed_chunks(batch)))
 
     async def _report(self) -> None:
-        # The scheduler is gone, the queue is gone (a KeyError there), or nobody reads it.
-        with contextlib.suppress(OSError, KeyError):
+        # The scheduler or the queue is gone, or nobody reads it.
+        with contextlib.suppress(OSError):
             try:
                 await self._send_until_leaving()
             finally:
@@ -129,7 +129,11 @@ class _Reporter:
         batches = [self._batches.popleft() for _ in range(len(self._batches))]
         about = (self._sender, self._name, worker.address, self._clock)
         content = msgspec.msgpack.encode(Message(*about, batches, **news))
-        await worker.scheduler.queue_put(name=self._queue, data=content, timeout=_PATIENCE_SECONDS)
+        put = worker.scheduler.queue_put
+        try:
+            await put(name=self._queue, data=content, timeout=_PATIENCE_SECONDS)
+        except KeyError as error:
+            raise ConnectionError("The client has closed its queue.") from error
 
 
 class _WatchedThreads(UserDict[int, Any]):
