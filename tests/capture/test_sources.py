@@ -176,3 +176,19 @@ def test_holders_that_fail_leave_the_trace_and_a_note(monkeypatch, internal_erro
     tables = _recording.with_live_objects(cudaviz.demo()._tables)
     assert "cudaviz failed while reading the holders (KeyError)." in tables.info.notes
     assert len(tables["launches"]) and len(internal_errors()) == 1
+
+
+def test_a_source_that_fails_to_come_off_may_have_left_overhead(use, internal_errors):
+    class Stuck(Source):
+        needs_gpu = False
+
+        def detach(self, *, is_idle):
+            raise KeyError("hook")
+
+    with cudaviz.record() as clean:
+        pass
+    use(Stuck)
+    with cudaviz.record() as stuck:
+        pass
+    assert (clean.left_overhead, stuck.left_overhead) == (False, True)
+    assert internal_errors()

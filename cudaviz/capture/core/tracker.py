@@ -143,12 +143,12 @@ class Tracker:
             self._pump.call(lambda: self._collect(is_settled=True))
 
     def _detach(self, is_idle: bool) -> bool:
-        is_clean = True
+        clean = 0
         # A later source may have wrapped an earlier one's hooks.
         for source in reversed(self.sources):
             with suppressed(f"detaching {type(source).__name__}"):
-                is_clean &= source.detach(is_idle=is_idle)
-        return is_clean
+                clean += source.detach(is_idle=is_idle)
+        return clean == len(self.sources)
 
     def _is_only_cuda_thread(self) -> bool:
         others = self._decoder.cuda_threads - {threading.get_native_id()}
