@@ -3,11 +3,12 @@
 rich is imported where it is used, which keeps it out of `import cudaviz` and `record()`.
 """
 
+import os
 import shutil
 import sys
 import textwrap
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 _NARROWEST, _WIDEST = 60, 120
 _GAP = 2
@@ -61,10 +62,12 @@ def grid(rows: Sequence[Sequence[str]], align: str, room: int | None = None) -> 
     return "\n".join("".join(part.text for part in line).rstrip() for line in lines)
 
 
-def progress(activity: str) -> AbstractContextManager[object]:
+@contextmanager
+def progress(activity: str) -> Iterator[None]:
     """Show `activity` and the time so far while the block runs. Logs and pipes get nothing."""
-    if sys.stderr.closed or not sys.stderr.isatty():
-        return nullcontext()
+    if sys.stderr.closed or not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+        yield
+        return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
@@ -79,4 +82,7 @@ def progress(activity: str) -> AbstractContextManager[object]:
         redirect_stderr=False,
     )
     spinner.add_task(printable(activity))
-    return spinner
+    with spinner:
+        # A signal that ends the process would leave the cursor hidden.
+        spinner.console.show_cursor()
+        yield

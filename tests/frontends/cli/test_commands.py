@@ -127,18 +127,37 @@ def test_help_has_examples(name, capsys):
     assert f"cudaviz {name}" in capsys.readouterr().out.partition("examples:")[2]
 
 
-def test_progress_shows_on_a_terminal_only():
-    assert command("summary", "before.cudaviz", env={"FORCE_COLOR": "1"}).stderr == ""
+def on_terminal(term, *arguments):
+    """Python's output, and what it wrote to a terminal of that type as its errors."""
     screen, terminal = pty.openpty()
     streams = dict(capture_output=False, stdout=subprocess.PIPE, stderr=terminal)
-    summary = command("summary", "--json", "before.cudaviz", env={"TERM": "xterm"}, **streams)
+    done = python(*arguments, env={"TERM": term}, **streams)
     os.close(terminal)
     shown = b""
     with contextlib.suppress(OSError), open(screen, "rb", buffering=0) as file:
         while chunk := file.read(4096):
             shown += chunk
+    return done.stdout, shown
+
+
+def test_progress_shows_only_on_a_terminal_that_can_erase_it():
+    assert command("summary", "before.cudaviz", env={"FORCE_COLOR": "1"}).stderr == ""
+    summary = ("-m", "cudaviz", "summary", "--json", "before.cudaviz")
+    output, shown = on_terminal("xterm", *summary)
     assert b"Reading before.cudaviz" in shown
-    assert json.loads(summary.stdout)["launches"] == 1
+    assert json.loads(output)["launches"] == 1
+    assert on_terminal("dumb", *summary) == (output, b"")
+
+
+def test_a_kill_during_progress_leaves_the_terminal_its_cursor():
+    program = (
+        "import os\nfrom cudaviz.views.text.layout import progress\n"
+        "with progress('Reading'): os.kill(os.getpid(), 15)"
+    )
+    _, shown = on_terminal("xterm", "-c", program)
+    hide_cursor, show_cursor = b"\x1b[?25l", b"\x1b[?25h"
+    assert b"Reading" in shown
+    assert shown.rfind(hide_cursor) <= shown.rfind(show_cursor)
 
 
 def test_a_reader_that_has_left_causes_no_traceback():
