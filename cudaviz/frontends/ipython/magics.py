@@ -77,7 +77,8 @@ class CudavizMagics(Magics):
         if parser is _PARSER:
             parser.error(f"there is no command {command!r}")
         options, unknown = parser.parse_known_args(rest)
-        if unknown:
+        # argparse would take the usual name for standard output as a file's.
+        if unknown := unknown or [word for word in rest if word == "-"]:
             refusal = "has no option" if unknown[0].startswith("-") else "takes no argument"
             parser.error(f"it {refusal} {unknown[0]}")
         try:

@@ -119,6 +119,7 @@ def test_holders_are_a_frame_that_prints_names_whole(shell):
     [
         ("shwo", "no command 'shwo'"),
         ("report", "run.html"),
+        ("save -", "no option -"),
         ("save a b", "Quote a name"),
         ("save it's", "No closing quotation"),
         ("on --check", "no option --check"),
