@@ -22,7 +22,6 @@ def summary(tables: Tables) -> dict[str, Any]:
         "source": info.source,
         "complete": info.complete,
         "lacks": " ".join(dict.fromkeys(info.lacks.values())) or None,
-        "notes": " ".join(info.notes) or None,
     }
 
 
