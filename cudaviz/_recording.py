@@ -21,6 +21,8 @@ from cudaviz.capture.sources.cupti import CuptiSource
 from cudaviz.capture.sources.cupy import CupySource
 from cudaviz.capture.sources.numpy import NumpySource
 from cudaviz.capture.sources.nvtx import NvtxSource
+from cudaviz.capture.sources.samples import SampleSource
+from cudaviz.capture.sources.timers import TimerSource
 from cudaviz.cuda_api import NameSource
 from cudaviz.debugging.assertions.source import AssertionSource
 from cudaviz.debugging.checks import CheckSource
@@ -45,6 +47,8 @@ _SOURCES = (
     FaultSource,
     CupySource,
     CheckSource,
+    TimerSource,
+    SampleSource,
 )
 _VERDICT_START = "cudaviz: "
 # A dead context answers at once, so a live one is hardly waited for.

@@ -9,6 +9,8 @@ GPU_ACTIVITY = "gpu_activity"
 DEVICE_MEMORY = "device_memory"
 HOST_MEMORY = "host_memory"
 TIMES = "times"
+# Also a key of `switches`.
+SAMPLES = "samples"
 # Never saved: an `Analysis` works it out from the rows, so that older files have it too.
 UNFOLLOWED_MEMORY = "unfollowed_memory"
 # Ends a key where only some processes lack it. Figures are then too low.
@@ -55,7 +57,7 @@ class TraceInfo(msgspec.Struct, frozen=True):
     devices: tuple[dict[str, Any], ...] = ()
     versions: dict[str, str] = {}
     rank: int | None = None
-    # Whether "assertions" and "checks" were "on", "off" or on "in part". Older files do not say.
+    # "assertions", "checks" and "samples" were "on", "off" or on "in part". Older files do not say.
     switches: dict[str, str] = {}
     # Whether an exception or a failing exit ended the recorded code. Older files do not say.
     ended_in_error: bool = False

@@ -15,6 +15,8 @@ class PublicFrames:
     syncs: pd.DataFrame
     event_records: pd.DataFrame
     compiles: pd.DataFrame
+    driver_calls: pd.DataFrame
+    samples: pd.DataFrame
     assertions: pd.DataFrame
     faults: pd.DataFrame
     checks: pd.DataFrame

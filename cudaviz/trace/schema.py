@@ -32,6 +32,18 @@ ACTIONS = (
     "snapshot",
     "oom",
 )
+# Of the account of time. The GPU works in the first two, and is idle in the others.
+PARTS = (
+    "kernel",
+    "copy",
+    "host",
+    "launch",
+    "compile",
+    "allocate",
+    "start_up",
+    "between_cells",
+    "unknown",
+)
 
 
 class IdKind(NamedTuple):
@@ -242,6 +254,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         target_device=SMALL,
         target_context=_unsent(CONTEXT),
         **ORIGIN,
+        returning=Column(FLAG, sent=False),
     ),
     # A graph's nodes are the launches and copies that share its launch's `correlation`.
     "graph_launches": FrameSpec(("launch_ns", "return_ns"), bounded=True, sent="columns").of(
@@ -256,6 +269,21 @@ FRAMES: Mapping[str, FrameSpec] = {
     ),
     "compiles": FrameSpec(_SPAN, bounded=True, sent="columns").of(
         name=WORD, start_ns=MOMENT, end_ns=END, cached=FLAG, **ORIGIN
+    ),
+    "driver_calls": FrameSpec(_SPAN, bounded=True, sent="columns").of(
+        kind=WORD, start_ns=MOMENT, end_ns=END, **ORIGIN
+    ),
+    "samples": FrameSpec(_SPAN, bounded=True, sent="columns").of(
+        start_ns=MOMENT, end_ns=END, cpu_ns=DURATION, **ORIGIN
+    ),
+    # Where the time went from `start_ns` to `end_ns`, whose events were dropped. See account.py.
+    "dropped_time": FrameSpec(bounded=False, public=False, sent=None).of(
+        part=_one_of(*PARTS),
+        duration_ns=DURATION,
+        host_ns=DURATION,
+        start_ns=MOMENT,
+        end_ns=MOMENT,
+        **ORIGIN,
     ),
     "assertions": FrameSpec(_INSTANT, bounded=False).of(
         assertion_msg=Column(TEXT, "condition"),

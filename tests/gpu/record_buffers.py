@@ -75,8 +75,8 @@ def take_buffers(kept):
 def main(path):
     drains, drain = [], _native.drain
 
-    def keeping(with_live):
-        drained = drain(with_live)
+    def keeping(*options):
+        drained = drain(*options)
         kept = {name: plain(value) for name, value in drained.items()}
         kept["frames"] = [
             (parent, os.path.basename(file), *rest) for parent, file, *rest in kept["frames"]

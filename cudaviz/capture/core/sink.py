@@ -4,6 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util import internal_errors
@@ -16,7 +18,7 @@ from cudaviz.capture.driver import gpus
 from cudaviz.live.spool import Spool
 from cudaviz.live.store import Store
 from cudaviz.trace.columns import ints, is_label, with_columns
-from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, SAMPLES, TraceInfo
 from cudaviz.trace.pools import HOST
 from cudaviz.trace.tables import Tables
 
@@ -63,11 +65,11 @@ class Sink:
             self.notes[_TABLES_FULL] = None
         self._keep(self.own_share(batch, earliest_call_ns))
 
-    def end(self, outstanding: Tables) -> None:
+    def end(self, outstanding: Tables, end_ns: int) -> None:
         if self.has_ended:
             return
         self.has_ended = True
-        self._keep(self.own_share(outstanding), end_ns=time.time_ns())
+        self._keep(self.own_share(outstanding), end_ns=max(end_ns, self._start_ns))
         self.store.listeners = []
 
     def abandon(self) -> None:
@@ -97,6 +99,8 @@ class Sink:
                 changed[name] = rows.filter(~is_label(rows, "pool", *unwanted))
             elif name == "pools" and unwanted:
                 changed[name] = rows.filter(~is_label(rows, "memory", HOST))
+            elif name == "samples" and pc.min(rows["start_ns"]).as_py() < self._start_ns:
+                changed[name] = _from_then_on(rows, self._start_ns)
             elif name == "ranges":
                 starts = pc.max_element_wise(rows["start_ns"], self._start_ns)
                 changed[name] = with_columns(rows, start_ns=starts)
@@ -130,6 +134,7 @@ class Sink:
         if self._shared_info.source == "numpy":
             lacks |= dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), self._no_gpu)
         now = dict(assertions=self.settings.assertions != "off", checks=self.settings.checks)
+        now[SAMPLES] = SAMPLES not in lacks
         for name, is_on in now.items():
             state = "on" if is_on else "off"
             self._switches[name] = state if self._switches.get(name, state) == state else "in part"
@@ -143,3 +148,11 @@ class Sink:
             notes=tuple(notes),
             lost_events=self._lost,
         )
+
+
+def _from_then_on(samples: pa.Table, start_ns: int) -> pa.Table:
+    samples = samples.filter(ints(samples, "end_ns") > start_ns)
+    starts, ends = ints(samples, "start_ns"), ints(samples, "end_ns")
+    kept = np.maximum(starts, start_ns)
+    cpu_ns = ints(samples, "cpu_ns") * ((ends - kept) / (ends - starts))
+    return with_columns(samples, start_ns=kept, cpu_ns=cpu_ns.astype(np.int64))

@@ -92,6 +92,9 @@ class Source:
     def adjust(self, running: Sequence[Settings]) -> None:
         """Serve these recordings, of which the last is the innermost."""
 
+    def on_cell(self, *, is_running: bool) -> None:
+        """A notebook's cell has begun, or the last that ran has ended."""
+
     def flush(self) -> None:
         """Emit what is held back, on the thread that is about to read the trace."""
 

@@ -13,11 +13,20 @@ from cudaviz.trace.stacks import Frame, looks_like_user_file
 
 PACKAGE = os.path.dirname(_version.__file__) + os.sep
 # The front ends run the user's code, so work below their frames is not cudaviz's own.
-CALLERS = PACKAGE + "frontends" + os.sep
+_CALLERS = (PACKAGE + "frontends" + os.sep,)
+# Nor is work below these, which are left out of an event's stack all the same.
+_GO_BETWEENS = (PACKAGE + "capture/core/patching.py", PACKAGE + "capture/sources/timers.py")
 
 _NOT_THE_USERS = (
     PACKAGE,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib", "scripts")),
+)
+# As `_native.start` takes them.
+FOLDERS = (
+    PACKAGE,
+    (*_CALLERS, PACKAGE + "__main__.py"),
+    _GO_BETWEENS,
+    (*_NOT_THE_USERS, "<frozen "),
 )
 _CHILD_STARTERS = ("multiprocessing/spawn.py", "multiprocessing/forkserver.py")
 _MAX_SOURCE_CHARACTERS = 500
@@ -45,7 +54,7 @@ class StackTable:
                 and self._nodes[site - 1][2].file == "<string>"
             ):
                 site = 0
-            if self._is_user_file(file):
+            if self._is_user_file(file) and not self._is_generated(parent, site, file, function):
                 site = len(self._nodes) + 1
                 if (file, line) not in self._places:
                     self._places[file, line] = None
@@ -61,6 +70,12 @@ class StackTable:
         while stack_id and (site := self._nodes[stack_id - 1][1]):
             stack_id, _, frame = self._nodes[site - 1]
             yield frame
+
+    def _is_generated(self, parent: int, site: int, file: str, function: str) -> bool:
+        """Libraries make code from strings, such as a dataclass's methods."""
+        if file != "<string>" or not site or self._nodes[site - 1][2].file == file:
+            return False
+        return parent != site or function.startswith("__") or function == "<lambda>"
 
     def _is_user_file(self, file: str) -> bool:
         if file not in self._is_users:

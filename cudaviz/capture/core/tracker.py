@@ -14,7 +14,7 @@ from cudaviz.capture.core.pump import Pump
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.source import Drain, Source, SourceContext, with_origin
-from cudaviz.capture.core.stack_table import CALLERS, PACKAGE
+from cudaviz.capture.core.stack_table import FOLDERS
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.trace.columns import Row, Rows
 from cudaviz.trace.tables import Tables
@@ -34,7 +34,7 @@ class Tracker:
     def __init__(
         self, sources: Iterable[type[Source]], on_fault: Callable[[Exception], None]
     ) -> None:
-        _native.start(PACKAGE, CALLERS)
+        _native.start(*FOLDERS)
         _native.announce_generation(0)
         self.context = SourceContext(self._settle_for_source, lambda: self.adjust(self._serving))
         # With the GPUs only hidden, the user may yet show one before CUDA starts.
@@ -47,7 +47,7 @@ class Tracker:
         self._on_fault, self._broken, self._collecting = on_fault, False, False
         self._open_ranges: dict[int, Row] = {}
         self._shown_ranges: set[int] = set()
-        self._last_batch_rows = self._heard_fault = self._drained_fault = 0
+        self._last_batch_rows = self._heard_fault = self._drained_fault = self._drained_ns = 0
         self._pump = Pump(self._tick)
 
     @property
@@ -130,6 +130,10 @@ class Tracker:
         for source in self.sources:
             source.raise_unseen(may_wait=may_wait)
 
+    def on_cell(self, *, is_running: bool) -> None:
+        for source in self.sources:
+            source.on_cell(is_running=is_running)
+
     def open_range(self, row: Row) -> Row:
         self._open_ranges[row["id"]] = row = with_origin("ranges", row)
         return row
@@ -156,6 +160,8 @@ class Tracker:
 
     def _join(self, sink: Sink) -> None:
         self._decoder.stacks.user_folders += sink.settings.user_code
+        for folder in sink.settings.user_code:
+            _native.add_user_folder(folder)
         start_ns = time.time_ns()
         state = self._live_memory().replace(
             None,
@@ -169,7 +175,10 @@ class Tracker:
     def _leave(self, sink: Sink) -> None:
         self._collect(is_last=self.sinks == [sink])
         self.sinks = [other for other in self.sinks if other is not sink]
-        sink.end(Tables() if self._broken else self._decoder.outstanding())
+        if self._broken:
+            return sink.end(Tables(), time.time_ns())
+        # Nothing is known of the time after the last drain.
+        return sink.end(self._decoder.outstanding(), self._drained_ns)
 
     def _live_memory(self) -> Tables:
         live = self._collect(with_live=True)
@@ -212,7 +221,8 @@ class Tracker:
         for source in self.sources:
             source.before_drain(is_final=is_over)
         drained, decoder = _native.drain(with_live), self._decoder
-        frames, kernels, earliest_call_ns = decoder.decode(drained, time.time_ns())
+        self._drained_ns = time.time_ns()
+        frames, kernels, earliest_call_ns = decoder.decode(drained, self._drained_ns)
         drain = Drain(decoder, drained["calls"], kernels, is_settled or is_over, new_fault, rows)
         for source in self.sources:
             source.collect(drain)

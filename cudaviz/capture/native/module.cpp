@@ -21,6 +21,7 @@
 #include "hooks/numpy_hooks.h"
 #include "hooks/redirects.h"
 #include "inspection/heap.h"
+#include "sampling/sampler.h"
 
 namespace py = pybind11;
 using namespace cudaviz;
@@ -74,8 +75,9 @@ py::str as_text(const std::string& bytes) {
 }
 
 // Each journal is taken after those that refer to it, so that no reference dangles.
-py::dict drain(bool with_live) {
+py::dict drain(bool with_live, bool with_samples) {
   py::dict taken;
+  taken["samples"] = as_array(with_samples ? sampler::take() : std::vector<SampleRecord>{});
   taken["activities"] = as_array(activities.take());
   taken["calls"] = as_array(calls.take());
   taken["ranges"] = as_array(ranges.take());
@@ -110,15 +112,18 @@ void clear() {
   callbacks::fatal_status = 0;
 }
 
-void start(std::string package, std::string callers) {
+using Paths = std::vector<std::string>;
+
+void start(std::string package, Paths callers, Paths go_betweens, Paths libraries) {
   clear();
-  stacks::start(std::move(package), std::move(callers));
+  stacks::start({package, callers, go_betweens, libraries, {}});
   ++recording_number;
   recording = true;
 }
 
 void stop() {
   recording = false;
+  sampler::stop();
   stacks::stop();
   clear();
 }
@@ -177,7 +182,7 @@ void bind_types(py::module_& module) {
                        device, action, pool, inferred);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
                        source_context, target_context, correlation, stack, name, thread, device,
-                       kind, failed, marker_before, marker_after);
+                       returning, kind, failed, marker_before, marker_after);
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
@@ -185,12 +190,14 @@ void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(WorkRecord, call, activity, generation, is_unplaced);
   PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
                        creation_flags, priority, name, device, kind);
+  PYBIND11_NUMPY_DTYPE(SampleRecord, start_ns, end_ns, cpu_ns, stack, thread);
   PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
   module.attr("UNKNOWN") = kUnknown;
   module.attr("FATAL_STATUSES") = callbacks::kFatalStatuses;
   module.attr("WORK") = py::dtype::of<WorkRecord>();
   module.attr("PEER_COPY") = kPeerCopy;
   module.attr("MEMSET") = kMemset;
+  module.attr("DISPATCH_NS") = sampler::kDispatchNs;
 
 #define ENUM(Type)   \
   using Enum = Type; \
@@ -203,7 +210,11 @@ void bind_types(py::module_& module) {
   { ENUM(CallKind) VALUE(launch) VALUE(graph_launch) VALUE(copy) VALUE(own_work) VALUE(event_record)
     VALUE(device) VALUE(stream) VALUE(event) VALUE(stream_wait_event) VALUE(create) VALUE(destroy)
     VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
-    VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable).finalize(); }
+    VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable) VALUE(allocate) VALUE(free)
+    VALUE(allocate_pinned) VALUE(free_pinned) VALUE(initialise) VALUE(create_context)
+    VALUE(load_module).finalize(); }
+  { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
+    .finalize(); }
   // clang-format on
 #undef ENUM
 #undef VALUE
@@ -212,7 +223,12 @@ void bind_types(py::module_& module) {
 void bind_recorder(py::module_& module) {
   module.def("start", start);
   module.def("stop", stop);
-  module.def("drain", drain);
+  module.def("drain", drain, py::arg("with_live"), py::arg("with_samples") = true);
+  module.def("add_user_folder", stacks::add_user_folder);
+  module.def("start_sampler", sampler::start);
+  module.def("stop_sampler", sampler::stop);
+  module.def("sample", sampler::watch);
+  module.def("stacks_taken", [] { return this_thread().stacks_taken; });
   module.def("demangle", names::demangled);
   module.def("limit_tables", [](size_t bytes) { table_limit_bytes = bytes; });
   module.def("table_bytes", [] { return names::bytes() + stacks::bytes(); });

@@ -174,6 +174,8 @@ export interface ColumnOf {
   graph_launches: "launch_ns" | "return_ns" | "stream" | "context" | "process" | "thread" | "device" | "stack_id" | "file" | "line" | "start_ns" | "end_ns" | "nodes";
   syncs: "kind" | "start_ns" | "end_ns" | "stream" | "context" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   compiles: "name" | "start_ns" | "end_ns" | "cached" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
+  driver_calls: "kind" | "start_ns" | "end_ns" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
+  samples: "start_ns" | "end_ns" | "cpu_ns" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   context_events: "time_ns" | "kind" | "context" | "peer" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   ranges: "name" | "start_ns" | "end_ns" | "kind" | "id" | "cell_id" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   stacks: "id" | "parent" | "file" | "line" | "function" | "site";
@@ -191,6 +193,8 @@ export const TIMES: Partial<Record<string, string[]>> = {
   graph_launches: ["launch_ns", "return_ns"],
   syncs: ["start_ns", "end_ns"],
   compiles: ["start_ns", "end_ns"],
+  driver_calls: ["start_ns", "end_ns"],
+  samples: ["start_ns", "end_ns"],
   assertions: ["time_ns"],
   faults: ["time_ns"],
   checks: ["time_ns"],

@@ -13,7 +13,7 @@ from cudaviz import Trace
 from cudaviz.capture import _native
 from cudaviz.capture._native import CallKind
 from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.stack_table import CALLERS, PACKAGE
+from cudaviz.capture.core.stack_table import FOLDERS
 from cudaviz.debugging.faults import first_unfinished
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
@@ -24,14 +24,14 @@ RECORDED = json.loads(gzip.decompress((DATA / "gpu/cupti_buffers.json.gz").read_
 def records(columns, dtype):
     array = np.zeros(len(columns["thread" if "thread" in columns else "kind"]), dtype)
     for field in dtype.names:
-        array[field] = columns[field]
+        array[field] = columns.get(field, _native.UNKNOWN)
     return array
 
 
 @pytest.fixture
 def journals():
     """What the recorder had written down, with the GPU's part parsed anew from the raw buffers."""
-    _native.start(PACKAGE, CALLERS)
+    _native.start(*FOLDERS)
     _native.limit_tables(2**20)
     names = [name for drain in RECORDED["drains"] for name in drain["names"]]
     for buffer in RECORDED["buffers"]:

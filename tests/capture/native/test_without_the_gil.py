@@ -9,7 +9,7 @@ from capture.core.test_decoder import RECORDED
 
 import cudaviz
 from cudaviz.capture import _native
-from cudaviz.capture.core.stack_table import CALLERS, PACKAGE
+from cudaviz.capture.core.stack_table import FOLDERS
 
 THREADS, ROUNDS = 8, 1500
 DEFAULT_HANDLER_SLOT = 306
@@ -77,7 +77,7 @@ def test_cuptis_records_are_decoded_while_they_are_drained():
             for offset in buffer["offsets"]:
                 _native.decode_activity(ctypes.addressof(content) + offset)
 
-    _native.start(PACKAGE, CALLERS)
+    _native.start(*FOLDERS)
     try:
         _native.limit_tables(2**30)
         at_once(decode, lambda: drained.append(_native.drain(False)))

@@ -41,11 +41,12 @@ class Decoder:
 
         kernels, copies, earliest_call_ns = self.pairing.add(calls, drained["activities"], now_ns)
         frames |= self._frames(launches=kernels, copies=copies, allocator=memory, ranges=ranges)
-        frames |= self.rows.host_calls(calls)
+        frames |= self._frames(samples=drained["samples"]) | self.rows.host_calls(calls)
         frames |= self.resources.take_changes()
 
         self.cuda_threads |= (callers := _threads_in(calls))
-        frames["threads"] = self.new_threads(callers | _threads_in(memory) | _threads_in(ranges))
+        others = map(_threads_in, (memory, ranges, drained["samples"]))
+        frames["threads"] = self.new_threads(callers.union(*others))
         filled = {name: rows for name, rows in frames.items() if len(rows)}
         return Decoded(filled, kernels, earliest_call_ns)
 

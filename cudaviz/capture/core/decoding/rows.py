@@ -43,8 +43,12 @@ _HOST_FRAMES = {
         dict(start_ns="start_ns", end_ns="end_ns", event="operand", stream="stream"),
     ),
     "context_events": (
-        (_native.CallKind.create, max(_native.CallKind)),
+        (_native.CallKind.create, _native.CallKind.peer_disable),
         dict(time_ns="end_ns", peer="operand"),
+    ),
+    "driver_calls": (
+        (_native.CallKind.allocate, _native.CallKind.load_module),
+        dict(start_ns="start_ns", end_ns="end_ns"),
     ),
 }
 
@@ -85,6 +89,7 @@ class RowMaker:
             kind=Labels(activities["copy_kind"], lambda code: _COPY_KINDS.get(code, "unknown")),
             bytes=Numbers(activities["bytes"]),
             pageable=Numbers(activities["pageable"]),
+            returning=Numbers(work["call"]["returning"]),
             **self._work(work),
             **(self._peer_ends(work) if has_peers else {}),
         )
@@ -114,6 +119,10 @@ class RowMaker:
             kind=Labels(records["thread"], lambda _: "nvtx"),
             **self._origin(records),
         )
+
+    def samples(self, records: Records) -> pa.Table:
+        times = {column: Numbers(records[column]) for column in ("start_ns", "end_ns", "cpu_ns")}
+        return table("samples", len(records), **times, **self._origin(records))
 
     def _memory(self, records: Records) -> dict[str, Column]:
         numbers = ("time_ns", "addr", "bytes", "requested_bytes", "stream", "device", "inferred")

@@ -35,6 +35,7 @@ struct ThreadState {
   int in_reporting_allocator;  // Inside a driver allocation that CuPy's own hook reports.
   int64_t announced_generation;
   int64_t last_generation;
+  int64_t stacks_taken;  // One for each event that is recorded, near enough.
 };
 
 ThreadState& this_thread();

@@ -1,8 +1,8 @@
-// Reads the calling thread's Python frames, without the GIL: only the thread itself changes its
-// frames, and they keep their code objects alive.
+// Reads Python's frames without the GIL.
 //
 // The public API needs the GIL. Waiting for that inside a CUDA call deadlocks with a thread that
-// holds it and waits for the caller's lock, such as that of PyTorch's allocator.
+// holds it and waits for the caller's lock, such as that of PyTorch's allocator. And a sampler
+// that waited for it would never see a long C call that holds it.
 #pragma once
 
 #include <Python.h>
@@ -15,9 +15,38 @@
 #endif
 #undef Py_BUILD_CORE
 
+#include <vector>
+
+#include "core/peek.h"
+
 namespace cudaviz {
 
-// Calls `visit(code, instruction_offset)`, innermost frame first, until it returns false.
+constexpr size_t kMaxStackDepth = 256;
+
+// Neither follows a pointer, so both serve for a copy of a frame.
+inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return reinterpret_cast<PyCodeObject*>(PyStackRef_AsPyObjectBorrow(frame->f_executable));
+#elif PY_VERSION_HEX >= 0x030D0000
+  return reinterpret_cast<PyCodeObject*>(frame->f_executable);
+#else
+  return frame->f_code;
+#endif
+}
+
+inline int offset_of(_PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  const void* instruction = frame->instr_ptr;
+#else
+  const void* instruction = frame->prev_instr;
+#endif
+  return static_cast<int>(reinterpret_cast<uintptr_t>(instruction) -
+                          reinterpret_cast<uintptr_t>(code_of(frame)) -
+                          offsetof(PyCodeObject, co_code_adaptive));
+}
+
+// Calls `visit(code, instruction_offset)` for the calling thread's frames, innermost first, until
+// it returns false. Only the thread itself changes them, and they keep their code objects alive.
 template <class Visit>
 void walk_frames(Visit visit) {
   PyThreadState* thread = PyGILState_GetThisThreadState();
@@ -30,14 +59,43 @@ void walk_frames(Visit visit) {
   for (; frame; frame = frame->previous) {
     // Such as the shims that the interpreter puts under calls from C and under `__init__`.
     if (_PyFrame_IsIncomplete(frame)) continue;
-#if PY_VERSION_HEX >= 0x030D0000
-    PyCodeObject* code = _PyFrame_GetCode(frame);
-#else
-    PyCodeObject* code = frame->f_code;
-#endif
-    int offset = _PyInterpreterFrame_LASTI(frame) * static_cast<int>(sizeof(_Py_CODEUNIT));
-    if (!visit(code, offset)) return;
+    if (!visit(code_of(frame), offset_of(frame))) return;
   }
+}
+
+// Copies another thread's frames, innermost first. That thread runs on meanwhile, so they may be
+// nonsense even if this succeeds.
+inline bool copy_frames(Peeker& memory, const PyThreadState* thread,
+                        std::vector<_PyInterpreterFrame>& frames) {
+  frames.clear();
+  memory.forget();
+  _PyInterpreterFrame *next, frame;
+#if PY_VERSION_HEX >= 0x030D0000
+  if (!memory.read(&thread->current_frame, next)) return false;
+#else
+  _PyCFrame* c_frame;
+  if (!memory.read(&thread->cframe, c_frame) || !memory.read(&c_frame->current_frame, next)) {
+    return false;
+  }
+#endif
+  for (size_t steps = 0; next && frames.size() < kMaxStackDepth; next = frame.previous) {
+    if (++steps > 2 * kMaxStackDepth || !memory.read(next, frame)) return false;
+    // The later owners are those of shims.
+    if (frame.owner <= FRAME_OWNED_BY_FRAME_OBJECT) frames.push_back(frame);
+  }
+  return true;
+}
+
+// Whether a copied frame points into a live code object. Freeing one leaves 0 or a pointer in
+// the place of its count of references.
+inline bool is_sound(Peeker& memory, _PyInterpreterFrame* frame) {
+  PyVarObject head;
+  if (!memory.read(&code_of(frame)->ob_base, head) || head.ob_base.ob_type != &PyCode_Type) {
+    return false;
+  }
+  Py_ssize_t references = Py_REFCNT(&head), unit = sizeof(_Py_CODEUNIT);
+  return references > 0 && references <= UINT32_MAX && offset_of(frame) >= -unit &&
+         offset_of(frame) < head.ob_size * unit;
 }
 
 }  // namespace cudaviz

@@ -61,6 +61,14 @@ enum class CallKind : uint8_t {
   set_current,
   peer_enable,
   peer_disable,
+  // Calls in which the driver works for the host alone.
+  allocate,
+  free,
+  allocate_pinned,
+  free_pinned,
+  initialise,
+  create_context,
+  load_module,
 };
 
 // One driver call, as the host saw it.
@@ -78,6 +86,7 @@ struct CallRecord {
   uint32_t name = 0;
   int32_t thread = kUnknown;
   int16_t device = kUnknown;
+  int16_t returning = kUnknown;  // Of an upload: whether it sends back what a download brought.
   CallKind kind = CallKind::launch;
   bool failed = false;
   bool marker_before = false;
@@ -124,6 +133,13 @@ struct ResourceRecord {
   uint32_t name = 0;
   int16_t device = kUnknown;
   ResourceKind kind = ResourceKind::created;
+};
+
+// A time in which a thread was seen with one Python stack.
+struct SampleRecord {
+  int64_t start_ns, end_ns, cpu_ns;
+  uint32_t stack;
+  int32_t thread;
 };
 
 struct RangeRecord {

@@ -1,25 +1,24 @@
 #include "core/stacks.h"
 
-#include "core/python_frames.h"
-// Python.h must come before the standard headers.
 #include <unordered_map>
 
 #include "core/journal.h"
+#include "core/python_frames.h"
 
 namespace cudaviz::stacks {
 namespace {
 
-constexpr int kMaxDepth = 256;
 constexpr size_t kThreadCacheSize = 256;
-constexpr size_t kMaxSharedCacheSize = 1 << 16;
+constexpr size_t kMaxSharedCacheSize = 1 << 16, kMaxSampledCacheSize = 1 << 14;
 constexpr size_t kBytesANode = 128;
 constexpr uint64_t kMixer = 0x9E3779B97F4A7C15;
 
 uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ (hash >> 29) ^ value) * kMixer; }
 
 struct Code {
-  uint32_t file, function;
-  bool inside_cudaviz;
+  bool inside_cudaviz, is_left_out, is_users;
+  // 0 until a node needs them.
+  uint32_t file = 0, function = 0;
 };
 
 struct Node {
@@ -38,12 +37,13 @@ struct NodeHash {
 };
 
 struct Tables {
-  std::string package, callers;
+  Folders folders;
   TextTable texts;
   std::unordered_map<PyCodeObject*, Code> codes;
   std::unordered_map<Node, uint32_t, NodeHash> ids;
   std::vector<Node> nodes;
   std::unordered_map<uint64_t, Stack> by_hash;
+  std::unordered_map<uint64_t, Sampled> sampled_by_hash;
   size_t taken = 0;
 };
 
@@ -82,36 +82,52 @@ std::string to_utf8(PyObject* text) {
   return bytes;
 }
 
-const Code& describe(PyCodeObject* code) {
+bool starts_with_any(const std::string& file, const std::vector<std::string>& prefixes) {
+  return std::any_of(prefixes.begin(), prefixes.end(),
+                     [&](const std::string& prefix) { return file.rfind(prefix, 0) == 0; });
+}
+
+Code& describe(PyCodeObject* code) {
   auto [entry, is_new] = tables.codes.try_emplace(code);
   if (is_new) {
+    const Folders& folders = tables.folders;
     std::string file = to_utf8(code->co_filename);
-    entry->second = {
-        tables.texts.intern(file, table_limit_bytes / 2),
-        tables.texts.intern(to_utf8(code->co_name), table_limit_bytes / 2),
-        file.rfind(tables.package, 0) == 0 && file.rfind(tables.callers, 0) != 0 &&
-            file != tables.package + "__main__.py",
-    };
+    bool is_ours = file.rfind(folders.package, 0) == 0 && !starts_with_any(file, folders.callers);
+    bool is_installed =
+        starts_with_any(file, folders.libraries) || file.find("-packages/") != file.npos;
+    entry->second = {is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
+                     !is_installed || starts_with_any(file, folders.users)};
   }
   return entry->second;
 }
 
-uint32_t intern(const Node& node) {
-  if (auto found = tables.ids.find(node); found != tables.ids.end()) return found->second;
-  if (!node.file || !node.function || tables.nodes.size() * kBytesANode > table_limit_bytes / 2) {
-    tables_overflowed = true;
-    return 0;
+// The larger of the two halves of the table, nodes and texts, as a share of its room.
+double fullness() {
+  size_t bytes = std::max(tables.nodes.size() * kBytesANode, tables.texts.bytes());
+  return static_cast<double>(bytes) / static_cast<double>(table_limit_bytes / 2);
+}
+
+// 0 if the frame is new, and the table is fuller than `most_fullness`.
+uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_fullness = 1) {
+  Code& described = describe(code);
+  bool has_room = fullness() <= most_fullness;
+  if (has_room && !described.function) {
+    described.file = tables.texts.intern(to_utf8(code->co_filename), SIZE_MAX);
+    described.function = tables.texts.intern(to_utf8(code->co_name), SIZE_MAX);
   }
+  Node node{parent, described.file, described.function, PyCode_Addr2Line(code, offset)};
+  if (auto found = tables.ids.find(node); found != tables.ids.end()) return found->second;
+  if (!has_room) return 0;
   tables.nodes.push_back(node);
   return tables.ids[node] = static_cast<uint32_t>(tables.nodes.size());
 }
 
 Stack look_up(uint64_t hash) {
-  std::pair<PyCodeObject*, int> frames[kMaxDepth];
-  int depth = 0;
+  std::pair<PyCodeObject*, int> frames[kMaxStackDepth];
+  size_t depth = 0;
   walk_frames([&](PyCodeObject* code, int offset) {
     frames[depth++] = {code, offset};
-    return depth < kMaxDepth;
+    return depth < kMaxStackDepth;
   });
 
   std::lock_guard lock(mutex);
@@ -123,13 +139,45 @@ Stack look_up(uint64_t hash) {
     const Code& described = describe(code);
     stack.inside_cudaviz |= described.inside_cudaviz;
     // Half a stack would blame an outer line, so it is all or nothing.
-    if (!whole || described.inside_cudaviz) continue;
-    stack.id =
-        intern({stack.id, described.file, described.function, PyCode_Addr2Line(code, offset)});
+    if (!whole || described.is_left_out) continue;
+    stack.id = intern(stack.id, code, offset);
     whole = stack.id != 0;
   }
+  if (!whole) tables_overflowed = true;
   if (tables.by_hash.size() >= kMaxSharedCacheSize) tables.by_hash.clear();
   return tables.by_hash[hash] = stack;
+}
+
+using Copies = std::vector<_PyInterpreterFrame>;
+
+uint64_t hash_of(Copies& frames) {
+  uint64_t hash = epoch.load(std::memory_order_relaxed) * kMixer;
+  for (auto& frame : frames) {
+    hash = mix(hash, reinterpret_cast<uintptr_t>(code_of(&frame)) + offset_of(&frame));
+  }
+  return hash;
+}
+
+// An import alone has thousands of distinct stacks, which must not cost launches their lines. So
+// libraries' frames below the user's line go first, and the last of the table is for events only.
+Sampled intern_sample(Copies& frames, bool is_main) {
+  constexpr double kFullForLibraries = 0.4, kFullForSamples = 0.7;
+  auto is_users = [](auto& frame) { return describe(code_of(&frame)).is_users; };
+  auto line = std::find_if(frames.begin(), frames.end(), is_users);
+  Sampled sampled{0, line != frames.end()};
+  if (!sampled.is_users && !is_main) return sampled;
+  for (auto frame = frames.end(); frame != frames.begin();) {
+    if (_PyFrame_IsIncomplete(&*--frame)) continue;
+    bool is_detail = frame < line;
+    uint32_t id = intern(sampled.id, code_of(&*frame), offset_of(&*frame),
+                         is_detail ? kFullForLibraries : kFullForSamples);
+    if (!id && is_detail) break;
+    if (!(sampled.id = id)) {
+      tables_overflowed = true;
+      break;
+    }
+  }
+  return sampled;
 }
 
 void reset(Tables fresh) {
@@ -142,20 +190,48 @@ void reset(Tables fresh) {
 
 Stack current() {
   uint64_t hash = epoch.load(std::memory_order_relaxed) * kMixer;
-  int depth = 0;
+  size_t depth = 0;
+  ++this_thread().stacks_taken;
   walk_frames([&](PyCodeObject* code, int offset) {
     hash = mix(hash, reinterpret_cast<uintptr_t>(code) + offset);
-    return ++depth < kMaxDepth;
+    return ++depth < kMaxStackDepth;
   });
   CacheEntry& entry = thread_cache[(hash >> 40) % kThreadCacheSize];
   if (entry.hash != hash) entry = {hash, look_up(hash)};
   return entry.stack;
 }
 
-void start(std::string package, std::string callers) {
+std::optional<Sampled> of_thread(Peeker& memory, const PyThreadState* thread, bool is_main) {
+  Copies frames;
+  if (!copy_frames(memory, thread, frames)) return std::nullopt;
+  std::lock_guard lock(mutex);
+  auto& cache = tables.sampled_by_hash;
+  if (auto found = cache.find(hash_of(frames) + is_main); found != cache.end()) {
+    return found->second;
+  }
+  // Again, since no code object that a frame has from now on can die while the lock is held.
+  if (!copy_frames(memory, thread, frames)) return std::nullopt;
+  for (auto& frame : frames) {
+    if (!is_sound(memory, &frame)) return std::nullopt;
+  }
+  // So that the death of any of them empties the cache.
+  for (auto& frame : frames) describe(code_of(&frame));
+  if (cache.size() >= kMaxSampledCacheSize) cache.clear();
+  return cache[hash_of(frames) + is_main] = intern_sample(frames, is_main);
+}
+
+void add_user_folder(std::string folder) {
+  std::lock_guard lock(mutex);
+  for (auto& [code, described] : tables.codes) {
+    described.is_users |= to_utf8(code->co_filename).rfind(folder, 0) == 0;
+  }
+  tables.folders.users.push_back(std::move(folder));
+  ++epoch;
+}
+
+void start(Folders folders) {
   Tables fresh;
-  fresh.package = std::move(package);
-  fresh.callers = std::move(callers);
+  fresh.folders = std::move(folders);
   reset(std::move(fresh));
   if (!plain_code_dealloc) {
     plain_code_dealloc = PyCode_Type.tp_dealloc;

@@ -1,15 +1,35 @@
 // Interns Python stacks as a tree of (caller, file, function, line).
 #pragma once
 
+#include <Python.h>
+
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
+
+#include "core/peek.h"
 
 namespace cudaviz::stacks {
 
 struct Stack {
   uint32_t id;  // 0 on a thread that runs no Python.
   bool inside_cudaviz;
+};
+
+struct Sampled {
+  uint32_t id;    // 0 if the table has no room for it.
+  bool is_users;  // Whether any frame is.
+};
+
+// Whose code a file holds, by how its path starts.
+struct Folders {
+  // cudaviz's own work, whose frames are left out of the stacks of events.
+  std::string package;
+  // Within `package`: what runs the user's code, and what only passes a call on.
+  std::vector<std::string> callers, go_betweens;
+  // A file is the user's unless it is installed, or else if it is in `users`.
+  std::vector<std::string> libraries, users;
 };
 
 struct Frame {
@@ -21,9 +41,13 @@ struct Frame {
 // The calling thread's stack. Works with or without the GIL.
 Stack current();
 
-// These need the GIL. Files under `package`, but not under `callers`, are cudaviz's own work,
-// and their frames are left out.
-void start(std::string package, std::string callers);
+// Another thread's stack, with cudaviz's frames. Nothing if it changed while it was read. Only the
+// main thread's gets an id without a frame of the user's.
+std::optional<Sampled> of_thread(Peeker& memory, const PyThreadState* thread, bool is_main);
+
+// These need the GIL.
+void start(Folders folders);
+void add_user_folder(std::string folder);
 void stop();
 
 // The frames that are new since the last call, in the order of their ids.

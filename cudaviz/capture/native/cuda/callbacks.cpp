@@ -11,8 +11,10 @@
 #include "cuda/driver_calls.h"
 #include "cuda/handles.h"
 #include "cuda/orders.h"
+#include "cuda/round_trips.h"
 #include "debugging/pending_assertions.h"
 #include "debugging/progress_markers.h"
+#include "sampling/cuda_calls.h"
 
 namespace cudaviz::callbacks {
 
@@ -24,6 +26,8 @@ namespace {
 const Pool kDriver = live_memory::pool_id("driver"), kPinned = live_memory::pool_id("pinned");
 
 constexpr uint32_t kFirstCupti13 = 130000;
+// Some calls are made for every operation, and only now and then have work to do.
+constexpr int64_t kShortestDriverWorkNs = 50'000;
 
 CUpti_SubscriberHandle subscriber;
 DriverCall calls_by_id[CUPTI_DRIVER_TRACE_CBID_SIZE];
@@ -35,7 +39,8 @@ struct Entered {
   CUcontext context;
   handles::Identity subject;
   bool captured, single_out, marker_before;
-  bool made_context, is_runtime_call;
+  bool made_context, loaded_module, is_runtime_call, is_timed;
+  int64_t end_ns;
 };
 thread_local Entered entered;
 
@@ -77,6 +82,33 @@ bool is_users_kernel(const Call& call) {
 
 // A copy to pageable memory waits for its stream, whatever its name.
 bool may_block(Role role) { return role >= Role::async_copy && role <= Role::event_sync; }
+
+// What the driver does for the host in such a call, if that is all it does.
+std::optional<CallKind> driver_work(Role role) {
+  switch (role) {
+    case Role::allocate:
+    case Role::allocate_pitched:
+    case Role::map:
+    case Role::prepare_memory:
+      return CallKind::allocate;
+    case Role::free:
+    case Role::unmap:
+    case Role::release_memory:
+      return CallKind::free;
+    case Role::allocate_host:
+    case Role::pin:
+      return CallKind::allocate_pinned;
+    case Role::free_host:
+    case Role::unpin:
+      return CallKind::free_pinned;
+    case Role::initialise:
+      return CallKind::initialise;
+    case Role::load_module:
+      return CallKind::load_module;
+    default:
+      return std::nullopt;
+  }
+}
 
 void enter_stream_call(const Call& call, Entered& entry) {
   entry.subject = handles::stream(call.stream(), call.data.context);
@@ -120,6 +152,7 @@ void enter(const Call& call) {
       entry.subject = handles::known_primary_context(call.argument<CUdevice>());
       break;
     case Role::free:
+    case Role::free_host:
       // Before the call, as another thread may be given the address as soon as it returns.
       if (!this_thread().in_reporting_allocator) {
         live_memory::remove(call.argument<uintptr_t>(), Level::segment);
@@ -133,11 +166,14 @@ void enter(const Call& call) {
   }
   if (may_block(call.facts.role)) gil_yield::note_wait_start();
   entry.start_ns = now_ns();
+  Role role = call.facts.role;
+  entry.is_timed = !entry.captured && (role <= Role::event_sync || driver_work(role));
+  if (entry.is_timed) cuda_calls::enter(this_thread().id, entry.start_ns);
 }
 
 CallRecord new_record(CallKind kind, handles::Identity subject) {
   CallRecord record;
-  record.end_ns = now_ns();
+  record.end_ns = entered.end_ns;
   gil_yield::note_call_end(record.end_ns);
   record.start_ns = entered.start_ns;
   record.correlation = entered.correlation;
@@ -168,7 +204,8 @@ handles::Identity waited_context(const Call& call) {
 
 void tell_order(const Call& call, const char* kind) {
   if (!orders::are_kept()) return;
-  bool is_device = call.facts.role == Role::device_sync || call.facts.role == Role::free;
+  Role role = call.facts.role;
+  bool is_device = role == Role::device_sync || role == Role::free || role == Role::free_host;
   orders::add({kind, is_device ? waited_context(call) : entered.subject, call.event()});
 }
 
@@ -203,6 +240,14 @@ void leave_wait(const Call& call, CallRecord record, const char* kind) {
 void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) {
   if (entered.captured) return;
   CallRecord record = stream_record(call, kind);
+  if (call.facts.direction != Direction::other) {
+    auto ends = call.argument<cuMemcpyHtoD_v2_params>();
+    if (call.facts.direction == Direction::download) {
+      round_trips::note_download(call.argument<void*>(), ends.ByteCount);
+    } else if (auto is_returning = round_trips::note_upload(ends.srcHost, ends.ByteCount)) {
+      record.returning = *is_returning;
+    }
+  }
   calls.add(record);
   if (order) tell_order(call, order);
 }
@@ -266,6 +311,7 @@ void leave_after_success(const Call& call) {
     case Role::event_query:
       return tell_order(call, "event");
     case Role::free:
+    case Role::free_host:
       // Unlike its stream-ordered form, a plain free waits for the device.
       if (call.facts.stream_at == kAbsent && call.argument<uintptr_t>()) tell_order(call, "device");
       return;
@@ -313,6 +359,20 @@ void leave_after_success(const Call& call) {
   }
 }
 
+// The runtime makes a context, and the driver loads a module, inside whichever call needs it first.
+void note_driver_work(const Call& call) {
+  std::optional<CallKind> kind = driver_work(call.facts.role);
+  if (entered.loaded_module) kind = CallKind::load_module;
+  if (entered.made_context) kind = CallKind::create_context;
+  if (!kind) return;
+  bool may_be_idle = *kind >= CallKind::initialise || call.facts.stream_at != kAbsent;
+  if (may_be_idle && entered.end_ns - entered.start_ns < kShortestDriverWorkNs) return;
+  // Asking about a context that is new or missing could fail, or describe it too early.
+  bool has_context = call.data.context && *kind != CallKind::create_context;
+  calls.add(
+      new_record(*kind, has_context ? handles::context(call.data.context) : handles::Identity{}));
+}
+
 void leave(const Call& call) {
   if (call.result() && std::count(kFatalStatuses.begin(), kFatalStatuses.end(), call.result())) {
     int none = 0;
@@ -320,6 +380,9 @@ void leave(const Call& call) {
   }
   // The recording started while this call was under way.
   if (entered.correlation != call.data.correlationId) return;
+  entered.end_ns = now_ns();
+  if (entered.is_timed) cuda_calls::leave(this_thread().id, entered.end_ns);
+  note_driver_work(call);
   switch (call.facts.role) {
     case Role::launch:
     case Role::launch_with_config:
@@ -342,13 +405,17 @@ void leave(const Call& call) {
 }
 
 // The driver holds its locks here, so nothing may call it.
-void on_context_resource(CUpti_CallbackId id, CUcontext handle) {
+void on_resource(CUpti_CallbackId id, CUcontext handle) {
+  if (id == CUPTI_CBID_RESOURCE_MODULE_LOADED) {
+    entered.loaded_module = true;
+    return;
+  }
   if (id == CUPTI_CBID_RESOURCE_CONTEXT_CREATED) {
     entered.made_context = true;
     return;
   }
   CallRecord record = new_record(CallKind::destroy, handles::destroy_context(handle));
-  record.start_ns = record.end_ns;
+  record.start_ns = record.end_ns = now_ns();
   if (record.context != kUnknown) calls.add(record);
 }
 
@@ -369,7 +436,7 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
                           const void* raw) {
   if (!recording) return;
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
-    return on_context_resource(id, static_cast<const CUpti_ResourceData*>(raw)->context);
+    return on_resource(id, static_cast<const CUpti_ResourceData*>(raw)->context);
   }
   if (domain == CUPTI_CB_DOMAIN_RUNTIME_API && !this_thread().quiet) {
     return on_runtime_device_sync(*static_cast<const CUpti_CallbackData*>(raw));
@@ -404,8 +471,8 @@ CUptiResult subscribe() {
     cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RUNTIME_API,
                               CUPTI_RUNTIME_TRACE_CBID_cudaDeviceSynchronize_v3020);
   }
-  for (auto id :
-       {CUPTI_CBID_RESOURCE_CONTEXT_CREATED, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING}) {
+  for (auto id : {CUPTI_CBID_RESOURCE_CONTEXT_CREATED, CUPTI_CBID_RESOURCE_CONTEXT_DESTROY_STARTING,
+                  CUPTI_CBID_RESOURCE_MODULE_LOADED}) {
     cupti.cuptiEnableCallback(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, id);
   }
   return CUPTI_SUCCESS;
@@ -414,6 +481,7 @@ CUptiResult subscribe() {
 void unsubscribe() {
   if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
   handles::reset(false);
+  cuda_calls::forget();
 }
 
 bool subscribed() { return subscriber != nullptr; }

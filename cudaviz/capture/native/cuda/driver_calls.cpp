@@ -5,12 +5,14 @@ namespace cudaviz {
 #define ID(name) CUPTI_DRIVER_TRACE_CBID_##name
 #define AT(name, field) static_cast<int>(offsetof(name##_params, field))
 #define CALL(name, role) {ID(name), Role::role}
-#define BOTH_FORMS(name, suffix, role, stream_at, event_at) \
-  {ID(name), Role::role, stream_at, event_at, false}, {     \
-    ID(name##suffix), Role::role, stream_at, event_at, true \
+#define BOTH_FORMS(name, suffix, role, stream_at, event_at, ...)         \
+  {ID(name), Role::role, stream_at, event_at, false, __VA_ARGS__}, {     \
+    ID(name##suffix), Role::role, stream_at, event_at, true, __VA_ARGS__ \
   }
-#define ON_STREAM(name, role) BOTH_FORMS(name, _ptsz, role, AT(name, hStream), kAbsent)
-#define ON_DEFAULT_STREAM(name, role) BOTH_FORMS(name, _ptds, role, kAbsent, kAbsent)
+#define ON_STREAM(name, role, ...) \
+  BOTH_FORMS(name, _ptsz, role, AT(name, hStream), kAbsent, __VA_ARGS__)
+#define ON_DEFAULT_STREAM(name, role, ...) \
+  BOTH_FORMS(name, _ptds, role, kAbsent, kAbsent, __VA_ARGS__)
 #define WITH_EVENT(name, role) BOTH_FORMS(name, _ptsz, role, AT(name, hStream), AT(name, hEvent))
 
 const std::vector<DriverCall>& driver_calls() {
@@ -22,8 +24,8 @@ const std::vector<DriverCall>& driver_calls() {
 
       ON_STREAM(cuMemcpyAsync, async_copy),
       ON_STREAM(cuMemcpyPeerAsync, peer_copy),
-      ON_STREAM(cuMemcpyHtoDAsync_v2, async_copy),
-      ON_STREAM(cuMemcpyDtoHAsync_v2, async_copy),
+      ON_STREAM(cuMemcpyHtoDAsync_v2, async_copy, Direction::upload),
+      ON_STREAM(cuMemcpyDtoHAsync_v2, async_copy, Direction::download),
       ON_STREAM(cuMemcpyDtoDAsync_v2, async_copy),
       ON_STREAM(cuMemcpyHtoAAsync_v2, async_copy),
       ON_STREAM(cuMemcpyAtoHAsync_v2, async_copy),
@@ -55,8 +57,8 @@ const std::vector<DriverCall>& driver_calls() {
       ON_DEFAULT_STREAM(cuMemsetD2D32_v2, async_copy),
 
       ON_DEFAULT_STREAM(cuMemcpy, blocking_copy),
-      ON_DEFAULT_STREAM(cuMemcpyHtoD_v2, blocking_copy),
-      ON_DEFAULT_STREAM(cuMemcpyDtoH_v2, blocking_copy),
+      ON_DEFAULT_STREAM(cuMemcpyHtoD_v2, blocking_copy, Direction::upload),
+      ON_DEFAULT_STREAM(cuMemcpyDtoH_v2, blocking_copy, Direction::download),
       ON_DEFAULT_STREAM(cuMemcpyHtoA_v2, blocking_copy),
       ON_DEFAULT_STREAM(cuMemcpyAtoH_v2, blocking_copy),
       ON_DEFAULT_STREAM(cuMemcpy2D_v2, blocking_copy),
@@ -106,10 +108,28 @@ const std::vector<DriverCall>& driver_calls() {
       CALL(cuMemHostAlloc, allocate_host),
       CALL(cuMemAllocHost_v2, allocate_host),
       CALL(cuMemFree_v2, free),
-      CALL(cuMemFreeHost, free),
+      CALL(cuMemFreeHost, free_host),
       ON_STREAM(cuMemFreeAsync, free),
       CALL(cuMemMap, map),
       CALL(cuMemUnmap, unmap),
+
+      CALL(cuMemCreate, prepare_memory),
+      CALL(cuMemSetAccess, prepare_memory),
+      CALL(cuMemRelease, release_memory),
+      CALL(cuMemPoolTrimTo, release_memory),
+      CALL(cuMemHostRegister_v2, pin),
+      CALL(cuMemHostUnregister, unpin),
+      CALL(cuInit, initialise),
+      CALL(cuModuleLoad, load_module),
+      CALL(cuModuleLoadData, load_module),
+      CALL(cuModuleLoadDataEx, load_module),
+      CALL(cuModuleLoadFatBinary, load_module),
+      CALL(cuModuleGetFunction, load_module),
+      CALL(cuLibraryLoadData, load_module),
+      CALL(cuLibraryLoadFromFile, load_module),
+      CALL(cuLibraryGetModule, load_module),
+      CALL(cuKernelGetFunction, load_module),
+      CALL(cuLinkComplete, load_module),
   };
   return table;
 }

@@ -41,9 +41,20 @@ enum class Role : uint8_t {
   allocate_pitched,
   allocate_host,
   free,
+  free_host,
   map,
   unmap,
+  // Only their time is recorded.
+  prepare_memory,
+  release_memory,
+  pin,
+  unpin,
+  initialise,
+  load_module,
 };
+
+// Of a plain copy, whose arguments are its target, its source and its size.
+enum class Direction : uint8_t { other, upload, download };
 
 constexpr int kAbsent = -1;
 
@@ -55,6 +66,7 @@ struct DriverCall {
   int event_at = kAbsent;
   // In the _ptsz and _ptds forms, stream 0 is the calling thread's own default stream.
   bool per_thread = false;
+  Direction direction = Direction::other;
 };
 
 const std::vector<DriverCall>& driver_calls();
