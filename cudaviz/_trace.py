@@ -16,6 +16,7 @@ from cudaviz.analysis.findings import findings
 from cudaviz.analysis.memory.lifetimes import live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.analysis.time.breakdown import by_device, by_stream
+from cudaviz.analysis.time.functions import by_function
 from cudaviz.errors import ArgumentError
 from cudaviz.formats import container
 from cudaviz.trace import stacks, window
@@ -89,8 +90,19 @@ class Trace(PublicFrames):
         return self._analysis.by_kernel.copy()
 
     def by_line(self) -> pd.DataFrame:
-        """Launches, GPU time, host wait and bytes for each line of the user's code."""
+        """Launches, GPU time, host time, waits and bytes for each line of the user's code."""
         return self._analysis.by_line.copy()
+
+    def by_function(self) -> pd.DataFrame:
+        """Time and bytes for each of the user's functions, with its callees and without."""
+        return by_function(self._analysis, self._analysis.account)
+
+    def time_account(self, process: int | None = None, device: int | None = None) -> pd.DataFrame:
+        """All of the duration, by part and line.
+
+        `process` and `device` choose one of several. Without them, the GPU works while any does.
+        """
+        return self._analysis.account.frame(process, device)
 
     def by_stream(self) -> pd.DataFrame:
         """Busy, idle and overlapped time for each stream."""

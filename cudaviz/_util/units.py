@@ -53,3 +53,8 @@ def parse_bytes(size: int | float | str) -> int:
             f"{size!r} is not a size. Give a number of bytes, or text such as '2 GiB' or '500 MB'."
         )
     return round(exact)
+
+
+def format_share(share: float) -> str:
+    """As the viewer rounds it."""
+    return "<1%" if 0 < share < 0.005 else f"{int(share * 100 + 0.5)}%"

@@ -10,7 +10,9 @@ from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.time import breakdown
+from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
+from cudaviz.analysis.time.headline import Headline, headline
 from cudaviz.analysis.time.stalls import Stalls, find_stalls
 from cudaviz.analysis.time.waits import Waits
 from cudaviz.analysis.time.work import Work
@@ -86,9 +88,17 @@ class Analysis(Tables):
         return find_stalls(self.timeline, self.waits)
 
     @computed_once
+    def account(self) -> TimeAccount:
+        return TimeAccount(self.tables)
+
+    @computed_once
+    def headline(self) -> Headline | None:
+        return headline(self.tables, self.account)
+
+    @computed_once
     def by_kernel(self) -> pd.DataFrame:
         return breakdown.by_kernel(self.tables, self.waits)
 
     @computed_once
     def by_line(self) -> pd.DataFrame:
-        return breakdown.by_line(self.tables, self.waits)
+        return breakdown.by_line(self.tables, self.waits, self.account)

@@ -58,7 +58,7 @@ class Drained(TypedDict):
     live: NDArray[np.void]
     resources: NDArray[np.void]
     names: list[str]
-    frames: list[tuple[int, str, int, str]]
+    frames: list[tuple[int, str, int, str, int]]  # parent, file, line, function, its line
     lost: int
 
 # The kernels, the copies, and the time of the earliest call among them.

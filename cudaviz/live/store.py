@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from cudaviz._util.units import format_bytes
 from cudaviz.formats import container
 from cudaviz.live.feed import Broadcaster
+from cudaviz.trace.account import dropped_time
 from cudaviz.trace.caveats import dropped_note
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.intervals import busy_ns, time_span, work_totals
@@ -34,17 +35,16 @@ class _Chunk:
     """Consecutive events, compressed."""
 
     frames: tuple[tuple[mmap.mmap, int], ...]
-    first_work_ns: int | None
+    first_ns: int | None
 
     @classmethod
     def of(cls, tables: Tables) -> "_Chunk":
         packed = (container.pack(name, table) for name, table in tables.filled.items())
-        starts = (
-            pc.min(tables.stored(name)["start_ns"]).as_py() for name in ("launches", "copies")
-        )
+        # A range that closes here may have begun long ago.
+        events = tables.replace(ranges=[])
         return cls(
             tuple((_compressed(content), len(content)) for content in packed),
-            min((start for start in starts if start is not None), default=None),
+            time_span(events)[0],
         )
 
     @property
@@ -133,13 +133,14 @@ class Store(Broadcaster):
             oldest = self._chunks.popleft()
             self._chunk_bytes -= oldest.size
             self._lasting, self._dropped = fold(
-                self._lasting, self._dropped, oldest.open(), self._work_starting_before
+                self._lasting.replace(self._info),
+                self._dropped,
+                oldest.open(),
+                self._starting_before,
             )
 
-    def _work_starting_before(self, time_ns: int) -> list[Tables]:
-        return [
-            chunk.open() for chunk in self._chunks if (chunk.first_work_ns or time_ns) < time_ns
-        ]
+    def _starting_before(self, time_ns: int) -> list[Tables]:
+        return [chunk.open() for chunk in self._chunks if (chunk.first_ns or time_ns) < time_ns]
 
 
 def _frames(tables: Tables, *, bounded: bool) -> Tables:
@@ -154,15 +155,15 @@ def fold(
     lasting: Tables,
     dropped: Dropped,
     oldest: Tables,
-    kept_work_starting_before: Callable[[int], list[Tables]],
+    kept_starting_before: Callable[[int], list[Tables]],
 ) -> tuple[Tables, Dropped]:
     """The lasting frames and the totals, once the events in `oldest` are gone."""
     until_ns = max(dropped.until_ns or 0, time_span(oldest)[1] or 0)
     memory = oldest.replace(baseline=lasting.stored("baseline"), pools=lasting.stored("pools"))
     totals = work_totals(oldest)
     # Time that kept work also covers is counted with that work.
-    kept = [frame for part in kept_work_starting_before(until_ns) for frame in _work(part)]
-    if kept:
+    later = kept_starting_before(until_ns)
+    if kept := [frame for part in later for frame in _work(part)]:
         totals["busy_ns"] = busy_ns(*_work(oldest), *kept) - busy_ns(*kept)
     totals["events"] = sum(table.num_rows for table in oldest.filled.values())
 
@@ -170,8 +171,13 @@ def fold(
     for name, peak in peaks_and_finals(memory).items():
         if name.startswith("peak"):
             figures[name] = max(getattr(dropped, name), peak)
-    streams = lasting.stored("streams")
+    streams, time = lasting.stored("streams"), lasting.stored("dropped_time")
+    if (since_ns := dropped.until_ns or lasting.info.start_ns) and since_ns < until_ns:
+        parts = (part.replace(allocator=[]) for part in (oldest, *later))
+        events = concat(parts, lasting.info).replace(processes=lasting.stored("processes"))
+        time = dropped_time(time, events, (since_ns, until_ns))
     lasting = lasting.replace(
+        dropped_time=time,
         baseline=live_before(memory, memory.stored("allocator").num_rows),
         streams=streams.filter(~_gone_before(dropped.until_ns or 0, lasting)),
     )

@@ -374,6 +374,8 @@ FRAMES: Mapping[str, FrameSpec] = {
         site=STACK,
         # Of a library's frame, as "cupyx.jit". Null while the folders of `file` still tell it.
         package=_unsent(WORD),
+        # Where the function begins, which tells two of one name apart.
+        function_line=Column(SMALL, sent=False),
     ),
     "sources": FrameSpec(bounded=False, key=("file", "line"), public=False).of(
         file=FILE, line=SMALL, text=SOURCE

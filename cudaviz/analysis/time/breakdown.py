@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.analysis.summary import recorded_span
+from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within
 from cudaviz.analysis.time.waits import Waits, waits_by_line
 from cudaviz.analysis.time.work import UNKNOWN, Work
@@ -59,7 +60,7 @@ def by_kernel(tables: Tables, waits: Waits) -> pd.DataFrame:
     return table.sort_values(["gpu_ns", "launches"], ascending=False, ignore_index=True)
 
 
-def by_line(tables: Tables, waits: Waits) -> pd.DataFrame:
+def by_line(tables: Tables, waits: Waits, account: TimeAccount) -> pd.DataFrame:
     """One row for each line of the user's, the most GPU time first."""
     launches, copies, compiles, allocator = (
         tables.arrow(name) for name in ("launches", "copies", "compiles", "allocator")
@@ -77,6 +78,10 @@ def by_line(tables: Tables, waits: Waits) -> pd.DataFrame:
         _totals(compiles, None, compile_ns=_durations(compiles)),
         _totals(allocations, "allocations", allocated_bytes=allocations["bytes"]),
     ]
+    if account.is_sampled:
+        parts.append(
+            account.located(account.host_totals)[[*_PLACE, "host_ns"]].astype({"file": "string"})
+        )
     figures = [name for part in parts for name in part.columns if name not in _PLACE]
     # A line that did none of a thing has 0 of it. Null stays for what the trace does not know.
     rows = pd.concat(
@@ -88,6 +93,8 @@ def by_line(tables: Tables, waits: Waits) -> pd.DataFrame:
     lines = rows.groupby(_PLACE, dropna=False)
     unknown = rows[figures].isna().groupby([rows[name] for name in _PLACE], dropna=False).any()
     table = lines.sum().mask(unknown.to_numpy(bool)).reset_index()
+    if not account.is_sampled:
+        table["host_ns"] = pd.Series(pd.NA, table.index, "Int64")
     texts = source_lines(tables)
     sources = [texts.get(place) for place in zip(table["file"], table["line"], strict=True)]
     table.insert(
@@ -95,7 +102,7 @@ def by_line(tables: Tables, waits: Waits) -> pd.DataFrame:
     )
     table.insert(3, "gpu_ns", table["kernel_ns"] + table["copy_ns"])
     return table.astype({"file": "category"}).sort_values(
-        ["gpu_ns", "host_wait_ns", "allocated_bytes"], ascending=False, ignore_index=True
+        ["gpu_ns", "host_wait_ns", "allocated_bytes", "host_ns"], ascending=False, ignore_index=True
     )
 
 

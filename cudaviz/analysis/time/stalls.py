@@ -21,9 +21,10 @@ from cudaviz.analysis.time.lookups import (
     pick,
     within,
 )
-from cudaviz.analysis.time.waits import HOST_COPIES, Waits
+from cudaviz.analysis.time.waits import Waits
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask, ints, is_label
+from cudaviz.trace.host_time import HOST_COPIES
 
 # Room for a complex number, or the handful of counts that a library fetches.
 SCALAR_BYTES = 64

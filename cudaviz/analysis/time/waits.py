@@ -16,14 +16,10 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN, Work
-from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, labels_from, to_pandas
+from cudaviz.trace.columns import Ints, ints, is_label, known, labels_from, to_pandas
+from cudaviz.trace.host_time import CLOCK_SKEW_NS, PROMPT_NS, blocked_the_host
 from cudaviz.trace.tables import Tables
 
-HOST_COPIES = ("host_to_device", "device_to_host")
-# GPU times are mapped onto the host's clock, so work can seem to end after the wait for it.
-_CLOCK_SKEW_NS = 100_000
-# A call that returns sooner than this was not held up by anything.
-_PROMPT_NS = 100_000
 _ORIGIN = ("stream", "process", "thread", "device", "stack_id", "file", "line")
 _COLUMNS = ["kind", "start_ns", "end_ns", *_ORIGIN]
 
@@ -35,7 +31,7 @@ class Waits:
         syncs, copies = tables.arrow("syncs"), tables.arrow("copies")
         by_host = ~is_label(syncs, "kind", "stream_wait_event")
         self.sync_rows = np.flatnonzero(by_host & known(syncs, "start_ns") & known(syncs, "end_ns"))
-        self.copy_rows = np.flatnonzero(_blocked_the_host(copies))
+        self.copy_rows = np.flatnonzero(blocked_the_host(copies))
         self._syncs = _taken(syncs.select([*_COLUMNS, "event"]), self.sync_rows)
         calls = _taken(copies.select(["launch_ns", "return_ns", *_ORIGIN]), self.copy_rows)
         kinds = labels_from(np.zeros(calls.num_rows, np.int8), ["copy"])
@@ -109,22 +105,6 @@ def _taken(table: pa.Table, rows: Ints) -> pa.Table:
     return table if len(rows) == table.num_rows else table.take(rows)
 
 
-def _blocked_the_host(copies: pa.Table) -> Mask:
-    called, returned = ints(copies, "launch_ns"), ints(copies, "return_ns")
-    never = np.iinfo(np.int64).max
-    pageable = np.asarray(copies["pageable"].fill_null(False), dtype=bool)
-    slow = returned - called >= _PROMPT_NS
-    # An upload from pageable memory returns once its last piece is staged, before it has arrived.
-    blocked: Mask = np.where(
-        pageable,
-        slow | is_label(copies, "kind", "device_to_host"),
-        slow & (returned + _CLOCK_SKEW_NS // 10 >= ints(copies, "end_ns", never)),
-    )
-    blocked &= known(copies, "launch_ns") & known(copies, "return_ns")
-    blocked &= ints(copies, "graph") == 0
-    return blocked & is_label(copies, "kind", *HOST_COPIES)
-
-
 def _targets_of_syncs(syncs: pa.Table, records: pa.Table) -> tuple[Ints, Ints]:
     """The stream that each sync waits for, and the time after which launches do not count."""
     streams = np.where(is_label(syncs, "kind", "device"), UNKNOWN, ints(syncs, "stream", UNKNOWN))
@@ -150,7 +130,7 @@ def _awaited(
     def search(asking: Ints, their_groups: Ints, finishing: TimeIndex) -> None:
         groups = pick(their_groups, asking)
         firsts = finishing.count_until(groups, starts[asking])
-        lasts = finishing.count_until(groups, ends[asking] + _CLOCK_SKEW_NS)
+        lasts = finishing.count_until(groups, ends[asking] + CLOCK_SKEW_NS)
         for owners, positions in pairs(firsts, lasts):
             wait, item = asking[owners], finishing.events_at(positions)
             pending = work.launch[item] <= cutoffs[wait]
@@ -168,7 +148,7 @@ def _awaited(
     if (on_stream := streams != UNKNOWN).any():
         search(np.flatnonzero(on_stream), within(process, streams), work.by_lane)
     # A stream that mostly stood still was itself waiting, for an event or for the default stream.
-    held_up = (ends - starts >= _PROMPT_NS) & (2 * explained < ends - starts)
+    held_up = (ends - starts >= PROMPT_NS) & (2 * explained < ends - starts)
     if (anywhere := ~on_stream | held_up).any():
         search(np.flatnonzero(anywhere), process, work.by_process)
     return awaited

@@ -39,13 +39,15 @@ class StackTable:
         # Folders whose code counts as the user's although it is installed.
         self.user_folders: tuple[str, ...] = ()
         self._nodes: list[tuple[int, int, Frame]] = []  # parent, site, frame; the id is index + 1
+        self._function_lines: list[int] = []
         self._places: dict[tuple[str, int], None] = {}
         self._is_users: dict[str, bool] = {}
 
-    def add(self, frames: list[tuple[int, str, int, str]]) -> dict[str, Rows]:
+    def add(self, frames: list[tuple[int, str, int, str, int]]) -> dict[str, Rows]:
         """Take in new frames, and return the rows that describe them."""
         first, places = len(self._nodes), []
-        for parent, file, line, function in frames:
+        for parent, file, line, function, function_line in frames:
+            self._function_lines.append(function_line)
             site = self._nodes[parent - 1][1] if parent else 0
             # multiprocessing starts a child with `python -c`, which is not the user's doing.
             if (
@@ -93,6 +95,7 @@ class StackTable:
             "file": [frame.file for _, _, frame in nodes],
             "line": [frame.line if frame.line >= 0 else None for _, _, frame in nodes],
             "function": [frame.function for _, _, frame in nodes],
+            "function_line": self._function_lines[first:],
         }
 
 

@@ -89,8 +89,8 @@ py::dict drain(bool with_live, bool with_samples) {
   py::list new_names, frames;
   for (const auto& name : names::take_new()) new_names.append(as_text(name));
   for (const auto& frame : stacks::take_new()) {
-    frames.append(
-        py::make_tuple(frame.parent, as_text(frame.file), frame.line, as_text(frame.function)));
+    frames.append(py::make_tuple(frame.parent, as_text(frame.file), frame.line,
+                                 as_text(frame.function), frame.function_line));
   }
   taken["names"] = new_names;
   taken["frames"] = frames;

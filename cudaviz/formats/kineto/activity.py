@@ -21,6 +21,15 @@ _SYNC_KINDS = {
     "Event Sync": "event",
     "Stream Wait Event": "stream_wait_event",
 }
+_DRIVER_CALLS = {
+    "allocate": "Malloc(Managed|Pitch)?|Mem(Alloc|Create|Map|SetAccess)",
+    "free": "Free|Mem(Free|Release|Unmap)",
+    "allocate_pinned": "MallocHost|(Mem)?Host(Alloc|Malloc|Register)",
+    "free_pinned": "(Mem)?(FreeHost|HostFree|HostUnregister)",
+    "initialise": "Init",
+    "create_context": "CtxCreate",
+    "load_module": r"(Module|Library)Load\w*",
+}
 _NO_STREAM = (-1, 0xFFFFFFFF)
 # c10's DeviceType: CUDA and HIP.
 _GPU_TYPES = (1, 6)
@@ -81,6 +90,13 @@ class Activity:
         bare = dict(start_ns=calls["start_ns"], end_ns=calls["end_ns"], **self._origin(calls))
         rows = pa.concat_tables([detailed, conform("syncs", bare | {"kind": kinds.filter(waits)})])
         return _in_order(rows.filter(known(rows, "kind")), "syncs")
+
+    def driver_calls(self) -> pa.Table:
+        kinds = _by_name(self._calls, _driver_call_kind, TEXT)
+        calls = self._calls.filter(kinds.is_valid())
+        times = {column: calls[column] for column in ("start_ns", "end_ns")}
+        rows = conform("driver_calls", times | self._origin(calls) | {"kind": kinds.drop_null()})
+        return _in_order(rows, "driver_calls")
 
     def event_records(self, syncs: pa.Table) -> pa.Table:
         """An event goes by the correlation id of the call that recorded it."""
@@ -165,6 +181,15 @@ def _is_pageable(name: str) -> bool | None:
     if "Pageable" in name:
         return True
     return None if "Host" in name or "Unknown" in name or "(" not in name else False
+
+
+def _driver_call_kind(name: str) -> str | None:
+    kinds = (
+        k
+        for k, call in _DRIVER_CALLS.items()
+        if re.fullmatch(rf"(cuda|cu|hip)({call})(_v\d+)?", name)
+    )
+    return next(kinds, None)
 
 
 def _waiting_call_kind(name: str) -> str | None:

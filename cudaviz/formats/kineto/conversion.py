@@ -13,6 +13,7 @@ from cudaviz.formats.kineto.host_memory import host_frames, is_all_on_the_host, 
 from cudaviz.formats.kineto.lines import Lines
 from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.pytorch import resources, stacks_frame
+from cudaviz.trace.columns import ints, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TraceInfo
 from cudaviz.trace.intervals import time_span
 from cudaviz.trace.tables import Tables
@@ -47,6 +48,8 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         graph_launches=activity.graph_launches(launches, copies),
         syncs=activity.syncs(syncs),
         event_records=activity.event_records(syncs),
+        driver_calls=activity.driver_calls(),
+        samples=lines.samples(),
         ranges=_ranges(annotations, lines),
         **host_frames(memory) if is_hosts else memory_frames(memory, capacities),
     )
@@ -57,7 +60,17 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         lacks[GPU_ACTIVITY] = _NO_GPU
     if is_hosts or not memory.num_rows:
         lacks[DEVICE_MEMORY] = f"{_NO_MEMORY}{_why_no_memory(envelope, all_memory, is_hosts)}."
-    start_ns, end_ns = time_span(tables)
+    # Python's calls begin while the profiler starts, before it records anything else.
+    start_ns, end_ns = time_span(tables.replace(samples=[], driver_calls=[]))
+    if start_ns is None:
+        start_ns, end_ns = time_span(tables)
+    elif end_ns is not None:
+        tables = tables.replace(
+            **{
+                name: _cut(tables.stored(name), start_ns, end_ns)
+                for name in ("samples", "driver_calls")
+            }
+        )
     info = TraceInfo(
         source="kineto",
         title=title,
@@ -84,6 +97,11 @@ def kineto_tables(records: Records, envelope: Envelope, title: str, repairs: int
         ],
         processes=[process | {"library": "torch"}],
     )
+
+
+def _cut(spans: pa.Table, start_ns: int, end_ns: int) -> pa.Table:
+    starts, ends = (ints(spans, name).clip(start_ns, end_ns) for name in ("start_ns", "end_ns"))
+    return with_columns(spans, start_ns=starts, end_ns=ends).filter(starts < ends)
 
 
 def _why_no_memory(envelope: Envelope, events: pa.Table, is_hosts: bool) -> str:

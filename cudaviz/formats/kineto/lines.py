@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from cudaviz.formats.pytorch import BUILT_IN, stack_builder
-from cudaviz.trace.columns import Ints, ints, known, label_codes
-from cudaviz.trace.schema import SMALL
+from cudaviz.trace.columns import Ints, conform, ints, known, label_codes
+from cudaviz.trace.schema import FRAMES, INT, SMALL
 from cudaviz.trace.stacks import Frame
 
 _PLACE = re.compile(r"(.*)\((-?\d{1,9})\): (.*)", re.DOTALL)
@@ -16,6 +16,7 @@ _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 # An unescaped Windows path such as torch\nn\functional.py is valid JSON with another meaning.
 _UNESCAPED = str.maketrans({"\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 _STILL_RUNNING = np.iinfo(np.int64).max
+_SAMPLE_NS = 100_000
 
 
 class Lines:
@@ -46,6 +47,23 @@ class Lines:
             scopes[rows] = self._innermost(thread, time_of[rows])
         distinct, inverse = np.unique(scopes, return_inverse=True)
         return pa.array([self._stack_of(scope) for scope in distinct.tolist()], SMALL).take(inverse)
+
+    def samples(self) -> pa.Table:
+        """What each thread was running, without the calls that are too brief to matter."""
+        parts = [FRAMES["samples"].empty]
+        for thread in np.unique(self._threads):
+            own = self._threads == thread
+            edges = np.unique(np.append(self._starts[own], self._ends[own]))
+            edges = edges[edges != _STILL_RUNNING]
+            edges = edges[np.append(np.diff(edges // _SAMPLE_NS) > 0, True)]
+            threads = pa.chunked_array([np.full(len(edges) - 1, thread)], INT)
+            stacks = self.stack_ids(threads, pa.chunked_array([edges[:-1] + 1], INT))
+            (firsts,) = np.nonzero(np.diff(np.asarray(stacks.fill_null(0)), prepend=-1))
+            spans = dict(start_ns=edges[firsts], end_ns=edges[np.append(firsts, -1)[1:]])
+            origin = dict(thread=threads.take(firsts), process=np.zeros(len(firsts), np.int32))
+            rows = conform("samples", spans | origin | {"stack_id": stacks.take(firsts)})
+            parts.append(rows.filter(known(rows, "stack_id")))
+        return pa.concat_tables(parts).sort_by("start_ns")
 
     def _innermost(self, thread: int, times: Ints) -> Ints:
         first = np.searchsorted(self._threads, thread, "left")

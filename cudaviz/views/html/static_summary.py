@@ -7,7 +7,7 @@ from html import escape
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz._util.units import format_bytes, format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import no_findings
 from cudaviz.analysis.findings import findings
@@ -18,7 +18,6 @@ from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
 from cudaviz.views.reduction import Axis, stream_lanes
-from cudaviz.views.text.summary import format_share
 from cudaviz.views.viewer.messages import in_event_order
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from cudaviz._util.units import format_bytes, format_count, format_duration
+from cudaviz._util.units import format_bytes, format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import Verdict, array_memory, blocks_by_line
 from cudaviz.analysis.coverage import examined, no_findings
@@ -78,11 +78,6 @@ def summary_json(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
     budgets = [asdict(verdict) for verdict in verdicts]
     added = dict(findings=rows, examined=examined(analysis), budgets=budgets)
     return json.dumps(analysis.summary() | added, indent=2)
-
-
-def format_share(share: float) -> str:
-    """As the viewer rounds it."""
-    return "<1%" if 0 < share < 0.005 else f"{int(share * 100 + 0.5)}%"
 
 
 def records(frame: pd.DataFrame) -> list[dict[Any, Any]]:

@@ -23,7 +23,7 @@ struct Code {
 
 struct Node {
   uint32_t parent, file, function;
-  int line;
+  int line, function_line;
   bool operator==(const Node& other) const {
     return parent == other.parent && file == other.file && function == other.function &&
            line == other.line;
@@ -115,7 +115,8 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
     described.file = tables.texts.intern(to_utf8(code->co_filename), SIZE_MAX);
     described.function = tables.texts.intern(to_utf8(code->co_name), SIZE_MAX);
   }
-  Node node{parent, described.file, described.function, PyCode_Addr2Line(code, offset)};
+  Node node{parent, described.file, described.function, PyCode_Addr2Line(code, offset),
+            code->co_firstlineno};
   if (auto found = tables.ids.find(node); found != tables.ids.end()) return found->second;
   if (!has_room) return 0;
   tables.nodes.push_back(node);
@@ -253,8 +254,8 @@ std::vector<Frame> take_new() {
   std::lock_guard lock(mutex);
   for (; tables.taken < tables.nodes.size(); ++tables.taken) {
     const Node& node = tables.nodes[tables.taken];
-    fresh.push_back(
-        {node.parent, tables.texts.text(node.file), tables.texts.text(node.function), node.line});
+    fresh.push_back({node.parent, tables.texts.text(node.file), tables.texts.text(node.function),
+                     node.line, node.function_line});
   }
   return fresh;
 }

@@ -35,7 +35,7 @@ struct Folders {
 struct Frame {
   uint32_t parent;
   std::string file, function;
-  int line;
+  int line, function_line;
 };
 
 // The calling thread's stack. Works with or without the GIL.

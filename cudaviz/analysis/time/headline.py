@@ -1,0 +1,82 @@
+"""The account of time in one sentence, and in the parts of one bar."""
+
+from typing import NamedTuple
+
+import pandas as pd
+
+from cudaviz._util.units import format_duration, format_share
+from cudaviz.analysis.time.account import TimeAccount
+from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.stacks import place, source_lines
+from cudaviz.trace.tables import Tables
+
+_BUSY = ["kernel", "copy"]
+_DOING = dict(
+    launch="launching ", compile="compiling ", allocate="allocating ", start_up="starting up "
+)
+_WITHOUT_A_LINE = dict(
+    host="went to the host's code",
+    launch="went to launching",
+    compile="went to compiling",
+    allocate="went to allocating",
+    start_up="went to starting up",
+)
+_LONGEST_QUOTE = 80
+# A line with less than this share is not worth naming.
+_TELLING_SHARE = 0.05
+
+
+class Headline(NamedTuple):
+    sentence: str
+    # The nanoseconds of each part that has any, in the order of PARTS.
+    parts: dict[str, int]
+
+
+def headline(tables: Tables, account: TimeAccount) -> Headline | None:
+    """None for a trace that knows nothing of where its time went."""
+    rows = account.frame()
+    parts = rows.groupby("part", observed=True)["duration_ns"].sum().to_dict()
+    rows = rows[rows["part"] != "between_cells"]
+    if not ((rows["part"] != "unknown") | rows["file"].notna()).any():
+        return None
+    total_ns = int(rows["duration_ns"].sum())
+    whole = format_duration(total_ns)
+    if parts.get("between_cells", 0) >= total_ns / 100:
+        whole = f"the {whole} in which cells ran"
+    is_busy = rows["part"].isin(_BUSY)
+    busy_ns = int(rows["duration_ns"][is_busy].sum())
+    if GPU_ACTIVITY in tables.info.lacks:
+        share, where = _costliest(tables, rows) or (0, "")
+        sentence = f"The host spent {format_share(share)} of {whole} {where}."
+        sentence = sentence if share else f"No one line took much of {whole}."
+    else:
+        is_mostly_busy = 2 * busy_ns > total_ns
+        state, own_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
+        sentence = f"The GPU was {state} for {format_share(own_ns / total_ns)} of {whole}"
+        sentence += f"{_cause(tables, rows[is_busy == is_mostly_busy])}."
+    return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
+
+
+def _cause(tables: Tables, rows: pd.DataFrame) -> str:
+    parts = rows.groupby("part", observed=True)["duration_ns"].sum()
+    line, part = _costliest(tables, rows), str(parts.idxmax())
+    unplaced = rows["duration_ns"][rows["file"].isna()].sum() / parts.sum()
+    if line and line[0] >= unplaced:
+        return f"; {format_share(line[0])} of that {line[1]}"
+    share = format_share(parts.max() / parts.sum())
+    if part in _BUSY:
+        return ""
+    return f"; {share} of that {_WITHOUT_A_LINE.get(part, 'has no known cause')}"
+
+
+def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
+    """The share of these rows that one line has, and the words for it."""
+    lines = rows.groupby(["file", "line"], observed=True)["duration_ns"].sum()
+    if lines.empty or (share := lines.max() / rows["duration_ns"].sum()) < _TELLING_SHARE:
+        return None
+    file, line = lines.index[lines.argmax()]
+    part = rows["part"][(rows["file"] == file) & (rows["line"] == line)].iloc[0]
+    where = f"{_DOING.get(part, '')}at {place(tables, file, line)}"
+    if text := (source_lines(tables).get((file, line)) or "").strip():
+        where += f", `{text[:_LONGEST_QUOTE]}{'…' * (len(text) > _LONGEST_QUOTE)}`"
+    return share, where
