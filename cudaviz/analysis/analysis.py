@@ -13,6 +13,7 @@ from cudaviz.analysis.time import breakdown
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.headline import Headline, headline
+from cudaviz.analysis.time.idle import IdleTime
 from cudaviz.analysis.time.stalls import Stalls, find_stalls
 from cudaviz.analysis.time.waits import Waits
 from cudaviz.analysis.time.work import Work
@@ -90,6 +91,10 @@ class Analysis(Tables):
     @computed_once
     def account(self) -> TimeAccount:
         return TimeAccount(self.tables)
+
+    @computed_once
+    def idle(self) -> IdleTime:
+        return IdleTime(self.timeline, self.account)
 
     @computed_once
     def headline(self) -> Headline | None:

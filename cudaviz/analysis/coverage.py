@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.findings import failed_rules
+from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.trace.columns import is_label, known
 from cudaviz.trace.info import (
     DEVICE_MEMORY,
     GPU_ACTIVITY,
     HOST_MEMORY,
     IN_PART,
+    SAMPLES,
     UNFOLLOWED_MEMORY,
     TraceInfo,
 )
@@ -20,7 +21,7 @@ from cudaviz.trace.unfollowed import WHOSE
 
 # The topics, as the user reads them.
 GPU_MEMORY, HOST_ARRAYS, CACHES = "GPU memory", "host memory", "cached memory"
-TIME, COMPILES, BARRIERS = "GPU time", "compiles", "stream barriers"
+TIME, HOST_TIME, COMPILES, BARRIERS = "GPU time", "host time", "compiles", "stream barriers"
 ASSERTIONS, FAULTS, CHECKS = "assertions", "faults", "kernel checks"
 
 _TOPIC_OF_KIND = {
@@ -28,6 +29,8 @@ _TOPIC_OF_KIND = {
     **dict.fromkeys(("split_segment", "stream_cache"), CACHES),
     **dict.fromkeys(("hidden_sync", "pageable_copy", "waiting_for_kernel"), TIME),
     **dict.fromkeys(("shared_stream", "launch_bound"), TIME),
+    **dict.fromkeys(("scalar_work", "round_trip"), TIME),
+    **dict.fromkeys(("host_bound", "pool_churn"), HOST_TIME),
     "compile_time": COMPILES,
     "default_stream_barrier": BARRIERS,
     "assertion": ASSERTIONS,
@@ -35,7 +38,7 @@ _TOPIC_OF_KIND = {
     **dict.fromkeys(("bad_argument", "out_of_bounds", "stream_race"), CHECKS),
 }
 OF_MEMORY = (GPU_MEMORY, CACHES)
-_OF_WORK = (TIME, BARRIERS)
+_OF_WORK = (TIME, HOST_TIME, BARRIERS)
 # Failures are never dropped.
 _OF_FAILURES = (ASSERTIONS, FAULTS, CHECKS)
 TOPICS = (*OF_MEMORY, HOST_ARRAYS, *_OF_WORK, COMPILES, *_OF_FAILURES)
@@ -82,6 +85,8 @@ class Gap(NamedTuple):
 def _topic_of_figure(figure: str) -> str:
     if figure == "assertions":
         return ASSERTIONS
+    if figure == "host_ns":
+        return HOST_TIME
     if "host_bytes" in figure:
         return HOST_ARRAYS
     # These come from CUPTI, as times do.
@@ -212,6 +217,10 @@ def _of_switches(analysis: Analysis) -> Iterator[Gap]:
             yield Gap("they were not on throughout", [topic], False)
         elif state != "on":
             yield Gap("they were off" if state else "the file does not say they were on", [topic])
+    if not analysis.account.is_sampled:
+        yield Gap("the trace has no samples", [HOST_TIME], True, info.lacks.get(SAMPLES))
+    elif info.switches.get(SAMPLES) == "in part":
+        yield Gap("not every process has samples", [HOST_TIME], False)
     if info.why_lacking(GPU_ACTIVITY):
         yield Gap("races need CUPTI", [CHECKS], False)
 
@@ -264,7 +273,8 @@ def _listed(names: Sequence[str]) -> str:
 def no_findings(analysis: Analysis) -> str:
     """What every view says in the place of findings."""
     ran = " from the rules that ran" if failed_rules(analysis) else ""
-    return f"No findings{ran}. {examined(analysis)}"
+    which = "" if findings(analysis).empty else " that need a fix"
+    return f"No findings{which}{ran}. {examined(analysis)}"
 
 
 def is_all_clear(analysis: Analysis) -> bool:

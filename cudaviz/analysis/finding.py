@@ -28,5 +28,11 @@ class Finding:
     start_ns: int | None = None
     end_ns: int | None = None
     stack_id: int | None = None
+    # How much sooner the program would end without the cause, where that can be estimated.
+    saves_ns: int | None = None
+    # False for a remark whose fix is to do nothing.
+    actionable: bool = True
+    # Other lines at which the same problem shows, by file and line.
+    covers: tuple[tuple[str | None, int | None], ...] = field(default=(), repr=False, compare=False)
     # The stalls or failed requests that it explains, by position, for rules that give way to it.
     events: Ints = field(default_factory=lambda: NO_EVENTS, repr=False, compare=False)

@@ -1,6 +1,7 @@
 """Which library an event belongs to, by what was recorded of it."""
 
 import re
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 from cudaviz.analysis.advice import advice_for, libraries
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.once import computed_once
-from cudaviz.trace.columns import ints, label_codes
+from cudaviz.trace.columns import Row, ints, label_codes
 from cudaviz.trace.pools import Pools, with_pools
 from cudaviz.trace.stacks import with_packages
 from cudaviz.trace.tables import Tables
@@ -69,18 +70,27 @@ class Libraries:
 
     def calls_below_line(self, stack_id: int | None) -> list[tuple[str, str]]:
         """The packages and functions that the user's line called, innermost first."""
-        calls: list[tuple[str, str]] = []
-        while stack_id in self._ids and len(calls) < len(self._ids):
-            (frame,) = self.stacks.slice((self._ids == stack_id).argmax(), 1).to_pylist()
-            if frame["site"] in (stack_id, None):
-                break
-            calls.append((frame["package"] or "", frame["function"] or ""))
-            stack_id = frame["parent"]
-        return calls
+        below = takewhile(
+            lambda f: f["site"] not in (f["id"], None), self.frames_of(stack_id)[::-1]
+        )
+        return [(frame["package"] or "", frame["function"] or "") for frame in below]
+
+    def frames_of(self, stack_id: int | None) -> list[Row]:
+        """Rows of `stacks`, outermost first."""
+        frames: list[Row] = []
+        while stack_id in self._frames and len(frames) < len(self._frames):
+            frames.append(self._frames[stack_id])
+            stack_id = frames[-1]["parent"]
+        return frames[::-1]
+
+    @computed_once
+    def _frames(self) -> dict[int | None, Row]:
+        return {row["id"]: row for row in self.stacks.to_pylist()}
 
     def function_below_line(self, stack_id: int | None) -> str | None:
         """The library's public function that the user's line called, if it is written in Python."""
-        called = (name for _, name in self.calls_below_line(stack_id)[::-1])
+        calls = self.calls_below_line(stack_id)[::-1]
+        called = (name for package, name in calls if not package.startswith("cudaviz"))
         return next((name for name in called if name.isidentifier() and name[0] != "_"), None)
 
     def _at_line(self, stack_id: int | None) -> pd.DataFrame:

@@ -24,12 +24,14 @@ from cudaviz.capture.core.ranges import Range
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import DeviceAssertionError, RecordingError
 from cudaviz.trace.columns import is_label
+from cudaviz.trace.intervals import busy_ns
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 
 NO_RECORDING = "Nothing has been recorded. Run `%cudaviz on`, or start a cell with `%%cudaviz`."
 # For the GPU, before a trace is taken.
 _PATIENCE_S = 10.0
+_WORTH_KEEPING_NS = 1_000_000_000
 
 
 class NotebookRecorder:
@@ -222,6 +224,7 @@ class NotebookRecorder:
 
 
 def _has_events(tables: Tables) -> bool:
-    """Beyond the cells themselves."""
-    frames = {name for name in tables.filled if FRAMES[name].times} - {"ranges"}
-    return bool(frames) or not is_label(tables.stored("ranges"), "kind", "cell").all()
+    """Beyond the cells themselves, and the moments that any cell takes."""
+    frames = {name for name in tables.filled if FRAMES[name].times} - {"ranges", "samples"}
+    has_run = busy_ns(tables.stored("samples")) >= _WORTH_KEEPING_NS
+    return bool(frames) or has_run or not is_label(tables.stored("ranges"), "kind", "cell").all()

@@ -51,7 +51,7 @@ class Pieces(NamedTuple):
     def take(self, chosen: Ints | Mask) -> "Pieces":
         if chosen.dtype == bool and chosen.all():
             return self
-        return Pieces(*(column[chosen] for column in self))
+        return Pieces._make(column[chosen] for column in self)
 
     def in_order(self) -> "Pieces":
         is_sorted = (self.start[1:] >= self.start[:-1]).all()
@@ -67,7 +67,7 @@ class Pieces(NamedTuple):
     def within(self, starts: Ints, ends: Ints) -> "Pieces":
         """What lies in some spans. Both those and the pieces must be apart and in order."""
         own, cut_starts, cut_ends = _overlaps(self.start, self.end, starts, ends)
-        return Pieces(cut_starts, cut_ends, *(labels[own] for labels in self[2:]))
+        return Pieces(cut_starts, cut_ends, self.part[own], self.stack[own], self.sample[own])
 
     def relabelled(self, chosen: Mask, part: int) -> "Pieces":
         return self._replace(part=np.where(chosen, np.int8(part), self.part))

@@ -268,7 +268,12 @@ FRAMES: Mapping[str, FrameSpec] = {
         time_ns=MOMENT, event=EVENT, **_QUEUE, **ORIGIN
     ),
     "compiles": FrameSpec(_SPAN, bounded=True, sent="columns").of(
-        name=WORD, start_ns=MOMENT, end_ns=END, cached=FLAG, **ORIGIN
+        name=WORD,
+        start_ns=MOMENT,
+        end_ns=END,
+        cached=FLAG,
+        **ORIGIN,
+        template=Column(INT, sent=False),
     ),
     "driver_calls": FrameSpec(_SPAN, bounded=True, sent="columns").of(
         kind=WORD, start_ns=MOMENT, end_ns=END, **ORIGIN

@@ -63,7 +63,8 @@ for (const [theme, palette] of Object.entries(PALETTES)) {
     const { bands, rest, reserved, kernels, copy, failure, wait, compile, call } = palette;
     const groups = [
       [...bands, rest, reserved],
-      [copy, wait, compile, call],
+      [copy, wait, compile, call, palette.driver],
+      Object.values(palette.parts) as string[],
       ...kernels.map((kernel) => [kernel, copy, failure]),
     ];
     assert.deepEqual(groups.flatMap(confusable), []);

@@ -7,7 +7,7 @@ import type { Model } from "./data/model.ts";
 import { originOf } from "./data/places.ts";
 import type { Assertion, Check, Fault, Finding, Oom, Origin } from "./data/rows.ts";
 import type { Item, Span, Trace } from "./data/trace.ts";
-import { bytes, count, duration, integer, words } from "./units.ts";
+import { bytes, count, duration, integer, percent, words } from "./units.ts";
 
 export type Fact = [label: string, value: string | undefined];
 
@@ -39,6 +39,12 @@ export function titleOf(trace: Trace, { frame: name, row }: Item): string {
       return WAITS[kind] ?? "wait";
     case "compiles":
       return `${frame.value("cached", row) ? "load" : "compile"} ${frame.text("name", row) ?? "a kernel"}`;
+    case "driver_calls":
+      return words(kind);
+    case "samples": {
+      const place = trace.places.of(originOf(frame, row));
+      return place?.source ?? place?.label ?? "the host's code";
+    }
     case "graph_launches":
       return "graph launch";
     case "context_events":
@@ -94,6 +100,10 @@ function eventFacts(trace: Trace, frame: Frame, { frame: name, row }: Item): Fac
   const [source, target] = [value("source_device"), value("target_device")];
   return [
     [onGpu ? "GPU time" : "Duration", shown(took, duration) ?? unfinished],
+    [
+      "On a CPU",
+      took ? shown(value("cpu_ns"), (ns) => percent(Math.min(ns / took, 1))) : undefined,
+    ],
     ["Size", shown(size, bytes)],
     ["In the queue", shown(between("launch_ns", "start_ns"), duration)],
     ["Stream", shown(value("stream"), (id) => streamName(trace, id, process))],

@@ -13,6 +13,11 @@ export interface Palette {
   copy: string;
   wait: string;
   compile: string;
+  driver: string;
+  /** For the lines that the host's threads run. */
+  samples: string[];
+  /** For the parts of the account of time. */
+  parts: Partial<Record<string, string>>;
   call: string;
   range: string;
   failure: string;
@@ -25,6 +30,17 @@ const SHARED = {
   copy: "#eda73b",
   wait: "#d796c0",
   compile: "#d9cf5a",
+  driver: "#e8775a",
+  samples: ["#c9b9a5", "#e0d3c0", "#b5a591"],
+  parts: {
+    kernel: "#5ba3e0",
+    copy: "#eda73b",
+    host: "#c9b9a5",
+    launch: "#2f9470",
+    compile: "#e6e070",
+    allocate: "#e8775a",
+    start_up: "#c9b6f7",
+  },
 };
 
 export const PALETTES: Record<Theme, Palette> = {

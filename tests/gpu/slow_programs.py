@@ -100,12 +100,10 @@ def pool_off(fixed=False):
 
 
 def pool_outgrown(fixed=False):
-    _pool().free_all_blocks()
-    sizes = [4 * MiB + step * 4096 for step in range(300)]
-    if fixed:
-        cp.empty(max(sizes), dtype=cp.float32)
+    sizes = [MiB + step * 1024 for step in range(1000)]
+    largest = cp.empty(max(sizes), dtype=cp.float32) if fixed else None
     for size in sizes:
-        cp.ones(size, dtype=cp.float32)  # <- cause
+        (largest[:size] if fixed else cp.empty(size, dtype=cp.float32)).fill(1)  # <- cause
     _sync()
 
 

@@ -18,6 +18,12 @@ class CuPy(Advice):
         r"^(?!cupyx?_).*((?i:cublas|cusolver|cusparse|curand)|cutlass|xmma|nvjet|gem[mv]|ger_kernel"
         r"|(dot|nrm2|asum|axpy|scal)_kernel|getrf|potrf|geqr|trs[mv]|syr[k2]|gen_sequenced)"
     )
+    # A ufunc's name ends in its operands' types, where a Python number's has no size.
+    elementwise_kernels = r"^cupy_(\w+__\w+|fill)$"
+    plain_number_kernels = r"^cupy_\w+__((float|int|complex)_)+[a-z]+\d*$"
+    fusable_kernels = r"^cupy_(?!copy__)\w+__\w+$|^cupy_(where|clip|sum|prod|max|min)$"
+    placing_kernels = r"^cupy_(copy__|fill$|concatenate)"
+    fusable_calls = "|where|clip|sum|prod|a?max|a?min|around|round|angle|real|imag|dot|matmul"
 
     where = "cp.where"
     download = "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)`"
@@ -26,6 +32,23 @@ class CuPy(Advice):
     pin_both = _PIN.format(".set(host)` and `.get(out=host, blocking=False)")
     fuse = "Fuse the elementwise operations{at} with `cp.fuse` or `cp.ElementwiseKernel`"
     graph = "capture the loop's body in a CUDA graph with `stream.begin_capture()` and replay it"
+    small_on_the_host = "Arrays of a few thousand values are quicker with NumPy or SciPy."
+    on_the_gpu = "on the GPU with CuPy"
+    keep_on_the_gpu = (
+        "upload it once with `cp.asarray`, and do the host's step with `cupy` or `cupyx.scipy`"
+    )
+    single_numbers = (
+        "Work out single numbers on the host, with `math` in the place of `cp`, or make them all "
+        "at once, from an array such as `cp.arange(n)`."
+    )
+    single_elements = (
+        "Replace the loop with operations on whole arrays, such as slices or `cp.cumsum`. If each "
+        "step needs the one before, fetch the arrays once with `.get()` and loop on the host."
+    )
+    use_a_pool = (
+        "Leave CuPy's pool on, or put it back with "
+        "`cp.cuda.set_allocator(cp.get_default_memory_pool().malloc)`."
+    )
     benchmark = "`cupyx.profiler.benchmark`"
     compile_cache = (
         "CuPy caches compiled kernels on disk. If every run compiles, keep the source the same and "

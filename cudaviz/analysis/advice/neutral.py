@@ -1,5 +1,7 @@
 """Fixes that name no library. A library's subclass replaces those that it can say better."""
 
+from collections.abc import Mapping
+
 
 class Advice:
     """A phrase that starts in lower case goes inside a rule's sentence."""
@@ -10,6 +12,17 @@ class Advice:
     kernels: str | None = None
     # A pattern in the names of kernels whose calls the library can neither fuse nor capture.
     opaque_kernels: str | None = None
+    # Patterns in the names of kernels that have a thread for each element, that take only Python's
+    # numbers, that fusing takes away, and that only put data in place.
+    elementwise_kernels: str | None = None
+    plain_number_kernels: str | None = None
+    fusable_kernels: str | None = None
+    placing_kernels: str | None = None
+    # The library's Python functions that fusing reaches into, and the one that empties its cache.
+    fusable_calls = ".*"
+    emptying_function: str | None = None
+    # The fix for host time in a call, by a pattern in its "package.function".
+    slow_calls: Mapping[str, str] = {}
 
     where = "where"
     download = "Copy into pinned memory without blocking"
@@ -19,6 +32,21 @@ class Advice:
     )
     fuse = "Fuse the operations{at} into one kernel"
     graph = "capture the loop's body in a CUDA graph and replay it"
+    small_on_the_host = ""
+    on_the_gpu = "on the GPU"
+    keep_on_the_gpu = (
+        "copy the arrays to the device once, before the loop, and pass those device arrays in"
+    )
+    single_numbers = "Work out single numbers on the host, with `math`, and pass on the result."
+    single_elements = (
+        "Replace the loop with operations on whole arrays. If each step needs the one before, "
+        "fetch the arrays once and loop on the host."
+    )
+    reuse_buffers = (
+        "Make its buffers, or the plan or other object that holds them, once before the loop, and "
+        "use them again."
+    )
+    use_a_pool = f"Allocate from a memory pool. {reuse_buffers}"
     benchmark = "your library's benchmarking tool"
     compile_cache = "If every run compiles, keep the source the same and cache the result on disk."
     on_stream = "on a stream of its own"

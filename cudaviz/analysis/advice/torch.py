@@ -1,5 +1,7 @@
 """Fixes in PyTorch's terms."""
 
+from collections.abc import Mapping
+
 from cudaviz.analysis.advice.neutral import Advice
 
 
@@ -7,6 +9,18 @@ class PyTorch(Advice):
     library = "torch"
     packages = ("torch",)
     kernels = r"\b(at|at_cuda_detail|c10|torch)::"
+    placing_kernels = "direct_copy_kernel|FillFunctor|CatArrayBatchedCopy"
+    emptying_function = "empty_cache"
+    slow_calls: Mapping[str, str] = {
+        r"torch\.utils\.data\._(try_)?get_data": (
+            "The DataLoader's workers do not keep up. Raise `num_workers`, or make each sample "
+            "cheaper to load."
+        ),
+        r"torch\.utils\.data": (
+            "Let other processes prepare the batches while the GPU works: give the DataLoader "
+            "`num_workers=8`, or as many as there are cores."
+        ),
+    }
 
     where = "torch.where"
     download = "Copy into a tensor made with `pin_memory=True`, by `copy_(..., non_blocking=True)`,"
@@ -20,6 +34,8 @@ class PyTorch(Advice):
     )
     fuse = "Fuse the operations{at} with `torch.compile`"
     graph = "capture the loop's body with `torch.cuda.graph` and replay it"
+    on_the_gpu = "on the GPU with tensors"
+    keep_on_the_gpu = "do the host's step with tensors, without `.cpu()` or `.numpy()`"
     benchmark = "`torch.utils.benchmark.Timer`"
     on_stream = "inside `with torch.cuda.stream(stream):`"
     new_stream = "with `torch.cuda.Stream()`, which does not block"

@@ -16,11 +16,13 @@ from cudaviz._util import internal_errors
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import NO_EVENTS, Finding, Severity
 from cudaviz.analysis.once import once
+from cudaviz.analysis.ranking import ranked
 
 # One cost gets one finding. A rule on the left runs after those on the right, and is also given
 # the `events` that their warnings and errors explain.
 _GIVES_WAY_TO = {
     "waiting_for_kernel": ("hidden_sync", "pageable_copy"),
+    "host_bound": ("hidden_sync", "pageable_copy", "waiting_for_kernel"),
     "split_segment": ("out_of_memory",),
 }
 _DTYPES = {
@@ -29,6 +31,7 @@ _DTYPES = {
     "file": "category",
     "message": "string",
     "fix": "string",
+    "actionable": "boolean",
 }
 
 
@@ -51,16 +54,13 @@ def _outcome(analysis: Analysis) -> _Outcome:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     found: dict[str, list[Finding]] = {}
     errors = Counter[str]()
-    for name in sorted(names, key=_GIVES_WAY_TO.__contains__):
+    for name in (*(name for name in names if name not in _GIVES_WAY_TO), *_GIVES_WAY_TO):
         with internal_errors.suppressed(f"running the rule {name}", errors):
             found[name] = _run(name, analysis, found)
     if errors:
         notes = (f"{note} Its findings are missing." for note in internal_errors.notes(errors))
         analysis.info = analysis.info.replace(notes=(*analysis.info.notes, *notes))
-    frame = _as_frame([finding for name in names for finding in found.get(name, ())])
-    frame = frame.sort_values(
-        ["severity", "duration_ns", "bytes"], ascending=[True, False, False], ignore_index=True
-    )
+    frame = _as_frame(ranked([row for name in names for row in found.get(name, ())], analysis))
     return _Outcome(frame, [name for name in names if name not in found])
 
 
@@ -79,7 +79,7 @@ def _run(name: str, analysis: Analysis, earlier: dict[str, list[Finding]]) -> li
 
 
 def _as_frame(found: list[Finding]) -> pd.DataFrame:
-    columns = (field.name for field in fields(Finding) if field.name != "events")
+    columns = (field.name for field in fields(Finding) if field.compare)
     return pd.DataFrame(
         {
             name: pd.Series([getattr(row, name) for row in found], dtype=object).astype(

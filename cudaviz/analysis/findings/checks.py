@@ -50,6 +50,8 @@ def find(tables: Tables) -> Iterator[Finding]:
             start_ns=min(times, default=None),
             end_ns=max(times, default=None),
             stack_id=worst["stack_id"],
+            # Files hold this fact in no other way.
+            actionable=not (worst["fix"] or "").startswith("Nothing"),
         )
 
 

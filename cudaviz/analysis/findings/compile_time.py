@@ -5,10 +5,12 @@ on happening, or if it spoils a measurement.
 """
 
 import re
+import zlib
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
@@ -16,17 +18,25 @@ from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.libraries import library_of_kernel
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
+from cudaviz.analysis.time.idle import Activity
 from cudaviz.analysis.time.lookups import numbered, within
 from cudaviz.analysis.time.work import UNKNOWN
-from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4
 RELOADS = 50
+_SAMPLED_NS = RECOMPILES * MATTERS_NS
 _SERIAL_NUMBER = re.compile(r"\d+")
+_SIZE = re.compile(r"(?<!\d)(?<!float)(?<!int)(?<!complex)\d+")
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
+    yield from _of_recorded_compiles(analysis)
+    yield from _of_sampled_compiles(analysis)
+
+
+def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
     timeline = analysis.timeline
     compiles, work = timeline.compiles, timeline.work
     if not compiles.num_rows:
@@ -45,6 +55,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     own[own] = timeline.own_kernel[launched[own]]
     codes, names = _names(timeline, launched)
     again = _again(codes, names, own | ~on_demand, built, within(cell, place))
+    for_each_shape = _for_each_shape(
+        compiles, codes, names, built & on_demand & ~own, within(cell, place)
+    )
 
     costs = CostByLine(
         timeline,
@@ -57,31 +70,86 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         built=built,
         unasked=(end - start) * (built & on_demand),
         again=(end - start) * again,
+        for_each_shape=(end - start) * for_each_shape,
         timed=(end - start) * _in_timing_loop(analysis, launched, own & built),
     )
     timed = costs["timed"]
     dominates = (timed >= MATTERS_NS) & (timed >= timeline.working_ns[costs.cell])
-    warning = costs.matters(costs["again"]) | dominates
+    warning = costs.matters(costs["again"] + costs["for_each_shape"]) | dominates
     for cause in costs.causes(warning, info=costs.matters(costs["unasked"])):
         kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.events]))
-        yield cause.finding("compile_time", *_advice(cause, list(filter(None, kernels))))
+        message, fix = _advice(cause, list(filter(None, kernels)))
+        # One compile stays.
+        repeated = (cause["again"] + cause["for_each_shape"]) * (1 - 1 / cause["occurrences"])
+        is_fault = cause.severity == "warning"
+        saves_ns = int(repeated) if is_fault and repeated else None
+        yield cause.finding("compile_time", message, fix, saves_ns=saves_ns, actionable=is_fault)
+
+
+def _of_sampled_compiles(analysis: Analysis) -> Iterator[Finding]:
+    """Other libraries' compilers, such as JAX's and Triton's, show only in the samples."""
+    timeline, samples = analysis.timeline, analysis.stored("samples")
+    sampled_ns = (ints(samples, "end_ns") - ints(samples, "start_ns")).sum()
+    if not timeline.work.kernels or sampled_ns < _SAMPLED_NS:
+        return
+    rows = analysis.idle.sampled
+    rows = rows[rows["activity"] == Activity.COMPILING]
+    gaps = rows.groupby(["cell", "place", "gap"], as_index=False).agg(
+        start=("start", "min"),
+        end=("end", "max"),
+        stack=("stack", "last"),
+        duration=("duration", "sum"),
+        following=("following", "last"),
+    )
+    gaps = gaps[(gaps["duration"] >= MATTERS_NS) & (gaps["following"] >= 0)]
+    stems = [_stem(timeline.kernel_name(item)) for item in gaps["following"]]
+    repeats = gaps.assign(stem=stems).groupby(["cell", "place", "stem"])["gap"].transform("size")
+    gaps = gaps[repeats >= RECOMPILES]
+    if gaps.empty:
+        return
+    columns = ("place", "cell", "start", "end", "stack", "duration")
+    costs = CostByLine(timeline, **{name: gaps[name].to_numpy() for name in columns})
+    warning = costs.matters(costs["duration"])
+    for cause in costs.causes(warning, info=np.zeros_like(warning)):
+        kernel = f"`{timeline.kernel_name(gaps['following'].iloc[cause.worst])}`"
+        saves_ns = int(cause["duration"] * (1 - 1 / cause["occurrences"]))
+        yield cause.finding("compile_time", *_shape_advice(cause, kernel), saves_ns=saves_ns)
+
+
+def _stem(kernel: str) -> str:
+    return _SERIAL_NUMBER.sub("", kernel).rstrip("_")
+
+
+def _for_each_shape(
+    compiles: pa.Table, codes: Ints, names: list[str], built: Mask, lines: Ints
+) -> Mask:
+    """Which compiles are of a library's source that differs only in its numbers, at one line."""
+    # In a file without templates, only the names can tell that the shape is in the source.
+    shapeless = [zlib.crc32(_SIZE.sub("", name).encode()) for name in names]
+    is_first = ~pd.Index(within(lines, codes)).duplicated()
+    has_template = known(compiles, "template")
+    built = built & (has_template | is_first)
+    templates = np.where(has_template, ints(compiles, "template"), np.array(shapeless)[codes])
+    template, distinct = numbered(within(lines, templates))
+    repeated: Mask = np.bincount(template[built], minlength=len(distinct)) >= RECOMPILES
+    return np.asarray(built & repeated[template])
 
 
 def _names(timeline: GpuTimeline, launched: Ints) -> tuple[Ints, list[str]]:
     """The kernel that each compile was for, as indices into names. The last name is blank."""
     codes, names = label_codes(timeline.compiles, "name")
     kernel_codes, kernels = label_codes(timeline.launches, "kernel")
-    (known,) = np.nonzero(launched >= 0)
-    launched_codes = kernel_codes[timeline.work.rows(launched[known])]
+    (named,) = np.nonzero(launched >= 0)
+    launched_codes = kernel_codes[timeline.work.rows(launched[named])]
     codes = codes.copy()
-    codes[known] = np.where(launched_codes < 0, -1, launched_codes + len(names))
+    codes[named] = np.where(launched_codes < 0, -1, launched_codes + len(names))
     return codes, [*names, *kernels, ""]
 
 
 def _again(codes: Ints, names: list[str], own: Mask, built: Mask, lines: Ints) -> Mask:
     """Which compiles are of one kernel of the user's, over and over at one line."""
     own = own & np.array([bool(name) and not library_of_kernel(name) for name in names])[codes]
-    _, stems = np.unique([_SERIAL_NUMBER.sub("", name) for name in names], return_inverse=True)
+    _, stems = np.unique(list(map(_stem, names)), return_inverse=True)
     kernel, distinct = numbered(within(lines, stems[codes]))
     builds, loads = (
         np.bincount(kernel[each], minlength=len(distinct)) for each in (own & built, own)
@@ -107,9 +175,21 @@ def _in_timing_loop(analysis: Analysis, launched: Ints, candidate: Mask) -> Mask
     return candidate & is_timed[launched]
 
 
+def _shape_advice(cause: Cause, kernel: str) -> tuple[str, str]:
+    return (
+        f"{subject(cause)} compiles {times(cause['occurrences'])}, which took the host "
+        f"{format_duration(cause['duration'])}. It builds {kernel} anew for each shape or setting, "
+        "so this never warms up.",
+        "Keep to a few shapes and settings: pad or round the sizes up to one of a few, and cut the "
+        "result down.",
+    )
+
+
 def _advice(cause: Cause, names: list[str]) -> tuple[str, str]:
     count, took = cause["occurrences"], format_duration(cause["duration"])
     kernels = f"`{names[0][:80]}`" if names else "a kernel"
+    if cause.severity == "warning" and cause["for_each_shape"] > cause["again"]:
+        return _shape_advice(cause, kernels)
     if cause.severity == "warning" and cause["again"]:
         verb = "compiles" if 2 * cause["built"] >= count else "loads"
         return (

@@ -92,4 +92,5 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             f"Run this line {advice.on_stream}, or make the other streams {advice.new_stream}. "
             f"Where one needs another's result, say so with {advice.wait_for_stream}."
         )
-        yield cause.finding("default_stream_barrier", message, fix)
+        saves_ns = max(cause["by_others"], cause["taking_turns"]) or None
+        yield cause.finding("default_stream_barrier", message, fix, saves_ns=saves_ns)

@@ -50,7 +50,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     warning |= costs.matters(costs.habitual("drained"))
     remark = serialises | costs.matters(costs["mid_run"] * repeated)
     for cause in costs.causes(warning, info=remark):
-        yield cause.finding("hidden_sync", _message(cause), _fix(analysis, cause), chosen)
+        saves_ns = max(cause["serialised"], cause["drained"])
+        message, fix = _message(cause), _fix(analysis, cause)
+        yield cause.finding("hidden_sync", message, fix, chosen, saves_ns=saves_ns)
 
 
 def _is_unasked(analysis: Analysis, stack_id: int) -> bool:
@@ -92,7 +94,8 @@ def _fix(analysis: Analysis, cause: Cause) -> str:
     if function not in (None, "asnumpy"):
         return (
             f"`{function}` needs a result from the GPU before it can return. "
-            f"Call it less often, on more data at once, {_LATER}."
+            f"Call it less often, on more data at once, {_LATER}. "
+            f"{cause.advice.small_on_the_host}".rstrip()
         )
     if _BRANCH.search(code):
         return (

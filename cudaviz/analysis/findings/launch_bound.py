@@ -6,23 +6,33 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_count, format_duration
+from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Cause, CostByLine
-from cudaviz.analysis.time.lookups import Coverage, largest, numbered, reach_in_order, sums, within
+from cudaviz.analysis.time.cost_by_line import (
+    LOOP_LAUNCHES,
+    Cause,
+    CostByLine,
+    in_loops,
+    who_launches,
+)
+from cudaviz.analysis.time.lookups import (
+    Coverage,
+    for_each_value,
+    largest,
+    numbered,
+    sums,
+    within,
+)
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, ints, label_codes
+from cudaviz.trace.host_time import DISPATCH_NS
 from cudaviz.trace.stacks import place
 
 WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200
 # The user's own kernels are already fused. What is left to try is more work, so must gain more.
 OWN_KERNEL_LAUNCHES = 5000
-# A longer time between two launches is the host doing something other than launching.
-LONGEST_INTERVAL_NS = 500_000
-# A line that launches less often than this is not part of the loop.
-_LOOP_LAUNCHES = 20
 # Where the host waited for more than this share of the idle time, the waits are the cause.
 _WAITING_SHARE = 0.5
 
@@ -35,12 +45,10 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     lines = _lines_that_starve_the_gpu(analysis)
     if lines.empty:
         return
-    # Lines that take turns are one loop, and so one cause. Its costliest line stands for it.
-    lines = lines.sort_values(["cell", "start"], ignore_index=True)
-    cell, start, end = (lines[name].to_numpy() for name in ("cell", "start", "end"))
-    loop = np.cumsum(reach_in_order(cell, start, end) <= start) - 1
-    leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
-    sample = lines["sample"].to_numpy()[leaders[loop]]
+    lines = in_loops(lines)
+    cell, start, end, loop, sample = (
+        lines[name].to_numpy() for name in ("cell", "start", "end", "loop", "leader")
+    )
     costs = CostByLine(
         timeline,
         place=timeline.place[sample],
@@ -51,69 +59,98 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         duration=lines["idle"].to_numpy(),
         **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
         waiting=_waiting(analysis, work.thread[sample], loop, start, end)
-        * (leaders[loop] == lines.index),
+        * (sample == lines["sample"].to_numpy()),
     )
     idle, launches = costs["duration"], costs["occurrences"]
     costly = costs.matters(idle) & (costs["waiting"] < _WAITING_SHARE * idle)
     warning = costly & (launches >= WARNING_LAUNCHES)
     warning &= (costs["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
     for cause in costs.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
-        count = cause["occurrences"]
-        in_its_cell = cause.events[cell[cause.events] == cell[cause.worst]]
-        others = lines["place"].iloc[in_its_cell].nunique() - 1
-        if cause.file is None:
-            who = "Code at an unknown line launches"
-        elif others:
-            who = f"This line and {format_count(others, 'other')} in its loop launch"
-        else:
-            who = "This line launches"
+        count, own = cause["occurrences"], lines.iloc[cause.events]
         message = (
-            f"{who} {count:,} kernels of {format_duration(cause['running'] / count)} "
-            f"on average. The GPU ran them in {format_duration(cause['running'])} and sat idle for "
+            f"{who_launches(cause, own)} {count:,} kernels of "
+            f"{format_duration(cause['running'] / count)} on average. The GPU ran them in "
+            f"{format_duration(cause['running'])} and sat idle for "
             f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
         )
-        places = lines.iloc[in_its_cell].sort_values("idle", ascending=False)["place"]
-        yield cause.finding("launch_bound", message, _fix(analysis, cause, places.tolist()))
+        fix, share = _fix(analysis, cause, own[own["cell"] == cell[cause.worst]])
+        yield cause.finding("launch_bound", message, fix, saves_ns=int(share * cause["duration"]))
 
 
-def _fix(analysis: Analysis, cause: Cause, places: list[int]) -> str:
-    """`places` are the loop's lines, costliest first."""
-    advice, batch = cause.advice, "batch the small arrays into a large one"
-    opaque = _opaque_places(analysis, cause, places)
-    if not opaque:
-        first = f"{advice.fuse.format(at='')}, {batch}"
-        if cause["own"] == cause["occurrences"]:
-            first = "Give each launch more work, by batching or by looping inside the kernel"
-        return (
-            f"{first}, or {advice.graph}. A replay repeats the same addresses and Python numbers, "
-            "so the body must update its arrays in place and read nothing back."
-        )
-    timeline = analysis.timeline
+def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, float]:
+    """What these launches allow, and the share of the idle time that it takes away."""
+    advice, timeline, loop = cause.advice, analysis.timeline, _Loop(analysis, cause, lines)
 
     def name(at: int) -> str:
         return place(analysis, *timeline.file_and_line(at))
 
-    fix = batch.capitalize()
-    if free := [at for at in places if at not in opaque]:
-        fix = f"{advice.fuse.format(at=f' at {name(free[0])}')}, or {batch}"
-    return (
-        f"{fix}. The call of cuBLAS or a library like it at {name(opaque[0])} has to stay a "
-        "launch of its own."
-    )
+    if function := loop.library_function(cause.stack_id):
+        fix = (
+            f"`{function}` launches these kernels itself. Give each call more work, as one batch in "
+            f"the place of many small arrays, or have it take fewer steps. {advice.small_on_the_host}"
+        )
+        return fix.rstrip(), 1
+    ways = ["batch the small arrays into a large one"]
+    if cause["own"] == cause["occurrences"]:
+        ways = ["Give each launch more work, by batching or by looping inside the kernel"]
+    elif loop.fusable:
+        at = f" at {name(loop.fusable[0])}" if len(loop.fusable) < len(lines) or loop.opaque else ""
+        ways.insert(0, advice.fuse.format(at=at))
+    if loop.opaque:
+        why = f" The call of cuBLAS or a library like it at {name(loop.opaque[0])} has to stay a launch of its own."
+    elif loop.waits:
+        why = ""
+    else:
+        ways.append(advice.graph)
+        why = (
+            " A replay repeats the same addresses and Python numbers, so the body must update its "
+            "arrays in place and read nothing back."
+        )
+    fix = ", or ".join(filter(None, (", ".join(ways[:-1]), ways[-1])))
+    only_fuses = loop.fusable and (loop.opaque or loop.waits)
+    return f"{fix[0].upper()}{fix[1:]}.{why}", loop.fused_share if only_fuses else 1
 
 
-def _opaque_places(analysis: Analysis, cause: Cause, places: list[int]) -> list[int]:
-    """The lines that make a call during the loop which can be neither fused nor captured."""
-    timeline, pattern = analysis.timeline, cause.advice.opaque_kernels
-    if pattern is None:
-        return []
-    work = timeline.work
-    codes, names = label_codes(timeline.launches, "kernel")
-    matches = np.array([*(bool(re.search(pattern, name)) for name in names), False])
-    during = (work.launch >= (cause.start_ns or 0)) & (work.launch <= (cause.end_ns or 0))
-    threads = np.unique(work.thread[during & np.isin(timeline.place, places)])
-    chosen = during & np.isin(work.thread, threads) & work.join(matches[codes], 0).astype(bool)
-    return list(pd.unique(timeline.place[chosen]))
+class _Loop:
+    """What one loop launched. Its places are the costliest first."""
+
+    def __init__(self, analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> None:
+        timeline, work = analysis.timeline, analysis.work
+        self._advice, self._libraries = cause.advice, analysis.libraries
+        idle = lines.set_index("place")["idle"].sort_values(ascending=False)
+        during = (work.launch >= lines["start"].min()) & (work.launch <= lines["end"].max())
+        during &= np.isin(work.thread, work.thread[lines["sample"]])
+        opaque = during & timeline.kernels_like([cause.advice.opaque_kernels])
+        self.opaque: list[int] = pd.unique(timeline.place[opaque]).tolist()
+        # A graph can hold no wait.
+        waits = np.isin(analysis.stalls.resumed, np.flatnonzero(during))
+        self.waits = waits.sum() >= LOOP_LAUNCHES
+
+        (items,) = np.nonzero(
+            during[: work.kernels] & np.isin(timeline.place, idle.index)[: work.kernels]
+        )
+        names = work.join(label_codes(timeline.launches, "kernel")[0], UNKNOWN)[items]
+        kernels = pd.DataFrame(dict(place=timeline.place[items], name=names))
+        counts = kernels.value_counts()
+        rounds = counts[counts >= min(LOOP_LAUNCHES, counts.max())].min()
+        pattern = cause.advice.fusable_kernels
+        can_fuse = timeline.kernels_like([pattern or "."])[items] & ~kernels["place"].isin(
+            self.opaque
+        )
+        can_fuse &= for_each_value(timeline.stack[items], lambda s: not self.library_function(s))
+        fusable = pd.Series(can_fuse).groupby(kernels["place"]).sum().reindex(idle.index)
+        gained = max(1 - rounds / max(fusable.sum(), 1), 0)
+        self.fusable: list[int] = idle.index[fusable > 0].tolist() if gained >= 0.25 else []
+        shares = fusable / kernels["place"].value_counts()
+        self.fused_share = float((idle * shares).sum() / idle.sum() * gained)
+
+    def library_function(self, stack_id: int | None) -> str | None:
+        """The function that the user's line called, if fusing cannot reach into it."""
+        function, allowed = (
+            self._libraries.function_below_line(stack_id),
+            self._advice.fusable_calls,
+        )
+        return None if re.fullmatch(allowed, function or "") else function
 
 
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
@@ -125,15 +162,16 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
     since = np.where(previous < 0, launch, work.launch[previous])
     # After a copy the time may have gone to a wait, and that is another rule's to judge.
-    since = np.where(
-        (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels), launch, since
-    )
+    since = np.where((launch - since > DISPATCH_NS) | (previous >= work.kernels), launch, since)
     line, distinct = numbered(within(timeline.cell[kernels], timeline.place[kernels]))
     size = len(distinct)
     sample = kernels[largest(line, -launch, size)]
+    # The commonest stack, as the first may be that of a first use.
+    stacks, distinct_stacks = numbered(within(line, timeline.stack[kernels]))
+    commonest = largest(line, np.bincount(stacks, minlength=len(distinct_stacks))[stacks], size)
     lines = pd.DataFrame(
         {
-            "sample": sample,
+            "sample": kernels[commonest],
             "place": timeline.place[sample],
             "cell": timeline.cell[sample],
             "start": work.launch[sample],
@@ -145,9 +183,7 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
             "idle": sums(line, timeline.idle_ns(kernels, since, launch), size),
         }
     )
-    return lines[
-        (lines["occurrences"] >= _LOOP_LAUNCHES) & (2 * lines["idle"] > lines["launching"])
-    ]
+    return lines[(lines["occurrences"] >= LOOP_LAUNCHES) & (2 * lines["idle"] > lines["launching"])]
 
 
 def _waiting(analysis: Analysis, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:

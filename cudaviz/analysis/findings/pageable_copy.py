@@ -13,6 +13,8 @@ from cudaviz.trace.columns import Ints
 
 # Pinned memory is at least twice as quick, so it saves at least this much of a transfer.
 _SAVED_SHARE = 0.5
+# What PCIe 4 moves from pinned memory.
+_PINNED_BYTES_A_NS = 25
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -44,7 +46,15 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         | costs.matters(costs.habitual("drained"))
     )
     for cause in costs.causes(warning, info=serialises | costs.matters(costs["transfer"])):
-        yield cause.finding("pageable_copy", _message(cause), _fix(cause), chosen)
+        saves_ns = max(cause["serialised"], cause["drained"], _saved(cause))
+        yield cause.finding(
+            "pageable_copy", _message(cause), _fix(cause), chosen, saves_ns=saves_ns
+        )
+
+
+def _saved(cause: Cause) -> int:
+    by_rate = cause["transfer"] - cause["bytes"] / _PINNED_BYTES_A_NS if cause["bytes"] else 0
+    return int(max(by_rate, cause["transfer"] * _SAVED_SHARE))
 
 
 def _starts_a_round(analysis: Analysis, chosen: Ints) -> Ints:

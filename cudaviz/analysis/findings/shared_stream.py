@@ -9,9 +9,7 @@ from cudaviz._util.units import format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import CostByLine
-from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import (
-    compact,
     is_constant,
     largest,
     numbered,
@@ -38,7 +36,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     running = (work.end - work.start)[items]
     first, last = items[firsts], items[np.append(firsts[1:], len(items)) - 1]
     longest = items[largest(np.cumsum(opens) - 1, running, len(firsts))]
-    could_overlap = np.add.reduceat(running * ~_fills_the_gpu(timeline)[items], firsts)
+    could_overlap = np.add.reduceat(
+        running * (timeline.threads_launched[items] < FULL_GPU_THREADS), firsts
+    )
 
     ahead, behind = slice(None, -1), slice(1, None)
     since = np.maximum(work.launch[first[behind]], work.start[first[ahead]])
@@ -88,15 +88,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         if 2 * cause["avoidable"] < cause["duration"]:
             message += " These kernels fill the GPU or are brief, so overlap would gain little."
         fix = "If the threads' work is independent, give each its own stream, "
-        yield cause.finding("shared_stream", message, f"{fix}{cause.advice.stream_for_thread}.")
-
-
-def _fills_the_gpu(timeline: GpuTimeline) -> Mask:
-    threads = np.ones(timeline.launches.num_rows)
-    for part in ("grid", "block"):
-        for axis in "xyz":
-            threads *= compact(timeline.launches, f"{part}_{axis}", null=1)
-    return timeline.work.join(threads >= FULL_GPU_THREADS, 0).astype(bool)
+        fix += f"{cause.advice.stream_for_thread}."
+        yield cause.finding("shared_stream", message, fix, saves_ns=cause["avoidable"])
 
 
 def _threads_named(analysis: Analysis, prefix: str) -> Ints:

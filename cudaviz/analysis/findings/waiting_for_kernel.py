@@ -68,7 +68,8 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
                 "Launch the next step's kernels before the host works on this step's result, so "
                 "that both are busy at once. Beyond that, speed up the kernel, not the copy."
             )
-        yield cause.finding("waiting_for_kernel", message, fix)
+        saves_ns = cause["drained"] if cause.severity == "warning" else None
+        yield cause.finding("waiting_for_kernel", message, fix, chosen, saves_ns=saves_ns)
 
 
 def _slowest_lines(timeline: GpuTimeline, longest: Ints, start: Ints, end: Ints) -> Ints:

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import recorded_span
 from cudaviz.errors import ArgumentError
 from cudaviz.trace import account
-from cudaviz.trace.columns import Ints, ints, to_pandas
+from cudaviz.trace.columns import ints, to_pandas
 from cudaviz.trace.host_time import Thread, host_time
 from cudaviz.trace.info import SAMPLES
 from cudaviz.trace.pieces import BETWEEN_CELLS, NONE, UNKNOWN, Pieces
@@ -44,13 +45,25 @@ class TimeAccount:
         return account.account(self._tables, self.threads, self.kept)
 
     @computed_once
+    def by_process(self) -> dict[int, Pieces]:
+        processes = sorted({process for process, _ in self.threads})
+        if len(processes) <= 1:
+            return dict.fromkeys(processes, self.pieces)
+        return {
+            each: account.account(self._tables, self.threads, self.kept, each) for each in processes
+        }
+
+    @computed_once
     def totals(self) -> pd.DataFrame:
         return self._totals(self.pieces, None, None)
 
     @computed_once
     def host_totals(self) -> pd.DataFrame:
-        dropped = account.as_totals(self._dropped).drop(columns="duration_ns")
-        return pd.concat([account.host_totals(self.threads), dropped.query("host_ns > 0")])
+        return pd.concat([account.host_totals(self.threads), self.dropped_host_totals])
+
+    @property
+    def dropped_host_totals(self) -> pd.DataFrame:
+        return account.as_totals(self._dropped).drop(columns="duration_ns").query("host_ns > 0")
 
     @property
     def dropped_totals(self) -> pd.DataFrame:
@@ -72,7 +85,8 @@ class TimeAccount:
         if (process, device) != (None, None):
             pieces = account.account(self._tables, self.threads, self.kept, process, device)
             totals = self._totals(pieces, process, device)
-        rows = self.located(totals).assign(part=pd.Categorical.from_codes(totals["part"], PARTS))  # type: ignore[arg-type]
+        parts = pd.Categorical.from_codes(totals["part"].to_numpy(), pd.Index(PARTS))
+        rows = self.located(totals).assign(part=parts)
         lines = rows.groupby(["part", "file", "line"], observed=True, dropna=False)
         frame = lines["duration_ns"].sum().astype("Int64").reset_index()
         return frame.sort_values("duration_ns", ascending=False, kind="stable", ignore_index=True)
@@ -113,7 +127,7 @@ class TimeAccount:
             raise ArgumentError(f"This trace has no {name} {value!r}. {choices} it out.")
 
 
-def places_of(tables: Tables, stacks: Ints) -> pa.Table:
+def places_of(tables: Tables, stacks: NDArray[Any]) -> pa.Table:
     """The user's `file` and `line` in each of these stacks."""
     rows = {"stack_id": pa.array(stacks, mask=stacks == NONE)}
     events = Tables({"samples": rows, "stacks": tables.stored("stacks")})

@@ -6,11 +6,13 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from cudaviz._util.units import format_count
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
-from cudaviz.analysis.time.lookups import constant, largest, numbered, sums, within
+from cudaviz.analysis.time.lookups import constant, largest, numbered, reach_in_order, sums, within
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.lines import same_lines
@@ -20,6 +22,8 @@ MATTERS_SHARE = 0.1
 # Anything may happen once or twice, as a warm-up or as the reading of a result.
 HABIT = 3
 MOST_REMARKS = 5
+# A line that launches less often than this is not part of a loop.
+LOOP_LAUNCHES = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,10 +42,12 @@ class Cause(Finding):
     def __getitem__(self, figure: str) -> int:
         return self.totals[figure]
 
-    def finding(self, kind: str, message: str, fix: str, among: Ints | None = None) -> Finding:
+    def finding(
+        self, kind: str, message: str, fix: str, among: Ints | None = None, **fields: Any
+    ) -> Finding:
         """`among` is the stall that each loss was."""
         events = self.events if among is None else among[self.events]
-        return replace(self, kind=kind, message=message, fix=fix, events=events)
+        return replace(self, kind=kind, message=message, fix=fix, events=events, **fields)
 
 
 class CostByLine:
@@ -149,6 +155,27 @@ class CostByLine:
             end_ns=int(self._end[evidence].max()),
             stack_id=stack_id,
         )
+
+
+def in_loops(lines: pd.DataFrame) -> pd.DataFrame:
+    """Lines that take turns are one `loop`, and so one cause. Its costliest line stands for it.
+
+    Each line has a `cell`, a `start`, an `end`, its `idle` time and a `sample` of its launches.
+    `leader` is that of the costliest.
+    """
+    lines = lines.sort_values(["cell", "start"], ignore_index=True)
+    cell, start, end = (lines[name].to_numpy() for name in ("cell", "start", "end"))
+    loop = np.cumsum(reach_in_order(cell, start, end) <= start) - 1
+    leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
+    return lines.assign(loop=loop, leader=lines["sample"].to_numpy()[leaders[loop]])
+
+
+def who_launches(cause: Cause, lines: pd.DataFrame) -> str:
+    """How a message about the lines of a loop begins."""
+    others = lines.groupby("cell")["place"].nunique().max() - 1
+    if cause.file and others:
+        return f"This line and {format_count(others, 'other')} in its loop launch"
+    return f"{subject(cause)} launches"
 
 
 def times(count: int) -> str:

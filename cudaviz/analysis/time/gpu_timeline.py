@@ -1,13 +1,18 @@
 """What every rule about time needs to know of a trace: lines, cells, and when the GPU was idle."""
 
+import re
 from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.analysis.once import computed_once
+from cudaviz.analysis.time.account import places_of
 from cudaviz.analysis.time.lookups import (
     Coverage,
     TimeIndex,
@@ -15,12 +20,14 @@ from cudaviz.analysis.time.lookups import (
     constant,
     in_blocks,
     is_constant,
+    numbered,
     pick,
     reach_in_order,
     sums,
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN, Work
+from cudaviz.trace.account import LONGEST_START_NS
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
@@ -29,10 +36,13 @@ from cudaviz.trace.tables import Tables
 LONGEST_PAUSE_NS = 50_000_000
 
 _SHORTEST_COMPILE_NS = 100_000
-# Work that is still queued this long after its launch is held up by what the trace cannot see,
-# such as another process. The GPU is then not waiting for the host.
-_LONGEST_START_NS = 1_000_000
 _LINE_BITS = 32
+_RETURN_TYPE = re.compile(r"^(void |std::enable_if<.*?>::type )")
+
+
+def short_name(kernel: str | None) -> str:
+    """A template's arguments can fill a screen."""
+    return _RETURN_TYPE.sub("", kernel or "unnamed").split("<")[0][:80]
 
 
 class GpuTimeline:
@@ -44,7 +54,13 @@ class GpuTimeline:
         compiles = tables.arrow("compiles")
         self.compiles = compiles.filter(known(compiles, "start_ns") & known(compiles, "end_ns"))
         self._sources = source_lines(tables)
-        located = (self.launches, self.copies, self.compiles, tables.arrow("syncs"))
+        located = (
+            self.launches,
+            self.copies,
+            self.compiles,
+            tables.arrow("syncs"),
+            libraries.stacks,
+        )
         chunks = (chunk for rows in located for chunk in rows["file"].chunks)
         self._files = sorted({file for chunk in chunks for file in chunk.dictionary.to_pylist()})
 
@@ -57,6 +73,10 @@ class GpuTimeline:
             codes,
             compact(rows, "line"),
         )
+
+    def places_of_stacks(self, stacks: NDArray[Any]) -> Ints:
+        codes, distinct = numbered(stacks)
+        return pick(self.places(places_of(self.tables, distinct)), codes)
 
     def file_and_line(self, place: int) -> tuple[str | None, int | None]:
         if place == UNKNOWN:
@@ -80,9 +100,25 @@ class GpuTimeline:
         return self.work.column("stack_id")
 
     def kernel_name(self, item: int) -> str:
-        name = self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py()
-        # A template's arguments can fill a screen.
-        return str(name or "unnamed").removeprefix("void ").split("<")[0][:80]
+        return short_name(self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py())
+
+    def kernels_like(self, patterns: Iterable[str | None]) -> Mask:
+        """Which items are kernels whose name has any of these patterns."""
+        codes, names = label_codes(self.launches, "kernel")
+        pattern = re.compile("|".join(f"(?:{each})" for each in patterns if each) or "$^")
+        matches = np.array([*(bool(name and pattern.search(name)) for name in names), False])
+        return self.work.join(matches[codes], 0).astype(bool)
+
+    @computed_once
+    def threads_launched(self) -> Ints:
+        """By each item. It is 0 for a copy, and where the launch's shape is unknown."""
+        threads = constant(1, self.launches.num_rows)
+        for size in (f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"):
+            # Far below an overflow, and far above any GPU.
+            threads = np.minimum(
+                threads * compact(self.launches, size, int(size[-1] != "x")), 2**31
+            )
+        return self.work.join(threads, 0)
 
     @computed_once
     def own_kernel(self) -> Mask:
@@ -160,7 +196,7 @@ class GpuTimeline:
     @computed_once
     def _busy(self) -> Coverage:
         work = self.work
-        due = np.where(work.start - work.launch > _LONGEST_START_NS, work.launch, work.start)
+        due = np.where(work.start - work.launch > LONGEST_START_NS, work.launch, work.start)
         return Coverage(within(work.process, work.device), due, work.end)
 
     @computed_once

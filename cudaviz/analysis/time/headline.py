@@ -12,7 +12,11 @@ from cudaviz.trace.tables import Tables
 
 _BUSY = ["kernel", "copy"]
 _DOING = dict(
-    launch="launching ", compile="compiling ", allocate="allocating ", start_up="starting up "
+    copy="copying ",
+    launch="launching ",
+    compile="compiling ",
+    allocate="allocating ",
+    start_up="starting up ",
 )
 _WITHOUT_A_LINE = dict(
     host="went to the host's code",
@@ -30,6 +34,11 @@ class Headline(NamedTuple):
     sentence: str
     # The nanoseconds of each part that has any, in the order of PARTS.
     parts: dict[str, int]
+
+    @property
+    def running(self) -> dict[str, int]:
+        """The parts that the bar shows."""
+        return {part: ns for part, ns in self.parts.items() if part != "between_cells"}
 
 
 def headline(tables: Tables, account: TimeAccount) -> Headline | None:
@@ -52,7 +61,8 @@ def headline(tables: Tables, account: TimeAccount) -> Headline | None:
     else:
         is_mostly_busy = 2 * busy_ns > total_ns
         state, own_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
-        sentence = f"The GPU was {state} for {format_share(own_ns / total_ns)} of {whole}"
+        share = own_ns / total_ns
+        sentence = f"The GPU was {state} for {'over 99%' if 0.995 <= share < 1 else format_share(share)} of {whole}"
         sentence += f"{_cause(tables, rows[is_busy == is_mostly_busy])}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
 
@@ -74,7 +84,7 @@ def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
     lines = rows.groupby(["file", "line"], observed=True)["duration_ns"].sum()
     if lines.empty or (share := lines.max() / rows["duration_ns"].sum()) < _TELLING_SHARE:
         return None
-    file, line = lines.index[lines.argmax()]
+    file, line = lines.index[int(lines.argmax())]
     part = rows["part"][(rows["file"] == file) & (rows["line"] == line)].iloc[0]
     where = f"{_DOING.get(part, '')}at {place(tables, file, line)}"
     if text := (source_lines(tables).get((file, line)) or "").strip():

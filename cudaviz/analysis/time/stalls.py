@@ -34,6 +34,8 @@ BULK_BYTES = 64 * 1024
 _SAME_CALL_NS = 10_000_000
 # A thread that launches nothing for this long had nothing to launch.
 _RESUMES_NS = 500_000_000
+# If the host then works this many times as long as it waited, that work keeps the GPU idle.
+_EVEN_TURN = 3
 
 
 @dataclass(frozen=True)
@@ -196,4 +198,9 @@ def _drained(timeline: GpuTimeline, start: Ints, end: Ints, resumed: Ints) -> In
         np.maximum.at(last_start, timeline.cell, timeline.work.start)
         horizon = np.minimum(2 * end - start, last_start[timeline.cell[resumed]])
         lost[stalls] = np.minimum(timeline.idle_ns(resumed, start, horizon), end - start)
+        work, samples = timeline.work, timeline.tables.stored("samples")
+        threads = within(ints(samples, "process"), ints(samples, "thread", UNKNOWN))
+        sampled = Coverage(threads, ints(samples, "start_ns"), ints(samples, "end_ns"))
+        working = sampled.between(pick(work.thread, resumed), end, work.launch[resumed])
+        lost[stalls[working > _EVEN_TURN * (end - start)]] = 0
     return lost

@@ -14,6 +14,7 @@ from cudaviz.trace.columns import Row, ints, known, label_codes, map_labels
 from cudaviz.trace.intervals import time_span
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.schema import FRAMES
+from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
 _BATCH = 10_000
@@ -25,6 +26,8 @@ _LOOKS = {
     "graph_launches": (None, "cuda_runtime"),
     "syncs": ("kind", "cuda_sync"),
     "compiles": ("name", "compile"),
+    "driver_calls": ("kind", "cuda_driver"),
+    "samples": (None, "python_function"),
     "ranges": ("name", "user_annotation"),
     "allocator": ("action", "memory"),
     "assertions": ("assertion_msg", "assertion"),
@@ -34,6 +37,8 @@ _LOOKS = {
     "event_records": (None, "event_record"),
     "ooms": (None, "out_of_memory"),
 }
+# These overlap a thread's other calls.
+_OWN_TRACKS = ("ranges", "compiles", "syncs", "driver_calls", "samples")
 
 
 class Lane(NamedTuple):
@@ -158,9 +163,11 @@ class _Export:
             category = "gpu_memset"
         elif frame == "syncs" and name != "stream_wait_event":
             name = f"wait for {name}"
+        elif frame == "samples":
+            name = place(self._tables, row.get("file"), row.get("line"))
         if gpu_lane:
             return self._slice(name, category, gpu_lane, row["start_ns"], row["end_ns"])
-        lane = self._lanes.thread(row, frame if frame in ("ranges", "compiles", "syncs") else "")
+        lane = self._lanes.thread(row, frame.replace("_", " ") if frame in _OWN_TRACKS else "")
         times = [row[column] for column in FRAMES[frame].times if column in row]
         if FRAMES[frame].open_ended and times:
             end_ns: int = row.get(FRAMES[frame].times[-1], self._end_ns)

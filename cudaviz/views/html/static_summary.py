@@ -18,6 +18,7 @@ from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
 from cudaviz.views.reduction import Axis, stream_lanes
+from cudaviz.views.text.summary import folded_remarks
 from cudaviz.views.viewer.messages import in_event_order
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16
@@ -25,29 +26,68 @@ _MOST_LANES, _MOST_FINDINGS = 8, 10
 # Legible on light and dark pages alike.
 _INK, _BLUE, _ORANGE, _RED = "#858b94", "#3d8bd4", "#e69f00", "#e5484d"
 _PINK = "#cc79a7"
+_PART_COLOURS = dict(
+    kernel=_BLUE,
+    copy=_ORANGE,
+    host="#c9b9a5",
+    launch="#2f9470",
+    compile="#e6e070",
+    allocate="#e8775a",
+    start_up="#c9b6f7",
+    unknown=_INK,
+)
 
 
 def static_text(analysis: Analysis) -> str:
     found = [" ".join(parts) for parts in _findings(analysis)] or [no_findings(analysis)]
-    return "\n".join([_headline(analysis), *found, *caveats.sentences(analysis.info)])
+    account = [analysis.headline.sentence] if analysis.headline else []
+    return "\n".join([_key_figures(analysis), *account, *found, *_notes(analysis)])
 
 
 def static_html(analysis: Analysis) -> str:
     """Plain HTML, which survives the sanitisers of GitHub and of untrusted notebooks."""
-    picture = base64.b64encode(_picture(in_event_order(analysis)).encode()).decode()
     items = "".join(
         f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
     )
-    notes = " ".join(caveats.sentences(analysis.info))
+    notes = " ".join(_notes(analysis))
     return (
-        f"<p><b>{escape(_headline(analysis))}</b></p>"
+        f"{_account(analysis)}<p><b>{escape(_key_figures(analysis))}</b></p>"
         f"{f'<ul>{items}</ul>' if items else f'<p>{escape(no_findings(analysis))}</p>'}"
-        f'<img alt="Memory and streams over time" src="data:image/svg+xml;base64,{picture}">'
+        f"{_picture(in_event_order(analysis))}"
         f"<p><small>A static picture. {escape(notes)}</small></p>"
     )
 
 
-def _headline(analysis: Analysis) -> str:
+def _notes(analysis: Analysis) -> list[str]:
+    return [*filter(None, [folded_remarks(analysis)]), *caveats.sentences(analysis.info)]
+
+
+def _account(analysis: Analysis) -> str:
+    if analysis.headline is None:
+        return ""
+    parts, shapes, left, label_left = analysis.headline.running, [], 0.0, 0
+    for part, ns in parts.items():
+        share, colour = ns / sum(parts.values()), _PART_COLOURS[part]
+        width = share * (_LEFT + _COLUMNS)
+        shapes.append(f'<path fill="{colour}" d="M{left:.1f} 0v14h{width:.1f}v-14"/>')
+        left += width
+        if share >= 0.005:
+            label = f"{part.replace('_', ' ')} {format_share(share)}"
+            shapes.append(f'<path fill="{colour}" d="M{label_left} 20v10h10v-10"/>')
+            shapes.append(f'<text x="{label_left + 14}" y="29" fill="{_INK}">{label}</text>')
+            label_left += 94
+    return f"<p>{escape(analysis.headline.sentence)}</p><p>{_image('Where the time went', shapes, 34)}</p>"
+
+
+def _image(title: str, shapes: list[str], height: int) -> str:
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _COLUMNS + 4}" '
+        f'height="{height}" font-family="sans-serif" font-size="11">{"".join(shapes)}</svg>'
+    )
+    return f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
+
+
+def _key_figures(analysis: Analysis) -> str:
     figures, host = analysis.summary(), analysis.pools.host_libraries
     if not analysis.unfollowed.matters:
         figures["peak_unfollowed_bytes"] = None
@@ -65,11 +105,11 @@ def _headline(analysis: Analysis) -> str:
 
 
 def _findings(analysis: Analysis) -> list[tuple[str, str]]:
-    shown = []
-    for row in findings(analysis).head(_MOST_FINDINGS).itertuples():
+    shown, found = [], findings(analysis).query("actionable")
+    for row in found.head(_MOST_FINDINGS).itertuples():
         where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
         shown.append((f"{row.severity!s}: {row.kind!s}{where}.", f"{row.message!s} {row.fix!s}"))
-    if more := len(findings(analysis)) - len(shown):
+    if more := len(found) - len(shown):
         shown.append((f"And {more:,} more.", ""))
     return shown
 
@@ -92,10 +132,7 @@ def _picture(analysis: Analysis) -> str:
         if analysis.info.dropped.until_ns is not None:
             length = f"the last {format_duration(axis.span_ns)} of {length}"
         shapes.append(_text(length, _LEFT + _COLUMNS, top + 10))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _COLUMNS + 4}" '
-        f'height="{top + 16}" font-family="sans-serif" font-size="11">{"".join(shapes)}</svg>'
-    )
+    return _image("Memory and streams over time", shapes, top + 16)
 
 
 def _text(text: str, right: int, baseline: int, colour: str = _INK) -> str:

@@ -15,6 +15,7 @@ from cudaviz.analysis.findings import findings
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, table
+from cudaviz.views.text.time import account_text, costliest_kernels, costliest_lines
 
 _MOST_CULPRITS = 5
 _MOST_PEAK_LINES = 3
@@ -64,8 +65,11 @@ def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
     # First, as a rule that fails adds to the notes.
     found = _findings(analysis, most_findings)
     sections = (
+        account_text(analysis),
         _figures(analysis.summary(), analysis),
         notes_text(caveats.sentences(analysis.info)),
+        costliest_lines(analysis),
+        costliest_kernels(analysis),
         _peak(analysis),
         found,
     )
@@ -73,10 +77,11 @@ def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
 
 
 def summary_json(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
-    """The keys of `Trace.summary()`, with `findings`, `examined` and `budgets` beside them."""
+    """The keys of `Trace.summary()`, with the account, the findings and the budgets beside them."""
     rows = records(findings(analysis))
     budgets = [asdict(verdict) for verdict in verdicts]
-    added = dict(findings=rows, examined=examined(analysis), budgets=budgets)
+    account = records(analysis.account.frame())
+    added = dict(time_account=account, findings=rows, examined=examined(analysis), budgets=budgets)
     return json.dumps(analysis.summary() | added, indent=2)
 
 
@@ -137,9 +142,9 @@ def _peak(analysis: Analysis) -> str:
 
 
 def _findings(analysis: Analysis, most: int | None) -> str:
-    found = findings(analysis)
+    found, folded = findings(analysis).query("actionable"), folded_remarks(analysis)
     if found.empty:
-        return paragraph(no_findings(analysis))
+        return "\n".join(map(paragraph, filter(None, (no_findings(analysis), folded))))
     counts = found["severity"].value_counts(sort=False)
     tally = ", ".join(
         format_count(count, str(severity), "info" if severity == "info" else None)
@@ -149,12 +154,24 @@ def _findings(analysis: Analysis, most: int | None) -> str:
     rows: list[Any] = list(found.iloc[:most].itertuples())
     for row in rows:
         where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
-        lines += ["", paragraph(f"{row.severity}: {row.kind}{where}", 2, hanging=4)]
+        gain = (
+            ""
+            if pd.isna(row.saves_ns) or not row.saves_ns
+            else f", about {format_duration(row.saves_ns)} to gain"
+        )
+        lines += ["", paragraph(f"{row.severity}: {row.kind}{where}{gain}", 2, hanging=4)]
         lines += _source(analysis, row.file, row.line)
         lines += [paragraph(row.message, 4), paragraph(f"Fix: {row.fix}", 4)]
     if more := len(found) - len(rows):
         lines += ["", f"  and {more:,} more"]
-    return "\n".join(lines)
+    return "\n".join([*lines, "", paragraph(folded, 2)] if folded else lines)
+
+
+def folded_remarks(analysis: Analysis) -> str:
+    """One sentence in the place of the findings whose fix is to do nothing."""
+    kinds = findings(analysis).query("not actionable")["kind"]
+    count = format_count(len(kinds), "remark needs", "remarks need")
+    return f"{count} no fix: {', '.join(kinds.unique())}." if len(kinds) else ""
 
 
 def _source(analysis: Analysis, file: Any, line: Any) -> list[str]:

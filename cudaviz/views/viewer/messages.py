@@ -18,6 +18,7 @@ from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.column_codec import ColumnEncoder
+from cudaviz.views.viewer.time_rows import TIME, time_rows
 
 _LONG = FrameSpec(bounded=True, sent="columns")
 _LIFETIMES = _LONG.of(
@@ -33,6 +34,7 @@ DERIVED = dict(
     segments=_LIFETIMES,
     graph_launches=FRAMES["graph_launches"].of(**_SPAN, nodes=INT),
     waits=_LONG.of(**_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
+    time=TIME,
 )
 
 
@@ -54,6 +56,7 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
         "segments": lifetime_rows(analysis.segments),
         "graph_launches": graph_spans(tables),
         "waits": wait_rows(analysis.waits),
+        "time": time_rows(analysis.account),
     }
     rows = _rows_of(tables, origin_ns)
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
@@ -65,6 +68,7 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
         {
             "info": _info(tables.info, origin_ns),
             "summary": analysis.summary(),
+            "headline": analysis.headline and analysis.headline._asdict(),
             "rows": rows,
             "host_libraries": analysis.pools.host_libraries,
             "no_findings": no_findings(analysis),

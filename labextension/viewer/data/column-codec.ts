@@ -43,6 +43,8 @@ export interface Packet {
   info: Info;
   /** Only a whole trace has one. A batch of new rows has none. */
   summary?: Summary;
+  /** Where the time went. Null if the trace does not tell. */
+  headline?: { sentence: string; parts: Record<string, number> } | null;
   host_libraries?: string;
   /** What to say in the place of findings, and whether that is an assurance. */
   no_findings?: string;

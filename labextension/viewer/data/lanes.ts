@@ -36,7 +36,9 @@ const ON_THREADS: Placing[] = [
   ["context_events", "call", "time_ns", "time_ns"],
   ["copies", "wait", "launch_ns", "return_ns"],
   ["syncs", "wait", "start_ns", "end_ns"],
+  ["driver_calls", "wait", "start_ns", "end_ns"],
   ["compiles", "wait", "start_ns", "end_ns"],
+  ["samples", "sample", "start_ns", "end_ns"],
 ];
 /** With more streams than this, some are scrolled out of sight, so one lane shows them all. */
 const STREAMS_IN_SIGHT = 8;

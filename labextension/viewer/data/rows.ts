@@ -56,6 +56,9 @@ export interface Finding extends Origin {
   bytes?: number;
   duration_ns?: number;
   occurrences?: number;
+  saves_ns?: number;
+  /** False for a remark whose fix is to do nothing. */
+  actionable?: boolean;
   start_ns?: number;
   end_ns?: number;
 }

@@ -182,6 +182,7 @@ export interface ColumnOf {
   blocks: "source" | "allocated" | "freed" | "bytes" | "offset";
   segments: "source" | "allocated" | "freed" | "bytes" | "offset";
   waits: "start_ns" | "end_ns" | "frame" | "row" | "waited_frame" | "waited_row";
+  time: "start_ns" | "end_ns" | "part" | "stack_id" | "duration_ns" | "host_ns";
 }
 
 /** The columns that place a frame's rows in time, earliest first. */

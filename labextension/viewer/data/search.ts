@@ -10,6 +10,8 @@ const NAMED_BY: Partial<Record<string, string>> = {
   copies: "kind",
   syncs: "kind",
   compiles: "name",
+  driver_calls: "kind",
+  samples: "kind",
   ranges: "name",
   graph_launches: "name",
 };

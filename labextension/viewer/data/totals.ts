@@ -1,6 +1,7 @@
 /** Sums by kernel and by line. They equal `by_kernel` and `by_line` of `trace.between(...)`. */
 
 import type { Frame } from "./frame.ts";
+import { timeByStack } from "./time.ts";
 import type { Item, Span, Trace } from "./trace.ts";
 
 export interface KernelTotal {
@@ -18,6 +19,7 @@ export interface LineTotal {
   launches: number;
   gpuNs: number;
   copyBytes: number;
+  hostNs: number;
   waitNs: number;
   compileNs: number;
   allocatedBytes: number;
@@ -68,6 +70,7 @@ export function byLine(trace: Trace, span: Span | null): LineTotal[] {
       launches: 0,
       gpuNs: 0,
       copyBytes: 0,
+      hostNs: 0,
       waitNs: 0,
       compileNs: 0,
       allocatedBytes: 0,
@@ -99,6 +102,8 @@ export function byLine(trace: Trace, span: Span | null): LineTotal[] {
   sum("syncs", (total, duration, row) => {
     if (syncs.text("kind", row) !== "stream_wait_event") total.waitNs += duration;
   });
+
+  for (const { place, ns } of timeByStack(trace, "host_ns", span)) totalOf(place).hostNs += ns;
 
   // Python decides which copies held up the host.
   const waits = trace.frame("waits");

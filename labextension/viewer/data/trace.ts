@@ -81,6 +81,11 @@ export class Trace {
     return { sentence: this.#whole?.no_findings, allClear: this.#whole?.all_clear };
   }
 
+  /** Of the time up to the latest whole trace. */
+  get headline(): Packet["headline"] {
+    return this.#whole?.headline;
+  }
+
   /** Whether allocators that are not followed hold more than libraries' usual workspaces. */
   get hasUnfollowed(): boolean {
     return Boolean(this.#whole?.info.lacks.unfollowed_memory);

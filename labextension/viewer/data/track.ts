@@ -4,12 +4,12 @@ import { countWhile, withRoom } from "./arrays.ts";
 import type { Item, Span } from "./trace.ts";
 
 /** `call` is the moment at which the host asked for some work. */
-export type Role = "work" | "call" | "wait" | "range" | "failure";
+export type Role = "work" | "call" | "wait" | "range" | "failure" | "sample";
 
 /** Which rows of a frame a search matches, or undefined if the frame has none to match. */
 export type Matcher = (frame: string) => Test | undefined;
 
-const RANK: Record<Role, number> = { call: 0, work: 2, range: 2, wait: 2, failure: 16 };
+const RANK: Record<Role, number> = { sample: -2, call: 0, work: 2, range: 2, wait: 2, failure: 16 };
 const MATCH_RANK = 4;
 const FAILURE_PIXELS = 5;
 const CHUNK = 32;
@@ -168,7 +168,7 @@ export class Pixels {
 
   constructor(sources: Track[], span: Span, width: number, matcher?: Matcher) {
     this.width = width;
-    this.scores = new Float64Array(width).fill(-1);
+    this.scores = new Float64Array(width).fill(Number.NEGATIVE_INFINITY);
     this.busy = new Float64Array(width);
     this.winners = new Int32Array(width);
     this.tracks = new Int32Array(width).fill(-1);

@@ -1,4 +1,5 @@
 import type { Session } from "../session.ts";
+import { Account } from "./account.tsx";
 import { Details } from "./details.tsx";
 import { Failures } from "./failures.tsx";
 import { Findings } from "./findings.tsx";
@@ -22,6 +23,7 @@ function Body({ session }: { session: Session }) {
   return (
     <>
       <Header session={session} />
+      {!trace.empty && <Account session={session} />}
       {!trace.empty && <KeyFigures session={session} />}
       <Notes session={session} />
       <Findings session={session} />

@@ -1,7 +1,7 @@
 import type { Finding } from "../data/rows.ts";
 import { evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
-import { bytes, duration, integer, words } from "../units.ts";
+import { bytes, count, duration, integer, words } from "../units.ts";
 import { SourceLine, useFirst } from "./parts.tsx";
 
 /** The tab that shows a finding's evidence, at the moment when that evidence ends. */
@@ -14,18 +14,30 @@ const MEMORY_EVIDENCE: Partial<Record<string, string>> = {
 
 export function Findings({ session }: { session: Session }) {
   const { trace, receiver } = session;
-  const [shown, more] = useFirst(trace.rows.findings, 3);
-  if (!shown.length) {
-    const { sentence, allClear } = trace.verdict;
-    if (trace.empty || receiver.live || !sentence) return null;
-    return <p class={`no-findings ${allClear ? "all-clear" : ""}`}>{sentence}</p>;
-  }
+  const { findings } = trace.rows;
+  const remarks = findings.filter(({ actionable }) => actionable === false);
+  const [shown, more] = useFirst(
+    findings.filter(({ actionable }) => actionable !== false),
+    3,
+  );
+  const { sentence, allClear } = trace.verdict;
+  const verdict = !shown.length && !trace.empty && !receiver.live && sentence && (
+    <p class={`no-findings ${allClear ? "all-clear" : ""}`}>{sentence}</p>
+  );
+  if (!findings.length) return verdict || null;
+  const rows = (chosen: Finding[]) =>
+    chosen.map((finding, index) => <Row key={index} session={session} finding={finding} />);
   return (
     <section class="findings" aria-label="Findings">
-      {shown.map((finding, index) => (
-        <Row key={index} session={session} finding={finding} />
-      ))}
+      {verdict}
+      {rows(shown)}
       {more}
+      {remarks.length > 0 && (
+        <details class="remarks">
+          <summary>{count(remarks.length, "remark needs", "remarks need")} no fix</summary>
+          <div class="findings">{rows(remarks)}</div>
+        </details>
+      )}
     </section>
   );
 }
@@ -44,7 +56,9 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
   };
   const cost = [
     finding.bytes && bytes(finding.bytes),
-    finding.duration_ns && duration(finding.duration_ns),
+    finding.saves_ns
+      ? `saves about ${duration(finding.saves_ns)}`
+      : finding.duration_ns && duration(finding.duration_ns),
     (finding.occurrences ?? 1) > 1 && `${integer(finding.occurrences ?? 1)}×`,
   ];
   return (

@@ -11,7 +11,13 @@ import type { Scale } from "./scale.ts";
 
 export const LANE_HEIGHT = 22;
 const LABEL_PIXELS = 36;
-const ROLES = ["copy", "wait", "compile", "call", "range", "failure", "faded"] as const;
+const ROLES = ["copy", "wait", "compile", "driver", "call", "range", "failure", "faded"] as const;
+
+const ROLE_OF_FRAME: Partial<Record<string, (typeof ROLES)[number]>> = {
+  copies: "copy",
+  compiles: "compile",
+  driver_calls: "driver",
+};
 
 export interface DrawnLane {
   lane: Lane;
@@ -32,8 +38,29 @@ export function reduceLanes(
 ): DrawnLane[] {
   return lanes.slice(first, first + lanesInSight(session) + 1).map((lane, offset) => {
     const pixels = new Pixels(lane.tracks, scale.span, scale.width, session.search?.matcher);
-    return { lane, index: first + offset, runs: pixels.runs(), busy: pixels.busy };
+    const runs = joinedByLine(session, pixels.runs());
+    return { lane, index: first + offset, runs, busy: pixels.busy };
   });
+}
+
+/** A line's samples differ in what the line had called. The widest stands for those in a row. */
+function joinedByLine({ trace }: Session, runs: Run[]): Run[] {
+  const places = trace.places.column(trace.frame("samples"));
+  const joined: Run[] = [];
+  let widest = 0;
+  for (const run of runs) {
+    const [last, width] = [joined.at(-1), run.right - run.left];
+    const continues =
+      last?.frame === "samples" && run.frame === "samples" && last.right === run.left;
+    if (continues && places[last.row] === places[run.row]) {
+      last.right = run.right;
+      if (width > widest) [last.row, widest] = [run.row, width];
+    } else {
+      joined.push(run);
+      widest = width;
+    }
+  }
+  return joined;
 }
 
 /** The span at a pixel, or one that is close by, since many are a single pixel wide. */
@@ -44,7 +71,7 @@ export function runNear({ runs }: DrawnLane, x: number): Run | undefined {
 
 /** Each colour in full, then paler, for pixels that are mostly idle. */
 function colours(palette: Palette): string[] {
-  const full = [...ROLES.map((role) => palette[role]), ...palette.kernels];
+  const full = [...ROLES.map((role) => palette[role]), ...palette.kernels, ...palette.samples];
   return full.flatMap((colour) => [colour, mix(colour, palette.background, 0.62)]);
 }
 
@@ -60,7 +87,12 @@ function colourOf(session: Session, { frame, row, track }: Run): number {
   if (search && !search.matcher(frame)?.(row)) return role("faded");
   if (track.role === "call" || track.role === "range") return role(track.role);
   if (frame === "launches") return ROLES.length + kernelHue(session, row);
-  return role(frame === "copies" ? "copy" : frame === "compiles" ? "compile" : "wait");
+  if (frame === "samples") {
+    const { trace, palette } = session;
+    const place = trace.places.column(trace.frame(frame))[row] + 1;
+    return ROLES.length + palette.kernels.length + (place % palette.samples.length);
+  }
+  return role(ROLE_OF_FRAME[frame] ?? "wait");
 }
 
 function heatmap(session: Session, drawn: DrawnLane[], width: number): PlotData {

@@ -7,6 +7,7 @@ import { AddressMap } from "./address-map.tsx";
 import { FlameGraph } from "./flame-graph.tsx";
 import { Holders, Ledger } from "./holdings.tsx";
 import { atMoment, BlockTable } from "./live-blocks.tsx";
+import { TimeGraph } from "./time-graph.tsx";
 import { Kernels, Lines } from "./totals.tsx";
 
 interface Tab {
@@ -25,6 +26,7 @@ const TABS: Tab[] = [
     offered: (s) => s.trace.frame("launches").length,
   },
   { key: "lines", title: "Lines", Panel: Lines, offered: (s) => !s.trace.empty },
+  { key: "time", title: "Time", Panel: TimeGraph, offered: (s) => s.trace.headline },
   { key: "blocks", title: "Live blocks", Panel: atMoment(BlockTable), offered: hasBlocks },
   { key: "flame", title: "Flame graph", Panel: atMoment(FlameGraph), offered: hasBlocks },
   {

@@ -197,6 +197,8 @@ function LaneLegend({ session, below }: { session: Session; below: number }) {
     ["launches", "launch call", [palette.call]],
     ["syncs", "wait", [palette.wait]],
     ["compiles", "compile", [palette.compile]],
+    ["driver_calls", "driver", [palette.driver]],
+    ["samples", "host code", palette.samples],
   ] as const;
   const shown = entries.filter(([frame]) => trace.frame(frame).length);
   if (options.compact || !shown.length) return null;

@@ -9,7 +9,7 @@ import { kernelHue } from "./lane-chart.tsx";
 import { PlaceName, SourceLine, Swatch } from "./parts.tsx";
 import { type Column, Table } from "./table.tsx";
 
-function Scope({ session, rows }: { session: Session; rows: unknown[] }) {
+export function Scope({ session, rows }: { session: Session; rows: unknown[] }) {
   const { selection } = session.state;
   const { timed } = session.trace;
   if (!selection) return <p class="scope">Everything. Drag across the chart to narrow it down.</p>;
@@ -77,6 +77,7 @@ export function Lines({ session }: { session: Session }) {
   const figures: Column<LineTotal>[] = [
     { title: "Launches", value: (row) => row.launches, format: integer },
     { title: "GPU time", value: (row) => row.gpuNs, format: duration, bar: true },
+    { title: "Host time", value: (row) => row.hostNs, format: duration, bar: true },
     { title: "Host wait", value: (row) => row.waitNs, format: duration, bar: true },
     { title: "Compiling", value: (row) => row.compileNs, format: duration },
     { title: "Copied", value: (row) => row.copyBytes, format: bytes },
@@ -84,6 +85,12 @@ export function Lines({ session }: { session: Session }) {
   ];
   // A column that is all zeros may be one that this source cannot know.
   const known = figures.filter(({ value }) => rows.some(value));
+  const total = ({ value }: Column<LineTotal>) =>
+    rows.reduce((sum, row) => sum + Number(value(row)), 0);
+  // Whichever of the GPU and the host took longer.
+  const [sortBy] = known
+    .filter(({ title }) => title.endsWith(" time"))
+    .sort((a, b) => total(b) - total(a));
   const line: Column<LineTotal> = {
     title: "Line",
     value: (row) => placeOf(row)?.label ?? "unknown line",
@@ -97,7 +104,7 @@ export function Lines({ session }: { session: Session }) {
         key={known.length}
         rows={rows}
         columns={[line, ...known]}
-        sortBy={known.find((column) => column.bar)?.title}
+        sortBy={(sortBy ?? known.find((column) => column.bar))?.title}
         matches={search && ((row) => search.matchesPlace(placeOf(row)))}
         onPick={(row) => session.set({ query: placeOf(row)?.label ?? "" })}
       />

@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -27,13 +28,19 @@ def install(undo: ExitStack, context: SourceContext) -> None:
         thread.missed_cache, start_ns = False, time.time_ns()
         module = plain(source, *args, **kwargs)
         span = dict(start_ns=start_ns, end_ns=time.time_ns())
-        context.emit("compiles", name=_title(source), cached=not thread.missed_cache, **span)
+        facts = dict(name=_title(source), template=_template(source))
+        context.emit("compiles", cached=not thread.missed_cache, **facts, **span)
         return module
 
     for name in _COMPILERS:
         if hasattr(compiler, name):
             undo.callback(wrap_function(compiler, name, notice))
     undo.callback(wrap_function(compiler, "_compile_module_with_cache", timed))
+
+
+def _template(source: str) -> int:
+    """The same for sources that differ only in their numbers."""
+    return zlib.crc32(source.encode(errors="replace").translate(None, b"0123456789"))
 
 
 def _title(source: str) -> str | None:
