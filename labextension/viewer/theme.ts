@@ -36,10 +36,10 @@ const SHARED = {
     kernel: "#5ba3e0",
     copy: "#eda73b",
     host: "#c9b9a5",
-    launch: "#2f9470",
+    launch: "#78e8d0",
     compile: "#e6e070",
     allocate: "#e8775a",
-    start_up: "#c9b6f7",
+    start_up: "#b978af",
   },
 };
 

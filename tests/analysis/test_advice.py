@@ -27,6 +27,7 @@ WORDS = {
     "cupy": r"\bcp\.|(?i:cupy)|free_all_blocks|\.get\(|\.set\(|set_limit",
     "torch": r"(?i:torch)|pin_memory|\.cpu\(",
 }
+CUPY_KERNEL = "cupy_add__float32_float32_float32"
 TORCH_KERNEL = "void at::native::vectorized_elementwise_kernel<4>(int)"
 
 
@@ -120,7 +121,7 @@ def test_a_profile_with_nothing_to_tell_it_by_keeps_its_library(
 
 
 def test_one_process_gets_each_librarys_fix_at_its_own_line():
-    sketch = tiny_kernels("cupy_add", Sketch().alloc(1, 0, MiB), line=2).pause(MS)
+    sketch = tiny_kernels(CUPY_KERNEL, Sketch().alloc(1, 0, MiB), line=2).pause(MS)
     found = tiny_kernels(TORCH_KERNEL, sketch, line=3).trace().findings()
     assert dict(zip(found.line, map(named, found.fix), strict=True)) == {
         2: ("cupy",),
@@ -130,7 +131,7 @@ def test_one_process_gets_each_librarys_fix_at_its_own_line():
 
 def test_a_read_belongs_to_the_library_that_last_ran():
     sketch = Sketch().alloc(1, 0, MiB)
-    for line, kernel in ((2, TORCH_KERNEL), (4, "cupy_add")):
+    for line, kernel in ((2, TORCH_KERNEL), (4, CUPY_KERNEL)):
         for _ in range(10):
             sketch.launch(line, MS, kernel=kernel).get(line + 1, 64 * MiB)
     found = sketch.trace().findings().query("kind == 'pageable_copy'")
@@ -149,7 +150,7 @@ def test_a_stack_tells_the_library_where_the_kernel_does_not(change, tmp_path):
 
 
 def test_two_libraries_at_one_file_and_line_are_two_findings():
-    traces = [tiny_kernels(kernel).trace() for kernel in ("cupy_add", TORCH_KERNEL, "cupy_add")]
+    traces = [tiny_kernels(kernel).trace() for kernel in (CUPY_KERNEL, TORCH_KERNEL, CUPY_KERNEL)]
     found = cudaviz.merge(traces).findings()
     assert dict(zip(map(named, found.fix), found.occurrences, strict=True)) == {
         ("cupy",): 10_000,
@@ -179,6 +180,7 @@ def test_a_library_is_one_file(tmp_path, monkeypatch, base):
     (tmp_path / "novel.py").write_text(
         f"from {base.__module__} import {base.__name__}\n"
         f"class Novel({base.__name__}):\n"
+        "    fusable_kernels = 'add'\n"
         "    library, fuse, empty_cache = 'novel', 'Use novel.jit', 'novel.trim()'\n"
     )
     monkeypatch.setattr(advice, "__path__", [*advice.__path__, str(tmp_path)])
@@ -217,7 +219,7 @@ def fault_text(error, *kernels, through=None):
     [
         ([], None),
         ([TORCH_KERNEL], None),
-        (["cupy_add", TORCH_KERNEL], None),
+        ([CUPY_KERNEL, TORCH_KERNEL], None),
         (["cupy_take"], None),
         (["void cub::DeviceReduceKernel<int>(int*)"], None),
         (["nll_loss_forward_kernel"], "torch"),
@@ -289,13 +291,13 @@ def test_a_call_into_another_library_gets_no_advice_for_cupy():
 
 
 @pytest.mark.parametrize("gemv", ["void gemv2T_kernel_val<int, double>(int)", "nvjet_hsh_64x8"])
-@pytest.mark.parametrize("updates", [0, 1])
+@pytest.mark.parametrize("updates", [0, 1, 2])
 def test_a_loop_that_calls_cublas_is_neither_captured_nor_fused_there(gemv, updates):
     sketch = Sketch().alloc(1, 0, MiB)
     for _ in range(3000):
         sketch.launch(2, 2 * US, kernel=gemv).launch(2, 2 * US, kernel="cupy_subtract")
         for _ in range(updates):
-            sketch.launch(3, 2 * US, kernel="cupy_add")
+            sketch.launch(3, 2 * US, kernel=CUPY_KERNEL)
     (fix,) = sketch.trace().findings()["fix"]
     assert "capture" not in fix and "at train.py line 2 has to stay" in fix
-    assert ("at train.py line 3 with `cp.fuse`" in fix) == ("fuse" in fix) == bool(updates)
+    assert ("at train.py line 3 with `cp.fuse`" in fix) == ("fuse" in fix) == (updates > 1)

@@ -140,7 +140,9 @@ def test_it_holds_no_array_or_frame():
 
 
 def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
+    samples = []
     with cudaviz.record(max_bytes="1 MB") as recording:
+        recording.feed.subscribe(lambda batch: samples.append(batch.stored("samples").num_rows))
         kept, line = np.empty(1000), this_line()
         np.empty(10**6)
         for _ in range(30):
@@ -149,7 +151,8 @@ def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
             lifecycle.current().collect()
         assert recording._sink.store.size <= 10**6
     trace, summary = recording.trace, recording.trace.summary()
-    assert summary["dropped"] + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
+    dropped = summary["dropped"] - (sum(samples) - len(trace.samples))
+    assert dropped + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
     assert (summary["peak_host_bytes"], summary["final_host_bytes"]) == (8_008_000, kept.nbytes)
     assert trace.live_blocks(trace.info.end_ns).line.tolist() == [line]
     assert "went" in summary["notes"]

@@ -4,6 +4,7 @@ import threading
 import time
 
 import cupy as cp
+import cupyx.scipy.fft
 import numpy as np
 import pytest
 from gpu import cases
@@ -42,7 +43,10 @@ def test_three_streams_two_threads_an_fft_and_a_product(keep):
             thread.start()
         with streams[2]:
             matrix = cp.empty((256, 256), cp.complex64)
-            kept += [cp.fft.fft(matrix), matrix @ matrix]
+            # cuFFT uploads a new plan on the default stream, and runs it without waiting for that.
+            with cupyx.scipy.fft.get_fft_plan(matrix, axes=-1):
+                cp.cuda.Stream.null.synchronize()
+                kept += [cp.fft.fft(matrix), matrix @ matrix]
         for thread in threads:
             thread.join()
     trace = keep(recording.trace, "three_streams")

@@ -44,6 +44,7 @@ def test_sixteen_threads_while_another_reads():
     assert trace.summary()["final_used_bytes"] == _pool().used_bytes()
 
 
+@pytest.mark.exclusive
 def test_a_thousand_starts_and_stops():
     data, began = cp.ones(8), time.perf_counter()
     data + 1

@@ -68,6 +68,64 @@ HEALTHY = (
 )
 
 
+# Those of slow_programs.py: the kind that comes first, a word of its fix, and words that must not
+# be in it. The line ends in `# <- cause`.
+SLOW = {
+    "preprocessing": ("host_bound", "whole arrays", ()),
+    "loader": ("host_bound", "num_workers", ()),
+    "slow_producer": ("host_bound", "several threads", ()),
+    "input_made_in_python": ("host_bound", "whole arrays", ("every round",)),
+    "pool_emptied": ("pool_churn", "Delete this call", ()),
+    "torch_cache_emptied": ("pool_churn", "Delete this call", ()),
+    "pool_off": ("pool_churn", "set_allocator", ()),
+    "pool_outgrown": ("pool_churn", "largest size", ()),
+    "a_compile_for_each_shape": ("compile_time", "few shapes", ()),
+    "jax_compiles_for_each_shape": ("compile_time", "few shapes", ()),
+    "scalar_maths": ("scalar_work", "`math`", ("fuse", "graph")),
+    "scalar_in_a_loop_of_arrays": ("scalar_work", "`math`", ("fuse", "graph")),
+    "element_by_element": ("scalar_work", "whole arrays", ("fuse", "graph")),
+    "numba_on_host_arrays": ("round_trip", "device arrays", ("cp.",)),
+    "state_kept_on_the_host": ("round_trip", "Keep it on the GPU", ()),
+    "one_step_in_numpy": ("round_trip", "If that is the same data", ()),
+    "solver": ("launch_bound", "cp.fuse", ("graph",)),
+    "loop_inside_a_library": ("launch_bound", "`cg`", ("fuse", "graph")),
+    "many_small_transforms": ("launch_bound", "one batch", ("fuse", "graph")),
+}
+# Their corrected forms still have that kind, at another line.
+STILL_SLOW = ("preprocessing", "solver")
+# Each is like a slow program, and must not get its kind.
+LOOKALIKES = {
+    "streaming_frames": "round_trip",
+    "scalars_kept_on_the_gpu": "scalar_work",
+    "loading_only": "host_bound",
+    "a_thread_that_sleeps_beside": "host_bound",
+    "plotting": "host_bound",
+}
+
+
+def check_slow(trace, name):
+    kind, advised, unadvised = SLOW[name]
+    found, account = trace.findings(), trace.time_account()
+    print(name, found[["kind", "severity", "line", "saves_ns"]].to_string(), sep="\n")
+    first = found.iloc[0]
+    assert (first.kind, first.severity) == (kind, "warning")
+    assert first.line in tagged_lines(trace, "cause")
+    assert advised in first.fix and not [word for word in unadvised if word in first.fix]
+    assert (found.query("actionable")["line"] == first.line).sum() == 1
+    assert not set(found.query("severity != 'info'")["line"]) & set(tagged_lines(trace, "innocent"))
+    duration_ns = trace.summary()["duration_ns"]
+    assert 0 < first.saves_ns < duration_ns == account["duration_ns"].sum()
+    assert account.query("part == 'unknown'")["duration_ns"].sum() < 0.05 * duration_ns
+
+
+def check_corrected(trace, name):
+    kind = SLOW[name][0] if name in SLOW else LOOKALIKES[name]
+    lines = trace.findings().query("kind == @kind and severity != 'info'")["line"]
+    if name in STILL_SLOW:
+        lines = set(lines) & set(tagged_lines(trace, "cause"))
+    assert not len(lines), trace.findings().to_string()
+
+
 def memory_findings(trace):
     found = trace.findings()
     found = found[found["kind"].astype(str).str.match("leak|oom_|split_segment|stream_cache")]

@@ -100,6 +100,17 @@ class Sketch:
         times = dict(start_ns=start, end_ns=self._advance(duration))
         return self.event("compiles", line, name=name, cached=cached, **times)
 
+    def work(self, line, duration, cpu=1.0, **columns):
+        """The host's own code, as the sampler sees it."""
+        start = self.now
+        times = dict(start_ns=start, end_ns=self._advance(duration), cpu_ns=int(duration * cpu))
+        return self.event("samples", line, device=None, **times | columns)
+
+    def driver(self, line, kind, duration, **columns):
+        start = self.now
+        times = dict(start_ns=start, end_ns=self._advance(duration))
+        return self.event("driver_calls", line, kind=kind, **times | columns)
+
     # Memory
 
     def alloc(self, line, addr, size, **columns):

@@ -43,7 +43,14 @@ def test_every_column_that_holds_an_id_is_renumbered():
     """Fails when the schema gains a whole-number column that nobody has thought about here."""
     kept = {"thread", "device", "line", "addr", "handle", "priority", "creation_flags", "pid"}
     kept |= {"source_device", "target_device", "registers", "argument", "failed_threads"}
-    kept |= {"line_number", "source_line", "grid_map_columns", "occurrences"}
+    kept |= {
+        "line_number",
+        "source_line",
+        "grid_map_columns",
+        "occurrences",
+        "template",
+        "function_line",
+    }
     for name, spec in FRAMES.items():
         numbers = [column for column, kind in spec.columns.items() if str(kind).startswith("int")]
         tables, renumbering = Tables({name: [dict.fromkeys(numbers, 5)]}), Renumbering()

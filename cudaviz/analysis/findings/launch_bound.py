@@ -18,6 +18,7 @@ from cudaviz.analysis.time.cost_by_line import (
 )
 from cudaviz.analysis.time.lookups import (
     Coverage,
+    TimeIndex,
     for_each_value,
     largest,
     numbered,
@@ -25,7 +26,7 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN
-from cudaviz.trace.columns import Ints, ints, label_codes
+from cudaviz.trace.columns import Ints, Mask, ints, label_codes
 from cudaviz.trace.host_time import DISPATCH_NS
 from cudaviz.trace.stacks import place
 
@@ -33,6 +34,10 @@ WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200
 # The user's own kernels are already fused. What is left to try is more work, so must gain more.
 OWN_KERNEL_LAUNCHES = 5000
+# A longer time between two launches is the host doing something other than launching.
+LONGEST_INTERVAL_NS = 500_000
+# Fusing is advised if it takes away at least this share of the kernels that it reaches.
+_LEAST_FUSED_SHARE = 0.25
 # Where the host waited for more than this share of the idle time, the waits are the cause.
 _WAITING_SHARE = 0.5
 
@@ -86,8 +91,9 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
 
     if function := loop.library_function(cause.stack_id):
         fix = (
-            f"`{function}` launches these kernels itself. Give each call more work, as one batch in "
-            f"the place of many small arrays, or have it take fewer steps. {advice.small_on_the_host}"
+            f"`{function}` launches these kernels itself. Give each call more work, as one batch "
+            "in the place of many small arrays, or have it take fewer steps. "
+            + advice.small_on_the_host
         )
         return fix.rstrip(), 1
     ways = ["batch the small arrays into a large one"]
@@ -97,7 +103,10 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
         at = f" at {name(loop.fusable[0])}" if len(loop.fusable) < len(lines) or loop.opaque else ""
         ways.insert(0, advice.fuse.format(at=at))
     if loop.opaque:
-        why = f" The call of cuBLAS or a library like it at {name(loop.opaque[0])} has to stay a launch of its own."
+        why = (
+            f" The call of cuBLAS or a library like it at {name(loop.opaque[0])} has to stay a "
+            "launch of its own."
+        )
     elif loop.waits:
         why = ""
     else:
@@ -140,7 +149,12 @@ class _Loop:
         can_fuse &= for_each_value(timeline.stack[items], lambda s: not self.library_function(s))
         fusable = pd.Series(can_fuse).groupby(kernels["place"]).sum().reindex(idle.index)
         gained = max(1 - rounds / max(fusable.sum(), 1), 0)
-        self.fusable: list[int] = idle.index[fusable > 0].tolist() if gained >= 0.25 else []
+        if len(counts) == 1:
+            # A line such as `a + b + c` has one kernel twice, and nothing tells its rounds apart.
+            gained = 0.5
+        self.fusable: list[int] = (
+            idle.index[fusable > 0].tolist() if gained >= _LEAST_FUSED_SHARE else []
+        )
         shares = fusable / kernels["place"].value_counts()
         self.fused_share = float((idle * shares).sum() / idle.sum() * gained)
 
@@ -162,7 +176,10 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
     since = np.where(previous < 0, launch, work.launch[previous])
     # After a copy the time may have gone to a wait, and that is another rule's to judge.
-    since = np.where((launch - since > DISPATCH_NS) | (previous >= work.kernels), launch, since)
+    is_other = (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels)
+    (long,) = np.nonzero(~is_other & (launch - since > DISPATCH_NS))
+    is_other[long] = _ran_another_line(analysis, kernels[long], since[long])
+    since = np.where(is_other, launch, since)
     line, distinct = numbered(within(timeline.cell[kernels], timeline.place[kernels]))
     size = len(distinct)
     sample = kernels[largest(line, -launch, size)]
@@ -184,6 +201,18 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
         }
     )
     return lines[(lines["occurrences"] >= LOOP_LAUNCHES) & (2 * lines["idle"] > lines["launching"])]
+
+
+def _ran_another_line(analysis: Analysis, items: Ints, since: Ints) -> Mask:
+    """Whether a sample shows each item's thread at another line before it launched."""
+    timeline, work, samples = analysis.timeline, analysis.work, analysis.stored("samples")
+    threads = within(ints(samples, "process"), ints(samples, "thread", UNKNOWN))
+    index = TimeIndex(threads, ints(samples, "start_ns"))
+    latest = index.last_until(work.thread[items], work.launch[items])
+    ends, stacks = (
+        np.append(ints(samples, c, UNKNOWN), UNKNOWN)[latest] for c in ("end_ns", "stack_id")
+    )
+    return np.asarray((ends > since) & (timeline.places_of_stacks(stacks) != timeline.place[items]))
 
 
 def _waiting(analysis: Analysis, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:

@@ -116,14 +116,15 @@ def _advice(analysis: Analysis, cause: Cause, stack: int, allocating: str) -> tu
     cost = f"The GPU stood idle for {format_duration(cause['duration'])} in the driver's calls."
     if 2 * cause["emptied"] > count:
         return (
-            f"{subject(cause)} empties the pool in every round, so {allocating} goes {trips}. {cost}",
+            f"{subject(cause)} empties the pool in every round, so {allocating} goes {trips}. "
+            + cost,
             "Delete this call, or make it once after the loop. The pool reuses what it has cached, "
             "and empties itself before it runs out of memory.",
         )
     if 2 * cause["outgrown"] > count:
         return (
-            f"{subject(cause)} asks for larger blocks than the pool has cached, so it goes {trips}. "
-            f"{cost}",
+            f"{subject(cause)} asks for larger blocks than the pool has cached, so it goes "
+            f"{trips}. {cost}",
             "Make an array of the largest size once, before the loop, and work in slices of it, or "
             "round the sizes up to a few. Gather parts in a list and join them once.",
         )
@@ -131,6 +132,7 @@ def _advice(analysis: Analysis, cause: Cause, stack: int, allocating: str) -> tu
     pools = allocator["pool"].filter(ints(allocator, "stack_id", UNKNOWN) == stack).unique()
     is_arrays = any(name in analysis.pools.arrays() for name in pools.to_pylist())
     return (
-        f"{subject(cause)} goes {trips}, and no pool keeps what is freed for the next round. {cost}",
+        f"{subject(cause)} goes {trips}, and no pool keeps what is freed for the next round. "
+        + cost,
         advice.use_a_pool if is_arrays else advice.reuse_buffers,
     )

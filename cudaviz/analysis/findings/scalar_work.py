@@ -10,6 +10,8 @@ from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import LOOP_LAUNCHES, CostByLine, in_loops, who_launches
+from cudaviz.analysis.time.lookups import compact
+from cudaviz.trace.columns import Mask
 
 FEWEST_KERNELS = 100
 # A solver rightly keeps its few scalars on the GPU, among its arrays.
@@ -20,7 +22,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     timeline, work, stalls = analysis.timeline, analysis.work, analysis.stalls
     # An elementwise kernel has a thread for each element.
     is_single = timeline.kernels_like(each.elementwise_kernels for each in libraries().values())
-    is_single &= timeline.threads_launched == 1
+    is_single &= work.join(compact(timeline.launches, "block_x") == 1, 0).astype(bool)
+    if is_single.any():
+        is_single &= timeline.threads_launched == 1
     if is_single.sum() < FEWEST_KERNELS:
         return
     lines = _lines(analysis, is_single)
@@ -57,7 +61,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         yield cause.finding("scalar_work", message, fix, saves_ns=cause["duration"], covers=covers)
 
 
-def _lines(analysis: Analysis, is_single: np.ndarray) -> pd.DataFrame:
+def _lines(analysis: Analysis, is_single: Mask) -> pd.DataFrame:
     """Those in a loop of little else, and those whose kernels take only Python's numbers."""
     timeline, work = analysis.timeline, analysis.work
     is_plain = timeline.kernels_like(each.plain_number_kernels for each in libraries().values())

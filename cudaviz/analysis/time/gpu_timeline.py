@@ -111,13 +111,11 @@ class GpuTimeline:
 
     @computed_once
     def threads_launched(self) -> Ints:
-        """By each item. It is 0 for a copy, and where the launch's shape is unknown."""
+        """By each item. It is 0 for a copy, and a size that is unknown counts as 1."""
         threads = constant(1, self.launches.num_rows)
         for size in (f"{part}_{axis}" for part in ("grid", "block") for axis in "xyz"):
             # Far below an overflow, and far above any GPU.
-            threads = np.minimum(
-                threads * compact(self.launches, size, int(size[-1] != "x")), 2**31
-            )
+            threads = np.minimum(threads * compact(self.launches, size, null=1), 2**31)
         return self.work.join(threads, 0)
 
     @computed_once

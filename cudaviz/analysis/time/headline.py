@@ -62,8 +62,9 @@ def headline(tables: Tables, account: TimeAccount) -> Headline | None:
         is_mostly_busy = 2 * busy_ns > total_ns
         state, own_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
         share = own_ns / total_ns
-        sentence = f"The GPU was {state} for {'over 99%' if 0.995 <= share < 1 else format_share(share)} of {whole}"
-        sentence += f"{_cause(tables, rows[is_busy == is_mostly_busy])}."
+        much = "over 99%" if 0.995 <= share < 1 else format_share(share)
+        cause = _cause(tables, rows[is_busy == is_mostly_busy])
+        sentence = f"The GPU was {state} for {much} of {whole}{cause}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
 
 

@@ -81,7 +81,7 @@ class IdleTime:
 
     @computed_once
     def sampled(self) -> pd.DataFrame:
-        """A row for each piece of the host's sampled code. `following` is the next kernel, or -1."""
+        """A row for each sampled piece. `following` is its cell's next kernel, or -1."""
         (processes, pieces), timeline = self._pieces, self._timeline
         work, samples = timeline.work, timeline.tables.stored("samples")
         kernels = TimeIndex(work.process[: work.kernels], work.start[: work.kernels])

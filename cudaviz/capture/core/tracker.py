@@ -24,6 +24,8 @@ PATIENCE_S = 60.0
 # A batch costs milliseconds however small it is, and memory if it grows large.
 _WATCHED_PERIOD_S, _UNWATCHED_PERIOD_S, _FLOODED_PERIOD_S = 0.1, 0.2, 0.03
 _ROWS_OF_A_FLOOD = 50_000
+# Samples alone are not worth a batch more often than this, unless someone watches.
+_SAMPLES_PERIOD_NS = 1_000_000_000
 _TABLES_SHARE_OF_MAX_BYTES = 16
 _MIN_TABLE_BYTES = 1 << 20
 
@@ -47,7 +49,8 @@ class Tracker:
         self._on_fault, self._broken, self._collecting = on_fault, False, False
         self._open_ranges: dict[int, Row] = {}
         self._shown_ranges: set[int] = set()
-        self._last_batch_rows = self._heard_fault = self._drained_fault = self._drained_ns = 0
+        self._last_batch_rows = self._heard_fault = self._drained_fault = 0
+        self._drained_ns = self._sampled_ns = 0
         self._pump = Pump(self._tick)
 
     @property
@@ -187,21 +190,27 @@ class Tracker:
         return Tables(frames, self._provenance.info(self.context))
 
     def _tick(self) -> float:
-        self._collect()
+        is_watched = any(sink.store.listeners for sink in self.sinks)
+        is_due = time.time_ns() - self._sampled_ns >= _SAMPLES_PERIOD_NS
+        self._collect(with_samples=is_watched or is_due or self._last_batch_rows > 0)
         if self._last_batch_rows > _ROWS_OF_A_FLOOD:
             return _FLOODED_PERIOD_S
-        is_watched = any(sink.store.listeners for sink in self.sinks)
         return _WATCHED_PERIOD_S if is_watched else _UNWATCHED_PERIOD_S
 
     def _collect(
-        self, *, with_live: bool = False, is_settled: bool = False, is_last: bool = False
+        self,
+        *,
+        with_live: bool = False,
+        with_samples: bool = True,
+        is_settled: bool = False,
+        is_last: bool = False,
     ) -> Rows:
         # A listener, or a destructor that the collector runs, may ask for a trace.
         if self._broken or self._collecting:
             return []
         self._collecting = True
         try:
-            return self._pass_on_news(with_live, is_settled, is_last)
+            return self._pass_on_news(with_live, with_samples, is_settled, is_last)
         except Exception as error:
             self._broken = True
             self._on_fault(error)
@@ -209,7 +218,9 @@ class Tracker:
         finally:
             self._collecting = False
 
-    def _pass_on_news(self, with_live: bool, is_settled: bool, is_last: bool) -> Rows:
+    def _pass_on_news(
+        self, with_live: bool, with_samples: bool, is_settled: bool, is_last: bool
+    ) -> Rows:
         # First, so that the drain has every stack that these rows refer to.
         still_open, rows = self._open_ranges.copy(), self.context.take_emitted()
         rows["ranges"][:0] = [row for id, row in still_open.items() if id not in self._shown_ranges]
@@ -220,8 +231,10 @@ class Tracker:
 
         for source in self.sources:
             source.before_drain(is_final=is_over)
-        drained, decoder = _native.drain(with_live), self._decoder
+        drained, decoder = _native.drain(with_live, with_samples), self._decoder
         self._drained_ns = time.time_ns()
+        if with_samples:
+            self._sampled_ns = self._drained_ns
         frames, kernels, earliest_call_ns = decoder.decode(drained, self._drained_ns)
         drain = Drain(decoder, drained["calls"], kernels, is_settled or is_over, new_fault, rows)
         for source in self.sources:
@@ -233,7 +246,7 @@ class Tracker:
         _native.yield_gil()
         self._provenance.update(has_context=bool(decoder.resources.live["contexts"]))
         batch = Tables(frames, self._provenance.info(self.context)).extended(rows)
-        self._last_batch_rows = sum(map(len, frames.values()))
+        self._last_batch_rows = sum(len(rows) for name, rows in frames.items() if name != "samples")
         for sink in self.sinks:
             sink.add(batch, drained["lost"], earliest_call_ns)
         return decoder.rows.baseline(drained["live"]) if with_live else []

@@ -211,7 +211,7 @@ void bind_types(py::module_& module) {
     VALUE(device) VALUE(stream) VALUE(event) VALUE(stream_wait_event) VALUE(create) VALUE(destroy)
     VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
     VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable) VALUE(allocate) VALUE(free)
-    VALUE(allocate_pinned) VALUE(free_pinned) VALUE(initialise) VALUE(create_context)
+    VALUE(allocate_pinned) VALUE(free_pinned) VALUE(create_context)
     VALUE(load_module).finalize(); }
   { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
     .finalize(); }

@@ -26,7 +26,6 @@ _DRIVER_CALLS = {
     "free": "Free|Mem(Free|Release|Unmap)",
     "allocate_pinned": "MallocHost|(Mem)?Host(Alloc|Malloc|Register)",
     "free_pinned": "(Mem)?(FreeHost|HostFree|HostUnregister)",
-    "initialise": "Init",
     "create_context": "CtxCreate",
     "load_module": r"(Module|Library)Load\w*",
 }

@@ -30,10 +30,10 @@ _PART_COLOURS = dict(
     kernel=_BLUE,
     copy=_ORANGE,
     host="#c9b9a5",
-    launch="#2f9470",
+    launch="#78e8d0",
     compile="#e6e070",
     allocate="#e8775a",
-    start_up="#c9b6f7",
+    start_up="#b978af",
     unknown=_INK,
 )
 
@@ -76,7 +76,8 @@ def _account(analysis: Analysis) -> str:
             shapes.append(f'<path fill="{colour}" d="M{label_left} 20v10h10v-10"/>')
             shapes.append(f'<text x="{label_left + 14}" y="29" fill="{_INK}">{label}</text>')
             label_left += 94
-    return f"<p>{escape(analysis.headline.sentence)}</p><p>{_image('Where the time went', shapes, 34)}</p>"
+    bar = _image("Where the time went", shapes, 34)
+    return f"<p>{escape(analysis.headline.sentence)}</p><p>{bar}</p>"
 
 
 def _image(title: str, shapes: list[str], height: int) -> str:
@@ -84,7 +85,8 @@ def _image(title: str, shapes: list[str], height: int) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_LEFT + _COLUMNS + 4}" '
         f'height="{height}" font-family="sans-serif" font-size="11">{"".join(shapes)}</svg>'
     )
-    return f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}">'
+    encoded = base64.b64encode(svg.encode()).decode()
+    return f'<img alt="{title}" src="data:image/svg+xml;base64,{encoded}">'
 
 
 def _key_figures(analysis: Analysis) -> str:

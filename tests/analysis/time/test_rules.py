@@ -356,7 +356,8 @@ class TestCompileTime:
         assert list(Trace(scrub(sketch.tables())).findings().severity) == [severity]
 
     @pytest.mark.parametrize(
-        ("name", "warns"), [("shift", True), ("shift_{}", True), ("cupy_add_{}", False)]
+        ("name", "warns"),
+        [("shift", True), ("shift_{}", True), ("cupyx_zoom_y{}", True), ("cupy_add__int{}", False)],
     )
     def test_a_kernel_compiled_anew_at_each_step(self, name, warns):
         sketch = Sketch()

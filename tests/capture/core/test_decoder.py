@@ -51,7 +51,9 @@ def journals():
     drained["memory"]["pool"] = [
         _native.pool_id(RECORDED["pools"][id]) for id in drained["memory"]["pool"]
     ]
-    drained["frames"] = [frame for drain in RECORDED["drains"] for frame in drain["frames"]]
+    drained["frames"] = [
+        (*frame, None)[:5] for drain in RECORDED["drains"] for frame in drain["frames"]
+    ]
     return drained
 
 

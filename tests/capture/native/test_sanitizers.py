@@ -25,11 +25,14 @@ TESTS = [
     "tests/capture/native/test_without_the_gil.py",
     "tests/capture/core/test_decoder.py",
     "tests/capture/test_recording.py",
+    "tests/capture/test_samples.py",
     "tests/debugging/test_registry.py",
     "tests/inspection/test_holders.py",
 ]
 # These start another Python, which has the ordinary build.
 IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child", "another_process")
+# What counts as a short operation is another matter under a sanitizer.
+LEFT_OUT = (*IN_OTHER_PROCESSES, "TestTimers")
 
 
 def build(sanitizer, folder):
@@ -84,6 +87,6 @@ def test_the_sanitizer_sees_a_planted_mistake(run, sanitizer):
 
 
 def test_the_native_code_is_clean(run):
-    done = run("-qs", *TESTS, "-k", f"not ({' or '.join(IN_OTHER_PROCESSES)})")
+    done = run("-qs", *TESTS, "-k", f"not ({' or '.join(LEFT_OUT)})")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Sanitizer" not in done.stderr

@@ -66,7 +66,6 @@ enum class CallKind : uint8_t {
   free,
   allocate_pinned,
   free_pinned,
-  initialise,
   create_context,
   load_module,
 };

@@ -101,8 +101,6 @@ std::optional<CallKind> driver_work(Role role) {
     case Role::free_host:
     case Role::unpin:
       return CallKind::free_pinned;
-    case Role::initialise:
-      return CallKind::initialise;
     case Role::load_module:
       return CallKind::load_module;
     default:
@@ -365,7 +363,7 @@ void note_driver_work(const Call& call) {
   if (entered.loaded_module) kind = CallKind::load_module;
   if (entered.made_context) kind = CallKind::create_context;
   if (!kind) return;
-  bool may_be_idle = *kind >= CallKind::initialise || call.facts.stream_at != kAbsent;
+  bool may_be_idle = *kind >= CallKind::create_context || call.facts.stream_at != kAbsent;
   if (may_be_idle && entered.end_ns - entered.start_ns < kShortestDriverWorkNs) return;
   // Asking about a context that is new or missing could fail, or describe it too early.
   bool has_context = call.data.context && *kind != CallKind::create_context;

@@ -119,7 +119,6 @@ const std::vector<DriverCall>& driver_calls() {
       CALL(cuMemPoolTrimTo, release_memory),
       CALL(cuMemHostRegister_v2, pin),
       CALL(cuMemHostUnregister, unpin),
-      CALL(cuInit, initialise),
       CALL(cuModuleLoad, load_module),
       CALL(cuModuleLoadData, load_module),
       CALL(cuModuleLoadDataEx, load_module),

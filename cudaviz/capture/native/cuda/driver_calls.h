@@ -49,7 +49,6 @@ enum class Role : uint8_t {
   release_memory,
   pin,
   unpin,
-  initialise,
   load_module,
 };
 

@@ -3,6 +3,7 @@
 #include <Python.h>
 // Python.h must come before the standard headers.
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 
@@ -23,6 +24,8 @@ namespace {
 
 constexpr int64_t kSecondNs = 1'000'000'000;
 constexpr int64_t kPeriodNs = 1'000'000, kLongestPeriodNs = 20'000'000;
+// With one core, each tick takes its time from the program.
+constexpr int64_t kOneCorePeriodNs = 5'000'000;
 // With many threads or deep stacks the period grows, so that looking takes a thirtieth of a core.
 constexpr int64_t kPeriodsALook = 30;
 // A thread that has run none of the user's code in its first ticks is looked at less often.
@@ -167,6 +170,9 @@ class Worker {
     // An even beat could fall in step with a loop, and see only one part of it.
     std::minstd_rand random;
     std::uniform_real_distribution<> jitter(0.5, 1.5);
+    cpu_set_t cores;
+    bool has_one_core = !sched_getaffinity(0, sizeof cores, &cores) && CPU_COUNT(&cores) == 1;
+    int64_t shortest_ns = has_one_core ? kOneCorePeriodNs : kPeriodNs;
     for (int64_t cost_ns = 0; !is_stopping;) {
       if (is_paused()) {
         sem_wait(&wake);
@@ -176,8 +182,8 @@ class Worker {
       tick();
       int64_t ended_ns = now_ns(), earlier_cost_ns = std::exchange(cost_ns, ended_ns - began_ns);
       // One slow tick may only have been preempted.
-      int64_t period_ns = std::clamp(std::min(cost_ns, earlier_cost_ns) * kPeriodsALook, kPeriodNs,
-                                     kLongestPeriodNs);
+      int64_t period_ns = std::clamp(std::min(cost_ns, earlier_cost_ns) * kPeriodsALook,
+                                     shortest_ns, kLongestPeriodNs);
       int64_t due_ns = ended_ns + static_cast<int64_t>(jitter(random) * period_ns);
       timespec due{due_ns / kSecondNs, due_ns % kSecondNs};
       sem_timedwait(&wake, &due);
