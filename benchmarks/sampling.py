@@ -22,7 +22,7 @@ import numpy as np
 import cudaviz
 from cudaviz.capture import _native
 
-ROUNDS, TURNS, PY_SPY_RATE = 100, 21, 500
+ROUNDS, TURNS, PY_SPY_RATE = 100, 400, 500
 HAS_GPU = "--gpu" in sys.argv
 
 
@@ -43,9 +43,9 @@ def known_lines(launch):
             times.append([clock()])
             items.get(), times[-1].append(clock())  # a queue
             time.sleep(0.01), times[-1].append(clock())  # a sleep
-            file.read(), times[-1].append(clock())  # reading a file
+            len(file.read()), times[-1].append(clock())  # reading a file
             sum(range(300_000)), times[-1].append(clock())  # C with the GIL
-            np.sin(values), times[-1].append(clock())  # C without the GIL
+            len(np.sin(values)), times[-1].append(clock())  # C without the GIL
             [n * n for n in range(100_000)].clear(), times[-1].append(clock())  # Python
     return np.diff(times).sum(axis=0)
 
@@ -76,7 +76,16 @@ def by_cudaviz():
 
 def by_py_spy():
     with tempfile.NamedTemporaryFile("r") as stacks:
-        options = ["--idle", "--rate", str(PY_SPY_RATE), "--format", "raw", "--output", stacks.name]
+        options = [
+            "--idle",
+            "--nonblocking",
+            "--rate",
+            str(PY_SPY_RATE),
+            "--format",
+            "raw",
+            "--output",
+            stacks.name,
+        ]
         program = [sys.executable, __file__, "--lines", *sys.argv[1:]]
         done = subprocess.run(
             ["py-spy", "record", *options, "--", *program], capture_output=True, text=True
@@ -92,28 +101,36 @@ def by_py_spy():
 
 def python_loop():
     total = 0
-    for number in range(8_000_000):
+    for number in range(200_000):
         total += number
         total -= 1
 
 
 def added_by_sampling(work):
-    """Quartiles of the slowdown in percent, against a recording without samples."""
+    """Brief turns with and without samples alternate, since a shared host's speed drifts."""
 
     def seconds(is_sampled):
-        with cudaviz.record(host=False):
-            if not is_sampled:
-                _native.sample(_native.Threads.none)
-            start = time.perf_counter()
-            work()
-            return time.perf_counter() - start
+        _native.sample(_native.Threads.users_and_main if is_sampled else _native.Threads.none)
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
 
-    ratios = []
-    for turn in range(TURNS):
-        times = {is_sampled: seconds(is_sampled) for is_sampled in (turn % 2, 1 - turn % 2)}
-        ratios.append(100 * (times[1] / times[0] - 1))
-    low, middle, high = statistics.quantiles(ratios, n=4)
+    with cudaviz.record(host=False):
+        turns = [{on: seconds(on) for on in (turn % 2, 1 - turn % 2)} for turn in range(TURNS)]
+    percents = [100 * (turn[1] / turn[0] - 1) for turn in turns]
+    low, middle, high = statistics.quantiles(percents, n=4)
     return f"{middle:+.2f}% (quartiles {low:+.2f} to {high:+.2f})"
+
+
+def collecting_share():
+    """The recorder's thread holds the GIL for its few batches, which medians do not show."""
+    with cudaviz.record(host=False):
+        (thread,) = (each for each in threading.enumerate() if each.name == "cudaviz recorder")
+        clock = time.pthread_getcpuclockid(thread.ident)
+        used, start = time.clock_gettime(clock), time.perf_counter()
+        while time.perf_counter() < start + 5:
+            python_loop()
+        return (time.clock_gettime(clock) - used) / (time.perf_counter() - start)
 
 
 def main():
@@ -125,11 +142,10 @@ def main():
         peer = "not run" if theirs is None else f"{theirs[at] - 1:+.1%}"
         print(f"{tag:<20}{truth[at] / ROUNDS * 1e3:11.1f}{ours[at] - 1:+9.1%}{peer:>9}")
     print("added to a pure Python loop:", added_by_sampling(python_loop), "(must be under 1%)")
+    print(f"beside it, all that the recorder's thread takes of the GIL: {collecting_share():.2%}")
     if HAS_GPU:
         launch = launcher()
-        print(
-            "added to y = x + 1:", added_by_sampling(lambda: [launch().size for _ in range(20_000)])
-        )
+        print("added to y = x + 1:", added_by_sampling(lambda: [launch().size for _ in range(500)]))
     return None
 
 

@@ -195,7 +195,8 @@ def test_a_flood_of_sampled_stacks_leaves_room_for_events():
         kept, own_line = np.empty(1000), this_line()
     trace = recording.trace
     assert (
-        trace.live_blocks(trace.info.end_ns).query("bytes == @kept.nbytes").line.item() == own_line
+        trace.live_blocks(trace.info.end_ns).query(f"bytes == {kept.nbytes}").line.item()
+        == own_line
     )
     assert costliest(trace).line == line
     assert "too many distinct stacks" not in (trace.summary()["notes"] or "")

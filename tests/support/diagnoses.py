@@ -120,7 +120,7 @@ def check_slow(trace, name):
 
 def check_corrected(trace, name):
     kind = SLOW[name][0] if name in SLOW else LOOKALIKES[name]
-    lines = trace.findings().query("kind == @kind and severity != 'info'")["line"]
+    lines = trace.findings().query(f"kind == '{kind}' and severity != 'info'")["line"]
     if name in STILL_SLOW:
         lines = set(lines) & set(tagged_lines(trace, "cause"))
     assert not len(lines), trace.findings().to_string()

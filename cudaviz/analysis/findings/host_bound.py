@@ -179,10 +179,7 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     if function := _main_callee(analysis, rows):
         first = f"Give `{function}` less to do, or do its work {cause.advice.on_the_gpu}"
     else:
-        first = (
-            "Work on whole arrays where this loops in Python, and do that "
-            + cause.advice.on_the_gpu
-        )
+        first = f"Do this {cause.advice.on_the_gpu}. If it is a Python loop, work on whole arrays"
     once = " If it gives the same in every round, do it once before the loop." * repeats
     return f"{first}.{once} What must stay on the host can be shared among several processes."
 

@@ -38,6 +38,8 @@ OWN_KERNEL_LAUNCHES = 5000
 LONGEST_INTERVAL_NS = 500_000
 # Fusing is advised if it takes away at least this share of the kernels that it reaches.
 _LEAST_FUSED_SHARE = 0.25
+# Below this share of the idle time, a call of a library is one step of the user's own loop.
+_SHARE_OF_ONE_CALL = 0.7
 # Where the host waited for more than this share of the idle time, the waits are the cause.
 _WAITING_SHARE = 0.5
 
@@ -89,7 +91,8 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
     def name(at: int) -> str:
         return place(analysis, *timeline.file_and_line(at))
 
-    if function := loop.library_function(cause.stack_id):
+    is_one_call = lines["idle"].max() >= _SHARE_OF_ONE_CALL * lines["idle"].sum()
+    if (function := loop.library_function(cause.stack_id)) and is_one_call:
         fix = (
             f"`{function}` launches these kernels itself. Give each call more work, as one batch "
             "in the place of many small arrays, or have it take fewer steps. "

@@ -160,13 +160,15 @@ class CostByLine:
 def in_loops(lines: pd.DataFrame) -> pd.DataFrame:
     """Lines that take turns are one `loop`, and so one cause. Its costliest line stands for it.
 
-    Each line has a `cell`, a `start`, an `end`, its `idle` time and a `sample` of its launches.
+    Each line has a `place`, a `cell`, a `start`, an `end`, its `idle` time and a `sample` of its launches.
     `leader` is that of the costliest.
     """
     lines = lines.sort_values(["cell", "start"], ignore_index=True)
     cell, start, end = (lines[name].to_numpy() for name in ("cell", "start", "end"))
     loop = np.cumsum(reach_in_order(cell, start, end) <= start) - 1
-    leaders = largest(loop, lines["idle"].to_numpy(), int(loop[-1]) + 1)
+    # PyTorch's backward thread has no line, and should not stand for a loop that has one.
+    costs = np.where(lines["place"] == UNKNOWN, -1, lines["idle"])
+    leaders = largest(loop, costs, int(loop[-1]) + 1)
     return lines.assign(loop=loop, leader=lines["sample"].to_numpy()[leaders[loop]])
 
 

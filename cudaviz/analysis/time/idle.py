@@ -77,7 +77,12 @@ class IdleTime:
             timeline.cells(processes, pieces.start), timeline.places_of_stacks(pieces.stack)
         )
         lengths = pieces.length * ~np.isin(pieces.part, FIRST_USES)
-        return pd.Series(lengths).groupby(lines).sum()
+        rows = self.sampled[
+            self.sampled["is_first_use"] | (self.sampled["activity"] != Activity.WORK)
+        ]
+        places = timeline.places_of_stacks(rows["stack"].to_numpy())
+        lines = np.append(lines, within(rows["cell"].to_numpy(), places))
+        return pd.Series(np.append(lengths, -rows["duration"])).groupby(lines).sum()
 
     @computed_once
     def sampled(self) -> pd.DataFrame:
@@ -120,8 +125,9 @@ class IdleTime:
             cpu=(duration * cpu_shares[rows["sample"]]).astype(np.int64),
             following=np.where(cells[following] == rows["cell"], following, NONE),
             is_between=(cells[before] == rows["cell"]) & (cells[following] == rows["cell"]),
-            # A library that is used for the first time also loads itself.
-            is_first_use=np.isin(_gaps_of_lines(rows), _gaps_of_lines(first_uses)),
+            # A library that is used for the first time also loads itself, on any thread.
+            is_first_use=np.isin(_gaps_of_lines(rows), _gaps_of_lines(first_uses))
+            | rows["gap"].isin(first_uses["gap"][first_uses["place"] == NONE]),
         )
 
     def doing(self, stack: int) -> Doing:
