@@ -62,8 +62,16 @@ def test_a_recording_gives_all_its_results(path, tmp_path, capsys, caplog):
     assert bool(fault_verdict.verdict(analysis)) == bool(len(trace.faults))
 
     json.dumps(trace.summary(), allow_nan=False)
-    for table in ("memory_timeline", "live_blocks", "by_kernel", "by_line", "by_stream"):
+    for table in (
+        "memory_timeline",
+        "live_blocks",
+        "by_kernel",
+        "by_line",
+        "by_function",
+        "by_stream",
+    ):
         assert isinstance(getattr(trace, table)(), pd.DataFrame)
+    assert trace.time_account()["duration_ns"].sum() == (trace.summary()["duration_ns"] or 0)
     for view in ("memory", "streams", "assertions"):
         assert json.loads(trace.figure(view).to_json())["layout"]
     for source in (True, False):

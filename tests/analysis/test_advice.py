@@ -95,7 +95,7 @@ def bare_profile(tmp_path):
 @pytest.mark.parametrize("path", [*ALL_RECORDINGS, *SNAPSHOTS, PROFILE], ids=lambda path: path.name)
 def test_a_merge_keeps_each_findings_library(path, others):
     trace = cudaviz.load(path)
-    is_pytorchs = path.parent == PYTORCH or path.stem == "unfollowed_torch"
+    is_pytorchs = path.parent == PYTORCH or "torch" in path.stem or "loader" in path.stem
     own, other = ("torch", "cupy") if is_pytorchs else ("cupy", "torch")
     expected = advised(trace)
     # The fix for another allocator's memory names those that it could be.

@@ -19,6 +19,7 @@ FAILURE_RED = "#c4231b"
 NARROW = {
     "solver": samples.solver,
     "demo": samples.demo,
+    "sampled": lambda: cudaviz.load(DATA / "gpu" / "slow_pool_emptied.cudaviz")._tables,
     "streams": samples.many_streams,
     "snapshot": lambda: samples.pytorch("leak.pickle"),
     "kineto": lambda: samples.pytorch("profile.json.gz"),
@@ -138,6 +139,55 @@ def test_blocks_and_flames_are_of_the_peak_or_of_a_clicked_moment(solver):
 def test_a_flame_graph_starts_at_the_cell_and_not_in_ipython(open_report):
     flames = open_report(samples.demo()).tab("Flame graph").locator(".flame > button")
     expect(flames.nth(1)).to_contain_text("In[1] line")
+
+
+class TestTime:
+    @pytest.fixture
+    def viewer(self, open_report):
+        sketch = Sketch("x = load('<b>')\nstep(x)").grow(2, 0, 512).compile(2, "step", 200 * MS)
+        for _ in range(4):
+            with sketch.call(1, "read", "/env/site-packages/reader.py"):
+                sketch.work(7, 100 * MS, cpu=0.1).work(8, 50 * MS)
+            sketch.launch(2, 50 * MS).sync(2)
+        return open_report(sketch.tables())
+
+    def test_it_opens_with_a_sentence_and_a_bar(self, viewer):
+        account = viewer.root.locator("header + section")
+        assert account.locator("p").inner_text() == (
+            "The GPU was idle for 80% of 1 s; 75% of that at train.py line 1, x = load('<b>')."
+        )
+        widths = account.locator(".shares i").evaluate_all("all => all.map(i => i.offsetWidth)")
+        assert [round(width / sum(widths), 1) for width in widths if width > 2] == [0.2, 0.6, 0.2]
+
+    def test_the_hosts_lane_shows_a_line_as_one_span(self, viewer):
+        bars = viewer.lane("MainThread").locator(".bar.sample")
+        assert bars.all_inner_texts() == ["x = load('<b>')"] * 4
+        viewer.click(250 * MS, "MainThread")
+        assert viewer.facts(viewer.details)["On a CPU"] == "10%"
+        expect(viewer.details).to_contain_text("reader.py line 7")
+
+    def test_the_flame_graph_follows_the_selection_and_the_measure(self, viewer):
+        def flames():
+            texts = viewer.tab("Time").locator(".flame > button").all_inner_texts()
+            return [text for text in texts if text]
+
+        assert flames() == [
+            *("1 s all", "600 ms train.py line 1"),
+            *("400 ms read · reader.py line 7", "200 ms read · reader.py line 8"),
+            *("400 ms train.py line 2", "200 ms compile", "200 ms kernel"),
+        ]
+        viewer.root.get_by_label("Whose time").select_option("host_ns")
+        assert flames()[0] == "600 ms all"
+        viewer.drag(210 * MS, 290 * MS)
+        assert [text.split(" ms ")[1] for text in flames()][-1] == "read · reader.py line 7"
+        assert column(viewer.table("Lines"), "Host time")[0][:2] in ("79", "80")
+
+    def test_a_remark_with_nothing_to_do_is_folded_away(self, viewer):
+        expect(viewer.root.locator(".finding.warning")).to_contain_text("saves about 600 ms")
+        remark = viewer.root.locator(".finding.info")
+        expect(remark).to_be_hidden()
+        viewer.root.get_by_text("1 remark needs no fix").click()
+        expect(remark).to_contain_text("on first use")
 
 
 def test_it_holds_holders_the_ledger_and_versions(solver):
@@ -303,7 +353,7 @@ def test_names_stay_text(open_report, page, text):
     for tab in ("Kernels", "Lines", "Live blocks", "Holders", "Ledger", "About"):
         assert text in viewer.tab(tab).inner_text()
         assert viewer.root.locator("a, script, b b").count() == 0
-    for tab in ("Flame graph", "Address map"):
+    for tab in ("Flame graph", "Time", "Address map"):
         assert f"{text.replace('/', '')} line 3" in viewer.tab(tab).inner_text()
     assert text in viewer.root.locator(".finding.error .message").inner_text()
 
@@ -370,6 +420,6 @@ def test_it_opens_on_the_memory_that_is_not_followed(open_report):
 
 @pytest.mark.parametrize("lacks", [{}, {"gpu_activity": "No CUPTI."}])
 def test_no_findings_is_an_all_clear_only_if_all_was_examined(open_report, lacks):
-    viewer = open_report(Sketch().grow(1, 0, 512).tables(lacks=lacks))
+    viewer = open_report(Sketch().grow(1, 0, 512).tables(lacks=lacks, switches=dict(samples="on")))
     expect(viewer.root.locator(".no-findings")).to_contain_text("Examined: GPU memory")
     assert viewer.root.locator(".all-clear").count() == (not lacks)

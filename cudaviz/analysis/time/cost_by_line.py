@@ -160,8 +160,8 @@ class CostByLine:
 def in_loops(lines: pd.DataFrame) -> pd.DataFrame:
     """Lines that take turns are one `loop`, and so one cause. Its costliest line stands for it.
 
-    Each line has a `place`, a `cell`, a `start`, an `end`, its `idle` time and a `sample` of its launches.
-    `leader` is that of the costliest.
+    Each line has a `place`, a `cell`, a `start`, an `end`, its `idle` time and a `sample` of its
+    launches. `leader` is that of the costliest.
     """
     lines = lines.sort_values(["cell", "start"], ignore_index=True)
     cell, start, end = (lines[name].to_numpy() for name in ("cell", "start", "end"))
