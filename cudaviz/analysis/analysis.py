@@ -98,7 +98,7 @@ class Analysis(Tables):
 
     @computed_once
     def headline(self) -> Headline | None:
-        return headline(self.tables, self.account)
+        return headline(self.tables, self.account, self.libraries.own_work)
 
     @computed_once
     def by_kernel(self) -> pd.DataFrame:

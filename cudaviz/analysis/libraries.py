@@ -75,6 +75,17 @@ class Libraries:
         )
         return [(frame["package"] or "", frame["function"] or "") for frame in below]
 
+    @computed_once
+    def own_work(self) -> set[int]:
+        """The stacks in which a line or a magic has called cudaviz, as to draw a view."""
+        called: dict[int | None, str] = {}
+        columns = (self.stacks[name].to_pylist() for name in ("id", "parent", "site", "package"))
+        for frame, parent, site, package in zip(*columns, strict=True):
+            if site not in (frame, None):
+                own = (package or "").partition(".")[0]
+                called[frame] = called.get(parent) or own * (own != "IPython")
+        return {frame for frame, package in called.items() if frame and package == "cudaviz"}
+
     def frames_of(self, stack_id: int | None) -> list[Row]:
         """Rows of `stacks`, outermost first."""
         frames: list[Row] = []

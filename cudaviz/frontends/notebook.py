@@ -134,8 +134,8 @@ class NotebookRecorder:
         if self._ranges and self._ranges[-1] is None and self.is_on:
             self._ranges[-1] = cell = Range(f"In[{self.cell_number}]", "cell", self._cell_id)
             cell.open()
-            if tracker := lifecycle.current():
-                tracker.on_cell(is_running=True)
+        if self._ranges and (tracker := lifecycle.current()):
+            tracker.on_cell(is_running=True)
 
     def _set_aside(self, subject: str) -> str | None:
         """Save the recording unless it is empty. On disk it takes no memory and outlives Python."""
@@ -188,8 +188,7 @@ class NotebookRecorder:
         except DeviceAssertionError as error:
             self._fail_cell(result, error)
         finally:
-            # A recording that the magics did not start has no cells, and so nothing between them.
-            if tracker and self.is_on and not self._ranges:
+            if tracker and not self._ranges:
                 tracker.on_cell(is_running=False)
             if cell is not None:
                 cell.close()

@@ -1,4 +1,4 @@
-"""Places every moment of a span in one part and one stack. docs/time.md gives the order.
+"""Places every moment of a span in one part and one stack. docs/account.md describes the parts.
 
 It lies below the analysis, as a recording also keeps the account of the events that it drops.
 """
@@ -69,7 +69,7 @@ def account(
     pieces = Pieces.joined(time.claimed(), time.rest(UNKNOWN))
     part, length = pieces.part, pieces.length
     is_unseen = ((part == IN_SYNC) | (part == _QUEUED)) & (length > LONGEST_START_NS)
-    if tables.info.is_unknown(GPU_ACTIVITY):
+    if tables.info.is_unknown(GPU_ACTIVITY) and tables.info.sources != ("numpy",):
         is_unseen |= part != BETWEEN_CELLS
     pieces = pieces.relabelled(part >= IN_SYNC, LAUNCH)
     # The driver moves pageable memory through a buffer of its own, on the calling thread.

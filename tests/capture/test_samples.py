@@ -22,6 +22,7 @@ import cudaviz
 from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.sources import timers
+from cudaviz.trace import host_time
 
 MS = 10**6
 
@@ -200,6 +201,63 @@ def test_a_flood_of_sampled_stacks_leaves_room_for_events():
     )
     assert costliest(trace).line == line
     assert "too many distinct stacks" not in (trace.summary()["notes"] or "")
+
+
+def test_a_recursion_has_few_stacks():
+    def walk(depth):
+        if depth < 2:
+            return depth
+        left = walk(depth - 1)
+        return left + walk(depth - 2)
+
+    with cudaviz.record() as recording:
+        _, line = walk(32), this_line()
+    trace = recording.trace
+    assert trace._tables["stacks"].query("function == 'walk'").shape[0] <= 5 + 5 * 5
+    assert line in set(trace._tables["stacks"].line)
+    assert trace.by_function().set_index("function").self_host_ns.idxmax() == "walk"
+
+
+def test_a_librarys_deep_recursion_keeps_the_users_line():
+    names, code = {"time": time}, "def down(n): down(n - 1) if n else time.sleep(0.2)"
+    exec(compile(code, "/env/site-packages/deep.py", "exec"), names)
+    with cudaviz.record() as recording:
+        _, line = names["down"](600), this_line()
+    assert costliest(recording.trace).line == line
+
+
+def test_a_line_is_known_after_the_users_stacks_have_filled_the_table():
+    source = "import time\n" + "".join(f"def f{n}(): f{n + 1}()\n" for n in range(200))
+    with cudaviz.record(max_bytes="1 MB") as recording:
+        for number in range(40):
+            names = {}
+            exec(compile(source + "def f200(): time.sleep(0.004)", f"/{number}.py", "exec"), names)
+            names["f0"]()
+        _, line = time.sleep(0.2), this_line()
+    assert costliest(recording.trace).line == line
+
+
+def test_merged_recordings_without_a_gpu_keep_their_account():
+    with cudaviz.record() as recording:
+        _, line = time.sleep(0.1), this_line()
+    first = costliest(cudaviz.merge([recording.trace] * 2))
+    assert (first.part, first.line) == ("host", line)
+
+
+def test_a_recording_of_ones_own_is_not_sampled_between_cells():
+    with fresh_shell() as shell:
+        run(shell, "import cudaviz, time", "%load_ext cudaviz", "own = cudaviz.record()")
+        run(shell, "%cudaviz off", "%%cudaviz\npass")
+        paused_ns = time.time_ns()
+        time.sleep(0.2)
+        run(shell, "time.sleep(0.1)", "own.stop()")
+        samples = shell.user_ns["own"].trace.samples
+    assert samples.query(f"start_ns <= {paused_ns + 100 * MS} <= end_ns").empty
+    assert (samples.end_ns > paused_ns + 250 * MS).any()
+
+
+def test_the_recorder_and_the_account_agree_on_what_is_a_hot_loop():
+    assert _native.DISPATCH_NS == host_time.DISPATCH_NS
 
 
 def test_threads_and_code_that_come_and_go_while_they_are_read():

@@ -26,7 +26,6 @@ from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 # A kernel may well be built for a few dtypes.
 RECOMPILES = 4
 RELOADS = 50
-_SAMPLED_NS = RECOMPILES * MATTERS_NS
 _SERIAL_NUMBER = re.compile(r"\d+")
 _SIZE = re.compile(r"(?<!\d)(?<!float)(?<!int)(?<!complex)\d+")
 
@@ -88,11 +87,9 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
 
 def _of_sampled_compiles(analysis: Analysis) -> Iterator[Finding]:
     """Other libraries' compilers, such as JAX's and Triton's, show only in the samples."""
-    timeline, samples = analysis.timeline, analysis.stored("samples")
-    sampled_ns = (ints(samples, "end_ns") - ints(samples, "start_ns")).sum()
-    if not timeline.work.kernels or sampled_ns < _SAMPLED_NS:
+    if not analysis.idle.has_samples_of(RECOMPILES * MATTERS_NS):
         return
-    rows = analysis.idle.sampled
+    timeline, rows = analysis.timeline, analysis.idle.sampled
     rows = rows[rows["activity"] == Activity.COMPILING]
     gaps = rows.groupby(["cell", "place", "gap"], as_index=False).agg(
         start=("start", "min"),

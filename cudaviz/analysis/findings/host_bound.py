@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_duration, format_share
+from cudaviz._util.units import format_count, format_duration, format_share
 from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import NO_EVENTS, Finding
@@ -37,9 +37,7 @@ _MOST_LINES_A_CELL = 3
 
 
 def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
-    samples = analysis.stored("samples")
-    sampled_ns = (ints(samples, "end_ns") - ints(samples, "start_ns")).sum()
-    if not analysis.work.kernels or sampled_ns < RECURRING_NS:
+    if not analysis.idle.has_samples_of(RECURRING_NS):
         return
     rows = _candidates(analysis, explained)
     if rows.empty:
@@ -52,9 +50,12 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
         analysis.timeline,
         **columns,
         occurrences=~rows.duplicated(["place", "gap"]).to_numpy(),
+        # A wait after the last kernel, as for a sleep or a save, holds nothing up.
+        holding=np.where(rows["following"] >= 0, rows["duration"], rows["cpu"]),
         plotting=(rows["duration"] * (rows["activity"] == Activity.PLOTTING)).to_numpy(),
     )
-    lines = pd.DataFrame({name: costs[name] for name in ("duration", "recurring", "plotting")})
+    figures = ("duration", "recurring", "holding", "plotting")
+    lines = pd.DataFrame({name: costs[name] for name in figures})
     cells = _cells(analysis).loc[costs.cell].reset_index(drop=True)
     is_plot = 2 * lines["plotting"] > lines["duration"]
 
@@ -67,13 +68,23 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
 
     recurring = lines["recurring"] * (~is_plot | (cells["kernels"] >= PLOTTED_KERNELS))
     warning = stands_out(recurring, RECURRING_NS, RECURRING_SHARE, "working_ns")
-    warning = warning | stands_out(lines["duration"] * ~is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
-    remark = stands_out(lines["duration"], ONE_OFF_NS, ONE_OFF_SHARE, "ns")
+    warning = warning | stands_out(lines["holding"] * ~is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
+    remark = stands_out(lines["duration"] * is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
+    small = lines["recurring"] * (~warning & (recurring > 0))
     for cause in costs.causes(warning, info=remark):
         own = rows.iloc[cause.events]
         whole_ns = cells["ns"].groupby(costs.cell).first()[own["cell"].unique()].sum()
         message, fix = _message(analysis, cause, own, whole_ns), _fix(analysis, cause, own)
-        yield cause.finding("host_bound", message, fix, saves_ns=cause["duration"])
+        saves_ns = cause["duration"]
+        # Work that is spread over many lines is told at the costliest.
+        others = small[np.isin(costs.cell, own["cell"]) & (small > 0)]
+        if cause["duration"] < MATTERS_SHARE * whole_ns and others.sum() > saves_ns:
+            saves_ns += int(others.sum())
+            message += (
+                f" With {format_count(len(set(costs.place[others.index])), 'other line')} of its "
+                f"loop, it is {format_duration(saves_ns)}, or {format_share(saves_ns / whole_ns)}."
+            )
+        yield cause.finding("host_bound", message, fix, saves_ns=saves_ns)
 
 
 def _candidates(analysis: Analysis, explained: Ints) -> pd.DataFrame:
@@ -166,11 +177,13 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
                 return fix
     repeats = cause["occurrences"] >= HABIT
     if 2 * cause["cpu"] < cause["duration"]:
-        return (
-            "It waits for something else, such as a file, a queue or a sleep. Have several threads "
-            "fetch the inputs ahead of their use, as `ThreadPoolExecutor.map` does, or take the "
-            "wait away."
+        ahead = (
+            "Have several threads fetch the inputs ahead of their use, as `ThreadPoolExecutor.map` "
+            "does, or take the wait away."
+            if repeats
+            else "Keep what it fetches for the next run, or let the GPU start on the first part."
         )
+        return f"It waits for something else, such as a file, a queue or a sleep. {ahead}"
     if _prepares_an_upload(analysis, stack):
         return (
             "This readies an upload. Make the data as one contiguous array of its final type, or "

@@ -78,13 +78,16 @@ class TimeAccount:
         return int(self.totals.query(f"part != {BETWEEN_CELLS}")["duration_ns"].sum())
 
     def frame(self, process: int | None = None, device: int | None = None) -> pd.DataFrame:
-        """One row for each part and line, the longest first."""
         self._check("process", process, "processes", "id")
         self._check("device", device, "contexts", "device")
         totals = self.totals
         if (process, device) != (None, None):
             pieces = account.account(self._tables, self.threads, self.kept, process, device)
             totals = self._totals(pieces, process, device)
+        return self.lines(totals)
+
+    def lines(self, totals: pd.DataFrame) -> pd.DataFrame:
+        """One row for each part and line, the longest first."""
         parts = pd.Categorical.from_codes(totals["part"].to_numpy(), pd.Index(PARTS))
         rows = self.located(totals).assign(part=parts)
         lines = rows.groupby(["part", "file", "line"], observed=True, dropna=False)

@@ -7,6 +7,7 @@ import pandas as pd
 from cudaviz._util.units import format_duration, format_share
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.pieces import HOST, NONE
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
 
@@ -28,6 +29,7 @@ _WITHOUT_A_LINE = dict(
 _LONGEST_QUOTE = 80
 # A line with less than this share is not worth naming.
 _TELLING_SHARE = 0.05
+_TELLING_OWN_SHARE = 0.25
 
 
 class Headline(NamedTuple):
@@ -41,9 +43,12 @@ class Headline(NamedTuple):
         return {part: ns for part, ns in self.parts.items() if part != "between_cells"}
 
 
-def headline(tables: Tables, account: TimeAccount) -> Headline | None:
+def headline(tables: Tables, account: TimeAccount, own_work: set[int]) -> Headline | None:
     """None for a trace that knows nothing of where its time went."""
-    rows = account.frame()
+    totals = account.totals
+    is_own = (totals["part"] == HOST) & totals["stack_id"].isin(own_work)
+    # No line is to blame for what cudaviz does there.
+    rows = account.lines(totals.assign(stack_id=totals["stack_id"].mask(is_own, NONE)))
     parts = rows.groupby("part", observed=True)["duration_ns"].sum().to_dict()
     rows = rows[rows["part"] != "between_cells"]
     if not ((rows["part"] != "unknown") | rows["file"].notna()).any():
@@ -65,6 +70,8 @@ def headline(tables: Tables, account: TimeAccount) -> Headline | None:
         much = "over 99%" if 0.995 <= share < 1 else format_share(share)
         cause = _cause(tables, rows[is_busy == is_mostly_busy])
         sentence = f"The GPU was {state} for {much} of {whole}{cause}."
+    if (share := totals["duration_ns"][is_own].sum() / total_ns) >= _TELLING_OWN_SHARE:
+        sentence += f" cudaviz itself took {format_share(share)}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
 
 

@@ -27,10 +27,18 @@ class Activity(IntEnum):
 
 FIRST_USES = (COMPILE, START_UP)
 _PLOTTERS = {"matplotlib", "seaborn", "plotly", "bokeh", "altair", "holoviews", "pyvista"}
+# Both match a package and a function. The standard library's frames have no package.
 _ASIDES = re.compile(
-    r"_find_and_load|_Popen|_shutdown_workers|timeit|_repeat|autorange|raw_input|trace_dispatch"
-    r"|_?bench(mark)?\w*|\w*autotun\w*"
+    r" (_find_and_load|_Popen|timeit|autorange|trace_dispatch)|IPython\S* timeit"
+    r"|ipykernel raw_input|torch\S* (_shutdown_workers|\w*(timeit|autorange))"
+    r"|cupyx\S* (benchmark|_repeat)|(triton|torch|jax)\S* \w*(bench|autotun)\w*"
 )
+_COMPILERS = re.compile(
+    r"((cupyx?|jax|triton|warp|taichi|pycuda|cuda)\b|numba|torch\._(dynamo|inductor))\S* "
+    r"\w*compile\w*"
+)
+# What a library may do on the host as it loads itself, with no Python frame to show for it.
+_LONGEST_LOAD_NS = 3_000_000_000
 
 
 class Doing(NamedTuple):
@@ -39,6 +47,8 @@ class Doing(NamedTuple):
     activity: Activity
     # The packages and functions that it called, outermost first.
     called: list[tuple[str, str]]
+    # Whether the innermost frame is a library's.
+    in_library: bool
 
 
 class IdleTime:
@@ -82,7 +92,14 @@ class IdleTime:
         ]
         places = timeline.places_of_stacks(rows["stack"].to_numpy())
         lines = np.append(lines, within(rows["cell"].to_numpy(), places))
-        return pd.Series(np.append(lengths, -rows["duration"])).groupby(lines).sum()
+        idle = pd.Series(np.append(lengths, -rows["duration"]))
+        return idle.groupby(lines).sum().astype(int)
+
+    def has_samples_of(self, least_ns: int) -> bool:
+        """Whether a rule that rests on `sampled` can find anything. This is cheap."""
+        samples = self._timeline.tables.stored("samples")
+        sampled_ns = (ints(samples, "end_ns") - ints(samples, "start_ns")).sum()
+        return bool(self._timeline.work.kernels and sampled_ns >= least_ns)
 
     @computed_once
     def sampled(self) -> pd.DataFrame:
@@ -108,11 +125,12 @@ class IdleTime:
                         codes
                     ],
                     activity=np.array([each.activity for each in doing], int)[codes],
+                    innermost=timeline.places_of_stacks(distinct)[codes],
+                    in_library=np.array([each.in_library for each in doing], bool)[codes],
                 )
             )
 
         rows = located((pieces.part == HOST) & (pieces.sample != NONE))
-        first_uses = located(np.isin(pieces.part, FIRST_USES))
         process, start = rows["process"].to_numpy(), rows["start"].to_numpy()
         cells = np.append(timeline.cell, NONE)
         before, following = kernels.last_until(process, start), kernels.first_after(process, start)
@@ -125,9 +143,7 @@ class IdleTime:
             cpu=(duration * cpu_shares[rows["sample"]]).astype(np.int64),
             following=np.where(cells[following] == rows["cell"], following, NONE),
             is_between=(cells[before] == rows["cell"]) & (cells[following] == rows["cell"]),
-            # A library that is used for the first time also loads itself, on any thread.
-            is_first_use=np.isin(_gaps_of_lines(rows), _gaps_of_lines(first_uses))
-            | rows["gap"].isin(first_uses["gap"][first_uses["place"] == NONE]),
+            is_first_use=_is_first_use(rows, located(pieces.part == START_UP)),
         )
 
     def doing(self, stack: int) -> Doing:
@@ -141,8 +157,12 @@ class IdleTime:
                 for frame in frames[at + 1 :]
                 if frame["site"] != frame["id"]
             ]
+            is_own = stack in self._timeline.libraries.own_work
             self._doing[stack] = Doing(
-                frames[at]["id"] if users else NONE, _activity(called), called
+                frames[at]["id"] if users else NONE,
+                Activity.ASIDE if is_own else _activity(called),
+                called,
+                in_library=any(frame["site"] != frame["id"] for frame in frames[-1:]),
             )
         return self._doing[stack]
 
@@ -161,15 +181,20 @@ def _call_of(frame: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _activity(called: list[tuple[str, str]]) -> Activity:
-    packages = [package.partition(".")[0] for package, _ in called]
-    if packages[:1] == ["cudaviz"] or any(_ASIDES.fullmatch(function) for _, function in called):
+    calls = [" ".join(call) for call in called]
+    if any(map(_ASIDES.fullmatch, calls)):
         return Activity.ASIDE
-    if _PLOTTERS.intersection(packages):
+    if _PLOTTERS.intersection(package.partition(".")[0] for package, _ in called):
         return Activity.PLOTTING
-    # The standard library's frames, as of `re.compile`, have no package.
-    is_compiling = any(package and "compile" in function for package, function in called)
-    return Activity.COMPILING if is_compiling else Activity.WORK
+    return Activity.COMPILING if any(map(_COMPILERS.fullmatch, calls)) else Activity.WORK
 
 
-def _gaps_of_lines(rows: pd.DataFrame) -> Ints:
-    return within(rows["gap"].to_numpy(), rows["place"].to_numpy())
+def _is_first_use(rows: pd.DataFrame, start_ups: pd.DataFrame) -> "pd.Series[bool]":
+    """A library that is used for the first time also loads itself, on any thread."""
+    lines, starting = (
+        within(each["gap"].to_numpy(), each["innermost"].to_numpy()) for each in (rows, start_ups)
+    )
+    is_brief = (rows["end"] - rows["start"]).groupby(lines).transform("sum") <= _LONGEST_LOAD_NS
+    is_beside = rows["gap"].isin(start_ups["gap"][start_ups["innermost"] == NONE])
+    is_at_line = pd.Series(np.isin(lines, starting))
+    return (is_at_line & (is_brief | rows["in_library"])) | (is_beside & rows["in_library"])

@@ -101,6 +101,8 @@ class CudavizMagics(Magics):
         __tracebackhide__ = True
         # A cell that cannot run gets its error, and no empty view.
         codes = compile_body(self._shell, body, self.notebook.cell_number)
+        # Before the recording starts, as the widget's first import takes a while.
+        follow = self._follower()
         with ExitStack() as at_end:
             if not self.notebook.is_on:
                 at_end.callback(self.notebook.stop)
@@ -110,7 +112,7 @@ class CudavizMagics(Magics):
             at_end.enter_context(finish_view)
             recording = record(checks=checks)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
-            finish_view.callback(self._follow(recording))
+            finish_view.callback(follow(recording))
             return run_body(self._shell, codes)
 
     def _start(self, checks: bool = False) -> None:
@@ -121,15 +123,18 @@ class CudavizMagics(Magics):
         if news:
             print(news)
 
-    def _follow(self, recording: Recording) -> Callable[[], None]:
-        """Show a live view, and return what finishes it."""
+    def _follower(self) -> Callable[[Recording], Callable[[], None]]:
+        """What shows a live view of a recording, and returns what finishes it."""
         if not self._has_widgets:
-            return lambda: print(summary_text(analysis_of(recording.trace)))
+            return lambda recording: lambda: print(summary_text(analysis_of(recording.trace)))
         from cudaviz.views.live.widget import TraceView
 
-        view = TraceView.live(recording.feed, wrap=Trace)
-        display(view)
-        return view.finish
+        def follow(recording: Recording) -> Callable[[], None]:
+            view = TraceView.live(recording.feed, wrap=Trace)
+            display(view)
+            return view.finish
+
+        return follow
 
     @property
     def _has_widgets(self) -> bool:

@@ -103,7 +103,8 @@ def _key_figures(analysis: Analysis) -> str:
         "assertions": lambda count: format_count(count, "failed assertion"),
     }
     parts = [phrase(figures[name]) for name, phrase in phrases.items() if figures[name]]
-    return f"cudaviz: {', '.join(parts) or 'nothing recorded'}"
+    nothing = "no allocation, launch or copy" if analysis.headline else "nothing recorded"
+    return f"cudaviz: {', '.join(parts) or nothing}"
 
 
 def _findings(analysis: Analysis) -> list[tuple[str, str]]:

@@ -201,6 +201,14 @@ def test_a_trace_with_no_duration_has_no_account(tables):
 
 
 class TestSentence:
+    def test_no_line_is_blamed_for_what_cudaviz_does(self):
+        sketch = Sketch().work(2, 20 * MS)
+        magic = sketch.call(1, "run_line_magic", "/env/site-packages/IPython/core/shell.py")
+        with magic, sketch.call(9, "show", "/env/site-packages/cudaviz/magics.py"):
+            sketch.work(100, 70 * MS)
+        said = sentence(sketch.launch(3, 10 * MS).sync(4))
+        assert "line 1" not in said and said.endswith("cudaviz itself took 70%.")
+
     SOURCE = "for x, y in loader:\nstep(x)"
 
     def test_an_idle_gpu(self):

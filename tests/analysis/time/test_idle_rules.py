@@ -74,7 +74,29 @@ class TestHostBound:
                 sketch.work(line, MS + (line == 33) * 500 * US)
             sketch.launch(2, MS)
 
-        assert verdicts(repeat(20, body)) == [("host_bound", 33)]
+        (found,) = repeat(20, body).trace().findings().itertuples()
+        # The first line runs while the GPU does.
+        assert (found.kind, found.line) == ("host_bound", 33) and "18 other lines" in found.message
+        assert found.saves_ns == pytest.approx(380 * MS, rel=0.05)
+
+    @pytest.mark.parametrize(("cpu", "warns"), [(0, False), (1, True)])
+    def test_after_the_last_kernel_only_computing_counts(self, cpu, warns):
+        sketch = Sketch().launch(1, 100 * MS).sync(2).work(3, 2000 * MS, cpu=cpu)
+        assert list(sketch.trace().findings().kind) == ["host_bound"] * warns
+
+    @pytest.mark.parametrize("function", ["bench_read", "_repeat", "compile_query"])
+    def test_a_functions_name_alone_excuses_nothing(self, function):
+        def body(sketch):
+            with sketch.call(1, function, PACKAGES + "store/table.py"):
+                sketch.work(7, 50 * MS)
+            sketch.launch(2, MS)
+
+        assert verdicts(repeat(20, body)) == [("host_bound", 1)]
+
+    @pytest.mark.parametrize("line", [1, None])
+    def test_a_first_use_does_not_excuse_long_work_of_the_users(self, line):
+        sketch = Sketch().work(1, 10_000 * MS).driver(line, "load_module", MS)
+        assert verdicts(sketch.compile(1, "step").launch(1, MS)) == [("host_bound", 1)]
 
     @pytest.mark.parametrize(("seconds", "warns"), [(0.3, False), (2, True)])
     def test_once_for_most_of_a_cell(self, seconds, warns):

@@ -22,6 +22,8 @@
 namespace cudaviz {
 
 constexpr size_t kMaxStackDepth = 256;
+// A library's recursion may lie between a sample and the user's line.
+constexpr size_t kMaxSampledDepth = 4096;
 
 // Neither follows a pointer, so both serve for a copy of a frame.
 inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {
@@ -78,8 +80,8 @@ inline bool copy_frames(Peeker& memory, const PyThreadState* thread,
     return false;
   }
 #endif
-  for (size_t steps = 0; next && frames.size() < kMaxStackDepth; next = frame.previous) {
-    if (++steps > 2 * kMaxStackDepth || !memory.read(next, frame)) return false;
+  for (size_t steps = 0; next && frames.size() < kMaxSampledDepth; next = frame.previous) {
+    if (++steps > 2 * kMaxSampledDepth || !memory.read(next, frame)) return false;
     // The later owners are those of shims.
     if (frame.owner <= FRAME_OWNED_BY_FRAME_OBJECT) frames.push_back(frame);
   }

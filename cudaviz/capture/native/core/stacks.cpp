@@ -159,24 +159,50 @@ uint64_t hash_of(Copies& frames) {
   return hash;
 }
 
-// An import alone has thousands of distinct stacks, which must not cost launches their lines. So
-// libraries' frames below the user's line go first, and the last of the table is for events only.
-Sampled intern_sample(Copies& frames, bool is_main) {
-  constexpr double kFullForLibraries = 0.4, kFullForSamples = 0.7;
-  auto is_users = [](auto& frame) { return describe(code_of(&frame)).is_users; };
-  auto line = std::find_if(frames.begin(), frames.end(), is_users);
-  Sampled sampled{0, line != frames.end()};
-  if (!sampled.is_users && !is_main) return sampled;
-  for (auto frame = frames.end(); frame != frames.begin();) {
-    if (_PyFrame_IsIncomplete(&*--frame)) continue;
-    bool is_detail = frame < line;
-    uint32_t id = intern(sampled.id, code_of(&*frame), offset_of(&*frame),
-                         is_detail ? kFullForLibraries : kFullForSamples);
-    if (!id && is_detail) break;
-    if (!(sampled.id = id)) {
-      tables_overflowed = true;
-      break;
+bool is_users(_PyInterpreterFrame* frame) { return describe(code_of(frame)).is_users; }
+
+// Outermost first.
+using Path = std::vector<_PyInterpreterFrame*>;
+
+// Each look into a recursion would be a new stack. So a third call of a user's function takes the
+// place of the second, and of all between them.
+Path without_recursion(Copies& frames) {
+  Path path;
+  for (auto frame = frames.rbegin(); frame != frames.rend(); ++frame) {
+    if (_PyFrame_IsIncomplete(&*frame)) continue;
+    if (is_users(&*frame)) {
+      int calls = 0;
+      auto is_second = [&](auto* at) { return code_of(at) == code_of(&*frame) && ++calls == 2; };
+      path.erase(std::find_if(path.begin(), path.end(), is_second), path.end());
     }
+    path.push_back(&*frame);
+  }
+  return path;
+}
+
+// An import alone has thousands of distinct stacks, which must not cost launches their lines. So as
+// the table fills, a sample loses a library's deeper frames, and then all but the user's line.
+Sampled intern_sample(Copies& frames, bool is_main) {
+  constexpr double kFullForDetail = 0.4, kFullForStacks = 0.7, kFullForLines = 0.8;
+  constexpr ptrdiff_t kTellingFrames = 4, kMostLibraryFrames = 64;
+  Path path = without_recursion(frames);
+  auto below = std::find_if(path.rbegin(), path.rend(), is_users).base();
+  Sampled sampled{0, below != path.begin()};
+  if (!sampled.is_users && !is_main) return sampled;
+  auto extend = [&](_PyInterpreterFrame* frame, double most_fullness) {
+    uint32_t id = intern(sampled.id, code_of(frame), offset_of(frame), most_fullness);
+    if (id) sampled.id = id;
+    return id != 0;
+  };
+  auto frame = below - std::min<ptrdiff_t>(below - path.begin(), kMaxStackDepth);
+  while (frame != below && extend(*frame, kFullForStacks)) ++frame;
+  if (frame != below) {
+    sampled.id = 0;
+    if (!extend(below[-1], kFullForLines)) tables_overflowed = true;
+    return sampled;
+  }
+  for (; frame != path.end() && frame - below < kMostLibraryFrames; ++frame) {
+    if (!extend(*frame, frame - below < kTellingFrames ? kFullForStacks : kFullForDetail)) break;
   }
   return sampled;
 }
