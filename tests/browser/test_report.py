@@ -415,7 +415,7 @@ def test_it_opens_on_the_memory_that_is_not_followed(open_report):
     assert viewer.figure("Peak not followed").inner_text() == "7.04 GiB"
     expect(viewer.root.locator(".figures")).not_to_contain_text("Peak used")
     expect(viewer.root.locator(".note.unfollowed")).to_contain_text("7.04 GiB")
-    expect(viewer.root.locator(".legend").first).to_contain_text("taken from the driver")
+    expect(viewer.charts.locator(".legend").first).to_contain_text("taken from the driver")
 
 
 @pytest.mark.parametrize("lacks", [{}, {"gpu_activity": "No CUPTI."}])

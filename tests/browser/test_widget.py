@@ -81,7 +81,7 @@ def test_the_plot_grows_during_a_busy_cell(lab, tmp_path):
     end_the_cell(lab, viewer, tmp_path)
     expect(still).not_to_contain_text("still running")
     expect(still).to_contain_text("peak 128 MiB in NumPy")
-    expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line 6")
+    expect(viewer.charts.locator(".legend").first).to_contain_text("In[2] line 6")
 
 
 def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):
@@ -90,8 +90,10 @@ def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):
     lab.start(1)
     viewer = lab.viewer(1)
     expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
-    whole = viewer.span
     viewer.click(viewer.time_at(0.5))
+    # Until the first zoom, the span grows with the cell.
+    lab.page.keyboard.type("w")
+    whole = viewer.span
     # To the notebook, D D would delete the cell and A would add one.
     lab.page.keyboard.type("wwdda")
     zoomed = viewer.span
@@ -116,7 +118,7 @@ def test_it_works_on_colabs_versions(page, tmp_path):
         lab = Lab(page, server)
         viewer = grow_in_a_busy_cell(lab, tmp_path)
         end_the_cell(lab, viewer, tmp_path)
-        expect(viewer.root.locator(".legend").first).to_contain_text("In[2] line 6")
+        expect(viewer.charts.locator(".legend").first).to_contain_text("In[2] line 6")
 
 
 def link_package(folder):

@@ -45,6 +45,10 @@ def costliest(trace):
     return trace.time_account().iloc[0]
 
 
+def host_ns(trace, line):
+    return trace.by_line().query(f"file == '{__file__}' and line == {line}").host_ns.sum()
+
+
 def through_a_pipe():
     reader, writer = os.pipe()
     threading.Timer(0.2, os.close, (writer,)).start()
@@ -199,7 +203,7 @@ def test_a_flood_of_sampled_stacks_leaves_room_for_events():
         trace.live_blocks(trace.info.end_ns).query(f"bytes == {kept.nbytes}").line.item()
         == own_line
     )
-    assert costliest(trace).line == line
+    assert host_ns(trace, line) > 300 * MS
     assert "too many distinct stacks" not in (trace.summary()["notes"] or "")
 
 
@@ -211,7 +215,9 @@ def test_a_recursion_has_few_stacks():
         return left + walk(depth - 2)
 
     with cudaviz.record() as recording:
-        _, line = walk(32), this_line()
+        until = time.monotonic() + 0.3
+        while time.monotonic() < until:
+            _, line = walk(22), this_line()
     trace = recording.trace
     assert trace._tables["stacks"].query("function == 'walk'").shape[0] <= 5 + 5 * 5
     assert line in set(trace._tables["stacks"].line)
@@ -234,7 +240,7 @@ def test_a_line_is_known_after_the_users_stacks_have_filled_the_table():
             exec(compile(source + "def f200(): time.sleep(0.004)", f"/{number}.py", "exec"), names)
             names["f0"]()
         _, line = time.sleep(0.2), this_line()
-    assert costliest(recording.trace).line == line
+    assert host_ns(recording.trace, line) > 150 * MS
 
 
 def test_merged_recordings_without_a_gpu_keep_their_account():

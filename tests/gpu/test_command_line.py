@@ -4,6 +4,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import cudaviz
 
 KERNEL = '''
@@ -42,23 +44,24 @@ def run(folder, code):
     return job, cudaviz.load(folder / "job.cudaviz")
 
 
-def test_a_script_is_recorded_and_held_to_budgets(tmp_path, keep):
-    code = """
+@pytest.mark.parametrize(("status", "verdict"), [(0, "kept"), (3, "NOT MEASURED")])
+def test_a_script_is_recorded_and_held_to_budgets(tmp_path, keep, status, verdict):
+    code = f"""
 x = cp.empty(8 << 20, cp.uint8)
 for _ in range(7):
     fill((1,), (32,), (x, cp.int32(32)))
 print(x[:4].get()[3])
-sys.exit(3)
+sys.exit({status})
 """
     job, trace = run(tmp_path, code)
-    assert (job.returncode, job.stdout) == (3, "63\n")
+    assert (job.returncode, job.stdout) == (status, "63\n")
     figures = keep(trace, "command_line").summary()
     assert (figures["launches"], figures["peak_used_bytes"]) == (7, 8 << 20), figures
     assert "7 launches" in job.stderr
     budgets = ("--max-syncs", "1", "--max-launches", "6")
     verdicts = python(tmp_path, "cudaviz", "summary", "job.cudaviz", *budgets)
     assert verdicts.returncode == 1, verdicts
-    assert "max_syncs kept" in verdicts.stdout, verdicts.stdout
+    assert f"max_syncs {verdict}" in verdicts.stdout, verdicts.stdout
     assert "job.py line 11: 7 launches" in verdicts.stdout, verdicts.stdout
 
 

@@ -52,7 +52,7 @@ def test_pytorch(setting, older):
 
 @pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
 def test_jax():
-    os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = "0.02"
+    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
     with cudaviz.record() as recording:
         import jax
 

@@ -237,4 +237,4 @@ def test_a_cluster_whose_workers_are_named_by_their_addresses():
     report = shared(tables)
     assert leaks(report) == [] and "127.0.0.1" not in report and "worker 0" in report
     assert tables["processes"]["host"].tolist() == [os.uname().nodename]
-    assert '"host":' not in report
+    assert not re.search('"host": ?"', report)

@@ -91,7 +91,8 @@ def test_no_other_recording_is_told_of_any_nor_is_any_part_of_one():
         return [trace, trace.between((start + end) // 2, None), trace.between(end, None)]
 
     found = {path.stem for path in ALL_RECORDINGS if any(map(told, parts(cudaviz.load(path))))}
-    assert found == {"unfollowed_torch", "memory_another_allocator"}
+    of_other_libraries = {"slow_numba_on_host_arrays", "slow_torch_cache_emptied"}
+    assert found == {"unfollowed_torch", "memory_another_allocator", *of_other_libraries}
 
 
 @pytest.mark.parametrize("name", ["memory_cublas_workspace", "time_linear_algebra_first"])

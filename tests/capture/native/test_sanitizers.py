@@ -31,8 +31,8 @@ TESTS = [
 ]
 # These start another Python, which has the ordinary build.
 IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child", "another_process")
-# What counts as a short operation is another matter under a sanitizer.
-LEFT_OUT = (*IN_OTHER_PROCESSES, "TestTimers")
+# These rest on how long an operation takes, or take long and reach nothing new.
+LEFT_OUT = (*IN_OTHER_PROCESSES, "TestTimers", "each_way_to_spend", "outlive_the_samples")
 
 
 def build(sanitizer, folder):

@@ -26,7 +26,7 @@ def unpacked(report):
 
 
 def picture_texts(still):
-    svg = base64.b64decode(re.search(r'base64,([^"]*)', still)[1])
+    svg = base64.b64decode(re.findall(r'base64,([^"]*)', still)[-1])
     return [node.text for node in ElementTree.fromstring(svg).findall("{*}text")]
 
 
