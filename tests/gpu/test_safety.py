@@ -49,6 +49,7 @@ def test_a_thousand_starts_and_stops():
     data, began = cp.ones(8), time.perf_counter()
     data + 1
     threads, allocator = threading.active_count(), cp.cuda.get_allocator()
+    free_bytes = cp.cuda.runtime.memGetInfo()[0]
     for start in range(1, int(os.environ.get("STARTS", 1000)) + 1):
         with cudaviz.record() as recording:
             data + 1
@@ -56,9 +57,10 @@ def test_a_thousand_starts_and_stops():
         if start % 20 == 0:  # So that a run which is cut off still tells how far it came.
             print(f"{start} starts in {time.perf_counter() - began:.1f} s", flush=True)
     assert (threading.active_count(), cp.cuda.get_allocator()) == (threads, allocator)
+    assert free_bytes - cp.cuda.runtime.memGetInfo()[0] < 64 * 2**20
 
 
-test_a_thousand_starts_and_stops.timeout_s = 500
+test_a_thousand_starts_and_stops.timeout_s = 200
 
 
 def test_reload_and_unload():

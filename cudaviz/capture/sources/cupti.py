@@ -19,6 +19,8 @@ _ALREADY_TAKEN = 39
 _DRIVER_TOO_OLD = 15
 # Finalising crashed with CUDA graphs before CUDA 12.6, whose CUPTI has version 24.
 _FIRST_SAFE_TO_FINALIZE = 24
+# Each leaves about 0.6 MiB of the GPU's memory behind, and a test suite records thousands of times.
+_MOST_FINALIZES = 50
 _TORCH_PROFILER = "torch.autograd.profiler"
 _LENT_TO_TORCH = "Launches, copies and waits are missing while torch.profiler had CUPTI."
 _KEPT_BY_TORCH = (
@@ -33,6 +35,7 @@ _KEPT_FROM_CUSPY = (
 
 # A forked child has CUPTI's state, but not its worker thread.
 _attached_in: int | None = None
+_finalizes = 0
 
 
 class CuptiSource(Source):
@@ -63,7 +66,7 @@ class CuptiSource(Source):
 
     def detach(self, *, is_idle: bool) -> bool:
         """CUPTI can go wholly only while CUDA is idle, and only from the process that took it."""
-        global _attached_in
+        global _attached_in, _finalizes
         self.undo.close()
         # A `with` block that outlasts the recording still ends in our `__exit__`.
         self._borrower = None
@@ -74,7 +77,10 @@ class CuptiSource(Source):
         _native.unsubscribe()
         if self._was_shared or not is_idle or _native.cupti_version() < _FIRST_SAFE_TO_FINALIZE:
             return False
+        if _finalizes >= _MOST_FINALIZES:
+            return False
         _native.finalize_cupti()
+        _finalizes += _native.cuda_is_initialised()
         _attached_in = None
         return True
 

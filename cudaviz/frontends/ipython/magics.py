@@ -21,8 +21,8 @@ from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
 from cudaviz.views.text.summary import summary_text
 
 _LEFT_OVERHEAD = (
-    "CUPTI cannot be unloaded safely while another thread or profiler may use it, so each CUDA "
-    "call stays a few µs slower until Python restarts."
+    "CUPTI cannot be unloaded safely while another thread or profiler may use it, or time and "
+    "again, so each CUDA call stays a few µs slower until Python restarts."
 )
 _COMMANDS = {
     "show": "the viewer, for everything recorded so far",
