@@ -144,6 +144,15 @@ def test_generated_code_is_charged_to_its_caller():
     assert tuple(costliest(recording.trace)[["file", "line"]]) == (__file__, line)
 
 
+def test_generated_code_does_not_make_a_librarys_thread_the_users():
+    slow = dataclasses.field(default_factory=partial(time.sleep, 0.1))
+    thread = threading.Thread(target=dataclasses.make_dataclass("Slow", [("value", object, slow)]))
+    with cudaviz.record() as recording:
+        thread.start()
+        thread.join()
+    assert set(recording.trace.samples.thread) == {threading.get_native_id()}
+
+
 def test_a_running_recording_has_the_line_that_still_runs():
     is_done = threading.Event()
     with cudaviz.record() as recording:

@@ -87,6 +87,11 @@ bool starts_with_any(const std::string& file, const std::vector<std::string>& pr
                      [&](const std::string& prefix) { return file.rfind(prefix, 0) == 0; });
 }
 
+// Such as the methods of a dataclass or a named tuple.
+bool is_generated(const std::string& file, PyCodeObject* code) {
+  return file == "<string>" && starts_with_any(to_utf8(code->co_name), {"__", "<lambda>"});
+}
+
 Code& describe(PyCodeObject* code) {
   auto [entry, is_new] = tables.codes.try_emplace(code);
   if (is_new) {
@@ -95,8 +100,9 @@ Code& describe(PyCodeObject* code) {
     bool is_ours = file.rfind(folders.package, 0) == 0 && !starts_with_any(file, folders.callers);
     bool is_installed =
         starts_with_any(file, folders.libraries) || file.find("-packages/") != file.npos;
-    entry->second = {is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
-                     !is_installed || starts_with_any(file, folders.users)};
+    entry->second = {
+        is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
+        !(is_installed || is_generated(file, code)) || starts_with_any(file, folders.users)};
   }
   return entry->second;
 }
