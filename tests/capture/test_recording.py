@@ -52,6 +52,18 @@ def test_cudavizs_own_arrays_are_left_out():
     assert allocations(recording.trace).bytes.tolist() == [8000]
 
 
+def test_cudavizs_own_arrays_take_no_room_among_the_stacks():
+    with cudaviz.record() as recording:
+        np.empty(1000)
+        recording.trace.findings()
+    trace = recording.trace
+    # Events leave cudaviz's frames out, and samples keep them.
+    stacks = trace._tables["stacks"]
+    called_here = stacks[stacks.parent.isin(stacks.id[stacks.file == __file__])]
+    assert len(allocations(trace)) == 1
+    assert not called_here.file.str.contains("/pandas/").any()
+
+
 def test_freeing_an_older_array_makes_nothing_negative():
     older = np.empty(1000)
     with cudaviz.record() as recording:

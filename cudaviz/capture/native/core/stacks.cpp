@@ -129,7 +129,7 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
   return tables.ids[node] = static_cast<uint32_t>(tables.nodes.size());
 }
 
-Stack look_up(uint64_t hash) {
+Stack look_up(uint64_t hash, OwnWork own_work) {
   std::pair<PyCodeObject*, int> frames[kMaxStackDepth];
   size_t depth = 0;
   walk_frames([&](PyCodeObject* code, int offset) {
@@ -140,17 +140,20 @@ Stack look_up(uint64_t hash) {
   std::lock_guard lock(mutex);
   if (auto found = tables.by_hash.find(hash); found != tables.by_hash.end()) return found->second;
   Stack stack{0, false};
-  bool whole = true;
+  for (size_t i = 0; i < depth; ++i) {
+    stack.inside_cudaviz |= describe(frames[i].first).inside_cudaviz;
+  }
+  if (stack.inside_cudaviz && own_work == OwnWork::skipped) depth = 0;
   while (depth--) {
     auto [code, offset] = frames[depth];
-    const Code& described = describe(code);
-    stack.inside_cudaviz |= described.inside_cudaviz;
-    // Half a stack would blame an outer line, so it is all or nothing.
-    if (!whole || described.is_left_out) continue;
+    if (describe(code).is_left_out) continue;
     stack.id = intern(stack.id, code, offset);
-    whole = stack.id != 0;
+    // Half a stack would blame an outer line, so it is all or nothing.
+    if (!stack.id) {
+      tables_overflowed = true;
+      break;
+    }
   }
-  if (!whole) tables_overflowed = true;
   if (tables.by_hash.size() >= kMaxSharedCacheSize) tables.by_hash.clear();
   return tables.by_hash[hash] = stack;
 }
@@ -221,8 +224,9 @@ void reset(Tables fresh) {
 
 }  // namespace
 
-Stack current() {
-  uint64_t hash = epoch.load(std::memory_order_relaxed) * kMixer;
+Stack current(OwnWork own_work) {
+  uint64_t hash =
+      (2 * epoch.load(std::memory_order_relaxed) + (own_work == OwnWork::kept)) * kMixer;
   size_t depth = 0;
   ++this_thread().stacks_taken;
   walk_frames([&](PyCodeObject* code, int offset) {
@@ -230,7 +234,7 @@ Stack current() {
     return ++depth < kMaxStackDepth;
   });
   CacheEntry& entry = thread_cache[(hash >> 40) % kThreadCacheSize];
-  if (entry.hash != hash) entry = {hash, look_up(hash)};
+  if (entry.hash != hash) entry = {hash, look_up(hash, own_work)};
   return entry.stack;
 }
 

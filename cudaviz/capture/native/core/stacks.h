@@ -38,8 +38,11 @@ struct Frame {
   int line, function_line;
 };
 
+// Whether a stack that is inside cudaviz gets an id, and so takes room in the table.
+enum class OwnWork { kept, skipped };
+
 // The calling thread's stack. Works with or without the GIL.
-Stack current();
+Stack current(OwnWork own_work = OwnWork::kept);
 
 // Another thread's stack, with cudaviz's frames. Nothing if it changed while it was read. Only the
 // main thread's gets an id without a frame of the user's.

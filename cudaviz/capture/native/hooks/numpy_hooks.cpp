@@ -32,7 +32,7 @@ Allocator plain;
 
 void* note_allocation(void* data, size_t bytes, bool may_wait = true) {
   if (!data || !recording || this_thread().quiet) return data;
-  stacks::Stack stack = stacks::current();
+  stacks::Stack stack = stacks::current(stacks::OwnWork::skipped);
   if (stack.inside_cudaviz) return data;
   MemoryRecord record;
   record.pool = kPool;
