@@ -20,6 +20,7 @@ from cudaviz.trace.host_time import (
     rows_by_thread,
 )
 from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.intervals import union
 from cudaviz.trace.pieces import (
     BETWEEN_CELLS,
     COPY,
@@ -87,8 +88,7 @@ def totals(pieces: Pieces) -> pd.DataFrame:
 
 def host_totals(threads: Mapping[Thread, Pieces]) -> pd.DataFrame:
     """The same for the threads' own time, as `host_ns`."""
-    own = Pieces.joined(*map(own_time, threads.values()))
-    return totals(own).rename(columns={"duration_ns": "host_ns"})
+    return totals(own_time(threads)).rename(columns={"duration_ns": "host_ns"})
 
 
 def dropped_time(earlier: pa.Table, tables: Tables, span: tuple[int, int]) -> pa.Table:
@@ -139,19 +139,13 @@ def _of_feeding_threads(
     work = pa.concat_tables(rows.select(columns) for rows in (launches, copies)).drop_null()
     work = work.sort_by("launch_ns")
     ends = ints(work, "launch_ns")
-    starts = np.append(start_ns, ends)[:-1]
+    starts = np.minimum(np.append(start_ns, ends)[:-1], ends)
     turns = (
-        (threads[key], Pieces.of(starts[rows], ends[rows], HOST).apart())
+        threads[key].in_order().within(*union(starts[rows], ends[rows]))
         for key, rows in rows_by_thread(work)
         if key in threads
     )
-    return Pieces.joined(*(own.in_order().within(*_touching(turn)) for own, turn in turns))
-
-
-def _touching(turns: Pieces) -> tuple[np.ndarray, np.ndarray]:
-    """Spans that follow each other at once, as one."""
-    is_first = np.append(True, turns.start[1:] > turns.end[:-1])[: len(turns.start)]
-    return turns.start[is_first], turns.end[np.roll(is_first, -1)]
+    return Pieces.joined(*turns)
 
 
 def _main_threads(tables: Tables) -> set[Thread]:

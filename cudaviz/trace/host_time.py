@@ -1,6 +1,6 @@
 """What each host thread was doing at each moment, from its CUDA calls and its samples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -78,9 +78,10 @@ def rows_by_thread(rows: pa.Table) -> Iterator[tuple[Thread, Ints | Mask]]:
         yield from owners.groupby(["process", "thread"]).indices.items()  # type: ignore[misc]
 
 
-def own_time(pieces: Pieces) -> Pieces:
+def own_time(threads: Mapping[Thread, Pieces]) -> Pieces:
     """Without the waits for the GPU and the compiles, which have columns of their own."""
-    return pieces.take((pieces.part != COMPILE) & (pieces.part < IN_SYNC))
+    own = (each.take((each.part != COMPILE) & (each.part < IN_SYNC)) for each in threads.values())
+    return Pieces.joined(*own)
 
 
 def blocked_the_host(copies: pa.Table) -> Mask:

@@ -20,7 +20,7 @@ from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, su
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.idle import Activity
 from cudaviz.analysis.time.lookups import numbered, within
-from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.analysis.time.work import UNKNOWN, threads_of
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
 
 # A kernel may well be built for a few dtypes.
@@ -44,9 +44,7 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
     place, cell = timeline.places(compiles), timeline.cells(process, start)
     built = ~np.asarray(compiles["cached"].fill_null(False), dtype=bool)
     # A compile that its line launches straight away was not asked for.
-    launched = work.by_thread.first_after(
-        within(process, ints(compiles, "thread", UNKNOWN)), end - 1
-    )
+    launched = work.by_thread.first_after(threads_of(compiles), end - 1)
     on_demand = launched >= 0
     on_demand[on_demand] = timeline.place[launched[on_demand]] == place[on_demand]
     launched = np.where(on_demand & (launched < work.kernels), launched, -1)
@@ -162,9 +160,8 @@ def _in_timing_loop(analysis: Analysis, launched: Ints, candidate: Mask) -> Mask
     timeline, syncs = analysis.timeline, analysis.stored("syncs")
     work = timeline.work
     syncs = syncs.filter(~is_label(syncs, "kind", "stream_wait_event"))
-    threads = within(ints(syncs, "process"), ints(syncs, "thread", UNKNOWN))
     synced = np.zeros(len(work) + 1, bool)
-    synced[work.by_thread.last_until(threads, ints(syncs, "start_ns"))] = True
+    synced[work.by_thread.last_until(threads_of(syncs), ints(syncs, "start_ns"))] = True
     (items,) = np.nonzero(np.isin(timeline.place, timeline.place[launched[candidate]]))
     runs = pd.Series(synced[items]).groupby(within(timeline.cell[items], timeline.place[items]))
     is_timed = np.zeros(len(work), bool)

@@ -25,7 +25,7 @@ from cudaviz.analysis.time.lookups import (
     sums,
     within,
 )
-from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.analysis.time.work import UNKNOWN, threads_of
 from cudaviz.trace.columns import Ints, Mask, ints, label_codes
 from cudaviz.trace.host_time import DISPATCH_NS
 from cudaviz.trace.stacks import place
@@ -209,8 +209,7 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
 def _ran_another_line(analysis: Analysis, items: Ints, since: Ints) -> Mask:
     """Whether a sample shows each item's thread at another line before it launched."""
     timeline, work, samples = analysis.timeline, analysis.work, analysis.stored("samples")
-    threads = within(ints(samples, "process"), ints(samples, "thread", UNKNOWN))
-    index = TimeIndex(threads, ints(samples, "start_ns"))
+    index = TimeIndex(threads_of(samples), ints(samples, "start_ns"))
     latest = index.last_until(work.thread[items], work.launch[items])
     ends, stacks = (
         np.append(ints(samples, c, UNKNOWN), UNKNOWN)[latest] for c in ("end_ns", "stack_id")
@@ -221,8 +220,7 @@ def _ran_another_line(analysis: Analysis, items: Ints, since: Ints) -> Mask:
 def _waiting(analysis: Analysis, thread: Ints, loop: Ints, start: Ints, end: Ints) -> Ints:
     """For each line, how long its thread was blocked during its loop."""
     waits = analysis.waits.table
-    threads = within(ints(waits, "process"), ints(waits, "thread", UNKNOWN))
-    blocked = Coverage(threads, ints(waits, "start_ns"), ints(waits, "end_ns"))
+    blocked = Coverage(threads_of(waits), ints(waits, "start_ns"), ints(waits, "end_ns"))
     size = int(loop[-1]) + 1
     first, last = start[largest(loop, -start, size)], end[largest(loop, end, size)]
     return blocked.between(thread, first[loop], last[loop])

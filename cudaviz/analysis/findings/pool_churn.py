@@ -10,8 +10,8 @@ from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import HABIT, Cause, CostByLine, subject
-from cudaviz.analysis.time.lookups import TimeIndex, for_each_value, within
-from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.analysis.time.lookups import TimeIndex, for_each_value
+from cudaviz.analysis.time.work import UNKNOWN, threads_of
 from cudaviz.trace.columns import Mask, ints, is_label, known
 from cudaviz.trace.host_time import ALLOCATING, FREEING
 from cudaviz.trace.memory import running_bytes
@@ -55,7 +55,7 @@ def _calls(analysis: Analysis) -> pd.DataFrame:
     return pd.DataFrame(
         dict(
             process=process,
-            thread=within(process, ints(rows, "thread", UNKNOWN)),
+            thread=threads_of(rows),
             cell=analysis.timeline.cells(process, start),
             start=start,
             end=ints(rows, "end_ns"),
@@ -87,8 +87,7 @@ def _facts(analysis: Analysis, calls: pd.DataFrame) -> dict[str, Mask]:
     sizes = pd.Series(ints(allocator, "bytes")[rows])
     largest_before = sizes.groupby(stacks[rows]).cummax().groupby(stacks[rows]).shift()
     is_too_large = np.asarray((reserved - used >= sizes) & (sizes > largest_before))
-    threads = within(ints(allocator, "process")[rows], ints(allocator, "thread", UNKNOWN)[rows])
-    segments = TimeIndex(threads, ints(allocator, "time_ns")[rows])
+    segments = TimeIndex(threads_of(allocator)[rows], ints(allocator, "time_ns")[rows])
     made = segments.first_after(calls["thread"].to_numpy(), calls["start"].to_numpy())
     grows = np.append(is_too_large, False)[made] & (np.append(stacks[rows], 0)[made] == stack)
     return dict(empties=is_free & of_a_pool & ~retries, outgrown=~is_free & (grows | retries))

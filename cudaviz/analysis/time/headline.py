@@ -13,18 +13,11 @@ from cudaviz.trace.tables import Tables
 
 _BUSY = ["kernel", "copy"]
 _DOING = dict(
-    copy="copying ",
-    launch="launching ",
-    compile="compiling ",
-    allocate="allocating ",
-    start_up="starting up ",
-)
-_WITHOUT_A_LINE = dict(
-    host="went to the host's code",
-    launch="went to launching",
-    compile="went to compiling",
-    allocate="went to allocating",
-    start_up="went to starting up",
+    copy="copying",
+    launch="launching",
+    compile="compiling",
+    allocate="allocating",
+    start_up="starting up",
 )
 _LONGEST_QUOTE = 80
 # A line with less than this share is not worth naming.
@@ -81,10 +74,11 @@ def _cause(tables: Tables, rows: pd.DataFrame) -> str:
     unplaced = rows["duration_ns"][rows["file"].isna()].sum() / parts.sum()
     if line and line[0] >= unplaced:
         return f"; {format_share(line[0])} of that {line[1]}"
-    share = format_share(parts.max() / parts.sum())
     if part in _BUSY:
         return ""
-    return f"; {share} of that {_WITHOUT_A_LINE.get(part, 'has no known cause')}"
+    doing = "the host's code" if part == "host" else _DOING.get(part)
+    cause = f"went to {doing}" if doing else "has no known cause"
+    return f"; {format_share(parts.max() / parts.sum())} of that {cause}"
 
 
 def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
@@ -94,7 +88,7 @@ def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
         return None
     file, line = lines.index[int(lines.argmax())]
     part = rows["part"][(rows["file"] == file) & (rows["line"] == line)].iloc[0]
-    where = f"{_DOING.get(part, '')}at {place(tables, file, line)}"
+    where = f"{_DOING.get(part, '')} at {place(tables, file, line)}".lstrip()
     if text := (source_lines(tables).get((file, line)) or "").strip():
         where += f", `{text[:_LONGEST_QUOTE]}{'…' * (len(text) > _LONGEST_QUOTE)}`"
     return share, where

@@ -19,10 +19,9 @@ from cudaviz.analysis.time.lookups import (
     is_constant,
     pairs,
     pick,
-    within,
 )
 from cudaviz.analysis.time.waits import Waits
-from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.analysis.time.work import UNKNOWN, threads_of
 from cudaviz.trace.columns import Ints, Mask, ints, is_label
 from cudaviz.trace.host_time import HOST_COPIES
 
@@ -84,7 +83,7 @@ def find_stalls(timeline: GpuTimeline, waits: Waits) -> Stalls:
     work, rows, syncs = timeline.work, waits.table, len(waits.sync_rows)
     start, end = ints(rows, "start_ns").copy(), ints(rows, "end_ns")
     process, place = compact(rows, "process"), timeline.places(rows)
-    thread = within(process, compact(rows, "thread", UNKNOWN))
+    thread = threads_of(rows)
     copy = np.append(np.full(syncs, -1), work.copy_items(waits.copy_rows))
     wait = np.arange(len(copy))
 
@@ -199,8 +198,7 @@ def _drained(timeline: GpuTimeline, start: Ints, end: Ints, resumed: Ints) -> In
         horizon = np.minimum(2 * end - start, last_start[timeline.cell[resumed]])
         lost[stalls] = np.minimum(timeline.idle_ns(resumed, start, horizon), end - start)
         work, samples = timeline.work, timeline.tables.stored("samples")
-        threads = within(ints(samples, "process"), ints(samples, "thread", UNKNOWN))
-        sampled = Coverage(threads, ints(samples, "start_ns"), ints(samples, "end_ns"))
+        sampled = Coverage(threads_of(samples), ints(samples, "start_ns"), ints(samples, "end_ns"))
         working = sampled.between(pick(work.thread, resumed), end, work.launch[resumed])
         lost[stalls[working > _EVEN_TURN * (end - start)]] = 0
     return lost

@@ -10,6 +10,11 @@ from cudaviz.trace.columns import Ints, Mask, known
 UNKNOWN = -1
 
 
+def threads_of(rows: pa.Table) -> Ints:
+    """The thread of each row, as `Work.thread` numbers it."""
+    return within(compact(rows, "process"), compact(rows, "thread", UNKNOWN))
+
+
 class Work:
     """The launches, then the copies, that have GPU times. An index into these is an "item"."""
 

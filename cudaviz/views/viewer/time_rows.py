@@ -22,8 +22,7 @@ def time_rows(account: TimeAccount) -> pa.Table:
     parts = [_rows(account.pieces, "duration_ns", account.kept)]
     earlier = [account.dropped_totals]
     if account.is_sampled:
-        own = Pieces.joined(*map(own_time, account.threads.values()))
-        parts.append(_rows(own, "host_ns", account.kept))
+        parts.append(_rows(own_time(account.threads), "host_ns", account.kept))
         earlier.append(account.dropped_host_totals)
     parts += [each.assign(start_ns=account.span[0], end_ns=account.kept[0]) for each in earlier]
     rows = pd.concat(part.reindex(columns=list(TIME.columns), fill_value=0) for part in parts)
