@@ -5,8 +5,12 @@ from typing import Any
 import pandas as pd
 
 from cudaviz.analysis.libraries import Libraries
+from cudaviz.analysis.memory.dataflow import kernel_operands
 from cudaviz.analysis.memory.lifetimes import Lifetimes
+from cudaviz.analysis.memory.line_runs import LineRuns
 from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
+from cudaviz.analysis.memory.peak import Peak
+from cudaviz.analysis.memory.uses import Uses
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import summary
 from cudaviz.analysis.time import breakdown
@@ -69,6 +73,22 @@ class Analysis(Tables):
         return Lifetimes.of(self.tables, "segment")
 
     @computed_once
+    def uses(self) -> Uses:
+        return Uses(self.blocks)
+
+    @computed_once
+    def line_runs(self) -> LineRuns:
+        return LineRuns(self.blocks)
+
+    @computed_once
+    def peak(self) -> Peak:
+        return Peak(self.uses, self.line_runs)
+
+    @computed_once
+    def kernel_operands(self) -> pd.DataFrame:
+        return kernel_operands(self.uses, self.work)
+
+    @computed_once
     def failed_requests(self) -> list[FailedRequest]:
         return failed_requests(self.tables)
 
@@ -106,4 +126,4 @@ class Analysis(Tables):
 
     @computed_once
     def by_line(self) -> pd.DataFrame:
-        return breakdown.by_line(self.tables, self.waits, self.account)
+        return breakdown.by_line(self.tables, self.waits, self.account, self.peak.by_line())

@@ -13,6 +13,7 @@ from cudaviz.trace.info import (
     GPU_ACTIVITY,
     HOST_MEMORY,
     IN_PART,
+    OPERANDS,
     SAMPLES,
     UNFOLLOWED_MEMORY,
     TraceInfo,
@@ -21,11 +22,13 @@ from cudaviz.trace.unfollowed import WHOSE
 
 # The topics, as the user reads them.
 GPU_MEMORY, HOST_ARRAYS, CACHES = "GPU memory", "host memory", "cached memory"
+USES = "uses of arrays"
 TIME, HOST_TIME, COMPILES, BARRIERS = "GPU time", "host time", "compiles", "stream barriers"
 ASSERTIONS, FAULTS, CHECKS = "assertions", "faults", "kernel checks"
 
 _TOPIC_OF_KIND = {
-    "leak": GPU_MEMORY,
+    **dict.fromkeys(("leak", "temporaries"), GPU_MEMORY),
+    **dict.fromkeys(("stale_array", "unfused", "precision_promotion"), USES),
     **dict.fromkeys(("split_segment", "stream_cache"), CACHES),
     **dict.fromkeys(("hidden_sync", "pageable_copy", "waiting_for_kernel"), TIME),
     **dict.fromkeys(("shared_stream", "launch_bound"), TIME),
@@ -37,7 +40,7 @@ _TOPIC_OF_KIND = {
     "fatal_fault": FAULTS,
     **dict.fromkeys(("bad_argument", "out_of_bounds", "stream_race"), CHECKS),
 }
-OF_MEMORY = (GPU_MEMORY, CACHES)
+OF_MEMORY = (GPU_MEMORY, CACHES, USES)
 _OF_WORK = (TIME, HOST_TIME, BARRIERS)
 # Failures are never dropped.
 _OF_FAILURES = (ASSERTIONS, FAULTS, CHECKS)
@@ -45,8 +48,11 @@ TOPICS = (*OF_MEMORY, HOST_ARRAYS, *_OF_WORK, COMPILES, *_OF_FAILURES)
 _ON_A_GPU = tuple(topic for topic in TOPICS if topic != HOST_ARRAYS)
 _NOT_IN_SOURCE = {
     "numpy": ("there was no GPU", _ON_A_GPU),
-    "snapshot": ("a memory snapshot cannot show them", (*_OF_WORK, COMPILES, *_OF_FAILURES)),
-    "kineto": ("a PyTorch profile cannot show them", (CACHES, BARRIERS, COMPILES, *_OF_FAILURES)),
+    "snapshot": ("a memory snapshot cannot show them", (USES, *_OF_WORK, COMPILES, *_OF_FAILURES)),
+    "kineto": (
+        "a PyTorch profile cannot show them",
+        (CACHES, USES, BARRIERS, COMPILES, *_OF_FAILURES),
+    ),
 }
 
 
@@ -221,6 +227,11 @@ def _of_switches(analysis: Analysis) -> Iterator[Gap]:
         yield Gap("the trace has no samples", [HOST_TIME], True, info.lacks.get(SAMPLES))
     elif info.switches.get(SAMPLES) == "in part":
         yield Gap("not every process has samples", [HOST_TIME], False)
+    if (state := info.switches.get(OPERANDS, "off")) != "on":
+        why = (
+            "not all operands were recorded" if state == "in part" else "the trace has no operands"
+        )
+        yield Gap(why, [USES], True, info.why_lacking(OPERANDS))
     if info.why_lacking(GPU_ACTIVITY):
         yield Gap("races need CUPTI", [CHECKS], False)
 

@@ -30,6 +30,8 @@ class Finding:
     stack_id: int | None = None
     # How much sooner the program would end without the cause, where that can be estimated.
     saves_ns: int | None = None
+    # How much lower the peak would be.
+    saves_bytes: int | None = None
     # False for a remark whose fix is to do nothing.
     actionable: bool = True
     # Other lines at which the same problem shows, by file and line.

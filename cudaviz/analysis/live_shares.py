@@ -10,9 +10,11 @@ import pandas as pd
 from cudaviz._util.units import format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.memory.oom_causes import FailedRequest, on_device
+from cudaviz.trace.arrays import contents
 from cudaviz.trace.stacks import place
 
 _IN_LIBRARY = "held by a library's failed call"
+_ALIKE = ["file", "shape", "dtype", "workspace"]
 _INDEX = re.compile(r"\[\d+\]")
 # A traceback's path is long, and its last variable says the most.
 _IN_FRAME = re.compile(r'^.*(?:\.f_(locals)|\.f_globals|\.__globals__)\["(\w+)"\]')
@@ -36,7 +38,10 @@ def live_blocks(failure: FailedRequest, analysis: Analysis) -> pd.DataFrame:
 
 def by_line(blocks: pd.DataFrame, analysis: Analysis) -> list[Share]:
     """Blocks or segments by the line that allocated them."""
-    return [Share(size, _origin(analysis, *at)) for at, size in _sums(blocks).items()]
+    return [
+        Share(size, _origin(analysis, *at) + _alike(_at(blocks, at)))
+        for at, size in _sums(blocks).items()
+    ]
 
 
 def by_holder(failure: FailedRequest, analysis: Analysis) -> list[Share]:
@@ -62,7 +67,8 @@ def by_holder(failure: FailedRequest, analysis: Analysis) -> list[Share]:
     own = int(holders["bytes"][is_own].sum()) + (by_origin.pop(here, 0) if here[0] else 0)
     shares = of_holders(holders[~is_own], analysis)
     shares += [
-        Share(size, f"freed since ({_origin(analysis, *at)})") for at, size in by_origin.items()
+        Share(size, f"freed since ({_origin(analysis, *at)}){_alike(_at(freed, at))}")
+        for at, size in by_origin.items()
     ]
     if own:
         called = analysis.libraries.function_below_line(failure.facts["stack_id"])
@@ -93,7 +99,7 @@ def of_holders(holders: pd.DataFrame, analysis: Analysis) -> list[Share]:
         elif pd.notna(rows[0].file):
             notes.append(_origin(analysis, *lines.pop()))
         label = name if len(rows) > 1 else _name(rows[0])
-        label += f" ({', '.join(notes)})" * bool(notes)
+        label += f" ({', '.join(notes)})" * bool(notes) + _alike(rows)
         shares.append(Share(int(sum(row.bytes for row in rows)), label))
     return shares
 
@@ -117,6 +123,19 @@ def _name(holder: Any) -> str:
     if found := _IN_FRAME.match(holder.path):
         return f"{'the local ' if found[1] else ''}{found[2]}{holder.path[found.end() :]}"
     return _IN_LIBRARY
+
+
+def _at(blocks: pd.DataFrame, at: tuple[str | None, int | None]) -> list[Any]:
+    own = blocks[blocks["line"].isna() if at[1] is None else blocks["line"].isin([at[1]])]
+    return [
+        row for row in own.drop_duplicates(_ALIKE).itertuples() if _key(row.file, row.line) == at
+    ]
+
+
+def _alike(rows: Sequence[Any]) -> str:
+    """What these blocks hold, to end a label, if all hold the same."""
+    kinds = set(map(contents, rows))
+    return f", {kinds.pop()}" if len(kinds) == 1 and None not in kinds else ""
 
 
 def _sums(blocks: pd.DataFrame) -> dict[tuple[str | None, int | None], int]:

@@ -5,14 +5,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis import live_shares
+from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.live_shares import Share
+from cudaviz.analysis.memory.dataflow import array_in_words, listed_blocks
 from cudaviz.analysis.memory.oom_causes import FailedRequest, on_device
+from cudaviz.analysis.memory.peak import Moment
 from cudaviz.analysis.memory.segments import origin, split_segments
-from cudaviz.trace.columns import is_label
-from cudaviz.trace.pools import PoolSet
+from cudaviz.analysis.stale import at_refusal
+from cudaviz.trace.arrays import WORKSPACE
+from cudaviz.trace.columns import ints, is_label
+from cudaviz.trace.pools import DEVICE, PoolSet
 from cudaviz.trace.stacks import place
 
 MOST_HOLDERS = 5
@@ -22,6 +29,8 @@ OTHER_PROCESSES = (
     "CUDA_VISIBLE_DEVICES."
 )
 _MOST_LINES_IN_A_MESSAGE = 3
+# A block below this part of the request is not worth naming.
+_NOTABLE_PARTS = 20
 _HIDDEN_KINDS = ("output_history", "fft_plan", "cycle")
 
 
@@ -35,7 +44,7 @@ def verdict(analysis: Analysis, failure: FailedRequest | None = None) -> str | N
     if not analysis.failed_requests:
         return None
     failure = failure or analysis.failed_requests[-1]
-    words = _WORDS[failure.kind](failure, analysis)
+    words = _explained(failure, analysis)
     lines = [f"cudaviz: {_headline(failure, analysis)}", f"  Why: {words.cause}"]
     if analysis.stored("holders").num_rows or analysis.stored("ledger").num_rows:
         shares = live_shares.by_holder(failure, analysis)
@@ -48,13 +57,16 @@ def verdict(analysis: Analysis, failure: FailedRequest | None = None) -> str | N
         lines += [f"  {heading}{_other_pools(shares, failure)}:", *listed]
     lines.append(f"  To make it fit: {words.fix}")
     if failure.kind != "oom_too_large":
+        lines += [f"  {f.message} {f.fix}" for f in at_refusal(analysis, failure)][
+            :_MOST_LINES_IN_A_MESSAGE
+        ]
         lines += _ways_to_release(failure, analysis)
     return "\n".join(lines)
 
 
 def describe(failure: FailedRequest, analysis: Analysis) -> Words:
     """The whole message of a finding, and its fix."""
-    words = _WORDS[failure.kind](failure, analysis)
+    words = _explained(failure, analysis)
     message = f"{_headline(failure, analysis)} {words.cause}"
     if shares := _by_line(failure, analysis, _MOST_LINES_IN_A_MESSAGE):
         message += f" Largest live allocations{_other_pools(shares, failure)}: "
@@ -68,7 +80,53 @@ def listing(shares: list[Share]) -> list[str]:
 
 def _headline(failure: FailedRequest, analysis: Analysis) -> str:
     where = place(analysis, failure.facts["file"], failure.facts["line"])
-    return f"{format_bytes(failure.request)} was refused at {where}."
+    headline = f"{format_bytes(failure.request)} was refused at {where}."
+    if failure.contents == WORKSPACE:
+        return f"{headline} It was for a library's workspace."
+    return headline + f" It was for {failure.contents}." * bool(failure.contents)
+
+
+def _explained(failure: FailedRequest, analysis: Analysis) -> Words:
+    """The words of its kind, and what the failing line had already made for itself."""
+    words = _WORDS[failure.kind](failure, analysis)
+    if failure.contents is None or failure.kind == "oom_too_large":
+        return words
+    moment = Moment(analysis.uses, analysis.line_runs, DEVICE, failure.row)
+    own = np.flatnonzero(moment.live & moment.of_this_run)
+    own = own[analysis.blocks.columns.bytes[own] >= failure.request / _NOTABLE_PARTS]
+    if not len(own):
+        return words
+    called = analysis.libraries.function_below_line(failure.facts["stack_id"])
+    made = listed_blocks(analysis.blocks.frame(own))
+    if len(own) == 1 and (original := _copied_from(analysis, int(own[0]))) is not None:
+        size = format_bytes(analysis.blocks.columns.bytes[own[0]])
+        made = f"a copy of {array_in_words(analysis.uses, original)} ({size})"
+    fix = words.fix
+    if instead := analysis.libraries.of_pool(failure.facts).in_place.get(called or ""):
+        fix = f"{fix} Or {instead}."
+    who = f"`{called}`" if called else "This line"
+    return Words(f"{words.cause} {who} had already made {made}.", fix)
+
+
+def _copied_from(analysis: Analysis, block: int) -> int | None:
+    """The array of its size that a block was first copied from, also by a kernel."""
+    uses, sizes = analysis.uses, analysis.blocks.columns.bytes
+    if uses.first[block] < 0:
+        return None
+    (first,) = uses.operands.slice(uses.first[block], 1).to_pylist()
+    others = set(uses.block[ints(uses.operands, "correlation", -1) == first["correlation"]]) - {
+        block
+    }
+    operands = analysis.kernel_operands
+    is_placing = analysis.timeline.kernels_like(e.placing_kernels for e in libraries().values())
+    copies = (
+        first["kind"] == "copy"
+        or is_placing[operands["item"][operands["row"] == uses.first[block]]].any()
+    )
+    return next(
+        (int(other) for other in others if copies and other >= 0 and sizes[other] == sizes[block]),
+        None,
+    )
 
 
 def _too_large(failure: FailedRequest, analysis: Analysis) -> Words:

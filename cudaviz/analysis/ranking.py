@@ -1,4 +1,4 @@
-"""Which findings stay where several are about one line's time, and in what order they come."""
+"""Which findings stay where several are about one line, and in what order they come."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -23,6 +23,8 @@ _OF_TIME = (
     "waiting_for_kernel",
     "host_bound",
 )
+# At one line these are two views of one problem, of which the first in the order stays.
+_TWINS = ({"temporaries", "unfused"}, {"leak", "stale_array"})
 # A specific cause must not hide one that costs this many times as much.
 _OUTWEIGHS = 3
 
@@ -30,7 +32,7 @@ _OUTWEIGHS = 3
 def ranked(found: Iterable[Finding], analysis: Analysis) -> list[Finding]:
     """By severity, and then by the share of the time or of the peak that each is about."""
     found = _one_for_each_line(list(found))
-    has_gains = any(_or_zero(finding.saves_ns) for finding in found)
+    has_gains = any(_or_zero(f.saves_ns) or _or_zero(f.saves_bytes) for f in found)
     duration_ns = max(analysis.account.running_ns, 1) if has_gains else 1
     peak_bytes = 1
     if has_gains and any(
@@ -43,11 +45,27 @@ def ranked(found: Iterable[Finding], analysis: Analysis) -> list[Finding]:
         saves_ns, size, took_ns = map(
             _or_zero, (finding.saves_ns, finding.bytes, finding.duration_ns)
         )
-        share = max(saves_ns / duration_ns, 0 if finding.kind in _OF_TIME else size / peak_bytes)
+        share = 0 if finding.kind in _OF_TIME else size / peak_bytes
+        if pd.notna(finding.saves_bytes):
+            share = finding.saves_bytes / max(analysis.peak.bytes, 1)
+        share = max(saves_ns / duration_ns, share)
         severity = get_args(Severity).index(finding.severity)
         return severity, not finding.actionable, -share, -took_ns, -size
 
-    return sorted(found, key=order)
+    return _without_twins(sorted(found, key=order))
+
+
+def _without_twins(found: list[Finding]) -> list[Finding]:
+    kept: list[Finding] = []
+    for finding in found:
+        earlier = (other for other in kept if {other.kind, finding.kind} in _TWINS)
+        if not any(_lines(other) & _lines(finding) for other in earlier):
+            kept.append(finding)
+    return kept
+
+
+def _lines(finding: Finding) -> set[tuple[str | None, int | None]]:
+    return {(finding.file, finding.line), *finding.covers}
 
 
 def _or_zero(figure: int | None) -> int:
@@ -59,7 +77,7 @@ def _one_for_each_line(found: list[Finding]) -> list[Finding]:
     rivals: dict[object, list[Finding]] = defaultdict(list)
     for finding in found:
         if finding.kind in _OF_TIME and finding.file and finding.actionable:
-            for line in {(finding.file, finding.line), *finding.covers}:
+            for line in _lines(finding):
                 rivals[line].append(finding)
     beaten: set[int] = set()
     for finding in sorted((f for each in rivals.values() for f in each), key=_specificity):

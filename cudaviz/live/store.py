@@ -13,6 +13,7 @@ from cudaviz._util.units import format_bytes
 from cudaviz.formats import container
 from cudaviz.live.feed import Broadcaster
 from cudaviz.trace.account import dropped_time
+from cudaviz.trace.arrays import with_last_uses
 from cudaviz.trace.caveats import dropped_note
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.intervals import busy_ns, time_span, work_totals
@@ -173,12 +174,13 @@ def fold(
             figures[name] = max(getattr(dropped, name), peak)
     streams, time = lasting.stored("streams"), lasting.stored("dropped_time")
     if (since_ns := dropped.until_ns or lasting.info.start_ns) and since_ns < until_ns:
-        parts = (part.replace(allocator=[]) for part in (oldest, *later))
+        parts = (part.replace(allocator=[], operands=[]) for part in (oldest, *later))
         events = concat(parts, lasting.info).replace(processes=lasting.stored("processes"))
         time = dropped_time(time, events, (since_ns, until_ns))
+    live = live_before(memory, memory.stored("allocator").num_rows)
     lasting = lasting.replace(
         dropped_time=time,
-        baseline=live_before(memory, memory.stored("allocator").num_rows),
+        baseline=with_last_uses(live, oldest.stored("operands")),
         streams=streams.filter(~_gone_before(dropped.until_ns or 0, lasting)),
     )
     return lasting, msgspec.structs.replace(dropped, until_ns=until_ns, **figures)

@@ -86,8 +86,9 @@ def _without_unused_labels(labels: "pd.Series[Any]") -> "pd.Series[Any]":
 
 
 def ints(table: pa.Table, column: str, null: int = 0) -> Ints:
-    """An integer column as a plain array, with `null` for what is unknown."""
+    """An integer or boolean column as a plain array, with `null` for what is unknown."""
     values = table[column]
+    values = values.cast(pa.int8()) if values.type == pa.bool_() else values
     return np.asarray(values.fill_null(null) if values.null_count else values, dtype=np.int64)
 
 

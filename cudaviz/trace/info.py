@@ -9,8 +9,9 @@ GPU_ACTIVITY = "gpu_activity"
 DEVICE_MEMORY = "device_memory"
 HOST_MEMORY = "host_memory"
 TIMES = "times"
-# Also a key of `switches`.
+# Also keys of `switches`.
 SAMPLES = "samples"
+OPERANDS = "operands"
 # Never saved: an `Analysis` works it out from the rows, so that older files have it too.
 UNFOLLOWED_MEMORY = "unfollowed_memory"
 # Ends a key where only some processes lack it. Figures are then too low.
@@ -57,10 +58,13 @@ class TraceInfo(msgspec.Struct, frozen=True):
     devices: tuple[dict[str, Any], ...] = ()
     versions: dict[str, str] = {}
     rank: int | None = None
-    # "assertions", "checks" and "samples" were "on", "off" or on "in part". Older files do not say.
+    # "assertions", "checks", "samples" and "operands" were "on", "off" or on "in part". Older files
+    # do not say.
     switches: dict[str, str] = {}
     # Whether an exception or a failing exit ended the recorded code. Older files do not say.
     ended_in_error: bool = False
+    # Whether the program ended with the trace, so that no later code can want its arrays.
+    ends_with_program: bool = False
     # The distinct `source`s of the traces that a merged one was made from.
     merged_from: tuple[str, ...] = ()
 

@@ -257,7 +257,7 @@ def _live_at_end(tables: Tables, level: str, mappings: pa.Table | None = None) -
     baseline, allocator = tables.stored("baseline"), tables.stored("allocator")
     pairing = pair(tables, level)
     live = pairing.allocated[pairing.freed == allocator.num_rows]
-    newer = allocator.take(live[live >= 0]).drop_columns("action")
+    newer = allocator.take(live[live >= 0]).drop_columns(["action", "instruction"])
     newer = conform("baseline", newer.append_column("level", pa.repeat(level, newer.num_rows)))
     older = baseline.take(live[live < 0] + baseline.num_rows)
     if mappings is not None and mappings.num_rows:

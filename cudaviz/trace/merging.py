@@ -91,6 +91,7 @@ def merged_info(named: Sequence[tuple[str, TraceInfo]]) -> TraceInfo:
             for name, state in info.switches.items()
         },
         ended_in_error=any(info.ended_in_error for info in infos),
+        ends_with_program=all(info.ends_with_program for info in infos),
         merged_from=tuple(sorted({source for info in infos for source in info.sources})),
     )
 

@@ -8,6 +8,7 @@ class PublicFrames:
 
     allocator: pd.DataFrame
     baseline: pd.DataFrame
+    operands: pd.DataFrame
     ooms: pd.DataFrame
     launches: pd.DataFrame
     copies: pd.DataFrame

@@ -32,6 +32,9 @@ ACTIONS = (
     "snapshot",
     "oom",
 )
+# After one of these a block can be reached out of the recorder's sight.
+EXPOSURES = ("capture", "table", "address", "ipc", "texture")
+OPERAND_KINDS = ("launch", "copy", "graph", *EXPOSURES)
 # Of the account of time. The GPU works in the first two, and is idle in the others.
 PARTS = (
     "kernel",
@@ -165,6 +168,7 @@ STACK = Column(SMALL, IdKind("stack", 100))
 RANGE = Column(INT, IdKind("range", 1000), pattern="rising")
 GENERATION = Column(INT, IdKind("generation", 1000), pattern="rising")
 CORRELATION = Column(INT, IdKind("correlation", 1000), sent=False)
+BLOCK = Column(INT, IdKind("block", 1000), sent=False)
 EVENT = Column(INT, IdKind("event"), sent=False)
 # A stream, context or graph of 0 would be read as the default one, or as none.
 STREAM = Column(INT, IdKind("stream", first_run=1), pattern="repeating")
@@ -182,6 +186,10 @@ _BLOCK = dict(
     pool=WORD,
     inferred=Column(FLAG, sent=False),
     **ORIGIN | dict(thread=_unsent(REPEATING)),
+    block=BLOCK,
+    shape=WORD,
+    dtype=WORD,
+    workspace=FLAG,
 )
 _CALL = dict(launch_ns=MOMENT, return_ns=MOMENT._replace(near="launch_ns"))
 _QUEUE = dict(stream=STREAM, context=CONTEXT)
@@ -202,7 +210,7 @@ _RESOURCE = dict(
 
 FRAMES: Mapping[str, FrameSpec] = {
     "allocator": FrameSpec(_INSTANT, bounded=True, sent="columns").of(
-        time_ns=MOMENT, action=_one_of(*ACTIONS), **_BLOCK
+        time_ns=MOMENT, action=_one_of(*ACTIONS), **_BLOCK, instruction=Column(SMALL, sent=False)
     ),
     # Live before the first allocator row. A null `addr` stands for bytes known only as a total;
     # `time_ns` is when it was allocated, where that is known.
@@ -210,6 +218,21 @@ FRAMES: Mapping[str, FrameSpec] = {
         time_ns=MOMENT,
         level=_one_of("block", "segment"),
         **_BLOCK | dict(bytes=DIFFERENCE),
+        last_used_ns=MOMENT,
+        last_used_stack_id=STACK,
+        exposed=Column(FLAG, sent=False),
+    ),
+    "operands": FrameSpec(_INSTANT, bounded=True, sent=None).of(
+        time_ns=MOMENT,
+        kind=_one_of(*OPERAND_KINDS),
+        generation=GENERATION,
+        correlation=CORRELATION,
+        argument=SMALL,
+        block=BLOCK,
+        addr=ADDRESS,
+        bytes=SIZE,
+        offset=SIZE,
+        **ORIGIN,
     ),
     "ooms": FrameSpec(_INSTANT, bounded=False).of(
         time_ns=MOMENT,
@@ -405,6 +428,9 @@ FRAMES: Mapping[str, FrameSpec] = {
         pool=WORD,
         device=SMALL,
         detail=PYTHON,
+        shape=INTS,
+        dtype=WORD,
+        workspace=FLAG,
     ),
     "ledger": FrameSpec(bounded=False, as_taken=True).of(
         part=WORD, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE

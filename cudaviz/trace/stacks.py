@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.columns import ints, label_codes, with_columns
+from cudaviz.trace.columns import Ints, ints, label_codes, with_columns
 from cudaviz.trace.schema import TEXT
 from cudaviz.trace.tables import Tables
 
@@ -18,6 +18,7 @@ _LIBRARY_PATH = re.compile(
     r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<built-in"
 )
 _IN_PACKAGE = re.compile(r"(?:.*-packages/|.*/(?=cudaviz/))?((?:\w+/)+)[^/]+")
+_LONGEST_QUOTE = 80
 
 
 class Frame(NamedTuple):
@@ -98,6 +99,13 @@ def source_lines(tables: Tables) -> dict[tuple[str, int], str]:
     return {(row["file"], row["line"]): row["text"] for row in tables.stored("sources").to_pylist()}
 
 
+def places_of(tables: Tables, stacks: Ints) -> pa.Table:
+    """The user's `file` and `line` in each of these stacks, of which -1 is none."""
+    rows = {"stack_id": pa.array(stacks, mask=stacks < 0)}
+    events = Tables({"samples": rows, "stacks": tables.stored("stacks")})
+    return events.arrow("samples").select(["file", "line"])
+
+
 def place(tables: Tables, file: Any, line: Any) -> str:
     """A file and line as a message should name them: `In[3] line 2` or `train.py line 40`."""
     if pd.isna(file):
@@ -106,3 +114,10 @@ def place(tables: Tables, file: Any, line: Any) -> str:
     labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
     name = labels.get(file) or PurePath(file.replace("\\", "/")).name
     return name if pd.isna(line) else f"{name} line {line}"
+
+
+def quoted_place(tables: Tables, file: Any, line: Any) -> str:
+    """`place`, and the line's text where the trace has it."""
+    text = (source_lines(tables).get((file, line)) or "").strip()
+    quote = f", `{text[:_LONGEST_QUOTE]}{'…' * (len(text) > _LONGEST_QUOTE)}`"
+    return place(tables, file, line) + quote * bool(text)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz.errors import ArgumentError
+from cudaviz.trace.arrays import with_last_uses
 from cudaviz.trace.columns import ints
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, TIMES, Dropped, TraceInfo
 from cudaviz.trace.memory import live_before
@@ -36,7 +37,9 @@ def between(tables: Tables, start_ns: Any, end_ns: Any) -> Tables:
     }
     first, last = (allocator_rows_until(tables, at_ns) for at_ns in (start_ns - 1, end_ns))
     frames["allocator"] = tables.stored("allocator").slice(first, last - first)
-    frames["baseline"] = live_before(tables, first)
+    operands = tables.stored("operands")
+    earlier = operands.filter(pc.less(operands["time_ns"], start_ns))
+    frames["baseline"] = with_last_uses(live_before(tables, first), earlier)
     info = _narrowed(tables.info, start_ns, end_ns)
     if end_ns < (tables.info.dropped.until_ns or end_ns):
         # The baseline is of a later moment.
@@ -81,6 +84,7 @@ def _narrowed(info: TraceInfo, start_ns: int, end_ns: int) -> TraceInfo:
             dropped = Dropped(until_ns=end_ns)
     span = (min(max(at_ns, first_ns), last_ns) for at_ns in (start_ns, end_ns))
     start, end = (None if abs(at_ns) == LARGEST else at_ns for at_ns in span)
+    info = info.replace(ends_with_program=info.ends_with_program and last_ns <= end_ns)
     return info.replace(start_ns=start, end_ns=end, notes=notes, lacks=lacks, dropped=dropped)
 
 

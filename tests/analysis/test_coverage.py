@@ -17,7 +17,7 @@ from cudaviz.views.html.static_summary import static_html, static_text
 from cudaviz.views.text.summary import summary_json, summary_text
 from cudaviz.views.viewer.messages import encode_trace
 
-ON = dict(assertions="on", checks="on", samples="on")
+ON = dict(assertions="on", checks="on", samples="on", operands="on")
 NO_HOST = dict(host_memory="No NumPy.")
 NO_GPU = dict(source="numpy", lacks=dict(gpu_activity="No GPU.", device_memory="No GPU."))
 BEFORE = {
@@ -199,7 +199,8 @@ def test_unfollowed_memory_that_both_have_hides_no_change():
 )
 def test_no_findings_says_what_was_examined(view):
     assert (
-        "Examined: GPU memory, cached memory, GPU time, host time, stream barriers, compiles, "
+        "Examined: GPU memory, cached memory, uses of arrays, GPU time, host time, "
+        "stream barriers, compiles, "
         "assertions and faults. Not examined: kernel checks (they were off)."
     ) in " ".join(view(later(switches=ON | dict(checks="off"))._tables).split())
 
@@ -207,7 +208,9 @@ def test_no_findings_says_what_was_examined(view):
 def test_what_a_recording_without_a_gpu_examined():
     with cudaviz.record(assertions="off") as recording:
         pass
-    assert recording.trace.info.switches == dict(assertions="off", checks="off", samples="on")
+    assert recording.trace.info.switches == dict(
+        assertions="off", checks="off", samples="on", operands="off"
+    )
     assert coverage.no_findings(recording.trace._tables) == (
         "No findings. Examined: host memory. Not examined: anything on a GPU (there was no GPU)."
     )

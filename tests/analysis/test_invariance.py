@@ -17,18 +17,24 @@ RECORDINGS = [*ALL_RECORDINGS, *sorted([*PYTORCH.glob("*.pickle*"), *PYTORCH.glo
 
 def verdicts(trace):
     found = trace.findings()
-    return sorted(found[["kind", "severity", "line"]].astype(str).to_numpy().tolist())
+    return sorted(
+        found[["kind", "severity", "line", "saves_bytes"]].astype(str).to_numpy().tolist()
+    )
 
 
 def renamed(tables, new_name):
-    """With other names for the user's functions, in the stacks and in the source."""
+    """With other names for the user's functions, and for every word of the source."""
+    names = {}
+
+    def other(name):
+        return names.setdefault(name, new_name % len(names))
+
     stacks = tables.stored("stacks").to_pylist()
-    own = [row for row in stacks if row["id"] == row["site"] and row["function"].isidentifier()]
-    names = {name: new_name % n for n, name in enumerate(sorted({r["function"] for r in own}))}
-    for row in own:
-        row["function"] = names[row["function"]]
+    for row in stacks:
+        if row["id"] == row["site"] and row["function"].isidentifier():
+            row["function"] = other(row["function"])
     sources = [
-        row | {"text": re.sub(r"\w+", lambda word: names.get(word[0], word[0]), row["text"])}
+        row | {"text": re.sub(r"\b[^\W\d]\w*", lambda word: other(word[0]), row["text"])}
         for row in tables.stored("sources").to_pylist()
     ]
     return cudaviz.Trace(tables.replace(stacks=stacks, sources=sources))
@@ -57,14 +63,9 @@ def test_scrubbed_findings_quote_no_source(trace, scrubbed):
     assert [text for text in code if re.search(r" \S", text) and text in said] == []
 
 
-@pytest.mark.parametrize("new_name", ["step_%d", "warm_up_and_compile_%d"])
-def test_renaming_functions_changes_no_finding(trace, new_name):
+@pytest.mark.parametrize("new_name", ["build_%d", "warm_up_and_compile_%d"])
+def test_renaming_every_function_and_variable_changes_no_finding(trace, new_name):
     assert verdicts(renamed(trace._tables, new_name)) == verdicts(trace)
-
-
-def test_a_builders_name_makes_and_removes_no_finding(trace):
-    found, built = verdicts(trace), verdicts(renamed(trace._tables, "build_%d"))
-    assert sorted((kind, line) for kind, _, line in built) == sorted((k, n) for k, _, n in found)
 
 
 def test_a_report_without_source_still_has_the_leak_of_a_rerun_cell(tmp_path):

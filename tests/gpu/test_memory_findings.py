@@ -92,5 +92,6 @@ def test_the_verdict_appears_under_the_traceback(keep, capfd):
     output = "".join(capfd.readouterr())
     verdict = output[output.index("OutOfMemoryError") :]
     expected = ("200 MiB was refused at In[5] line 1", "512 MiB", 'tables["big"]', "Out[4]")
+    expected += ("It was for (209715200,) uint8.", "(from In[3] line 1), (314572800,) uint8")
     assert [words for words in expected if words not in verdict] == [], output
     assert "%cudaviz release would free 128 MiB" in verdict, output

@@ -1,5 +1,7 @@
 """Fixes in CuPy's terms."""
 
+from collections.abc import Mapping
+
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.advice.numpy import HOLDERS, NumPy
 
@@ -72,8 +74,9 @@ class CuPy(Advice):
         "XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX"
     )
     set_limit = "pool.set_limit(size={size:_}), or CUPY_GPU_MEMORY_LIMIT"
-    fft_plans = (
-        "These are the work areas of FFT plans, of which CuPy caches 16 for each thread. "
+    in_place: Mapping[str, str] = {"sort": "sort in place with `array.sort()`, which makes no copy"}
+    librarys_cache = (
+        "A library keeps these for itself, as CuPy does the work areas of 16 FFT plans a thread. "
         "cupy.fft.config.get_plan_cache().clear() frees them, and set_memsize() bounds them."
     )
     leak = (

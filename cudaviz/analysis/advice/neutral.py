@@ -64,7 +64,9 @@ class Advice:
     expandable_segments: str | None = None
     # Where the library's own allocator, which cudaviz does not follow, has run out.
     own_memory = "Free what other libraries hold and empty their caches, or use smaller batches."
-    fft_plans = "These are the work areas of cached FFT plans. Clear that cache, or bound it."
+    librarys_cache = "A library keeps these for itself. Clear its cache, or bound it."
+    # How to do without the copy that a function makes, by the function's name.
+    in_place: Mapping[str, str] = {}
     leak = "Keep only what you need from each step: reduce it, or copy a slice of it."
     host_leak = leak
     # Where a cell's reruns have a cause of their own.

@@ -3,12 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.advice import advice_for
+from cudaviz.analysis.advice import advice_for, libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.memory.growth import Growth, History, growths, histories
+from cudaviz.analysis.memory.growth import Growth, growths
+from cudaviz.analysis.memory.histories import History, histories
+from cudaviz.trace.columns import Ints
 from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 
@@ -25,13 +28,21 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     found: dict[object, Finding] = {}
     for row in (analysis.blocks.end_row, *failed):
         for blocks in histories(analysis.blocks, row, SMALLEST_LEAK):
+            computing = _computing_stacks(analysis)
             by_line: dict[object, list[Growth]] = {}
-            for growth in growths(blocks, SMALLEST_LEAK):
+            for growth in growths(blocks, analysis.uses, computing, SMALLEST_LEAK):
                 by_line.setdefault(growth.kept.call("line")[0], []).append(growth)
             for line, grown in by_line.items():
                 finding = _finding([each for each in grown if each.is_clear] or grown, blocks)
                 found.setdefault((blocks.memory, blocks[:1].column("process")[0], line), finding)
     return iter(found.values())
+
+
+def _computing_stacks(analysis: Analysis) -> Ints:
+    timeline = analysis.timeline
+    is_placing = timeline.kernels_like(each.placing_kernels for each in libraries().values())
+    kernels = slice(analysis.work.kernels)
+    return pd.unique(timeline.stack[kernels][~is_placing[kernels]])
 
 
 def _finding(grown: list[Growth], blocks: History) -> Finding:
@@ -57,7 +68,8 @@ def _finding(grown: list[Growth], blocks: History) -> Finding:
         occurrences=len(kept),
         message=f"{place(lifetimes.tables, newest['file'], newest['line'])} keeps more each time: "
         f"{format_bytes(size)}{memory} in {format_count(len(kept), 'block')} is still live after "
-        f"{after}." + ("" if worst.is_clear else " This may be meant."),
+        f"{after}{', and has not been used since' * worst.is_unused}."
+        + ("" if worst.is_clear else " This may be meant."),
         fix=_fix(pool, worst),
         start_ns=ends["allocated_ns"].min(),
         end_ns=ends["allocated_ns"].max(),
@@ -67,8 +79,8 @@ def _finding(grown: list[Growth], blocks: History) -> Finding:
 
 def _fix(pool: Pool, growth: Growth) -> str:
     advice = advice_for(pool.library)
-    if growth.shape == "fft_plans":
-        return advice.fft_plans
+    if growth.shape == "librarys":
+        return advice.librarys_cache
     if growth.shape == "joined":
         return (
             "Each round copies the whole array into a longer one. Keep only what you need, or "

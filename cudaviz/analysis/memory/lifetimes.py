@@ -4,15 +4,15 @@ Old Kineto traces have no addresses, a baseline may know only a total, and PyTor
 segments are unmapped in parts. Here each is cut into pieces that have one size for life.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from cudaviz.analysis.advice import advice_for
-from cudaviz.errors import ArgumentError
+from cudaviz.trace.arrays import shapes_of
 from cudaviz.trace.columns import (
     Ints,
     Mask,
@@ -23,19 +23,19 @@ from cudaviz.trace.columns import (
     to_pandas,
     with_columns,
 )
-from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import pair, running_bytes
 from cudaviz.trace.pools import DEVICE, HOST, Pools, PoolSet
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
-from cudaviz.trace.window import allocator_rows_until, moment
 
 _FRAMES = ("baseline", "allocator")
-_SHARED_COLUMNS = [name for name in FRAMES["baseline"].columns if name != "level"]
+_SHARED_COLUMNS = [
+    name for name in FRAMES["baseline"].columns if name in FRAMES["allocator"].columns
+]
 _COLUMNS = [
     *("addr", "bytes", "requested_bytes", "allocated_ns", "freed_ns", "older", "file", "line"),
     *("stack_id", "pool", "stream", "device", "process", "thread", "inferred"),
-    *("allocated_row", "freed_row"),
+    *("allocated_row", "freed_row", "block", "shape", "dtype", "workspace"),
 ]
 
 
@@ -160,6 +160,7 @@ class Lifetimes:
     # The baseline's rows, then the allocator's.
     rows: pa.Table
     columns: LifetimeColumns
+    _values: dict[str, Ints] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, tables: Tables, level: str = "block") -> "Lifetimes":
@@ -173,6 +174,16 @@ class Lifetimes:
     def column(self, name: str, chosen: Mask | Ints | slice = slice(None)) -> Ints:
         """An integer column, with -1 for what is unknown."""
         return ints(self._take(self.columns.source[chosen], [name]), name, -1)
+
+    def values(self, name: str) -> Ints:
+        """`column` for all of them, read once. Never change it in place."""
+        if name not in self._values:
+            self._values[name] = ints(self.rows, name, -1)[self.columns.source]
+        return self._values[name]
+
+    def memory_of_arrays(self) -> str:
+        """The device's, or where the trace has no arrays there, the host's."""
+        return DEVICE if self.in_pools(self.pools.arrays()).any() else HOST
 
     def has_address(self) -> Mask:
         return known(self.rows, "addr")[self.columns.source]
@@ -191,6 +202,10 @@ class Lifetimes:
     def live_before(self, row: int) -> Mask:
         """Which are live once `row` allocator rows have happened."""
         return (self.columns.allocated < row) & (self.columns.freed >= row)
+
+    def arrays_before(self, row: int, memory: str) -> Mask:
+        """As `live_before`, for the arrays of one kind of memory."""
+        return self.in_pools(self.pools.arrays(memory)) & self.live_before(row)
 
     def frame(self, chosen: Mask | Ints | slice = slice(None)) -> pd.DataFrame:
         """In the order of allocation.
@@ -225,6 +240,7 @@ class Lifetimes:
             "older": (allocated < 0) & (ints(rows, "time_ns", -1) < start_ns),
             "allocated_row": pa.array(allocated, mask=allocated < 0),
             "freed_row": freed_row,
+            "shape": shapes_of(rows),
         }
         return to_pandas(
             pa.table({name: added[name] if name in added else rows[name] for name in _COLUMNS})
@@ -232,7 +248,7 @@ class Lifetimes:
 
     def blocks_at(self, row: int, memory: str) -> pd.DataFrame:
         """The arrays that are live in one kind of memory once `row` rows have happened."""
-        return self.frame(self.in_pools(self.pools.arrays(memory)) & self.live_before(row))
+        return self.frame(self.arrays_before(row, memory))
 
     def blocks_at_peak(self, memory: str) -> pd.DataFrame:
         baseline, allocator = map(self.tables.stored, _FRAMES)
@@ -255,29 +271,3 @@ class Lifetimes:
 def _ranks(flags: Mask) -> Ints:
     """How many of the same value come before each."""
     return np.where(flags, np.cumsum(flags), np.cumsum(~flags)) - 1
-
-
-def live_blocks(lifetimes: Lifetimes, at_ns: int | None = None) -> pd.DataFrame:
-    """The device arrays' blocks at a moment or at the peak, largest first.
-
-    Where the trace has no device arrays, NumPy's blocks take their place.
-    """
-    memory = DEVICE if lifetimes.in_pools(lifetimes.pools.arrays()).any() else HOST
-    if at_ns is None:
-        blocks = lifetimes.blocks_at_peak(memory)
-    else:
-        blocks = lifetimes.blocks_at(_rows_until(lifetimes.tables, at_ns), memory)
-    return blocks.sort_values("bytes", ascending=False, kind="stable", ignore_index=True)
-
-
-def _rows_until(tables: Tables, at_ns: Any) -> int:
-    if TIMES in tables.info.lacks:
-        raise ArgumentError(f"{tables.info.lacks[TIMES]} Leave out at_ns to see the peak.")
-    at_ns = moment(at_ns, "at_ns")
-    dropped_until = tables.info.dropped.until_ns
-    if dropped_until is not None and at_ns < dropped_until:
-        raise ArgumentError(
-            f"Events before {dropped_until} ns were dropped, so the blocks at {at_ns} are unknown. "
-            "Choose a later moment, or record with a larger max_bytes."
-        )
-    return allocator_rows_until(tables, at_ns)

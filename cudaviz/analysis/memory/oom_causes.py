@@ -1,6 +1,7 @@
 """Why each failed request failed."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz.analysis.memory.lifetimes import owners
+from cudaviz.trace.arrays import contents
 from cudaviz.trace.columns import Ints, ints, is_label, with_columns
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import Pools, PoolSet
@@ -35,6 +37,8 @@ class FailedRequest:
     row: int
     occurrences: int
     request: int
+    # As "(512, 64) float32" or "workspace", where that is known.
+    contents: str | None
     used: int
     cached: int
     limit: int | None
@@ -52,6 +56,12 @@ class FailedRequest:
     def shortfall(self) -> int | None:
         """How much more the device would have needed, were every cached byte usable."""
         return None if self.free is None else self.request - self.free - self.cached
+
+    @property
+    def missing(self) -> int:
+        """The bytes of live arrays that must go for it to fit, or 0 if that would not help."""
+        over_limit = 0 if self.limit is None else self.used + self.request - self.limit
+        return max(over_limit, self.shortfall or 0, 0)
 
     @property
     def kind(self) -> str:
@@ -102,6 +112,7 @@ def failed_requests(tables: Tables) -> list[FailedRequest]:
             timeline.iloc[last].to_dict("records"),
             rows[last].tolist(),
             np.bincount(alike)[alike.iloc[last]].tolist(),
+            (_asked_for(tables, row) for row in rows[last]),
         )
     )
 
@@ -121,6 +132,11 @@ def _allocator_rows(tables: Tables) -> Ints:
     if np.array_equal(times[marks], failed_ns):
         return marks
     return np.searchsorted(np.maximum.accumulate(times), failed_ns, side="right")
+
+
+def _asked_for(tables: Tables, row: int) -> str | None:
+    marks = tables.stored("allocator").slice(row, 1).to_pylist()
+    return contents(SimpleNamespace(**marks[0])) if marks and marks[0]["action"] == "oom" else None
 
 
 def _timeline_figures(tables: Tables, rows: Ints) -> pd.DataFrame:
@@ -151,7 +167,7 @@ def _only_device(rows: pa.Table, owner: dict[str, Any]) -> pa.Table:
 
 
 def _failure(
-    facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int
+    facts: dict[str, Any], timeline: dict[Any, int], row: int, times: int, asked_for: str | None
 ) -> FailedRequest:
     used, reserved = (
         timeline[name] if facts[f"{name}_bytes"] is None else facts[f"{name}_bytes"]
@@ -174,6 +190,7 @@ def _failure(
         row=row,
         occurrences=times,
         request=facts["bytes"] or 0,
+        contents=asked_for,
         used=used,
         cached=reserved - used,
         limit=facts["limit_bytes"] or None,

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import recorded_span
@@ -16,6 +14,7 @@ from cudaviz.trace.host_time import Thread, host_time
 from cudaviz.trace.info import SAMPLES
 from cudaviz.trace.pieces import BETWEEN_CELLS, NONE, UNKNOWN, Pieces
 from cudaviz.trace.schema import PARTS
+from cudaviz.trace.stacks import places_of
 from cudaviz.trace.tables import Tables
 
 
@@ -128,10 +127,3 @@ class TimeAccount:
                 f"Give one of {', '.join(map(str, sorted(seen)))}, or leave" if seen else "Leave"
             )
             raise ArgumentError(f"This trace has no {name} {value!r}. {choices} it out.")
-
-
-def places_of(tables: Tables, stacks: NDArray[Any]) -> pa.Table:
-    """The user's `file` and `line` in each of these stacks."""
-    rows = {"stack_id": pa.array(stacks, mask=stacks == NONE)}
-    events = Tables({"samples": rows, "stacks": tables.stored("stacks")})
-    return events.arrow("samples").select(["file", "line"])

@@ -60,7 +60,9 @@ def by_kernel(tables: Tables, waits: Waits) -> pd.DataFrame:
     return table.sort_values(["gpu_ns", "launches"], ascending=False, ignore_index=True)
 
 
-def by_line(tables: Tables, waits: Waits, account: TimeAccount) -> pd.DataFrame:
+def by_line(
+    tables: Tables, waits: Waits, account: TimeAccount, at_peak: pd.DataFrame | None
+) -> pd.DataFrame:
     """One row for each line of the user's, the most GPU time first."""
     launches, copies, compiles, allocator = (
         tables.arrow(name) for name in ("launches", "copies", "compiles", "allocator")
@@ -82,6 +84,7 @@ def by_line(tables: Tables, waits: Waits, account: TimeAccount) -> pd.DataFrame:
         parts.append(
             account.located(account.host_totals)[[*_PLACE, "host_ns"]].astype({"file": "string"})
         )
+    parts += [] if at_peak is None else [at_peak]
     figures = [name for part in parts for name in part.columns if name not in _PLACE]
     # A line that did none of a thing has 0 of it. Null stays for what the trace does not know.
     rows = pd.concat(
@@ -93,8 +96,8 @@ def by_line(tables: Tables, waits: Waits, account: TimeAccount) -> pd.DataFrame:
     lines = rows.groupby(_PLACE, dropna=False)
     unknown = rows[figures].isna().groupby([rows[name] for name in _PLACE], dropna=False).any()
     table = lines.sum().mask(unknown.to_numpy(bool)).reset_index()
-    if not account.is_sampled:
-        table["host_ns"] = pd.Series(pd.NA, table.index, "Int64")
+    for name in ("host_ns", "peak_bytes"):
+        table[name] = table.pop(name) if name in table else pd.Series(pd.NA, table.index, "Int64")
     texts = source_lines(tables)
     sources = [texts.get(place) for place in zip(table["file"], table["line"], strict=True)]
     table.insert(

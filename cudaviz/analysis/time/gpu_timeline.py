@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.analysis.once import computed_once
-from cudaviz.analysis.time.account import places_of
 from cudaviz.analysis.time.lookups import (
     Coverage,
     TimeIndex,
@@ -29,7 +28,7 @@ from cudaviz.analysis.time.lookups import (
 from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.account import LONGEST_START_NS
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, label_codes
-from cudaviz.trace.stacks import source_lines
+from cudaviz.trace.stacks import places_of, source_lines
 from cudaviz.trace.tables import Tables
 
 # A pause longer than this is the host doing something else, which no fix on the GPU shortens.

@@ -8,7 +8,7 @@ from cudaviz._util.units import format_duration, format_share
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.pieces import HOST, NONE
-from cudaviz.trace.stacks import place, source_lines
+from cudaviz.trace.stacks import quoted_place
 from cudaviz.trace.tables import Tables
 
 _BUSY = ["kernel", "copy"]
@@ -19,7 +19,6 @@ _DOING = dict(
     allocate="allocating",
     start_up="starting up",
 )
-_LONGEST_QUOTE = 80
 # A line with less than this share is not worth naming.
 _TELLING_SHARE = 0.05
 _TELLING_OWN_SHARE = 0.25
@@ -88,7 +87,4 @@ def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
         return None
     file, line = lines.index[int(lines.argmax())]
     part = rows["part"][(rows["file"] == file) & (rows["line"] == line)].iloc[0]
-    where = f"{_DOING.get(part, '')} at {place(tables, file, line)}".lstrip()
-    if text := (source_lines(tables).get((file, line)) or "").strip():
-        where += f", `{text[:_LONGEST_QUOTE]}{'…' * (len(text) > _LONGEST_QUOTE)}`"
-    return share, where
+    return share, f"{_DOING.get(part, '')} at {quoted_place(tables, file, line)}".lstrip()

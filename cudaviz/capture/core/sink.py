@@ -18,13 +18,21 @@ from cudaviz.capture.driver import gpus
 from cudaviz.live.spool import Spool
 from cudaviz.live.store import Store
 from cudaviz.trace.columns import ints, is_label, with_columns
-from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY, SAMPLES, TraceInfo
+from cudaviz.trace.info import (
+    DEVICE_MEMORY,
+    GPU_ACTIVITY,
+    HOST_MEMORY,
+    OPERANDS,
+    SAMPLES,
+    TraceInfo,
+)
 from cudaviz.trace.pools import HOST
 from cudaviz.trace.tables import Tables
 
 _NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
 _TABLES_FULL = (
-    "There were too many distinct stacks or names for max_bytes, so some later events have none."
+    "There were too many distinct stacks, names or shapes for max_bytes, so some later events have "
+    "none."
 )
 # A stack or name is held by the native recorder, the decoder and the store.
 _COPIES_OF_A_TABLE = 3
@@ -35,7 +43,7 @@ class Sink:
         self.settings = settings
         self.notes: dict[str, None] = {}
         self.store = Store(TraceInfo(), settings.max_bytes)
-        self.has_ended = self.was_cut_short = self.ended_in_error = False
+        self.has_ended = self.was_cut_short = self.ended_in_error = self.ends_with_program = False
         self._on_full_disk = on_full_disk
         self._start_ns = time.time_ns()
         self._shared_info = TraceInfo()
@@ -135,6 +143,7 @@ class Sink:
             lacks |= dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), self._no_gpu)
         now = dict(assertions=self.settings.assertions != "off", checks=self.settings.checks)
         now[SAMPLES] = SAMPLES not in lacks
+        now[OPERANDS] = _native.records_operands() and OPERANDS not in lacks
         for name, is_on in now.items():
             state = "on" if is_on else "off"
             self._switches[name] = state if self._switches.get(name, state) == state else "in part"
@@ -144,6 +153,7 @@ class Sink:
             end_ns=end_ns,
             complete=not self.was_cut_short,
             ended_in_error=self.ended_in_error,
+            ends_with_program=self.ends_with_program and end_ns is not None,
             lacks=lacks,
             notes=tuple(notes),
             lost_events=self._lost,

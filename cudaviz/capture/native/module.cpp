@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "core/array_types.h"
 #include "core/gil_yield.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
@@ -12,11 +13,13 @@
 #include "cuda/callbacks.h"
 #include "cuda/handles.h"
 #include "cuda/nvtx.h"
+#include "cuda/operands.h"
 #include "cuda/orders.h"
 #include "debugging/pending_assertions.h"
 #include "debugging/progress_markers.h"
 #include "decoding/columns.h"
 #include "decoding/pairing.h"
+#include "hooks/cupy_arrays.h"
 #include "hooks/cupy_hooks.h"
 #include "hooks/numpy_hooks.h"
 #include "hooks/redirects.h"
@@ -84,6 +87,7 @@ py::dict drain(bool with_live, bool with_samples) {
   taken["open_ranges"] = as_array(nvtx::open_ranges());
   live_memory::Taken memory = live_memory::take(with_live);
   taken["memory"] = as_array(std::move(memory.changes));
+  taken["operands"] = as_array(std::move(memory.operands));
   taken["live"] = as_array(std::move(memory.live));
   taken["resources"] = as_array(resources.take());
   py::list new_names, frames;
@@ -155,8 +159,15 @@ py::list take_orders() {
   return taken;
 }
 
-void adopt(uintptr_t owner, Level level, Pool pool, int64_t addr, int64_t bytes, int16_t device) {
+void adopt(uintptr_t owner, Level level, Pool pool, int64_t addr, int64_t bytes, int16_t device,
+           std::vector<Py_ssize_t> shape, py::object dtype) {
   MemoryRecord record;
+  if (!dtype.is_none()) {
+    int64_t array_bytes = dtype.attr("itemsize").cast<int64_t>();
+    for (Py_ssize_t length : shape) array_bytes *= length;
+    uint32_t type = array_types::intern(shape.data(), shape.size(), dtype.ptr(), array_bytes);
+    record.contents = {type, false};
+  }
   record.action = level == Level::block ? Action::alloc : Action::segment_alloc;
   record.pool = pool;
   record.addr = addr;
@@ -173,13 +184,19 @@ int64_t add_failure(Pool pool, int64_t bytes, int64_t requested_bytes, int16_t d
   record.requested_bytes = requested_bytes;
   record.device = device;
   record.stream = stream;
-  record.stack = stacks::current().id;
+  record.contents = cupy_hooks::latest_request();
+  stacks::Stack stack = stacks::current();
+  record.stack = stack.id;
+  record.instruction = stack.instruction;
   return live_memory::add_failure(record);
 }
 
 void bind_types(py::module_& module) {
-  PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, stack, thread,
-                       device, action, pool, inferred);
+  PYBIND11_NUMPY_DTYPE(Contents, array_type, is_workspace);
+  PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, block, contents,
+                       stack, instruction, thread, device, action, pool, inferred);
+  PYBIND11_NUMPY_DTYPE(OperandRecord, time_ns, generation, block, addr, bytes, offset, correlation,
+                       stack, thread, device, argument, kind);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
                        source_context, target_context, correlation, stack, name, thread, device,
                        returning, kind, failed, marker_before, marker_after);
@@ -197,6 +214,7 @@ void bind_types(py::module_& module) {
   module.attr("WORK") = py::dtype::of<WorkRecord>();
   module.attr("PEER_COPY") = kPeerCopy;
   module.attr("MEMSET") = kMemset;
+  module.attr("SMALLEST_OPERAND_BYTES") = kSmallestOperandBytes;
   module.attr("DISPATCH_NS") = sampler::kDispatchNs;
 
 #define ENUM(Type)   \
@@ -298,6 +316,9 @@ void bind_cuda(py::module_& module) {
   });
   module.def("any_capture", handles::any_capture);
   module.def("hears_driver_calls", callbacks::subscribed);
+  module.def("records_operands",
+             [] { return callbacks::subscribed() && operands::are_recorded(); });
+  module.def("allow_operands", operands::allow);
   module.def("keep_orders", orders::keep);
   module.def("take_orders", take_orders);
   module.def("single_out_all_launches", [](bool on) { callbacks::single_out_all = on; });
@@ -316,13 +337,17 @@ void bind_memory(py::module_& module) {
   module.def("watch_constructor", cupy_hooks::watch_constructor);
   module.def("watch_destructor", cupy_hooks::watch_destructor);
   module.def("restore_cupy", cupy_hooks::restore);
+  module.def("watch_cupy_arrays", cupy_arrays::install);
+  module.def("restore_cupy_arrays", cupy_arrays::restore);
   module.def("watched_allocator", cupy_hooks::watched_allocator);
   module.def("is_watched_allocator", cupy_hooks::is_watched_allocator);
   module.def("note_free", cupy_hooks::note_free);
   module.def("set_padding_handler", cupy_hooks::set_padding_handler);
   module.def("watch_numpy", numpy_hooks::install);
   module.def("restore_numpy", numpy_hooks::restore);
-  module.def("adopt", adopt);
+  module.def("adopt", adopt, py::arg("owner"), py::arg("level"), py::arg("pool"), py::arg("addr"),
+             py::arg("size"), py::arg("device"), py::arg("shape") = py::tuple(),
+             py::arg("dtype") = py::none());
   module.def("holds", live_memory::holds);
   module.def("set_total", live_memory::set_total);
   module.def("add_failure", add_failure);

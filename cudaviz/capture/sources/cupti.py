@@ -12,7 +12,7 @@ from cudaviz.capture.core.source import Source
 from cudaviz.capture.driver import gpus
 from cudaviz.capture.driver.cupti import install_command, load, mismatch, rival, version
 from cudaviz.errors import RecordingError
-from cudaviz.trace.info import GPU_ACTIVITY
+from cudaviz.trace.info import GPU_ACTIVITY, OPERANDS
 from cudaviz.trace.pools import DRIVER, PINNED, Pool
 
 _ALREADY_TAKEN = 39
@@ -31,6 +31,10 @@ _KEPT_BY_TORCH = (
 _KEPT_FROM_CUSPY = (
     "cudaviz does not lend CUPTI to torch.profiler's Cuspy backend, which then sees no GPU work. "
     "Use the default backend, or profile without a recording."
+)
+_NO_OPERANDS = (
+    "Which arrays each launch was given was not recorded, as that needs driver 550 (CUDA 12.4) or "
+    "later."
 )
 
 # A forked child has CUPTI's state, but not its worker thread.
@@ -96,6 +100,8 @@ class CuptiSource(Source):
             raise RecordingError(_why_refused(result))
         _attached_in, self._is_attached = os.getpid(), True
         self.context.versions["cupti"], self._mismatch = version(), mismatch()
+        if not _native.records_operands():
+            self.context.lacks[OPERANDS] = _NO_OPERANDS
         self.context.add_pool(DRIVER)
         self.context.add_pool(Pool("pinned", DRIVER.library, PINNED))
         self.follow(_TORCH_PROFILER, self._share_with_torch, or_lack="torch_profiler")
@@ -118,6 +124,7 @@ class CuptiSource(Source):
             _native.disable_activity()
             _native.unsubscribe()
             self.context.note(_LENT_TO_TORCH)
+            self.context.lacks.setdefault(OPERANDS, _LENT_TO_TORCH)
             self.context.readjust()
         return prepare(profile, *args, **kwargs)
 

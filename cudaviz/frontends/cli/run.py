@@ -54,6 +54,7 @@ def run(options: Namespace, started: float) -> int:
     with contextlib.redirect_stderr(own_stderr):
         if isinstance(error, Exception) and (verdict := explain(recording, error)):
             _say(f"\n{verdict}")
+    recording._sink.ends_with_program = True
     unseen = ending.play(then=lambda: stop_after(recording, error))
 
     with contextlib.redirect_stderr(own_stderr):

@@ -8,6 +8,7 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.capture.core import cells
 from cudaviz.inspection.holders import UNFOLLOWED
+from cudaviz.trace.arrays import contents
 from cudaviz.trace.unfollowed import WHOSE
 from cudaviz.views.text.layout import grid, paragraph, printable_path
 
@@ -55,5 +56,5 @@ def _entry(row: Any) -> tuple[str, str]:
     path = "?" if pd.isna(row.path) else row.path
     notes = [] if pd.isna(row.detail) else row.detail.split("\n")
     fix = ("Fix: " + row.fix.replace("\n", "\n     ")).split("\n")
-    lines = [f"{path}  ({about})", *notes, *fix]
+    lines = [f"{path}  ({about})  {contents(row) or ''}".rstrip(), *notes, *fix]
     return f"{format_bytes(row.bytes):>9}", "\n".join(map(printable_path, lines))

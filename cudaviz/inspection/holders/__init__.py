@@ -14,10 +14,17 @@ from cudaviz.capture.sources.cupy.objects import device_pools
 from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.errors import CudavizError
 from cudaviz.inspection.holders.explanation import UNEXPLAINED, Explanation, explain
-from cudaviz.inspection.holders.graph import Graph, LiveBlock, find_device_blocks, find_host_blocks
+from cudaviz.inspection.holders.graph import (
+    Graph,
+    LiveBlock,
+    contents_of,
+    find_device_blocks,
+    find_host_blocks,
+)
 from cudaviz.inspection.holders.paths import Paths
 from cudaviz.inspection.holders.scopes import find_scopes
 from cudaviz.inspection.ledger import of_other_allocators
+from cudaviz.trace.arrays import shapes_of
 from cudaviz.trace.columns import Row, conform, is_label, known, to_pandas
 from cudaviz.trace.pools import DRIVER, HOST, Pools
 from cudaviz.trace.unfollowed import USUAL_WORKSPACE_BYTES, WHOSE
@@ -85,7 +92,8 @@ def _recorded_blocks() -> dict[tuple[bool, int], Row]:
     arrays = pools.arrays().rows_in(live) | pools.arrays(HOST).rows_in(live)
     wanted = is_label(live, "level", "block") & known(live, "addr")
     live = live.filter(wanted & arrays)
-    rows = live.select(["pool", "device", "addr", "bytes", "file", "line"]).to_pylist()
+    columns = ["pool", "device", "addr", "bytes", "file", "line", "dtype", "workspace"]
+    rows = live.select(columns).append_column("shape", shapes_of(live)).to_pylist()
     return {(pools.get(row["pool"]).memory == HOST, row["addr"]): row for row in rows}
 
 
@@ -96,7 +104,10 @@ def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
     blocks = find_device_blocks(graph) + (find_host_blocks(graph) if with_host else [])
     paths = Paths(graph, ranks, [node for block in blocks for node in block.nodes])
 
-    explained = [(_as_recorded(block, recorded), explain(block, graph, paths)) for block in blocks]
+    explained = [
+        (_as_recorded(block, recorded) | contents_of(block, graph), explain(block, graph, paths))
+        for block in blocks
+    ]
     explained += [(block, UNEXPLAINED) for block in recorded.values()]
     rows = [
         _row(block, why)

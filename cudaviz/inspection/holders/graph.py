@@ -8,7 +8,7 @@ import numpy as np
 
 from cudaviz._util.heap_scan import HeapScan, is_a, loaded, with_subclasses
 from cudaviz.capture import _native
-from cudaviz.capture.sources.cupy.objects import device_blocks, memory_name
+from cudaviz.capture.sources.cupy.objects import array_type, device_blocks, memory_name
 from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.trace.columns import Ints, Mask
 
@@ -114,6 +114,21 @@ def find_host_blocks(graph: Graph) -> list[LiveBlock]:
             addr = plain.__array_interface__["data"][0]
             blocks.append(LiveBlock(str(NUMPY.name), None, addr, plain.nbytes, set(nodes)))
     return blocks
+
+
+def contents_of(block: LiveBlock, graph: Graph) -> dict[str, Any]:
+    """The shape and dtype of the array that owns a block, if one does."""
+    for value in (graph.objects[node] for node in sorted(block.nodes)):
+        if view_bytes(value) is not None:
+            continue
+        if is_a(value, np.ndarray):
+            shape, dtype = np.ndarray.shape.__get__(value), _array_dtype(value)
+        elif is_a(value, loaded("cupy._core.core", "_ndarray_base")):
+            shape, dtype = array_type(value)
+        else:
+            continue
+        return dict(shape=list(shape), dtype=dtype.name, workspace=False)
+    return {}
 
 
 def view_bytes(value: Any) -> int | None:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.budgets import Verdict, array_memory, blocks_by_line
+from cudaviz.analysis.budgets import Verdict, blocks_by_line
 from cudaviz.analysis.coverage import examined, no_findings
 from cudaviz.analysis.findings import findings
 from cudaviz.trace import caveats
@@ -66,6 +66,7 @@ def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
     found = _findings(analysis, most_findings)
     sections = (
         account_text(analysis),
+        paragraph(explained.sentence) if (explained := analysis.peak.explanation) else "",
         _figures(analysis.summary(), analysis),
         notes_text(caveats.sentences(analysis.info)),
         costliest_lines(analysis),
@@ -81,7 +82,10 @@ def summary_json(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
     rows = records(findings(analysis))
     budgets = [asdict(verdict) for verdict in verdicts]
     account = records(analysis.account.frame())
-    added = dict(time_account=account, findings=rows, examined=examined(analysis), budgets=budgets)
+    added: dict[str, Any] = dict(
+        time_account=account, findings=rows, examined=examined(analysis), budgets=budgets
+    )
+    added["peak"] = analysis.peak.explanation and analysis.peak.explanation._asdict()
     return json.dumps(analysis.summary() | added, indent=2)
 
 
@@ -127,9 +131,9 @@ def _figures(figures: _Figures, analysis: Analysis) -> str:
 
 
 def _peak(analysis: Analysis) -> str:
-    if analysis.info.dropped.events:
-        return ""  # The peak may lie among them.
-    blocks = analysis.blocks.blocks_at_peak(array_memory(analysis))
+    if not analysis.peak.is_known:
+        return ""
+    blocks = analysis.blocks.blocks_at(analysis.peak.rows_before, analysis.peak.memory)
     lines = blocks_by_line(blocks, "")[:_MOST_PEAK_LINES]
     if not any(line.file for line in lines):
         return ""
@@ -154,11 +158,9 @@ def _findings(analysis: Analysis, most: int | None) -> str:
     rows: list[Any] = list(found.iloc[:most].itertuples())
     for row in rows:
         where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
-        gain = (
-            ""
-            if pd.isna(row.saves_ns) or not row.saves_ns
-            else f", about {format_duration(row.saves_ns)} to gain"
-        )
+        gains = ((row.saves_ns, format_duration), (row.saves_bytes, format_bytes))
+        said = " and ".join(say(figure) for figure, say in gains if pd.notna(figure) and figure)
+        gain = f", about {said} to gain" * bool(said)
         lines += ["", paragraph(f"{row.severity}: {row.kind}{where}{gain}", 2, hanging=4)]
         lines += _source(analysis, row.file, row.line)
         lines += [paragraph(row.message, 4), paragraph(f"Fix: {row.fix}", 4)]

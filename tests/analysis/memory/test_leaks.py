@@ -132,19 +132,6 @@ HEALTHY = {
         "arrays = [make() for i in range(8)]",
         "converted = [np.invert(b + 1) for b in arrays]",
     ),
-    "model_of_layers": (
-        "class Layer:\n def __init__(self):\n  noise = load_batch()\n  self.w = noise * 2\n"
-        "for i in range(8): kept.append(Layer())",
-    ),
-    "model_from_a_builder": (
-        "def build_model():\n for i in range(8):\n  noise = load_batch()\n  kept.append(noise * 2)",
-        "build_model()",
-    ),
-    "layers_of_several_arrays": (
-        "class Layer:\n def __init__(self):\n  a = np.random.rand(2**19)\n  self.w = a * 0.1\n"
-        "  b = np.random.rand(2**20)\n  self.v = b.astype('f4')\n"
-        "kept = [Layer() for i in range(6)]",
-    ),
     "model_beside_data_of_its_size": (
         "data = make(8)\n"
         "for i in range(8): kept.append(np.random.normal(0, 0.1, 2**20).astype('f4'))",
@@ -167,6 +154,10 @@ HEALTHY = {
     ),
     "forward_and_backward": (
         "for i in range(3):\n kept = []\n for n in range(5):\n  b = make()\n  kept += [b + 1]",
+    ),
+    "first_forward_pass": (
+        "weights = [make(1) for i in range(6)]\nb = make()",
+        "for w in weights:\n mixed = b * w[0]\n b = mixed + 1\n kept.append(b)",
     ),
     "sizes_that_double": ("for n in range(6):\n b = load_batch(2**n)\n c = b + 1",),
     "weights_converted_as_they_load": (
@@ -218,9 +209,7 @@ def test_healthy(name):
     assert set(found["severity"]) <= {"info"}
 
 
-@pytest.mark.parametrize(
-    ("name", "severity"), [("__init__", "info"), ("build_index", "info"), ("step", "warning")]
-)
+@pytest.mark.parametrize("name", ["__init__", "build_index", "step"])
 @pytest.mark.parametrize("maker", ["load_batch", "next_input"])
 @pytest.mark.parametrize(
     "cell",
@@ -229,12 +218,11 @@ def test_healthy(name):
         "def f():\n for i in range(8):\n  b = g()\n  kept.append(b * 2)\nf()",
     ],
 )
-def test_a_builders_name_lowers_a_leak_and_never_removes_it(cell, severity, maker, name):
+def test_no_name_excuses_a_leak(cell, maker, name):
     cell = cell.replace("f()", f"{name}()").replace("g()", f"{maker}()")
     _, found = leaks([f"def {maker}(): return np.zeros(2**19)", cell])
     (row,) = found.itertuples()
-    assert (row.kind, row.severity, row.bytes) == ("leak", severity, 32 * MiB)
-    assert row.message.endswith("This may be meant.") == (severity == "info")
+    assert (row.kind, row.severity, row.bytes) == ("leak", "warning", 32 * MiB)
 
 
 @pytest.mark.parametrize(

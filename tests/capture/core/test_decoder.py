@@ -24,7 +24,9 @@ RECORDED = json.loads(gzip.decompress((DATA / "gpu/cupti_buffers.json.gz").read_
 def records(columns, dtype):
     array = np.zeros(len(columns["thread" if "thread" in columns else "kind"]), dtype)
     for field in dtype.names:
-        array[field] = columns.get(field, _native.UNKNOWN)
+        # A field that is newer than the recording is unknown.
+        blank = (0, _native.UNKNOWN) if field == "contents" else _native.UNKNOWN
+        array[field] = columns.get(field, blank)
     return array
 
 

@@ -170,7 +170,8 @@ def test_holders_are_a_frame_that_prints_names_whole(shell):
     assert isinstance(holders, pd.DataFrame)
     path, fix = holders.loc[0, ["path", "fix"]]
     assert key in path
-    assert f"\n    1 GiB  {path}  (variable, from In[3] line 1)\n" in repr(holders)
+    about = "(variable, from In[3] line 1)  (134217728,) float64"
+    assert f"\n    1 GiB  {path}  {about}\n" in repr(holders)
     assert f"\n           Fix: {fix}" in repr(holders)
 
 

@@ -41,7 +41,8 @@ class Decoder:
 
         kernels, copies, earliest_call_ns = self.pairing.add(calls, drained["activities"], now_ns)
         frames |= self._frames(launches=kernels, copies=copies, allocator=memory, ranges=ranges)
-        frames |= self._frames(samples=drained["samples"]) | self.rows.host_calls(calls)
+        frames |= self._frames(samples=drained["samples"], operands=drained["operands"])
+        frames |= self.rows.host_calls(calls)
         frames |= self.resources.take_changes()
 
         self.cuda_threads |= (callers := _threads_in(calls))

@@ -6,7 +6,7 @@ import pyarrow as pa
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.records import Column, Labels, Numbers, Records, table, where
 from cudaviz.capture.core.decoding.resources import ResourceBook
-from cudaviz.trace.schema import ACTIONS
+from cudaviz.trace.schema import ACTIONS, OPERAND_KINDS
 
 _CALL_KINDS = [kind.name for kind in _native.CallKind]
 # By CUpti_ActivityMemcpyKind. A CUDA array is device memory.
@@ -60,7 +60,8 @@ class RowMaker:
 
     def allocator(self, records: Records) -> pa.Table:
         action = Labels(records["action"], ACTIONS.__getitem__)
-        return table("allocator", len(records), action=action, **self._memory(records))
+        columns = self._memory(records) | dict(instruction=Numbers(records["instruction"]))
+        return table("allocator", len(records), action=action, **columns)
 
     def baseline(self, records: Records) -> pa.Table:
         records = records[np.lexsort((records["addr"], records["time_ns"]))]
@@ -68,6 +69,26 @@ class RowMaker:
             records["action"], lambda code: "block" if ACTIONS[code] == "alloc" else "segment"
         )
         return table("baseline", len(records), level=level, **self._memory(records))
+
+    def operands(self, records: Records) -> pa.Table:
+        numbers = (
+            "time_ns",
+            "generation",
+            "argument",
+            "block",
+            "addr",
+            "bytes",
+            "offset",
+            "device",
+        )
+        return table(
+            "operands",
+            len(records),
+            kind=Labels(records["kind"], OPERAND_KINDS.__getitem__),
+            correlation=Numbers(records["correlation"], 0),
+            **{column: Numbers(records[column]) for column in numbers},
+            **self._origin(records),
+        )
 
     def launches(self, work: Records) -> pa.Table:
         activities = work["activity"]
@@ -126,11 +147,18 @@ class RowMaker:
 
     def _memory(self, records: Records) -> dict[str, Column]:
         numbers = ("time_ns", "addr", "bytes", "requested_bytes", "stream", "device", "inferred")
+        array_types = records["contents"]["array_type"]
         return {
-            **{column: Numbers(records[column]) for column in numbers},
+            **{column: Numbers(records[column]) for column in (*numbers, "block")},
             "pool": Labels(records["pool"], _native.pool_name),
+            "shape": Labels(array_types, lambda name: self._array_type(name)[0] or None),
+            "dtype": Labels(array_types, lambda name: self._array_type(name)[2] or None),
+            "workspace": Numbers(records["contents"]["is_workspace"]),
             **self._origin(records),
         }
+
+    def _array_type(self, name: int) -> tuple[str, str, str]:
+        return (self.names[name] or "").rpartition(" ")
 
     def _work(self, work: Records) -> dict[str, Column]:
         calls, activities = work["call"], work["activity"]

@@ -14,9 +14,13 @@ Journal<RangeRecord>& ranges = *new Journal<RangeRecord>;
 std::atomic<size_t> table_limit_bytes{SIZE_MAX};
 std::atomic<bool> tables_overflowed{false};
 
+uint32_t TextTable::find(std::string_view text) const {
+  auto found = ids_.find(text);
+  return found == ids_.end() ? 0 : found->second;
+}
+
 uint32_t TextTable::intern(std::string_view text, size_t max_bytes) {
-  constexpr size_t kBytesAnEntry = 96;
-  if (auto found = ids_.find(text); found != ids_.end()) return found->second;
+  if (uint32_t id = find(text)) return id;
   if (bytes_ + text.size() + kBytesAnEntry > max_bytes) {
     tables_overflowed = true;
     return 0;
@@ -45,6 +49,11 @@ std::string demangled(std::string name) {
     std::free(readable);
   }
   return name;
+}
+
+uint32_t find(std::string_view name) {
+  std::lock_guard lock(state.mutex);
+  return state.table.find(name);
 }
 
 uint32_t intern(std::string_view name) {

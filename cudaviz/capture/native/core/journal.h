@@ -59,8 +59,11 @@ class Journal {
 // Gives each distinct text a number from 1 up. Not locked.
 class TextTable {
  public:
+  static constexpr size_t kBytesAnEntry = 96;
+
   // 0 if the text is new and would take the table past `max_bytes`.
   uint32_t intern(std::string_view text, size_t max_bytes);
+  uint32_t find(std::string_view text) const;
   const std::string& text(uint32_t id) const { return texts_[id - 1]; }
   size_t count() const { return texts_.size(); }
   size_t bytes() const { return bytes_; }
@@ -77,9 +80,11 @@ extern Journal<ActivityRecord>& activities;
 extern Journal<ResourceRecord>& resources;
 extern Journal<RangeRecord>& ranges;
 
-// Kernel, range and stream names.
+// Kernel, range and stream names, and the shapes of arrays.
 namespace names {
 uint32_t intern(std::string_view name);
+// 0 if it has no id yet.
+uint32_t find(std::string_view name);
 std::string demangled(std::string name);
 // The names that are new since the last call, in the order of their ids, demangled.
 std::vector<std::string> take_new();

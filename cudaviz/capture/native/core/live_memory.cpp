@@ -23,9 +23,11 @@ struct Balance {
 
 struct Books {
   std::unordered_map<uintptr_t, MemoryRecord> live[2];
+  std::map<int64_t, const MemoryRecord*> blocks_by_address;
   std::map<Account, Balance> balances;
   std::vector<MemoryRecord> changes;
-  int64_t last_time_ns = 0;
+  std::vector<OperandRecord> operands;
+  int64_t last_time_ns = 0, last_block = 0;
 };
 
 LeafMutex& mutex = *new LeafMutex;
@@ -37,6 +39,8 @@ constexpr int kMaxNaps = 2000;
 constexpr useconds_t kNapUs = 500;
 // How many changes await collection, to be read without the lock.
 std::atomic<size_t> backlog{0}, allowed_backlog{kMaxBacklog};
+
+std::atomic<size_t> large_blocks{0};
 
 bool is_full() { return backlog > allowed_backlog; }
 
@@ -62,21 +66,52 @@ const MemoryRecord& journal(MemoryRecord& record) {
   return books.changes.emplace_back(record);
 }
 
+void number(MemoryRecord& record) {
+  if (record.action == Action::alloc) record.block = ++books.last_block;
+}
+
+// NumPy makes a small block for every scalar, and no GPU is given those.
+bool is_looked_up(const MemoryRecord& record) {
+  return record.action == Action::alloc &&
+         (record.device != kUnknown || record.bytes >= kSmallestOperandBytes);
+}
+
 void keep(uintptr_t owner, const MemoryRecord& record) {
   Level level = level_of(record.action);
-  live_at(level).emplace(owner, record);
+  const MemoryRecord& kept = live_at(level).emplace(owner, record).first->second;
   balance_of(record, level).addressed += record.bytes;
+  if (!is_looked_up(kept)) return;
+  books.blocks_by_address[kept.addr] = &kept;
+  if (kept.bytes >= kSmallestOperandBytes) ++large_blocks;
+}
+
+void stop_counting(const MemoryRecord& kept, Level level) {
+  balance_of(kept, level).addressed -= kept.bytes;
+  if (!is_looked_up(kept)) return;
+  if (kept.bytes >= kSmallestOperandBytes) --large_blocks;
+  auto found = books.blocks_by_address.find(kept.addr);
+  if (found != books.blocks_by_address.end() && found->second == &kept) {
+    books.blocks_by_address.erase(found);
+  }
+}
+
+const MemoryRecord* block_around(int64_t address) {
+  auto after = books.blocks_by_address.upper_bound(address);
+  if (after == books.blocks_by_address.begin()) return nullptr;
+  const MemoryRecord* block = std::prev(after)->second;
+  return address < block->addr + block->bytes ? block : nullptr;
 }
 
 // The bytes that were freed, if any.
-std::optional<int64_t> release(uintptr_t owner, Level level, uint32_t stack) {
+std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack) {
   auto found = live_at(level).find(owner);
   if (found == live_at(level).end()) return std::nullopt;
   MemoryRecord record = found->second;
+  stop_counting(found->second, level);
   live_at(level).erase(found);
-  balance_of(record, level).addressed -= record.bytes;
   record.action = record.action == Action::segment_map ? Action::segment_unmap : freeing(level);
-  record.stack = stack;
+  record.stack = stack.id;
+  record.instruction = stack.instruction;
   return journal(record).bytes;
 }
 
@@ -110,18 +145,19 @@ const std::string& pool_name(Pool pool) { return pool_names().at(static_cast<siz
 void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
   // Memory can go without a call that we see, as when its context is destroyed.
-  release(owner, level_of(record.action), 0);
+  release(owner, level_of(record.action), {0, false, kUnknown});
+  number(record);
   keep(owner, journal(record));
 }
 
 bool remove(uintptr_t owner, Level level) {
-  uint32_t stack = stacks::current().id;
+  stacks::Stack stack = stacks::current();
   std::lock_guard lock(mutex);
   return release(owner, level, stack).has_value();
 }
 
 void unmap(uintptr_t address, int64_t bytes) {
-  uint32_t stack = stacks::current().id;
+  stacks::Stack stack = stacks::current();
   std::lock_guard lock(mutex);
   for (uintptr_t end = address + bytes; address < end;) {
     auto freed = release(address, Level::segment, stack);
@@ -132,7 +168,9 @@ void unmap(uintptr_t address, int64_t bytes) {
 
 void adopt(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
-  if (!live_at(level_of(record.action)).count(owner)) keep(owner, record);
+  if (live_at(level_of(record.action)).count(owner)) return;
+  number(record);
+  keep(owner, record);
 }
 
 bool holds(uintptr_t owner, Level level) {
@@ -172,10 +210,37 @@ int64_t add_failure(MemoryRecord record) {
 
 std::optional<MemoryRecord> block_at(int64_t address) {
   std::lock_guard lock(mutex);
-  for (const auto& [owner, block] : live_at(Level::block)) {
-    if (block.addr <= address && address < block.addr + block.bytes) return block;
+  const MemoryRecord* block = block_around(address);
+  return block ? std::optional(*block) : std::nullopt;
+}
+
+void note_operands(const Addresses& addresses, OperandRecord use) {
+  if (addresses.empty()) return;
+  use.thread = this_thread().id;
+  std::lock_guard lock(mutex);
+  size_t earlier = books.operands.size();
+  bool has_large = false;
+  for (auto [address, argument] : addresses) {
+    const MemoryRecord* block = block_around(address);
+    if (!block || (block->block == use.block && argument == use.argument)) continue;
+    has_large |= block->bytes >= kSmallestOperandBytes;
+    use.block = block->block;
+    use.addr = block->addr;
+    use.bytes = block->bytes;
+    use.device = block->device;
+    use.offset = address - block->addr;
+    use.argument = argument;
+    books.operands.push_back(use);
   }
-  return std::nullopt;
+  if (!has_large) books.operands.resize(earlier);
+}
+
+bool has_large_block() { return large_blocks.load(std::memory_order_relaxed); }
+
+void keep_those_in_blocks(Addresses& addresses) {
+  std::lock_guard lock(mutex);
+  auto is_outside = [](Address address) { return !block_around(address.value); };
+  addresses.erase(std::remove_if(addresses.begin(), addresses.end(), is_outside), addresses.end());
 }
 
 void wait_for_room() {
@@ -189,8 +254,10 @@ void wait_for_room() {
 Taken take(bool with_live) {
   Taken taken;
   taken.changes = Spare<MemoryRecord>::take();
+  taken.operands = Spare<OperandRecord>::take();
   std::lock_guard lock(mutex);
   taken.changes.swap(books.changes);
+  taken.operands.swap(books.operands);
   backlog = 0;
   allowed_backlog = kMaxBacklog;
   if (!with_live) return taken;
@@ -211,7 +278,7 @@ void forget(Pool pool) {
     auto& live = live_at(level);
     for (auto entry = live.begin(); entry != live.end();) {
       bool matches = entry->second.pool == pool;
-      if (matches) balance_of(entry->second, level).addressed -= entry->second.bytes;
+      if (matches) stop_counting(entry->second, level);
       entry = matches ? live.erase(entry) : std::next(entry);
     }
   }
@@ -220,6 +287,7 @@ void forget(Pool pool) {
 void reset() {
   std::lock_guard lock(mutex);
   books = {};
+  large_blocks = 0;
   backlog = 0;
   allowed_backlog = kMaxBacklog;
 }

@@ -34,8 +34,20 @@ void remove_from_remainder(MemoryRecord freed, Level level);
 // Journals a failed request and returns its time.
 int64_t add_failure(MemoryRecord record);
 
-// The live block that `address` lies in.
+// The live block that `address` lies in. Small blocks of the host's are not looked up.
 std::optional<MemoryRecord> block_at(int64_t address);
+
+struct Address {
+  int64_t value;
+  int16_t argument;
+};
+using Addresses = std::vector<Address>;
+
+// Journals `use` once for each argument's block, unless all of them are small.
+void note_operands(const Addresses& addresses, OperandRecord use);
+// Without one there is nothing to journal. It takes no lock.
+bool has_large_block();
+void keep_those_in_blocks(Addresses& addresses);
 
 // Allocations can come quicker than they are collected, and would then pile up without bound. While
 // too many wait, this lets go of the GIL so that the collecting thread can catch up.
@@ -44,6 +56,7 @@ void wait_for_room();
 struct Taken {
   std::vector<MemoryRecord> changes;
   std::vector<MemoryRecord> live;
+  std::vector<OperandRecord> operands;
 };
 Taken take(bool with_live);
 void forget(Pool pool);

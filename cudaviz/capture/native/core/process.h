@@ -15,6 +15,12 @@ inline int64_t now_ns() {
   return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
 
+constexpr uint64_t kMixer = 0x9E3779B97F4A7C15;
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  return (hash ^ (hash >> 29) ^ value) * kMixer;
+}
+
 // A mutex that a forked child never inherits locked. Never hold two, and never wait for the GIL
 // or call the driver while holding one: hooks run inside both.
 class LeafMutex : public std::mutex {

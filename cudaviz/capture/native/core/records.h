@@ -25,18 +25,49 @@ enum class Action : uint8_t {
   oom,
 };
 
+// What a block was asked for.
+struct Contents {
+  uint32_t array_type = 0;  // From array_types::intern.
+  int16_t is_workspace = kUnknown;
+};
+
 struct MemoryRecord {
   int64_t time_ns = kUnknown;
   int64_t addr = kUnknown;
   int64_t bytes = 0;
   int64_t requested_bytes = kUnknown;
   int64_t stream = kUnknown;
+  int64_t block = kUnknown;  // Counts up, where addresses are reused.
+  Contents contents;
   uint32_t stack = 0;
+  int32_t instruction = kUnknown;
   int32_t thread = kUnknown;
   int16_t device = kUnknown;
   Action action = Action::alloc;
   Pool pool{};
   bool inferred = false;
+};
+
+// Work whose blocks are all smaller has no operands recorded.
+constexpr int64_t kSmallestOperandBytes = 64 << 10;
+
+// In the order of schema.OPERAND_KINDS.
+enum class OperandKind : uint8_t { launch, copy, graph, capture, table, address, ipc, texture };
+
+// A block that a call was given.
+struct OperandRecord {
+  int64_t time_ns = kUnknown;
+  int64_t generation = kUnknown;
+  int64_t block = kUnknown;
+  int64_t addr = kUnknown;
+  int64_t bytes = 0;
+  int64_t offset = 0;
+  uint32_t correlation = 0;
+  uint32_t stack = 0;
+  int32_t thread = kUnknown;
+  int16_t device = kUnknown;
+  int16_t argument = kUnknown;
+  OperandKind kind = OperandKind::launch;
 };
 
 enum class CallKind : uint8_t {

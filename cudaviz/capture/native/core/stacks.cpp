@@ -11,9 +11,6 @@ namespace {
 constexpr size_t kThreadCacheSize = 256;
 constexpr size_t kMaxSharedCacheSize = 1 << 16, kMaxSampledCacheSize = 1 << 14;
 constexpr size_t kBytesANode = 128;
-constexpr uint64_t kMixer = 0x9E3779B97F4A7C15;
-
-uint64_t mix(uint64_t hash, uint64_t value) { return (hash ^ (hash >> 29) ^ value) * kMixer; }
 
 struct Code {
   bool inside_cudaviz, is_left_out, is_users;
@@ -139,7 +136,7 @@ Stack look_up(uint64_t hash, OwnWork own_work) {
 
   std::lock_guard lock(mutex);
   if (auto found = tables.by_hash.find(hash); found != tables.by_hash.end()) return found->second;
-  Stack stack{0, false};
+  Stack stack{0, false, kUnknown};
   for (size_t i = 0; i < depth; ++i) {
     stack.inside_cudaviz |= describe(frames[i].first).inside_cudaviz;
   }
@@ -147,6 +144,7 @@ Stack look_up(uint64_t hash, OwnWork own_work) {
   while (depth--) {
     auto [code, offset] = frames[depth];
     if (describe(code).is_left_out) continue;
+    if (describe(code).is_users) stack.instruction = offset;
     stack.id = intern(stack.id, code, offset);
     // Half a stack would blame an outer line, so it is all or nothing.
     if (!stack.id) {

@@ -15,6 +15,8 @@ namespace cudaviz::stacks {
 struct Stack {
   uint32_t id;  // 0 on a thread that runs no Python.
   bool inside_cudaviz;
+  // Where the user's innermost frame is in its bytecode. It falls when a line begins anew.
+  int32_t instruction;
 };
 
 struct Sampled {

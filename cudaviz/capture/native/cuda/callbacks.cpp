@@ -10,6 +10,7 @@
 #include "core/stacks.h"
 #include "cuda/driver_calls.h"
 #include "cuda/handles.h"
+#include "cuda/operands.h"
 #include "cuda/orders.h"
 #include "cuda/round_trips.h"
 #include "debugging/pending_assertions.h"
@@ -156,6 +157,12 @@ void enter(const Call& call) {
         live_memory::remove(call.argument<uintptr_t>(), Level::segment);
       }
       break;
+    case Role::graph_destroy:
+      operands::forget_graph(call.argument<CUgraphExec>());
+      break;
+    case Role::load_module:
+      operands::forget_functions();
+      break;
     case Role::unmap:
       live_memory::unmap(call.argument<uintptr_t>(), call.argument<int64_t>(sizeof(uintptr_t)));
       break;
@@ -207,10 +214,42 @@ void tell_order(const Call& call, const char* kind) {
   orders::add({kind, is_device ? waited_context(call) : entered.subject, call.event()});
 }
 
+void note_operands(const operands::Addresses& addresses, OperandKind kind,
+                   const CallRecord& record) {
+  OperandRecord use;
+  use.kind = kind;
+  use.time_ns = record.start_ns;
+  use.generation = record.generation;
+  use.correlation = record.correlation;
+  use.stack = record.stack;
+  live_memory::note_operands(addresses, use);
+}
+
+void note_operands(const Call& call, OperandKind kind, const CallRecord& record) {
+  if (!operands::are_recorded() || !live_memory::has_large_block()) return;
+  note_operands(operands::of_call(call.facts, call.data.functionParams), kind, record);
+  if (call.facts.direction == Direction::upload) {
+    auto ends = call.argument<cuMemcpyHtoD_v2_params>();
+    note_operands(operands::in_upload(ends.srcHost, ends.ByteCount), OperandKind::table, record);
+  }
+}
+
+// For a call that does no work now, after which its blocks can be reached out of sight.
+void note_exposure(const Call& call, OperandKind kind) {
+  note_operands(call, kind, new_record(CallKind::launch, {}));
+}
+
+void note_graph(const Call& call, CUgraphExec executable) {
+  if (!operands::are_recorded()) return;
+  note_operands(operands::remember_graph(executable, call.argument<CUgraph>(sizeof(void*))),
+                OperandKind::capture, new_record(CallKind::launch, {}));
+}
+
 void leave_launch(const Call& call) {
   ThreadState& thread = this_thread();
   int64_t announced = std::exchange(thread.announced_generation, 0);
-  if (call.result() || entered.captured) return;
+  if (call.result()) return;
+  if (entered.captured) return note_exposure(call, OperandKind::capture);
   bool is_graph = call.facts.role == Role::graph_launch;
   CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
@@ -219,6 +258,7 @@ void leave_launch(const Call& call) {
   record.marker_after = progress_markers::after_launch(call.stream(), entered.subject,
                                                        record.generation, entered.single_out);
   calls.add(record);
+  note_operands(call, is_graph ? OperandKind::graph : OperandKind::launch, record);
 }
 
 // For a call that hands the GPU's results to the host.
@@ -236,7 +276,7 @@ void leave_wait(const Call& call, CallRecord record, const char* kind) {
 }
 
 void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) {
-  if (entered.captured) return;
+  if (entered.captured) return note_exposure(call, OperandKind::capture);
   CallRecord record = stream_record(call, kind);
   if (call.facts.direction != Direction::other) {
     auto ends = call.argument<cuMemcpyHtoD_v2_params>();
@@ -247,17 +287,19 @@ void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) 
     }
   }
   calls.add(record);
+  note_operands(call, OperandKind::copy, record);
   if (order) tell_order(call, order);
 }
 
 // CUPTI calls a copy between two contexts of one GPU an ordinary one, and omits its ends.
 void leave_peer_copy(const Call& call) {
-  if (entered.captured) return;
+  if (entered.captured) return note_exposure(call, OperandKind::capture);
   CallRecord record = stream_record(call, CallKind::copy);
   auto ends = call.argument<cuMemcpyPeer_params>();
   record.source_context = static_cast<int32_t>(handles::context(ends.srcContext).id);
   record.target_context = static_cast<int32_t>(handles::context(ends.dstContext).id);
   calls.add(record);
+  note_operands(call, OperandKind::copy, record);
 }
 
 void note_context(CallKind kind, handles::Identity context, int64_t peer = kUnknown) {
@@ -352,6 +394,14 @@ void leave_after_success(const Call& call) {
     case Role::map:
       return note_memory(call, call.argument<uintptr_t>(), call.argument<size_t>(kSecond),
                          Action::segment_map);
+    case Role::graph_instantiate:
+      return note_graph(call, *call.argument<CUgraphExec*>());
+    case Role::graph_update:
+      return note_graph(call, call.argument<CUgraphExec>());
+    case Role::export_memory:
+      return note_exposure(call, OperandKind::ipc);
+    case Role::texture_create:
+      return note_exposure(call, OperandKind::texture);
     default:
       return;
   }
@@ -406,6 +456,7 @@ void leave(const Call& call) {
 void on_resource(CUpti_CallbackId id, CUcontext handle) {
   if (id == CUPTI_CBID_RESOURCE_MODULE_LOADED) {
     entered.loaded_module = true;
+    operands::forget_functions();
     return;
   }
   if (id == CUPTI_CBID_RESOURCE_CONTEXT_CREATED) {
@@ -480,6 +531,7 @@ void unsubscribe() {
   if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
   handles::reset(false);
   cuda_calls::forget();
+  operands::reset();
 }
 
 bool subscribed() { return subscriber != nullptr; }

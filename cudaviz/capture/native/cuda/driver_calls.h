@@ -44,6 +44,11 @@ enum class Role : uint8_t {
   free_host,
   map,
   unmap,
+  graph_instantiate,
+  graph_update,
+  graph_destroy,
+  export_memory,
+  texture_create,
   // Only their time is recorded.
   prepare_memory,
   release_memory,
@@ -55,6 +60,26 @@ enum class Role : uint8_t {
 // Of a plain copy, whose arguments are its target, its source and its size.
 enum class Direction : uint8_t { other, upload, download };
 
+// How a call is given its addresses.
+enum class Given : uint8_t {
+  nothing,
+  kernel,
+  cooperative_kernel,
+  configured_kernel,
+  graph,
+  // As its first arguments.
+  target,
+  target_and_source,
+  // In a struct, or in arrays.
+  plane,
+  volume,
+  peer_volume,
+  batch,
+  volume_batch,
+  exported,
+  resource,
+};
+
 constexpr int kAbsent = -1;
 
 struct DriverCall {
@@ -65,6 +90,7 @@ struct DriverCall {
   int event_at = kAbsent;
   // In the _ptsz and _ptds forms, stream 0 is the calling thread's own default stream.
   bool per_thread = false;
+  Given given = Given::nothing;
   Direction direction = Direction::other;
 };
 

@@ -14,9 +14,10 @@ void* open_library(const std::string& path) {
 }
 
 template <class Function>
-void find(void* library, const char* name, Function& function) {
+void find(void* library, const char* name, Function& function, bool is_needed = true) {
   function = reinterpret_cast<Function>(dlsym(library, name));
-  if (!function) throw std::runtime_error(std::string("it is too old to have ") + name);
+  if (is_needed && !function)
+    throw std::runtime_error(std::string("it is too old to have ") + name);
 }
 
 }  // namespace
@@ -25,12 +26,14 @@ Driver driver;
 Cupti cupti;
 
 #define CUDAVIZ_FIND(name) find(library, #name, found.name);
+#define CUDAVIZ_FIND_IF_THERE(name) find(library, #name, found.name, false);
 
 void load_driver() {
   if (driver.loaded) return;
   void* library = open_library("libcuda.so.1");
   Driver found;
   CUDAVIZ_DRIVER_FUNCTIONS(CUDAVIZ_FIND)
+  CUDAVIZ_NEWER_DRIVER_FUNCTIONS(CUDAVIZ_FIND_IF_THERE)
   found.loaded = true;
   driver = found;
 }

@@ -18,6 +18,12 @@ namespace cudaviz {
   X(cuDevicePrimaryCtxGetState)     \
   X(cuDevicePrimaryCtxRelease_v2)   \
   X(cuDevicePrimaryCtxRetain)       \
+  X(cuGraphChildGraphNodeGetGraph)  \
+  X(cuGraphGetNodes)                \
+  X(cuGraphKernelNodeGetParams_v2)  \
+  X(cuGraphMemcpyNodeGetParams)     \
+  X(cuGraphMemsetNodeGetParams)     \
+  X(cuGraphNodeGetType)             \
   X(cuMemHostGetDevicePointer_v2)   \
   X(cuMemHostRegister_v2)           \
   X(cuStreamGetCtx)                 \
@@ -27,6 +33,9 @@ namespace cudaviz {
   X(cuStreamIsCapturing)            \
   X(cuStreamWriteValue32_v2)        \
   X(cuThreadExchangeStreamCaptureMode)
+
+// Null before the driver for CUDA 12.4.
+#define CUDAVIZ_NEWER_DRIVER_FUNCTIONS(X) X(cuFuncGetParamInfo) X(cuKernelGetParamInfo)
 
 #define CUDAVIZ_CUPTI_FUNCTIONS(X)          \
   X(cuptiActivityDisable)                   \
@@ -48,6 +57,7 @@ namespace cudaviz {
 #define CUDAVIZ_POINTER(name) decltype(&::name) name = nullptr;
 struct Driver {
   CUDAVIZ_DRIVER_FUNCTIONS(CUDAVIZ_POINTER)
+  CUDAVIZ_NEWER_DRIVER_FUNCTIONS(CUDAVIZ_POINTER)
   bool loaded = false;
 };
 struct Cupti {

@@ -4,6 +4,7 @@
 #include "core/process.h"
 #include "core/stacks.h"
 #include "cuda/handles.h"
+#include "hooks/cupy_arrays.h"
 #include "hooks/patches.h"
 
 namespace py = pybind11;
@@ -37,8 +38,15 @@ struct Request {
   int64_t blocks_seen;
   bool padding;
   int64_t unpadded_bytes;
+  Contents contents;
 };
 thread_local Request request;
+
+// At once, as the allocator may let other threads make arrays. Pinned memory is never CuPy's array.
+void begin_request(Request& current, Pool pool, int64_t bytes) {
+  if (current.depth || current.padding) return;
+  current.contents = pool == kPinned ? Contents{} : cupy_arrays::requested(bytes);
+}
 
 uintptr_t owner(PyObject* memory) { return reinterpret_cast<uintptr_t>(memory); }
 
@@ -95,7 +103,10 @@ void note_allocation(PyObject* memory, Pool pool, Action action, int64_t request
   record.action = action;
   record.requested_bytes = requested_bytes == kUnknown ? record.bytes : requested_bytes;
   record.stream = current_stream_id(record.device);
-  record.stack = stacks::current().id;
+  stacks::Stack stack = stacks::current();
+  record.stack = stack.id;
+  record.instruction = stack.instruction;
+  if (action == Action::alloc) record.contents = request.contents;
   live_memory::add(owner(memory), record);
   if (action == Action::alloc) ++request.blocks_seen;
 }
@@ -151,12 +162,13 @@ struct PoolHook {
     bool has_size = count + (names ? PyTuple_GET_SIZE(names) : 0) == 1;
     if (!recording || current.pool_depth || !has_size)
       return entry.plain(self, values, count, names);
+    int64_t requested_bytes = current.padding ? current.unpadded_bytes : as_integer(values[0]);
+    begin_request(current, pool, requested_bytes);
     live_memory::wait_for_room();
     if (config.padding_handler && !current.padding && pool != kPinned) {
       return padded_request(self, pool, values[0]);
     }
 
-    int64_t requested_bytes = current.padding ? current.unpadded_bytes : as_integer(values[0]);
     PyObject* pointer;
     {
       ScopedIncrement in_request(current.depth), in_pool(current.pool_depth);
@@ -183,6 +195,10 @@ struct ConstructorHook {
     if (!recording) return entry.plain(self, args, kwargs);
     Request& current = request;
     int64_t blocks_before = current.blocks_seen;
+    std::optional<Pool> alone = entry.hook.alone;
+    if (alone && PyTuple_GET_SIZE(args)) {
+      begin_request(current, *alone, as_integer(PyTuple_GET_ITEM(args, 0)));
+    }
     int failed, unused = 0;
     {
       ScopedIncrement in_request(current.depth);
@@ -190,7 +206,6 @@ struct ConstructorHook {
                                                         : unused);
       failed = entry.plain(self, args, kwargs);
     }
-    std::optional<Pool> alone = entry.hook.alone;
     if (failed) {
       if (alone && !current.depth && PyTuple_GET_SIZE(args)) {
         note_failure(describe(self, *alone).bytes, *alone);
@@ -242,6 +257,7 @@ PyObject* call_foreign_allocator(PyObject* allocator, PyObject* size) {
   if (!recording) return PyObject_CallOneArg(allocator, size);
   Request& current = request;
   int64_t blocks_before = current.blocks_seen, requested_bytes = as_integer(size);
+  begin_request(current, kCustom, requested_bytes);
   PyObject* pointer;
   {
     ScopedIncrement in_request(current.depth);
@@ -319,6 +335,8 @@ bool is_watched_allocator(py::handle allocator) {
   return PyCFunction_Check(allocator.ptr()) &&
          PyCFunction_GET_FUNCTION(allocator.ptr()) == call_foreign_allocator;
 }
+
+Contents latest_request() { return request.contents; }
 
 void note_free(py::handle memory) {
   if (recording) note_release(memory.ptr(), false);

@@ -29,6 +29,9 @@ void restore();
 pybind11::object watched_allocator(pybind11::object allocator);
 bool is_watched_allocator(pybind11::handle allocator);
 
+// What the calling thread last asked for, which `on_failure` may want to know.
+Contents latest_request();
+
 // For a block that is given back while its object lives on.
 void note_free(pybind11::handle memory);
 

@@ -53,6 +53,8 @@ def install(undo: ExitStack, context: SourceContext) -> None:
         partial(_note_failure, context),
     )
     undo.callback(_native.restore_cupy)
+    undo.callback(_native.restore_cupy_arrays)
+    watch_arrays()
 
     _native.watch_pool(memory.MemoryPool.malloc, CUPY)
     _native.watch_pool(memory.SingleDeviceMemoryPool.malloc, CUPY)
@@ -71,6 +73,13 @@ def install(undo: ExitStack, context: SourceContext) -> None:
     _watch_foreign_allocators(undo, memory)
     for pool in _POOLS:
         context.add_pool(pool)
+
+
+def watch_arrays() -> None:
+    cupy = sys.modules["cupy"]
+    # Over no memory, so that CUDA is not initialised.
+    nothing = cupy.cuda.MemoryPointer(cupy.cuda.memory.BaseMemory(), 0)
+    _native.watch_cupy_arrays(cupy.ndarray((3, 0, 7), "f4", nothing))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

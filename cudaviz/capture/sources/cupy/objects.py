@@ -15,6 +15,12 @@ def memory_name(name: str) -> Any:
     return loaded("cupy.cuda.memory", name)
 
 
+def array_type(array: Any) -> tuple[tuple[int, ...], Any]:
+    """The shape and dtype of CuPy's array, with no property of a subclass called."""
+    base = loaded("cupy._core.core", "_ndarray_base")
+    return base.shape.__get__(array), base.dtype.__get__(array)
+
+
 @dataclass
 class DeviceBlock:
     device: int

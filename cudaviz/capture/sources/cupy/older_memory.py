@@ -10,7 +10,12 @@ from cudaviz._util.heap_scan import HeapScan, attributes_of, loaded
 from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
 from cudaviz.capture.sources.cupy.allocators import ASYNC, CUPY, CUSTOM, PINNED
-from cudaviz.capture.sources.cupy.objects import device_blocks, device_pools, memory_name
+from cudaviz.capture.sources.cupy.objects import (
+    array_type,
+    device_blocks,
+    device_pools,
+    memory_name,
+)
 
 
 @dataclass
@@ -30,15 +35,22 @@ def adopt_older_memory(own: OwnMemory) -> None:
     with gc_paused():
         scan = HeapScan()
         arrays = scan.of_type(loaded("cupy._core.core", "_ndarray_base"))
+        owners = {id(a.data.mem): a for a in arrays if a.data is not None and a.base is None}
         pointers = [array.data for array in arrays] + scan.of_type(memory_name("MemoryPointer"))
         memories = list({id(each.mem): each.mem for each in pointers if each is not None}.values())
-        pooled = _adopt_blocks(scan, [memory for memory in memories if memory is not None], own)
+        memories = [memory for memory in memories if memory is not None]
+        pooled = _adopt_blocks(scan, memories, owners, own)
         _adopt_pools(scan, pooled, own)
         _adopt_pinned(scan)
 
 
-def _adopt_blocks(scan: HeapScan, memories: list[Any], own: OwnMemory) -> list[tuple[int, int]]:
-    """Returns the device and address of each block that came from a pool."""
+def _adopt_blocks(
+    scan: HeapScan, memories: list[Any], owners: dict[int, Any], own: OwnMemory
+) -> list[tuple[int, int]]:
+    """Returns the device and address of each block that came from a pool.
+
+    `owners` has the array that is no view, by the id of its memory.
+    """
     # Unowned memory is an array's own only under a foreign allocator; else it is a tensor's.
     allocator = memory_name("get_allocator")()
     has_foreign_allocator = not isinstance(allocator, type(len))
@@ -49,7 +61,8 @@ def _adopt_blocks(scan: HeapScan, memories: list[Any], own: OwnMemory) -> list[t
         if type(memory) is memory_name("UnownedMemory") and not has_foreign_allocator:
             continue
         place = (pool, memory.ptr, memory.size, block.device)
-        _native.adopt(id(memory), _native.Level.block, *place)
+        contents = array_type(owners[id(memory)]) if id(memory) in owners else ((), None)
+        _native.adopt(id(memory), _native.Level.block, *place, *contents)
         if pool == ASYNC:
             own.async_bytes[block.device] += memory.size
         elif pool != CUSTOM:

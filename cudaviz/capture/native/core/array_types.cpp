@@ -1,0 +1,82 @@
+#include "core/array_types.h"
+
+#include <string>
+
+#include "core/journal.h"
+
+namespace cudaviz::array_types {
+namespace {
+
+// The start of PyArray_Descr, which is the same in NumPy 1 and 2.
+struct Dtype {
+  PyObject_HEAD PyTypeObject* scalar_type;
+  char kind;
+};
+
+struct Cached {
+  uint64_t hash;
+  uint32_t id;
+};
+constexpr size_t kCacheSize = 1024;
+Cached cache[kCacheSize];
+
+// Shapes that never repeat must leave room for kernels' names, and small ones for large ones.
+constexpr size_t kPartsOfTheTable = 8, kPartsOfTheTableForSmall = 32;
+struct Room {
+  uint64_t recording;
+  size_t used_bytes;
+} room;
+
+uint32_t id_of(const std::string& text, bool is_small) {
+  if (uint32_t id = names::find(text)) return id;
+  if (room.recording != recording_number) room = {recording_number, 0};
+  if (room.used_bytes >
+      table_limit_bytes / (is_small ? kPartsOfTheTableForSmall : kPartsOfTheTable)) {
+    if (!is_small) tables_overflowed = true;
+    return 0;
+  }
+  room.used_bytes += text.size() + TextTable::kBytesAnEntry;
+  return names::intern(text);
+}
+
+// `str(dtype)` would run Python.
+std::string name_of(const Dtype& dtype, int64_t item_bytes) {
+  std::string bits = std::to_string(8 * item_bytes);
+  switch (dtype.kind) {
+    case 'b':
+      return "bool";
+    case 'i':
+      return "int" + bits;
+    case 'u':
+      return "uint" + bits;
+    default:
+      std::string name = dtype.scalar_type->tp_name;
+      return name.substr(name.rfind('.') + 1);
+  }
+}
+
+std::string text_of(const Py_ssize_t* shape, size_t axes, const Dtype& dtype, int64_t bytes) {
+  std::string text = "(";
+  for (size_t axis = 0; axis < axes; ++axis) {
+    text += (axis ? ", " : "") + std::to_string(shape[axis]);
+    bytes /= std::max<Py_ssize_t>(shape[axis], 1);
+  }
+  return text + (axes == 1 ? ",) " : ") ") + name_of(dtype, bytes);
+}
+
+}  // namespace
+
+uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes) {
+  const Dtype& described = *reinterpret_cast<Dtype*>(dtype);
+  uint64_t hash =
+      mix(recording_number * kMixer, reinterpret_cast<uintptr_t>(described.scalar_type));
+  hash = mix(hash, bytes);
+  for (size_t axis = 0; axis < axes; ++axis) hash = mix(hash, shape[axis]);
+  Cached& cached = cache[(hash >> 40) % kCacheSize];
+  if (cached.hash != hash) {
+    cached = {hash, id_of(text_of(shape, axes, described, bytes), bytes < kSmallestOperandBytes)};
+  }
+  return cached.id;
+}
+
+}  // namespace cudaviz::array_types

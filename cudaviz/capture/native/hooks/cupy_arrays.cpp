@@ -1,0 +1,133 @@
+#include "hooks/cupy_arrays.h"
+
+#include <pybind11/stl.h>
+
+#include "core/array_types.h"
+#include "core/live_memory.h"
+#include "core/stacks.h"
+#include "hooks/patches.h"
+
+namespace py = pybind11;
+
+namespace cudaviz::cupy_arrays {
+namespace {
+
+// The start of a std::vector.
+struct Shape {
+  const Py_ssize_t *begin, *end;
+};
+
+// Offsets in an array. Its attributes would cost as much as all the rest of a recorded allocation.
+struct Layout {
+  size_t shape, dtype, data;
+} layout;
+
+array_types::Newest newest;
+
+template <class Value>
+const Value& field(PyObject* object, size_t offset) {
+  return *reinterpret_cast<const Value*>(reinterpret_cast<const char*>(object) + offset);
+}
+
+Layout layout_of(const py::object& sample) {
+  auto lengths = sample.attr("shape").cast<std::vector<Py_ssize_t>>();
+  size_t bytes = lengths.size() * sizeof(Py_ssize_t), end = Py_TYPE(sample.ptr())->tp_basicsize;
+  Layout found{};
+  for (size_t at = sizeof(PyObject); at + sizeof(Shape) <= end; at += sizeof(void*)) {
+    if (field<PyObject*>(sample.ptr(), at) == sample.attr("dtype").ptr()) found.dtype = at;
+    if (field<PyObject*>(sample.ptr(), at) == sample.attr("data").ptr()) found.data = at;
+    const Shape& shape = field<Shape>(sample.ptr(), at);
+    bool is_vector =
+        reinterpret_cast<uintptr_t>(shape.end) == reinterpret_cast<uintptr_t>(shape.begin) + bytes;
+    if (is_vector && std::equal(lengths.begin(), lengths.end(), shape.begin)) found.shape = at;
+  }
+  if (!found.shape || !found.dtype || !found.data) {
+    throw std::invalid_argument("its arrays have a layout that cudaviz does not know");
+  }
+  return found;
+}
+
+getter* getter_of(const py::type& type, const char* name) {
+  py::object descriptor = type.attr("__dict__")[name];
+  if (!PyObject_TypeCheck(descriptor.ptr(), &PyGetSetDescr_Type)) {
+    throw std::invalid_argument(std::string("its `") + name + "` is not a native attribute");
+  }
+  return &reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset->get;
+}
+
+struct NewHook {
+  using Table = Patches<NewHook, PyObject*, PyTypeObject*, PyObject*, PyObject*>;
+
+  template <class Entry>
+  static PyObject* run(Entry& entry, PyTypeObject* type, PyObject* args, PyObject* kwargs) {
+    return newest.made(entry.plain(type, args, kwargs));
+  }
+};
+
+struct DeallocHook {
+  using Table = Patches<DeallocHook, void, PyObject*>;
+
+  template <class Entry>
+  static void run(Entry& entry, PyObject* array) {
+    newest.destroyed(array);
+    entry.plain(array);
+  }
+};
+
+// CuPy reads an address only to give it to a launch or a copy, where it is seen.
+bool is_read_by_cupy_or_cudaviz() {
+  static PyObject* key = PyUnicode_InternFromString("__name__");
+  PyObject* globals = PyEval_GetGlobals();
+  PyObject* name = globals ? PyDict_GetItem(globals, key) : nullptr;
+  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
+  std::string_view module = static_cast<const char*>(PyUnicode_DATA(name));
+  std::string_view package = module.substr(0, module.find('.'));
+  return package == "cupy" || package == "cupyx" || package == "cudaviz";
+}
+
+struct AddressHook {
+  using Table = Patches<AddressHook, PyObject*, PyObject*, void*>;
+
+  template <class Entry>
+  static PyObject* run(Entry& entry, PyObject* pointer, void* closure) {
+    PyObject* address = entry.plain(pointer, closure);
+    if (address && recording && !this_thread().quiet && !is_read_by_cupy_or_cudaviz()) {
+      OperandRecord use;
+      use.time_ns = now_ns();
+      use.kind = OperandKind::address;
+      use.stack = stacks::current().id;
+      live_memory::note_operands({{PyLong_AsSsize_t(address), kUnknown}}, use);
+    }
+    return address;
+  }
+};
+
+}  // namespace
+
+void install(py::object sample) {
+  layout = layout_of(sample);
+  AddressHook::Table::apply(getter_of(py::type::of(sample.attr("data")), "ptr"));
+  PyTypeObject* slots = Py_TYPE(sample.ptr())->tp_base;
+  newest.forget();
+  DeallocHook::Table::apply(&slots->tp_dealloc);
+  NewHook::Table::apply(&slots->tp_new);
+}
+
+void restore() {
+  NewHook::Table::restore_all();
+  DeallocHook::Table::restore_all();
+  AddressHook::Table::restore_all();
+  layout = {};
+}
+
+Contents requested(int64_t bytes) {
+  if (!layout.shape) return {};
+  PyObject* array = newest.of_this_thread();
+  if (!array || field<PyObject*>(array, layout.data) != Py_None) return {0, true};
+  PyObject* dtype = field<PyObject*>(array, layout.dtype);
+  if (dtype == Py_None) return {};
+  const Shape& shape = field<Shape>(array, layout.shape);
+  return {array_types::intern(shape.begin, shape.end - shape.begin, dtype, bytes), false};
+}
+
+}  // namespace cudaviz::cupy_arrays
