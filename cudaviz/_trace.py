@@ -13,7 +13,7 @@ from cudaviz._util.files import StrPath
 from cudaviz._util.units import format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import findings
-from cudaviz.analysis.memory.lifetimes import live_blocks
+from cudaviz.analysis.memory.live_blocks import live_blocks
 from cudaviz.analysis.memory.timeline import memory_timeline
 from cudaviz.analysis.time.breakdown import by_device, by_stream
 from cudaviz.analysis.time.functions import by_function
@@ -83,7 +83,7 @@ class Trace(PublicFrames):
 
     def live_blocks(self, at_ns: int | None = None) -> pd.DataFrame:
         """The blocks that are live at `at_ns`, or at the peak."""
-        return live_blocks(self._analysis.blocks, at_ns)
+        return live_blocks(self._analysis.uses, self._analysis.peak, at_ns)
 
     def by_kernel(self) -> pd.DataFrame:
         """Launches and GPU time for each kernel."""

@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from cudaviz.trace.arrays import SMALLEST_OPERAND
 from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT, Column, FrameSpec
 from cudaviz.views.viewer.messages import DERIVED
 
@@ -50,6 +51,9 @@ def typescript() -> str:
             "export interface ColumnOf {",
             *(f"  {name}: {union(sent(spec))};" for name, spec in long.items()),
             "}",
+            "",
+            "/** A smaller block may have had uses that are not recorded. */",
+            f"export const SMALLEST_OPERAND = {SMALLEST_OPERAND};",
             "",
             "/** The columns that place a frame's rows in time, earliest first. */",
             "export const TIMES: Partial<Record<string, string[]>> = {",

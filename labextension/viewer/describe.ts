@@ -1,5 +1,6 @@
 /** An event in words, for its tooltip and for the details under the lanes. */
 
+import { Lifetimes } from "./data/blocks.ts";
 import { type FailureFrame, isFailure } from "./data/failures.ts";
 import type { Frame } from "./data/frame.ts";
 import { assertionSite, streamName } from "./data/lanes.ts";
@@ -7,7 +8,7 @@ import type { Model } from "./data/model.ts";
 import { originOf } from "./data/places.ts";
 import type { Assertion, Check, Fault, Finding, Oom, Origin } from "./data/rows.ts";
 import type { Item, Span, Trace } from "./data/trace.ts";
-import { bytes, count, duration, integer, percent, words } from "./units.ts";
+import { address, bytes, count, duration, integer, moment, percent, words } from "./units.ts";
 
 export type Fact = [label: string, value: string | undefined];
 
@@ -56,6 +57,7 @@ export function titleOf(trace: Trace, { frame: name, row }: Item): string {
 
 export function describe(model: Model, item: Item): Description {
   const { trace } = model;
+  if (item.frame === "blocks") return describeBlock(trace, item.row);
   const title = titleOf(trace, item);
   if (isFailure(item.frame)) {
     const failure = trace.rows[item.frame][item.row];
@@ -68,6 +70,21 @@ export function describe(model: Model, item: Item): Description {
   const end = value("end_ns") ?? (item.frame === "ranges" ? trace.extent[1] : start);
   const facts = eventFacts(trace, frame, item);
   return { title, facts, origin: originOf(frame, item.row), span: [start, end] };
+}
+
+function describeBlock(trace: Trace, row: number): Description {
+  const block = new Lifetimes(trace, "blocks").block(row);
+  const when = (time: number) => moment(time, Math.max(time / 1000, 1), trace.timed);
+  const facts: Fact[] = [
+    ["Size", bytes(block.bytes)],
+    ["Made at", trace.places.byId(block.place)?.label],
+    ["Allocated", shown(block.allocated, when)],
+    ["Freed", shown(block.freed, when) ?? "not in this trace"],
+    ["Pool", block.pool],
+    ["Address", shown(block.addr, address)],
+  ];
+  const span: Span = [block.allocated ?? trace.extent[0], block.freed ?? trace.extent[1]];
+  return { title: block.contents ?? "block", facts, origin: { stack_id: block.stack }, span };
 }
 
 /** The span that a finding is about. A failure is noticed some time after its launch ran. */
@@ -122,7 +139,7 @@ function eventFacts(trace: Trace, frame: Frame, { frame: name, row }: Item): Fac
 
 /** Facts from columns that are worth decoding only once the user asks. */
 export function furtherFacts(trace: Trace, { frame: name, row }: Item): Fact[] {
-  if (isFailure(name)) return [];
+  if (isFailure(name) || name === "blocks") return [];
   const frame = trace.frame(name);
   const value = (column: string) => frame.value(column, row);
   const shape = (prefix: string) =>

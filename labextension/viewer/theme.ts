@@ -18,6 +18,7 @@ export interface Palette {
   samples: string[];
   /** For the parts of the account of time. */
   parts: Partial<Record<string, string>>;
+  peak: Partial<Record<string, string>>;
   call: string;
   range: string;
   failure: string;
@@ -41,6 +42,7 @@ const SHARED = {
     allocate: "#e8775a",
     start_up: "#b978af",
   },
+  peak: { in_use: "#5ba3e0", temporaries: "#eda73b", unused: "#b978af" },
 };
 
 export const PALETTES: Record<Theme, Palette> = {

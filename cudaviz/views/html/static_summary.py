@@ -40,7 +40,7 @@ _PART_COLOURS = dict(
 
 def static_text(analysis: Analysis) -> str:
     found = [" ".join(parts) for parts in _findings(analysis)] or [no_findings(analysis)]
-    account = [analysis.headline.sentence] if analysis.headline else []
+    account = [each.sentence for each in (analysis.headline, analysis.peak.explanation) if each]
     return "\n".join([_key_figures(analysis), *account, *found, *_notes(analysis)])
 
 
@@ -49,9 +49,10 @@ def static_html(analysis: Analysis) -> str:
     items = "".join(
         f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
     )
-    notes = " ".join(_notes(analysis))
+    notes, peak = " ".join(_notes(analysis)), analysis.peak.explanation
     return (
-        f"{_account(analysis)}<p><b>{escape(_key_figures(analysis))}</b></p>"
+        f"{_account(analysis)}{f'<p>{escape(peak.sentence)}</p>' if peak else ''}"
+        f"<p><b>{escape(_key_figures(analysis))}</b></p>"
         f"{f'<ul>{items}</ul>' if items else f'<p>{escape(no_findings(analysis))}</p>'}"
         f"{_picture(in_event_order(analysis))}"
         f"<p><small>A static picture. {escape(notes)}</small></p>"

@@ -19,6 +19,7 @@ from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, 
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.column_codec import ColumnEncoder
 from cudaviz.views.viewer.time_rows import TIME, time_rows
+from cudaviz.views.viewer.use_rows import USES, use_rows
 
 _LONG = FrameSpec(bounded=True, sent="columns")
 _LIFETIMES = _LONG.of(
@@ -35,6 +36,7 @@ DERIVED = dict(
     graph_launches=FRAMES["graph_launches"].of(**_SPAN, nodes=INT),
     waits=_LONG.of(**_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
     time=TIME,
+    uses=USES,
 )
 
 
@@ -57,6 +59,7 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
         "graph_launches": graph_spans(tables),
         "waits": wait_rows(analysis.waits),
         "time": time_rows(analysis.account),
+        "uses": use_rows(analysis.uses),
     }
     rows = _rows_of(tables, origin_ns)
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
@@ -69,6 +72,7 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
             "info": _info(tables.info, origin_ns),
             "summary": analysis.summary(),
             "headline": analysis.headline and analysis.headline._asdict(),
+            "peak": analysis.peak.explanation and analysis.peak.explanation._asdict(),
             "rows": rows,
             "host_libraries": analysis.pools.host_libraries,
             "no_findings": no_findings(analysis),

@@ -9,7 +9,12 @@ import type { Trace } from "./trace.ts";
 export const OLDER = -2;
 
 export interface Block {
+  /** Among the lifetimes. */
+  row: number;
   bytes: number;
+  contents?: string;
+  /** Its last use among events that the trace no longer has. */
+  earlierUse?: { time?: number; stack?: number };
   addr?: number;
   /** An id of `Places`, or OLDER. */
   place: number;
@@ -20,6 +25,11 @@ export interface Block {
   stream?: number;
   process: number;
   device: number;
+}
+
+/** As "(512, 64) float32" or "workspace". */
+export function contents(shape?: string, dtype?: string, workspace?: unknown): string | undefined {
+  return dtype ? `${shape} ${dtype}` : workspace ? "workspace" : undefined;
 }
 
 export class Lifetimes {
@@ -78,6 +88,10 @@ export class Lifetimes {
     return live.sort((a, b) => b.bytes - a.bytes);
   }
 
+  block(piece: number): Block {
+    return this.#describe(piece, this.places()(piece));
+  }
+
   #describe(piece: number, place: number): Block {
     const source = this.#sources[piece];
     const allocator = this.#trace.frame("allocator");
@@ -89,7 +103,17 @@ export class Lifetimes {
     const addr = frame.value("addr", row);
     const freed = this.freed[piece];
     const stack = frame.small("stack_id")[row];
+    const baseline = this.#trace.frame("baseline");
+    const time = older ? baseline.value("last_used_ns", row) : undefined;
     return {
+      row: piece,
+      contents: contents(
+        frame.text("shape", row),
+        frame.text("dtype", row),
+        frame.value("workspace", row),
+      ),
+      earlierUse:
+        time === undefined ? undefined : { time, stack: baseline.value("last_used_stack_id", row) },
       bytes: this.sizes()[piece],
       addr: addr === undefined ? undefined : addr + this.#pieces.wide("offset")[piece],
       place,

@@ -38,13 +38,20 @@ export interface EncodedFrame {
   columns: Partial<Record<string, EncodedColumn>>;
 }
 
+export interface Shares {
+  sentence: string;
+  parts: Record<string, number>;
+}
+
 export interface Packet {
   origin: bigint;
   info: Info;
   /** Only a whole trace has one. A batch of new rows has none. */
   summary?: Summary;
   /** Where the time went. Null if the trace does not tell. */
-  headline?: { sentence: string; parts: Record<string, number> } | null;
+  headline?: Shares | null;
+  /** What the memory was for at the peak. Null unless that is worth lowering. */
+  peak?: Shares | null;
   host_libraries?: string;
   /** What to say in the place of findings, and whether that is an assurance. */
   no_findings?: string;

@@ -1,5 +1,6 @@
 /** What the user has picked, and finding it again when Python sends the whole trace anew. */
 
+import { Lifetimes } from "./blocks.ts";
 import { isFailure } from "./failures.ts";
 import type { Finding } from "./rows.ts";
 import type { Item, Trace } from "./trace.ts";
@@ -36,6 +37,10 @@ function sameMoment(rows: number, from: Trace, to: Trace): number | null {
 function sameItem(item: Item, from: Trace, to: Trace): Item | null {
   // Failures are never dropped or sorted.
   if (isFailure(item.frame)) return to.rows[item.frame][item.row] ? item : null;
+  if (item.frame === "blocks") {
+    const made = (trace: Trace) => new Lifetimes(trace, "blocks").block(item.row).allocated;
+    return item.row < to.frame("blocks").length && made(from) === made(to) ? item : null;
+  }
   const [before, after] = [from.frame(item.frame), to.frame(item.frame)];
   const keys = ["launch_ns", "time_ns", "start_ns", "stream", "thread", "id"]
     .map((name) => ({ name, value: before.value(name, item.row) }))

@@ -57,6 +57,7 @@ export interface Finding extends Origin {
   duration_ns?: number;
   occurrences?: number;
   saves_ns?: number;
+  saves_bytes?: number;
   /** False for a remark whose fix is to do nothing. */
   actionable?: boolean;
   start_ns?: number;

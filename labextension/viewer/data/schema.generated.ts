@@ -153,6 +153,9 @@ export interface RowOf {
     pool?: string;
     device?: number;
     detail?: string;
+    shape?: number[];
+    dtype?: string;
+    workspace?: boolean;
   };
   ledger: {
     part?: string;
@@ -167,8 +170,8 @@ export const ROW_FRAMES = ["ooms", "assertions", "faults", "checks", "streams", 
 
 /** The columns of each frame that travels as columns. */
 export interface ColumnOf {
-  allocator: "time_ns" | "action" | "addr" | "bytes" | "stream" | "pool" | "process" | "device" | "stack_id" | "file" | "line";
-  baseline: "time_ns" | "level" | "addr" | "bytes" | "stream" | "pool" | "process" | "device" | "stack_id" | "file" | "line";
+  allocator: "time_ns" | "action" | "addr" | "bytes" | "stream" | "pool" | "process" | "device" | "stack_id" | "file" | "line" | "shape" | "dtype" | "workspace";
+  baseline: "time_ns" | "level" | "addr" | "bytes" | "stream" | "pool" | "process" | "device" | "stack_id" | "file" | "line" | "shape" | "dtype" | "workspace" | "last_used_ns" | "last_used_stack_id";
   launches: "generation" | "kernel" | "launch_ns" | "start_ns" | "end_ns" | "stream" | "context" | "grid_x" | "grid_y" | "grid_z" | "block_x" | "block_y" | "block_z" | "graph" | "shared_bytes" | "registers" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   copies: "kind" | "bytes" | "pageable" | "launch_ns" | "return_ns" | "start_ns" | "end_ns" | "stream" | "context" | "graph" | "source_device" | "target_device" | "process" | "thread" | "device" | "stack_id" | "file" | "line";
   graph_launches: "launch_ns" | "return_ns" | "stream" | "context" | "process" | "thread" | "device" | "stack_id" | "file" | "line" | "start_ns" | "end_ns" | "nodes";
@@ -183,7 +186,11 @@ export interface ColumnOf {
   segments: "source" | "allocated" | "freed" | "bytes" | "offset";
   waits: "start_ns" | "end_ns" | "frame" | "row" | "waited_frame" | "waited_row";
   time: "start_ns" | "end_ns" | "part" | "stack_id" | "duration_ns" | "host_ns";
+  uses: "time_ns" | "kind" | "row" | "block" | "argument" | "stack_id";
 }
+
+/** A smaller block may have had uses that are not recorded. */
+export const SMALLEST_OPERAND = 65536;
 
 /** The columns that place a frame's rows in time, earliest first. */
 export const TIMES: Partial<Record<string, string[]>> = {

@@ -1,6 +1,8 @@
 /** Sums by kernel and by line. They equal `by_kernel` and `by_line` of `trace.between(...)`. */
 
+import { Lifetimes } from "./blocks.ts";
 import type { Frame } from "./frame.ts";
+import type { Model } from "./model.ts";
 import { timeByStack } from "./time.ts";
 import type { Item, Span, Trace } from "./trace.ts";
 
@@ -60,6 +62,20 @@ export function byKernel(trace: Trace, span: Span | null): KernelTotal[] {
     }
   }
   return totals.filter((total) => total.launches);
+}
+
+/** The `peak_bytes` of each place. Nothing while Python has yet to pair the blocks at the peak. */
+export function bytesAtPeak(model: Model): Map<number, number> | undefined {
+  const { trace } = model;
+  const memory = model.memory(model.spaces.all()[0]?.key);
+  const rows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
+  if (!memory || rows > trace.interpreted("allocator") || trace.info.dropped_events)
+    return undefined;
+  const sizes = new Map<number, number>();
+  for (const { place, bytes } of new Lifetimes(trace, "blocks").liveAfter(rows, memory.space)) {
+    sizes.set(Math.max(place, -1), (sizes.get(Math.max(place, -1)) ?? 0) + bytes);
+  }
+  return sizes;
 }
 
 export function byLine(trace: Trace, span: Span | null): LineTotal[] {

@@ -86,6 +86,11 @@ export class Trace {
     return this.#whole?.headline;
   }
 
+  /** Of the latest whole trace. */
+  get peak(): Packet["peak"] {
+    return this.#whole?.peak;
+  }
+
   /** Whether allocators that are not followed hold more than libraries' usual workspaces. */
   get hasUnfollowed(): boolean {
     return Boolean(this.#whole?.info.lacks.unfollowed_memory);

@@ -1,8 +1,10 @@
-/** Where the time went, in one sentence and one bar. */
+/** Where the time went and what made the peak, each in one sentence and one bar. */
 
+import type { ComponentChildren } from "preact";
+import type { Shares } from "../data/column-codec.ts";
 import type { Session } from "../session.ts";
 import type { Palette } from "../theme.ts";
-import { duration, percent, words } from "../units.ts";
+import { bytes, duration, percent, words } from "../units.ts";
 import { Swatch } from "./parts.tsx";
 
 /** The account that a live view starts with is of a few milliseconds, and soon out of date. */
@@ -19,6 +21,13 @@ const MEANINGS: Partial<Record<string, string>> = {
   unknown: "The trace does not tell",
 };
 
+const PEAK_MEANINGS: Partial<Record<string, string>> = {
+  in_use: "That line or a later one uses these arrays, or they are results",
+  temporaries: "That line makes these blocks and frees them again",
+  unused: "An earlier line was the last to use these arrays",
+  unknown: "The trace does not tell whether these blocks are used again",
+};
+
 export function partColour(palette: Palette, part: string): string {
   return palette.parts[part] ?? palette.faded;
 }
@@ -26,36 +35,76 @@ export function partColour(palette: Palette, part: string): string {
 export function Account({ session }: { session: Session }) {
   const { trace, palette } = session;
   if (!trace.headline) return null;
-  const { between_cells: between, ...running } = trace.headline.parts;
-  const parts = Object.entries(running);
-  const total = parts.reduce((sum, [, ns]) => sum + ns, 0);
+  const { between_cells: between, ...parts } = trace.headline.parts;
+  const total = Object.values(parts).reduce((sum, ns) => sum + ns, 0);
   if (!trace.whole && total < TELLING_NS) return null;
-  const [lead, code, rest] = trace.headline.sentence.split(/`(.*)`/s);
   return (
-    <section class="account" aria-label="Where the time went">
+    <ShareBar
+      label="Where the time went"
+      shares={{ ...trace.headline, parts }}
+      format={duration}
+      colour={(part) => partColour(palette, part)}
+      meanings={MEANINGS}
+    >
+      {between >= total / 100 && <span>and {duration(between)} between cells</span>}
+    </ShareBar>
+  );
+}
+
+export function PeakAccount({ session }: { session: Session }) {
+  const { trace, palette } = session;
+  if (!trace.peak) return null;
+  const colour = (part: string) => palette.peak[part] ?? palette.faded;
+  return (
+    <ShareBar
+      label="What made the peak"
+      shares={trace.peak}
+      format={bytes}
+      colour={colour}
+      meanings={PEAK_MEANINGS}
+    />
+  );
+}
+
+interface BarProps {
+  label: string;
+  shares: Shares;
+  format(amount: number): string;
+  colour(part: string): string;
+  meanings: Partial<Record<string, string>>;
+  children?: ComponentChildren;
+}
+
+function ShareBar({ label, shares, format, colour, meanings, children }: BarProps) {
+  const parts = Object.entries(shares.parts).filter(([, amount]) => amount);
+  const total = parts.reduce((sum, [, amount]) => sum + amount, 0);
+  // The quoted line may have backticks of its own.
+  const [lead, code, rest] = shares.sentence.split(/`(.*)`/s);
+  return (
+    <section class="account" aria-label={label}>
       <p>
         {lead}
         {code && <code>{code}</code>}
         {rest}
       </p>
       <div class="shares">
-        {parts.map(([part, ns]) => (
+        {parts.map(([part, amount]) => (
           <i
             key={part}
-            title={`${words(part)}: ${duration(ns)}. ${MEANINGS[part] ?? ""}`}
-            style={{ flexGrow: ns, background: partColour(palette, part) }}
+            title={`${words(part)}: ${format(amount)}. ${meanings[part] ?? ""}`}
+            style={{ flexGrow: amount, background: colour(part) }}
           />
         ))}
       </div>
       <div class="legend">
         <div>
-          {parts.map(([part, ns]) => (
-            <span key={part} title={`${duration(ns)}. ${MEANINGS[part] ?? ""}`}>
-              <Swatch colour={partColour(palette, part)} />
-              {words(part)} {percent(ns / total)}
+          {parts.map(([part, amount]) => (
+            <span key={part} title={`${format(amount)}. ${meanings[part] ?? ""}`}>
+              <Swatch colour={colour(part)} />
+              {words(part)} {percent(amount / total)}
             </span>
           ))}
-          {between >= total / 100 && <span>and {duration(between)} between cells</span>}
+          {children}
         </div>
       </div>
     </section>

@@ -1,5 +1,5 @@
 import type { Session } from "../session.ts";
-import { Account } from "./account.tsx";
+import { Account, PeakAccount } from "./account.tsx";
 import { Details } from "./details.tsx";
 import { Failures } from "./failures.tsx";
 import { Findings } from "./findings.tsx";
@@ -24,6 +24,7 @@ function Body({ session }: { session: Session }) {
     <>
       <Header session={session} />
       {!trace.empty && <Account session={session} />}
+      <PeakAccount session={session} />
       {!trace.empty && <KeyFigures session={session} />}
       <Notes session={session} />
       <Findings session={session} />

@@ -1,7 +1,9 @@
 /** The event that the user picked: its facts, what explains it, and its stack. */
 
+import { Lifetimes } from "../data/blocks.ts";
 import { describe, furtherFacts, related, shortName, titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
+import { BlockUses, Operands } from "./arrays.tsx";
 import { Facts, PlaceName, SourceLine, useFirst } from "./parts.tsx";
 
 export function Details({ session }: { session: Session }) {
@@ -34,6 +36,11 @@ export function Details({ session }: { session: Session }) {
           </div>
         ))}
       </Facts>
+      {item.frame === "blocks" ? (
+        <BlockUses session={session} block={new Lifetimes(trace, "blocks").block(item.row)} />
+      ) : (
+        <Operands session={session} item={item} />
+      )}
       {origin.stack_id === undefined ? (
         <SourceLine session={session} place={trace.places.of(origin)} />
       ) : (

@@ -2,11 +2,13 @@ import type { Finding } from "../data/rows.ts";
 import { evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, words } from "../units.ts";
-import { SourceLine, useFirst } from "./parts.tsx";
+import { Prose, SourceLine, useFirst } from "./parts.tsx";
 
 /** The tab that shows a finding's evidence, at the moment when that evidence ends. */
 const MEMORY_EVIDENCE: Partial<Record<string, string>> = {
   leak: "blocks",
+  temporaries: "blocks",
+  stale_array: "blocks",
   oom_fragmentation: "addresses",
   split_segment: "addresses",
   stream_cache: "addresses",
@@ -54,10 +56,12 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
     const moment = session.trace.allocatorRowsUntil(span?.[1] ?? Number.POSITIVE_INFINITY);
     if (tab) session.set({ tab, moment });
   };
+  const { saves_ns: time, saves_bytes: size } = finding;
+  const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
   const cost = [
-    finding.bytes && bytes(finding.bytes),
-    finding.saves_ns
-      ? `saves about ${duration(finding.saves_ns)}`
+    !size && finding.bytes && bytes(finding.bytes),
+    gains.length
+      ? `saves about ${gains.join(" and ")}`
       : finding.duration_ns && duration(finding.duration_ns),
     (finding.occurrences ?? 1) > 1 && `${integer(finding.occurrences ?? 1)}×`,
   ];
@@ -70,7 +74,9 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
           {place && <span class="place">{place.label}</span>}
           <span class="cost">{cost.filter(Boolean).join(" · ")}</span>
         </span>
-        <span class="message">{finding.message}</span>
+        <span class="message">
+          <Prose text={finding.message} />
+        </span>
       </button>
       {open && (
         <div class="evidence">
@@ -78,7 +84,7 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
             <SourceLine session={session} place={place} />
           )}
           <p>
-            <b>Fix</b> {finding.fix}
+            <b>Fix</b> <Prose text={finding.fix} />
           </p>
         </div>
       )}

@@ -1,11 +1,16 @@
 /** What `cudaviz.holders()` and `cudaviz.ledger()` said when the trace was taken. */
 
 import { entry } from "../data/arrays.ts";
-import type { LedgerPart } from "../data/rows.ts";
+import { contents } from "../data/blocks.ts";
+import type { LedgerPart, Rows } from "../data/rows.ts";
 import type { Session } from "../session.ts";
 import { bytes, percent, words } from "../units.ts";
 import { PlaceName, Swatch } from "./parts.tsx";
 import { Table } from "./table.tsx";
+
+function arrayOf({ shape = [], dtype, workspace }: Rows["holders"][number]) {
+  return contents(`(${shape.join(", ")}${shape.length === 1 ? "," : ""})`, dtype, workspace);
+}
 
 export function Holders({ session }: { session: Session }) {
   const { rows, places } = session.trace;
@@ -22,6 +27,7 @@ export function Holders({ session }: { session: Session }) {
             cell: (row) => <code class="wraps">{row.path ?? "unknown"}</code>,
           },
           { title: "Kind", value: (row) => row.kind && words(row.kind) },
+          ...(rows.holders.some(arrayOf) ? [{ title: "Array", value: arrayOf }] : []),
           { title: "Size", value: (row) => row.bytes, format: bytes, bar: true },
           {
             title: "Allocated by",

@@ -4,10 +4,13 @@ import type { ComponentType } from "preact";
 import { useMemo, useState } from "preact/hooks";
 import { type Block, Lifetimes } from "../data/blocks.ts";
 import type { Memory } from "../data/model.ts";
+import { SMALLEST_OPERAND } from "../data/schema.generated.ts";
+import { lastUses } from "../data/uses.ts";
 import type { Session } from "../session.ts";
 import { address, bytes, count, duration, moment } from "../units.ts";
+import { BlockUses } from "./arrays.tsx";
 import { Stack } from "./details.tsx";
-import { holderColour, holderName, SourceLine, Swatch } from "./parts.tsx";
+import { holderColour, holderName, PlaceName, SourceLine, Swatch } from "./parts.tsx";
 import { type Column, Table } from "./table.tsx";
 
 export interface MomentProps {
@@ -69,6 +72,12 @@ export function BlockTable({ session, blocks }: MomentProps) {
       : allocated === undefined || !trace.timed
         ? undefined
         : freed - allocated;
+  const stacks = useMemo(() => lastUses(trace, new Set(blocks.map(({ row }) => row))), [blocks]);
+  const lastUse = ({ row, bytes: size, earlierUse }: Block) =>
+    size < SMALLEST_OPERAND
+      ? undefined
+      : trace.places.of({ stack_id: stacks.get(row) ?? earlierUse?.stack });
+  const ifKnown = (column: Column<Block>) => (blocks.some(column.value) ? [column] : []);
   const columns: Column<Block>[] = [
     {
       title: "Allocated by",
@@ -85,6 +94,7 @@ export function BlockTable({ session, blocks }: MomentProps) {
       ),
       wide: true,
     },
+    ...ifKnown({ title: "Array", value: (block) => block.contents }),
     { title: "Size", value: (block) => block.bytes, format: bytes, bar: true },
     { title: "Allocated", value: (block) => block.allocated, format: when },
     {
@@ -92,9 +102,16 @@ export function BlockTable({ session, blocks }: MomentProps) {
       value: lifetime,
       format: (ns) => (ns === Infinity ? "to the end" : duration(ns)),
     },
+    ...ifKnown({
+      title: "Last used",
+      value: (block) => lastUse(block)?.label,
+      cell: (block) => lastUse(block) && <PlaceName session={session} place={lastUse(block)} />,
+    }),
     { title: "Pool", value: (block) => block.pool },
-    { title: "Address", value: (block) => block.addr, format: address },
   ];
+  // With the arrays' columns there is no room for it, and the picked block shows it.
+  if (!blocks.some(lastUse))
+    columns.push({ title: "Address", value: (block) => block.addr, format: address });
   return (
     <>
       <Table<Block>
@@ -104,8 +121,18 @@ export function BlockTable({ session, blocks }: MomentProps) {
         matches={search && ((block) => search.matchesPlace(placeOf(block)))}
         onPick={setPicked}
       />
-      {picked?.stack !== undefined && blocks.includes(picked) && (
-        <Stack key={picked.stack} session={session} id={picked.stack} />
+      {picked && blocks.includes(picked) && (
+        <section class="card" aria-label="Block">
+          <b>
+            {[picked.contents, bytes(picked.bytes), picked.addr && address(picked.addr)]
+              .filter(Boolean)
+              .join(" · ")}
+          </b>
+          <BlockUses session={session} block={picked} />
+          {picked.stack !== undefined && (
+            <Stack key={picked.stack} session={session} id={picked.stack} />
+          )}
+        </section>
       )}
     </>
   );

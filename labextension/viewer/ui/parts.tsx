@@ -39,6 +39,12 @@ export function SourceLine({ session, place }: { session: Session; place?: Place
   );
 }
 
+/** Python's sentences, which set code between backticks. */
+export function Prose({ text }: { text: string }) {
+  const pieces = text.split(/`([^`]+)`/);
+  return <>{pieces.map((piece, at) => (at % 2 ? <code key={at}>{piece}</code> : piece))}</>;
+}
+
 /** The name of a line that holds memory. */
 export function holderName(session: Session, place: number): string {
   if (place === OLDER) return "older than the recording";

@@ -1,7 +1,7 @@
 /** The tables by kernel and by line, for the selection or for everything. */
 
 import { useMemo } from "preact/hooks";
-import { byKernel, byLine, type KernelTotal, type LineTotal } from "../data/totals.ts";
+import { byKernel, byLine, bytesAtPeak, type KernelTotal, type LineTotal } from "../data/totals.ts";
 import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration, integer, moment } from "../units.ts";
@@ -73,6 +73,10 @@ export function Lines({ session }: { session: Session }) {
   const { trace, search } = session;
   const { selection } = session.state;
   const rows = useMemo(() => byLine(trace, selection), [session.revision, selection]);
+  const atPeak = useMemo(
+    () => (selection ? undefined : bytesAtPeak(session.model)),
+    [session.revision, selection],
+  );
   const placeOf = (row: LineTotal) => trace.places.byId(row.place);
   const figures: Column<LineTotal>[] = [
     { title: "Launches", value: (row) => row.launches, format: integer },
@@ -82,6 +86,7 @@ export function Lines({ session }: { session: Session }) {
     { title: "Compiling", value: (row) => row.compileNs, format: duration },
     { title: "Copied", value: (row) => row.copyBytes, format: bytes },
     { title: "Allocated", value: (row) => row.allocatedBytes, format: bytes, bar: true },
+    { title: "At the peak", value: (row) => atPeak?.get(row.place) ?? 0, format: bytes, bar: true },
   ];
   // A column that is all zeros may be one that this source cannot know.
   const known = figures.filter(({ value }) => rows.some(value));

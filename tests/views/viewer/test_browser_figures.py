@@ -74,7 +74,10 @@ def test_totals_by_kernel_and_by_line(tables, ask, part):
     kernels = [(k["kernel"], k["launches"], k["gpuNs"], k["maxNs"]) for k in seen["kernels"]]
     assert set(kernels) == set(rows(trace.by_kernel(), "kernel", "launches", "gpu_ns", "max_ns"))
     lines = [(*line["place"], *map(line.get, LINE_FIGURES.values())) for line in seen["lines"]]
-    assert set(lines) == set(rows(trace.by_line(), "file", "line", *LINE_FIGURES))
+    # A line may hold memory at the peak, and do nothing in the span.
+    assert {line for line in lines if any(line[2:])} == {
+        line for line in rows(trace.by_line(), "file", "line", *LINE_FIGURES) if any(line[2:])
+    }
     assert lines
 
 
@@ -94,7 +97,7 @@ def test_the_account_and_the_host_time_of_a_span(ask, name, slack, part):
         assert parts.get(row[0], 0) == close(row[1])
     lines = {tuple(line["place"]): line["hostNs"] for line in seen["lines"]}
     for file, line, host_ns in rows(trace.by_line(), "file", "line", "host_ns"):
-        assert lines[file, line] == close(host_ns)
+        assert lines.get((file, line), 0) == close(host_ns)
 
 
 def test_blocks_and_bands_at_the_peak(tables, ask):
