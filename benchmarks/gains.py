@@ -18,11 +18,14 @@ TURNS = 3
 
 
 def programs():
-    from gpu import cases, slow_programs, time_cases
+    from gpu import array_programs, cases, slow_programs, time_cases
     from support.diagnoses import SLOW
 
     for name in SLOW:
         program = getattr(slow_programs, name)
+        yield name, program, partial(program, fixed=True)
+    for name in ("formula", "formula_in_steps", "wide_window"):
+        program = getattr(array_programs, name)
         yield name, program, partial(program, fixed=True)
     yield "many_tiny_kernels", cases.many_tiny_kernels, time_cases.graph_replay
     in_turn = time_cases.in_turn

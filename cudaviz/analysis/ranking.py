@@ -19,6 +19,7 @@ _OF_TIME = (
     "shared_stream",
     "pageable_copy",
     "hidden_sync",
+    "unfused",
     "launch_bound",
     "waiting_for_kernel",
     "host_bound",

@@ -1,6 +1,5 @@
 """The arrays that are live at a moment after their last use, and where to delete them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.deletion import Deletion
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.oom_causes import FailedRequest
 from cudaviz.analysis.memory.peak import Moment
@@ -17,14 +17,11 @@ from cudaviz.analysis.time.lookups import for_each_value
 from cudaviz.trace.arrays import contents
 from cudaviz.trace.columns import Ints, Row, ints
 from cudaviz.trace.pools import DEVICE
-from cudaviz.trace.stacks import place, source_lines
+from cudaviz.trace.stacks import place
 
 MOST_LINES = 8
 # Of what is live. Less is not worth a line of code.
 SMALLEST_SHARE = 1 / 50
-# A loop that allocates nothing shows only by the number of its launches.
-_MOST_USES_IN_A_LINE = 16
-_ASSIGNMENT = re.compile(r"\s*([\w.]+(?:, *[\w.]+)*) *=(?!=)")
 
 
 @dataclass(frozen=True)
@@ -47,7 +44,7 @@ def at_peak(analysis: Analysis) -> Iterator[Finding]:
         return
     found = _stale_at(analysis, moment, is_cut_short=bool(analysis.failed_requests))
     # Each gains what is left to gain after those before it, so that the gains add up.
-    deletions = [_deletion(analysis, stale) for stale in found]
+    deletions = [_freed_by_deleting(analysis, stale) for stale in found]
     peaks = [peak.bytes]
     for count in range(1, len(found) + 1):
         blocks, rows = map(np.concatenate, zip(*deletions[:count], strict=True))
@@ -183,15 +180,7 @@ def _is_reused(analysis: Analysis, block: int) -> bool:
     return bool((pd.Series(occasions).groupby(sites).nunique() > 1).any())
 
 
-def _is_in_a_loop(analysis: Analysis, block: int) -> bool:
-    """Whether its last line used it in several rounds, which a `del` there would break."""
-    uses, runs = analysis.uses.of(block), analysis.line_runs
-    uses = uses.filter(ints(uses, "stack_id", -1) == analysis.uses.last_stack[block])
-    occasions = runs.run[runs.rows_before(ints(uses, "time_ns")) - 1]
-    return len(set(occasions)) > 1 or uses.num_rows > _MOST_USES_IN_A_LINE
-
-
-def _deletion(analysis: Analysis, stale: _Stale) -> tuple[Ints, Ints]:
+def _freed_by_deleting(analysis: Analysis, stale: _Stale) -> tuple[Ints, Ints]:
     """The blocks that a `del` after that line frees, in any round, and at which rows."""
     lifetimes, uses, runs = analysis.blocks, analysis.uses, analysis.line_runs
     made, last = map(runs.sites_of, (lifetimes.values("stack_id"), uses.last_stack))
@@ -218,7 +207,11 @@ def _finding(
 ) -> Finding:
     blocks = analysis.uses.frame(stale.blocks)
     block: Any = next(blocks.tail(1).itertuples())
-    size, name = int(blocks["bytes"].sum()), _name(analysis, stale, block)
+    size, deletion = (
+        int(blocks["bytes"].sum()),
+        Deletion(analysis, moment, stale.blocks, stale.made, stale.last),
+    )
+    name = deletion.name(block)
     what = f"`{name}`" if name else "The array from this line"
     about = " of ".join(filter(None, (format_bytes(block.bytes), contents(block))))
     if len(blocks) > 1:
@@ -226,9 +219,6 @@ def _finding(
         about = f"{format_bytes(size)} in {len(blocks):,} arrays"
     last, now = (place(analysis, *_line(frame)) for frame in (stale.last, stale.now))
     how = f"add `del {name}`" if name else "delete it"
-    where = f"after {last}"
-    if _is_in_a_loop(analysis, int(stale.blocks[-1])):
-        where = f"after the loop that runs {last}"
     fix = f"{stale.doubt}, {how}" if stale.doubt else how[0].upper() + how[1:]
     file, line = _line(stale.made) if stale.made else (block.file, block.line)
     return Finding(
@@ -239,22 +229,9 @@ def _finding(
         bytes=size,
         occurrences=len(blocks),
         message=f"{what}, {about}, was last used at {last}, and is still live at {when}, at {now}.",
-        fix=f"{fix} {where}, with any view of it.{effect}",
+        fix=f"{fix} {deletion.place()}, with any view of it. {deletion.caution(name)}{effect}",
         start_ns=block.last_used_ns,
         end_ns=moment.request["time_ns"],
         stack_id=stale.made["id"] if stale.made else block.stack_id,
         saves_bytes=saves_bytes,
     )
-
-
-def _name(analysis: Analysis, stale: _Stale, block: Any) -> str | None:
-    """What holds it, if the trace has holders, or else what its line assigns it to."""
-    holders = analysis["holders"].query("kind == 'variable'")
-    paths = holders["path"][holders["addr"] == block.addr]
-    if len(stale.blocks) == len(paths) == 1 and pd.isna(block.freed_row):
-        return str(paths.iloc[0])
-    text = source_lines(analysis).get(_line(stale.made)) if stale.made else None
-    assigned = _ASSIGNMENT.match(text or "")
-    names = assigned[1] if assigned else None
-    # One name may hold many arrays in a list, but of several names the others may be needed.
-    return names if names and names.count(",") in (0, len(stale.blocks) - 1) else None

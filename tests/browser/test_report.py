@@ -20,6 +20,7 @@ NARROW = {
     "solver": samples.solver,
     "demo": samples.demo,
     "sampled": lambda: cudaviz.load(DATA / "gpu" / "slow_pool_emptied.cudaviz")._tables,
+    "arrays": lambda: cudaviz.load(DATA / "gpu" / "arrays_stages.cudaviz")._tables,
     "streams": samples.many_streams,
     "snapshot": lambda: samples.pytorch("leak.pickle"),
     "kineto": lambda: samples.pytorch("profile.json.gz"),
@@ -420,6 +421,28 @@ def test_it_opens_on_the_memory_that_is_not_followed(open_report):
 
 @pytest.mark.parametrize("lacks", [{}, {"gpu_activity": "No CUPTI."}])
 def test_no_findings_is_an_all_clear_only_if_all_was_examined(open_report, lacks):
-    viewer = open_report(Sketch().grow(1, 0, 512).tables(lacks=lacks, switches=dict(samples="on")))
+    switches = dict(samples="on", operands="on")
+    viewer = open_report(Sketch().grow(1, 0, 512).tables(lacks=lacks, switches=switches))
     expect(viewer.root.locator(".no-findings")).to_contain_text("Examined: GPU memory")
     assert viewer.root.locator(".all-clear").count() == (not lacks)
+
+
+def test_the_peak_is_explained_and_a_launch_leads_to_its_arrays_and_on(open_report):
+    trace = cudaviz.load(DATA / "gpu" / "arrays_stages.cudaviz")
+    viewer, (first, second) = open_report(trace._tables), trace.live_blocks()["line"][:2]
+    peak = viewer.root.get_by_role("region", name="What made the peak")
+    expect(peak).to_contain_text("768 MiB in use, 768 MiB not used again")
+    expect(viewer.root.locator(".finding").first).to_contain_text("saves about 384 MiB")
+    assert column(viewer.table("Lines"), "At the peak").count("384 MiB") == 4
+    block = viewer.table("Live blocks")[0]
+    assert block["Array"] == "(96, 1024, 1024) float32"
+    assert block["Last used"] == f"array_programs.py line {second}"
+
+    viewer.tab("Kernels").locator("tbody tr").filter(has_text="cupy_subtract").click()
+    arrays = viewer.details.get_by_role("button", name="(96, 1024, 1024) float32")
+    expect(arrays).to_have_count(2)
+    arrays.first.click()
+    assert viewer.settle().facts(viewer.details)["Made at"] == f"array_programs.py line {first}"
+    expect(viewer.details.locator("tbody tr")).to_contain_text([f"line {second}", f"line {first}"])
+    viewer.details.get_by_role("button", name="cupy_fill").click()
+    expect(viewer.details.locator(".name")).to_have_text("cupy_fill")

@@ -65,6 +65,17 @@ def distances_over_three_lines(fixed=False):
     return sums
 
 
+def _offsets(some, others):
+    return some[:, None] - others  # <- cause
+
+
+def distances_from_a_helper(fixed=False):
+    points = cp.ones((2500, 32), cp.float32)
+    return [
+        _offsets(some, points).sum(axis=2) for some in cp.array_split(points, 16 if fixed else 1)
+    ]
+
+
 def broadcast_before_a_second_peak(fixed=False):
     distances(fixed)
     return float(_floats(1024)[0])
@@ -188,7 +199,6 @@ def rows_in_a_table():
 
 
 def rows_in_a_table_of_a_library():
-    """The addresses come by the array interface, so that only the upload shows them."""
     rows = [_floats(384) + 1 for _ in range(2)]
     sums = [float(row[0]) for row in rows]
     table = cp.asarray(np.array([row.__cuda_array_interface__["data"][0] for row in rows]))
@@ -216,6 +226,44 @@ def shared_with_another_process():
     first = float(shared[0])
     cp.cuda.runtime.ipcGetMemHandle(shared.data.ptr)
     return first + _spike()
+
+
+def exported():
+    by_interface, by_dlpack = _floats(384), _floats(384)
+    first = float(by_interface[0]) + float(by_dlpack[0])
+    handles = by_interface.__cuda_array_interface__, by_dlpack.__dlpack__()
+    return first + _spike() + len(handles)
+
+
+def stale_in_a_list():
+    parts = [_floats(384) for _ in range(3)]
+    first = float(parts[0][0]) + float(parts[1][0])
+    first += _spike()
+    return first + float(parts[2][0])
+
+
+def stale_under_another_name():
+    state = _floats(512)
+    previous = state
+    state = state + 1
+    return float((state + 1)[0]) + previous.ndim
+
+
+def stale_after_a_loop():
+    weights = _floats(768)
+    total = 0
+    for index in range(5):
+        total += float(weights[index])
+    total += _spike()
+    return total + float(cp.ones(weights.ndim)[0])
+
+
+def widened_on_purpose():
+    samples = _floats(256)
+    products = cp.multiply(samples, samples, dtype=cp.float64)
+    for _ in range(20):
+        products = cp.abs(products)
+    return products
 
 
 def used_after_the_peak():
@@ -315,6 +363,15 @@ def states_that_are_kept():
         state = cp.tanh(state @ mixing)  # <- cause
         states.append(state)
     return mixing, states
+
+
+def views_that_are_read_later():
+    state, heads = _floats(16), []
+    for _ in range(12):
+        step = state + 1
+        state = step * 2  # <- cause
+        heads.append(state[:4])
+    return heads, [head.get() for head in heads]
 
 
 def build_index():

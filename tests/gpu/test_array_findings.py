@@ -7,11 +7,13 @@ import pytest
 from gpu import array_programs
 from gpu.cases import _pool
 from support.array_diagnoses import (
+    HARD_TO_DELETE,
     LEAKING,
     LOOKALIKES,
     OF_TIME,
     WASTEFUL,
     array_findings,
+    check_deletion,
     check_leaking,
     check_lookalike,
     check_mended,
@@ -68,7 +70,12 @@ def test_what_only_looks_wasteful(keep, name):
 
 @pytest.mark.parametrize("name", LEAKING)
 def test_what_piles_up_and_is_never_used(keep, name):
-    check_leaking(recorded(keep, name))
+    check_leaking(recorded(keep, name), name)
+
+
+@pytest.mark.parametrize("name", HARD_TO_DELETE)
+def test_a_deletion_is_worded_so_that_it_breaks_nothing(keep, name):
+    check_deletion(recorded(keep, name), name)
 
 
 def test_a_second_peak_caps_the_gain(keep):
@@ -95,10 +102,10 @@ def test_a_later_cell_may_want_an_array(keep):
     assert array_findings(second).empty
 
 
-def test_nothing_wants_an_array_once_the_program_has_ended(keep, tmp_path):
+def test_nothing_wants_an_array_once_the_program_has_ended(tmp_path):
     script, trace = tmp_path / "stages.py", tmp_path / "stages.cudaviz"
     script.write_text(f"import cupy as cp\n{STAGES}\n")
-    command("run", "-o", trace, script)
+    assert command("run", "-o", trace, script, gpu=True).returncode == 0
     found = array_findings(cudaviz.load(trace))
     assert list(found["line"]) == [2, 3] and set(found["severity"]) == {"warning"}
 

@@ -108,6 +108,7 @@ def test_each_replay_of_a_graph_lists_the_blocks_of_its_nodes(keep):
     [
         ("rows_in_a_table", "address", 2),
         ("rows_in_a_table_of_a_library", "table", 2),
+        ("exported", "address", 2),
         ("shared_with_another_process", "ipc", 1),
     ],
 )

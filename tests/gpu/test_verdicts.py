@@ -59,7 +59,7 @@ def test_the_failing_lines_temporaries_beside_older_memory():
     limit(256)
     older = cp.ones(64 * MiB, "u1")
     shares = listed(verdict_of(lambda: (older + 1, older + 2, older + 3, older + 4)))
-    assert shares == {"temporaries of this line": 192, "older": 64}
+    assert shares == {"temporaries of this line": 192, "older, (67108864,) uint8": 64}
 
 
 @pytest.mark.parametrize("fail", [lambda: np.empty(2**55), lambda: bytearray(2**60)])
@@ -76,7 +76,7 @@ def test_a_request_outside_the_pools():
     kept = cp.empty(64 * MiB, "u1")
     text = verdict_of(lambda: cp.cuda.runtime.malloc(2**40), RuntimeError)
     assert "A call at test_verdicts.py line" in text and "64 MiB in CuPy's arrays" in text
-    assert listed(text) == {"kept": kept.nbytes // MiB}
+    assert listed(text) == {"kept, (67108864,) uint8": kept.nbytes // MiB}
 
 
 def test_the_command_line_names_locals_and_no_magic(tmp_path):

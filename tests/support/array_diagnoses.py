@@ -22,6 +22,7 @@ WASTEFUL = {
     "distances_in_steps": Waste("temporaries", ("(6000, 6000, 3) float64", "broadcast")),
     "distances_that_are_kept": Waste("temporaries", ("(3000, 3000, 24) float32", "broadcast")),
     "distances_over_three_lines": Waste("temporaries", ("2 arrays of (2500, 2500, 32) float32",)),
+    "distances_from_a_helper": Waste("temporaries", ("(2500, 2500, 32) float32",)),
     "stages": Waste("stale_array", ("(96, 1024, 1024) float32", "`del frames`", "`del levelled`")),
     "stages_in_helpers": Waste("stale_array", ("`del recording`",)),
     "stages_under_a_limit": Waste("stale_array", ("`del frames`", "would then fit")),
@@ -34,13 +35,26 @@ WASTEFUL = {
 }
 # Their findings depend on how long kernels take.
 OF_TIME = [name for name in WASTEFUL if name.startswith(("formula", "wide"))]
-LEAKING = ("states_that_are_kept", "build_index", "results_with_no_temporaries")
+LEAKING = (
+    "views_that_are_read_later",
+    "states_that_are_kept",
+    "build_index",
+    "results_with_no_temporaries",
+)
+# A plain `del` of the name on the array's line would break these.
+HARD_TO_DELETE = {
+    "stale_in_a_list": ("Delete it",),
+    "stale_under_another_name": ("Delete it",),
+    "stale_after_a_loop": ("`del weights`", "after its loop", "still names it"),
+}
 # None of these gets a warning of any of KINDS, nor any finding of this kind.
 LOOKALIKES = {
     "rows_in_a_table": "stale_array",
     "rows_in_a_table_of_a_library": "stale_array",
     "input_of_a_graph": "stale_array",
     "shared_with_another_process": "stale_array",
+    "exported": "stale_array",
+    "widened_on_purpose": None,
     "used_after_the_peak": "stale_array",
     "results_of_a_function": "stale_array",
     "input_of_a_function": None,
@@ -84,10 +98,15 @@ def check_lookalike(trace, name):
     assert set(found["severity"]) <= {"info"} and LOOKALIKES[name] not in set(found["kind"])
 
 
-def check_leaking(trace):
+def check_leaking(trace, name):
     (row,) = array_findings(trace).query("severity == 'warning'").itertuples()
     assert row.kind == "leak" and row.line in tagged_lines(trace, "cause")
-    assert "has not been used since" in row.message
+    assert ("has not been used since" in row.message) == ("read_later" not in name)
+
+
+def check_deletion(trace, name):
+    (row,) = array_findings(trace).query("kind == 'stale_array'").itertuples()
+    assert [words for words in HARD_TO_DELETE[name] if words not in row.fix] == [], row.fix
 
 
 def check_sorting(trace):

@@ -25,6 +25,7 @@ class CuPy(Advice):
     plain_number_kernels = r"^cupy_\w+__((float|int|complex)_)+[a-z]+\d*$"
     fusable_kernels = r"^cupy_(?!copy__)\w+__\w+$|^cupy_(where|clip|sum|prod|max|min)$"
     placing_kernels = r"^cupy_(copy__|fill$|concatenate)"
+    wide_number_kernels = r"^cupy_\w+__(\w+_)?(float|complex|int|[a-z]+(64|128))_"
     fusable_calls = "|where|clip|sum|prod|a?max|a?min|around|round|angle|real|imag|dot|matmul"
 
     where = "cp.where"

@@ -18,6 +18,8 @@ class Advice:
     plain_number_kernels: str | None = None
     fusable_kernels: str | None = None
     placing_kernels: str | None = None
+    # A pattern in the names of kernels that may have been given a number of 64 bits.
+    wide_number_kernels: str | None = None
     # The library's Python functions that fusing reaches into, and the one that empties its cache.
     fusable_calls = ".*"
     emptying_function: str | None = None

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
-import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis.advice import advice_for, libraries
+from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.growth import Growth, growths
 from cudaviz.analysis.memory.histories import History, histories
-from cudaviz.trace.columns import Ints
+from cudaviz.analysis.memory.work_on_blocks import WorkOnBlocks
 from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 
@@ -28,21 +27,14 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     found: dict[object, Finding] = {}
     for row in (analysis.blocks.end_row, *failed):
         for blocks in histories(analysis.blocks, row, SMALLEST_LEAK):
-            computing = _computing_stacks(analysis)
+            work = WorkOnBlocks(analysis.uses, analysis.timeline)
             by_line: dict[object, list[Growth]] = {}
-            for growth in growths(blocks, analysis.uses, computing, SMALLEST_LEAK):
+            for growth in growths(blocks, work, SMALLEST_LEAK):
                 by_line.setdefault(growth.kept.call("line")[0], []).append(growth)
             for line, grown in by_line.items():
                 finding = _finding([each for each in grown if each.is_clear] or grown, blocks)
                 found.setdefault((blocks.memory, blocks[:1].column("process")[0], line), finding)
     return iter(found.values())
-
-
-def _computing_stacks(analysis: Analysis) -> Ints:
-    timeline = analysis.timeline
-    is_placing = timeline.kernels_like(each.placing_kernels for each in libraries().values())
-    kernels = slice(analysis.work.kernels)
-    return pd.unique(timeline.stack[kernels][~is_placing[kernels]])
 
 
 def _finding(grown: list[Growth], blocks: History) -> Finding:

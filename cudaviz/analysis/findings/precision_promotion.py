@@ -128,7 +128,9 @@ def _finding(
     inputs = operands[(operands["item"] == promotion["item"]) & ~operands["is_new"]]
     single = inputs[inputs["dtype"].isin(_SINGLES)].nlargest(1, "elements").iloc[0]
     culprits = inputs[inputs["dtype"].isin([*_SINGLE_OF, *_WIDE_INTEGERS])]
-    is_cast = analysis.timeline.kernels_like(e.placing_kernels for e in libraries().values())[
+    advice, timeline = libraries().values(), analysis.timeline
+    is_cast = timeline.kernels_like(each.placing_kernels for each in advice)[promotion["item"]]
+    has_number = timeline.kernels_like(each.wide_number_kernels for each in advice)[
         promotion["item"]
     ]
     is_temporary = analysis.line_runs.is_temporary[promotion["block"]]
@@ -143,7 +145,7 @@ def _finding(
         and (is_cast or analysis.libraries.calls_below_line(cause.stack_id))
     ):
         return
-    is_meant = is_cast and culprits.empty
+    is_meant = culprits.empty and (is_cast or not has_number)
     if is_meant:
         why, fix = "is converted", f"If single precision will do, keep it {single['dtype']}."
     elif culprits.empty:

@@ -106,11 +106,13 @@ def _finding(
         inputs = " against ".join(array_in_words(analysis.uses, i) for i in broadcast.inputs)
         message += f" It broadcasts {inputs}."
     axis, length = _axis_to_divide(analysis, each.moment, blocks, chunks)
-    along = f" along the axis of length {length:,} (axis {axis})" if length else ""
-    # What a library needs for itself, the user may be unable to divide.
-    is_librarys = 2 * blocks["bytes"][_is_librarys(analysis, blocks)].sum() > each.bytes
-    is_librarys = is_librarys and not broadcast
-    fix = "If the call's work can be divided, work" if is_librarys else "Work"
+    along = f" along {axis}" if length else ""
+    # A median or a factorisation of chunks is another result.
+    is_librarys = (
+        not broadcast
+        and _is_librarys(analysis, analysis.blocks.frame(each.moment.of_this_run)).any()
+    )
+    fix = "Work" if broadcast else "If the work can be divided, work"
     fix += f" in {min(chunks, length or chunks):,} chunks{along}."
     also = f"With the same at {format_count(others, 'other line')}, the" if others else "The"
     is_costly = peak.is_worth_a_warning(peak.bytes - lowered, WARNING_SHARE)
@@ -157,9 +159,13 @@ def _broadcast_at(analysis: Analysis, moment: Moment) -> tuple[_Broadcast | None
 def _passed_on(analysis: Analysis, moment: Moment, first: int) -> Ints:
     """The live arrays of `first`'s size that come of it, and are only read on the way down."""
     operands, runs = analysis.kernel_operands, analysis.line_runs
-    passage = runs.passage[analysis.blocks.columns.allocated[first]]
+    # A function may return it to the line that reduces it.
+    ends = (
+        analysis.blocks.columns.allocated[first],
+        runs.rows_before(analysis.uses.last_ns[[first]])[0] - 1,
+    )
     times = analysis.work.launch[operands["item"]]
-    is_near = runs.passage[runs.rows_before(times) - 1] == passage
+    is_near = np.isin(runs.passage[runs.rows_before(times) - 1], runs.passage[list(ends)])
     near, wide = operands[is_near & (operands["row"] >= analysis.uses.first[first])], {first}
     for _, kernel in near[:_MOST_OPERANDS_FOLLOWED].groupby("item", sort=False):
         if wide.intersection(kernel["block"]):
@@ -185,19 +191,23 @@ def _in_every_round(analysis: Analysis, moment: Moment, named: Ints) -> Ints:
 
 def _axis_to_divide(
     analysis: Analysis, moment: Moment, blocks: pd.DataFrame, chunks: int
-) -> tuple[int, int]:
-    """An axis and its length, or 0 for none. One that the result keeps needs no second sum."""
+) -> tuple[str, int]:
+    """An axis in words, and its length, or 0 for none. The result should keep it."""
     shape: Any = blocks.nlargest(1, "bytes")["shape"].iloc[0]
     if not shape:
-        return 0, 0
+        return "", 0
     results = analysis.blocks.frame(moment.of_this_run & ~analysis.line_runs.is_temporary)
     kept = {length for each in results["shape"].dropna() for length in each}
     axes = range(len(shape))
     axis = max(axes, key=lambda a: (shape[a] in kept and shape[a] > 1, min(shape[a], chunks)))
-    return (axis, shape[axis]) if shape[axis] > 1 else (0, 0)
+    words = f"the axis of length {shape[axis]:,} (axis {axis})"
+    if shape.count(shape[axis]) > 1:
+        words = f"an axis of length {shape[axis]:,} that the result keeps"
+    return (words, shape[axis]) if shape[axis] > 1 else ("", 0)
 
 
 def _is_librarys(analysis: Analysis, blocks: pd.DataFrame) -> Mask:
     stacks = blocks["stack_id"].to_numpy(np.int64, na_value=-1)
     is_inside: Mask = analysis.line_runs.sites_of(stacks) != stacks
-    return is_inside | blocks["workspace"].to_numpy(bool, na_value=False)
+    is_inside |= blocks["workspace"].to_numpy(bool, na_value=False)
+    return is_inside

@@ -11,8 +11,10 @@ import numpy as np
 
 from cudaviz.analysis.memory.histories import History, among
 from cudaviz.analysis.memory.uses import Uses
+from cudaviz.analysis.memory.work_on_blocks import WorkOnBlocks
 from cudaviz.trace.arrays import SMALLEST_OPERAND
 from cudaviz.trace.columns import Ints, Mask, ints
+from cudaviz.trace.pools import DEVICE
 
 FEWEST_ROUNDS = 3
 # Smaller blocks are scalars, which come and go in any code and so show no loop.
@@ -32,14 +34,11 @@ class Growth(NamedTuple):
     is_unused: bool = False
 
 
-def growths(blocks: History, uses: Uses, computing: Ints, smallest_bytes: int) -> Iterator[Growth]:
-    """Among one process's blocks in one kind of memory.
-
-    `computing` has the stacks that launched a kernel which does more than put data in place.
-    """
+def growths(blocks: History, work: WorkOnBlocks, smallest_bytes: int) -> Iterator[Growth]:
+    """Among one process's blocks in one kind of memory."""
     totals = np.bincount(blocks.kept.statement + 1, blocks.kept.bytes)[1:]
     suspects = blocks[among(blocks.statement, np.flatnonzero(totals >= smallest_bytes))]
-    order, loops = np.argsort(suspects.statement, kind="stable"), _Loops(blocks, uses, computing)
+    order, loops = np.argsort(suspects.statement, kind="stable"), _Loops(blocks, work)
     starts = np.flatnonzero(np.diff(suspects.statement[order], prepend=-1))
     for part in np.split(order, starts)[1:]:
         own = suspects[part]
@@ -55,8 +54,8 @@ def growths(blocks: History, uses: Uses, computing: Ints, smallest_bytes: int) -
 class _Loops:
     """What went on around a statement."""
 
-    def __init__(self, blocks: History, uses: Uses, computing: Ints) -> None:
-        self.blocks, self.uses, self.computing = blocks, uses, computing
+    def __init__(self, blocks: History, work: WorkOnBlocks) -> None:
+        self.blocks, self.work, self.uses = blocks, work, work.uses
         self._passing = dict[bytes, History]()
         statements, counts = np.unique(blocks.kept.statement, return_counts=True)
         # The statements that hold many blocks.
@@ -93,11 +92,14 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
     alike = own[among(own.call("path"), paths[counts > 1])]
     kept, uses = alike.kept, loops.uses
     has_uses = uses.are_recorded and bool((uses.last_ns[kept.positions] >= 0).any())
-    has_uses &= bool(kept.bytes.min() >= SMALLEST_OPERAND)
-    if has_uses and _is_used_again(kept, uses):
+    has_uses &= kept.memory == DEVICE and bool(kept.bytes.min() >= SMALLEST_OPERAND)
+    if has_uses and _is_used_again(kept, loops.work.last_use_ns(kept.positions)):
         return None
+    is_unused = has_uses and not _is_used_again(kept, uses.last_ns[kept.positions])
+    # What can be reached unseen may be in use.
+    is_seen = not uses.is_exposed[kept.positions].all()
     if rounds := _growing_rounds(alike, alike.cell_runs()):
-        return Growth(kept, rounds, by_cell=True, is_clear=True, is_unused=has_uses)
+        return Growth(kept, rounds, by_cell=True, is_clear=is_seen, is_unused=is_unused and is_seen)
     passing = loops.passing(kept)
     # One round may take a statement many temporaries, so its own mark rounds only if no others do.
     choices = passing[~among(passing.statement, loops.holding)], passing, own[~own.live]
@@ -119,7 +121,8 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
         is_clear = not _matches(older, kept) and (has_input or not _only_makes(kept, steps, loops))
     # Ever smaller arrays, as the levels of a pyramid, have a bound.
     is_bounded = 2 * kept.bytes[0] > kept.bytes.sum()
-    return Growth(kept, rounds, False, bool(is_clear and not is_bounded), is_unused=has_uses)
+    is_clear = bool(is_clear and is_seen and not is_bounded)
+    return Growth(kept, rounds, False, is_clear, is_unused=is_unused and is_seen)
 
 
 def _of_one_array(own: History, loops: _Loops) -> Growth | None:
@@ -175,12 +178,11 @@ def _loop_went_on(grown: History, passing: History) -> bool:
     return bool(among(after, during).sum() > 2 * len(during))
 
 
-def _is_used_again(kept: History, uses: Uses) -> bool:
-    """Whether most of the older half was used once the newest was there, or may have been."""
-    earlier = kept[: len(kept) // 2]
-    is_used = uses.last_ns[earlier.positions] >= kept[-1:].column("time_ns")[0]
-    is_used |= uses.is_exposed[earlier.positions]
-    return bool(2 * earlier.bytes[is_used].sum() > earlier.bytes.sum())
+def _is_used_again(kept: History, last_ns: Ints) -> bool:
+    """Whether most of the older half was used once the newest was there."""
+    sizes = kept.bytes[: len(kept) // 2]
+    is_used = last_ns[: len(sizes)] >= kept[-1:].column("time_ns")[0]
+    return bool(2 * sizes[is_used].sum() > sizes.sum())
 
 
 def _rounds_reading(older: History, kept: History, marks: History, uses: Uses) -> Ints:
@@ -216,7 +218,7 @@ def _only_makes(kept: History, steps: History, loops: _Loops) -> bool:
     if len(others) != len(steps) or len(others) != len(kept) - 1:
         return not others
     results = kept[1:]
-    if np.isin(results.stacks, loops.computing).any():
+    if np.isin(results.stacks, loops.work.computing_stacks).any():
         return False
     if (results.labels("shape") < 0).any():
         return bool(np.isin(others.requested / results.requested, (2, 4, 8)).all())

@@ -75,8 +75,11 @@ class LineRuns:
         """A new number wherever a thread goes to another place, or back in its bytecode."""
         threads = within(ints(self._rows, "process"), ints(self._rows, "thread", NONE))
         order = np.argsort(threads, kind="stable")
-        instructions = ints(self._rows, "instruction", NONE)
-        begins = np.diff(instructions[order], prepend=0) < 0
+        instructions = ints(self._rows, "instruction", NONE)[order]
+        # The driver's rows have none, and lie inside a run.
+        told = np.flatnonzero(instructions != NONE)
+        begins = np.zeros(len(order), bool)
+        begins[told] = np.diff(instructions[told], prepend=0) < 0
         for values in (threads, places):
             begins |= np.diff(values[order], prepend=NONE) != 0
         numbers = np.full(len(places) + 1, NONE)

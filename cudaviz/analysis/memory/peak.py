@@ -59,7 +59,8 @@ class Moment:
     def of_this_run(self) -> Mask:
         """The blocks that the line made on this occasion, before the moment or after."""
         run = self.runs.run[self.row]
-        return (self.runs.made_in == run) & (run != NONE)
+        is_own: Mask = (self.runs.made_in == run) & (run != NONE)
+        return is_own
 
     @computed_once
     def temporaries(self) -> Mask:

@@ -77,6 +77,7 @@ export function BlockTable({ session, blocks }: MomentProps) {
     size < SMALLEST_OPERAND
       ? undefined
       : trace.places.of({ stack_id: stacks.get(row) ?? earlierUse?.stack });
+  const hasArrays = blocks.some(({ contents }) => contents);
   const ifKnown = (column: Column<Block>) => (blocks.some(column.value) ? [column] : []);
   const columns: Column<Block>[] = [
     {
@@ -96,10 +97,11 @@ export function BlockTable({ session, blocks }: MomentProps) {
     },
     ...ifKnown({ title: "Array", value: (block) => block.contents }),
     { title: "Size", value: (block) => block.bytes, format: bytes, bar: true },
-    { title: "Allocated", value: (block) => block.allocated, format: when },
+    { title: "Allocated", value: (block) => block.allocated, format: when, spare: hasArrays },
     {
       title: "Lived",
       value: lifetime,
+      spare: hasArrays,
       format: (ns) => (ns === Infinity ? "to the end" : duration(ns)),
     },
     ...ifKnown({
@@ -107,7 +109,7 @@ export function BlockTable({ session, blocks }: MomentProps) {
       value: (block) => lastUse(block)?.label,
       cell: (block) => lastUse(block) && <PlaceName session={session} place={lastUse(block)} />,
     }),
-    { title: "Pool", value: (block) => block.pool },
+    { title: "Pool", value: (block) => block.pool, spare: hasArrays },
   ];
   // With the arrays' columns there is no room for it, and the picked block shows it.
   if (!blocks.some(lastUse))

@@ -13,6 +13,8 @@ export interface Column<T> {
   wide?: boolean;
   /** Draws each value's share of the largest. */
   bar?: boolean;
+  /** Left out where the viewer is narrow. */
+  spare?: boolean;
 }
 
 interface Props<T> {
@@ -50,7 +52,8 @@ export function Table<T>({ rows, columns, sortBy, onPick, matches }: Props<T>) {
       title: column.title,
       sign: column.title === title ? -sign : column.format ? -1 : 1,
     });
-  const kind = (column: Column<T>) => (column.format ? "number" : column.wide ? "wide" : "");
+  const kind = (column: Column<T>) =>
+    `${column.format ? "number" : column.wide ? "wide" : ""} ${column.spare ? "spare" : ""}`;
   return (
     <div class="table">
       <table>

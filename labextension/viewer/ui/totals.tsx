@@ -86,7 +86,13 @@ export function Lines({ session }: { session: Session }) {
     { title: "Compiling", value: (row) => row.compileNs, format: duration },
     { title: "Copied", value: (row) => row.copyBytes, format: bytes },
     { title: "Allocated", value: (row) => row.allocatedBytes, format: bytes, bar: true },
-    { title: "At the peak", value: (row) => atPeak?.get(row.place) ?? 0, format: bytes, bar: true },
+    {
+      title: "At the peak",
+      value: (row) => atPeak?.get(row.place) ?? 0,
+      spare: true,
+      format: bytes,
+      bar: true,
+    },
   ];
   // A column that is all zeros may be one that this source cannot know.
   const known = figures.filter(({ value }) => rows.some(value));

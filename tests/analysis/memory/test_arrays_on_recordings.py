@@ -2,10 +2,12 @@
 
 import pytest
 from support.array_diagnoses import (
+    HARD_TO_DELETE,
     LEAKING,
     LOOKALIKES,
     WASTEFUL,
     array_findings,
+    check_deletion,
     check_leaking,
     check_lookalike,
     check_mended,
@@ -30,8 +32,12 @@ def changed(trace, **info):
 
 
 @pytest.mark.parametrize("name", WASTEFUL)
-def test_waste_is_found_and_its_fix_is_not(name):
+def test_waste_is_found(name):
     check_wasteful(load(name), name)
+
+
+@pytest.mark.parametrize("name", ["stages", "formula", "wide_window"])
+def test_its_fix_is_left_alone(name):
     check_mended(load(f"{name}_fixed"), name)
 
 
@@ -51,7 +57,12 @@ def test_what_only_looks_wasteful(name):
 
 @pytest.mark.parametrize("name", LEAKING)
 def test_what_piles_up_and_is_never_used(name):
-    check_leaking(load(name))
+    check_leaking(load(name), name)
+
+
+@pytest.mark.parametrize("name", HARD_TO_DELETE)
+def test_a_deletion_is_worded_so_that_it_breaks_nothing(name):
+    check_deletion(load(name), name)
 
 
 def test_a_refused_sort_names_its_copy_and_its_workspace():

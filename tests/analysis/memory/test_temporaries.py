@@ -109,3 +109,16 @@ def test_a_second_peak_of_temporaries_is_a_second_finding():
 def test_results_and_small_peaks_are_left_alone(cell):
     trace = recorded(cell)
     assert temporaries(trace).empty and trace._tables.peak.explanation is None
+
+
+@pytest.mark.slow
+def test_what_a_library_needs_whole_gets_no_warning():
+    trace = recorded("x = np.ones(2**26, 'f4')", "np.sort(np.abs(x - 1))[0]")
+    (row,) = temporaries(trace).itertuples()
+    assert row.severity == "info" and row.fix.startswith("If the work can be divided")
+
+
+def test_an_empty_array_has_no_dtype():
+    with cudaviz.record(host=True) as recording:
+        np.empty((0, 5), "i8")
+    assert recording.trace.allocator["dtype"].isna().all()

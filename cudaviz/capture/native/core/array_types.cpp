@@ -1,5 +1,6 @@
 #include "core/array_types.h"
 
+#include <algorithm>
 #include <string>
 
 #include "core/journal.h"
@@ -59,7 +60,7 @@ std::string text_of(const Py_ssize_t* shape, size_t axes, const Dtype& dtype, in
   std::string text = "(";
   for (size_t axis = 0; axis < axes; ++axis) {
     text += (axis ? ", " : "") + std::to_string(shape[axis]);
-    bytes /= std::max<Py_ssize_t>(shape[axis], 1);
+    bytes /= shape[axis];
   }
   return text + (axes == 1 ? ",) " : ") ") + name_of(dtype, bytes);
 }
@@ -67,6 +68,8 @@ std::string text_of(const Py_ssize_t* shape, size_t axes, const Dtype& dtype, in
 }  // namespace
 
 uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes) {
+  // The bytes of an empty array do not tell the size of an item.
+  if (std::count(shape, shape + axes, 0)) return 0;
   const Dtype& described = *reinterpret_cast<Dtype*>(dtype);
   uint64_t hash =
       mix(recording_number * kMixer, reinterpret_cast<uintptr_t>(described.scalar_type));

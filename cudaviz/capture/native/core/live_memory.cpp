@@ -237,9 +237,12 @@ void note_operands(const Addresses& addresses, OperandRecord use) {
 
 bool has_large_block() { return large_blocks.load(std::memory_order_relaxed); }
 
-void keep_those_in_blocks(Addresses& addresses) {
+void keep_those_in_blocks(Addresses& addresses, int64_t smallest_bytes) {
   std::lock_guard lock(mutex);
-  auto is_outside = [](Address address) { return !block_around(address.value); };
+  auto is_outside = [&](Address address) {
+    const MemoryRecord* block = block_around(address.value);
+    return !block || block->bytes < smallest_bytes;
+  };
   addresses.erase(std::remove_if(addresses.begin(), addresses.end(), is_outside), addresses.end());
 }
 

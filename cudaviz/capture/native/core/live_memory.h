@@ -47,7 +47,7 @@ using Addresses = std::vector<Address>;
 void note_operands(const Addresses& addresses, OperandRecord use);
 // Without one there is nothing to journal. It takes no lock.
 bool has_large_block();
-void keep_those_in_blocks(Addresses& addresses);
+void keep_those_in_blocks(Addresses& addresses, int64_t smallest_bytes);
 
 // Allocations can come quicker than they are collected, and would then pile up without bound. While
 // too many wait, this lets go of the GIL so that the collecting thread can catch up.

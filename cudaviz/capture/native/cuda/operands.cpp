@@ -221,7 +221,7 @@ Addresses in_upload(const void* host, size_t bytes) {
     iovec place{const_cast<void*>(host), size};
     found.clear();
     if (peek(getpid(), &place, 1, data.data(), size)) add_words(found, data.data(), size, kUnknown);
-    live_memory::keep_those_in_blocks(found);
+    live_memory::keep_those_in_blocks(found, 0);
     if (found.empty() || size == bytes) break;
   }
   return found;
@@ -230,7 +230,8 @@ Addresses in_upload(const void* host, size_t bytes) {
 Addresses remember_graph(CUgraphExec executable, CUgraph graph) {
   Addresses found;
   add_graph(found, graph);
-  live_memory::keep_those_in_blocks(found);
+  // A graph may have thousands of small blocks, and be replayed without end.
+  live_memory::keep_those_in_blocks(found, kSmallestOperandBytes);
   for (auto& address : found) address.argument = kUnknown;
   auto is_lower = [](auto one, auto other) { return one.value < other.value; };
   auto is_same = [](auto one, auto other) { return one.value == other.value; };

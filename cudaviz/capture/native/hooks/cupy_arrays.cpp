@@ -23,6 +23,7 @@ struct Layout {
 } layout;
 
 array_types::Newest newest;
+getter plain_address;
 
 template <class Value>
 const Value& field(PyObject* object, size_t offset) {
@@ -74,7 +75,7 @@ struct DeallocHook {
   }
 };
 
-// CuPy reads an address only to give it to a launch or a copy, where it is seen.
+// CuPy reads an address only to give it to a launch or a copy, where it is seen. NCCL may not.
 bool is_read_by_cupy_or_cudaviz() {
   static PyObject* key = PyUnicode_InternFromString("__name__");
   PyObject* globals = PyEval_GetGlobals();
@@ -82,23 +83,46 @@ bool is_read_by_cupy_or_cudaviz() {
   if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
   std::string_view module = static_cast<const char*>(PyUnicode_DATA(name));
   std::string_view package = module.substr(0, module.find('.'));
-  return package == "cupy" || package == "cupyx" || package == "cudaviz";
+  bool is_cupys =
+      package == "cupy" || (package == "cupyx" && module.find("distributed") == module.npos);
+  return is_cupys || package == "cudaviz";
 }
 
-struct AddressHook {
-  using Table = Patches<AddressHook, PyObject*, PyObject*, void*>;
+void note_address(PyObject* pointer) {
+  if (!recording || this_thread().quiet || is_read_by_cupy_or_cudaviz()) return;
+  auto address = py::reinterpret_steal<py::object>(plain_address(pointer, nullptr));
+  if (!address) return PyErr_Clear();
+  OperandRecord use;
+  use.time_ns = now_ns();
+  use.kind = OperandKind::address;
+  use.stack = stacks::current().id;
+  live_memory::note_operands({{PyLong_AsSsize_t(address.ptr()), kUnknown}}, use);
+}
+
+void note_export(PyObject* array) {
+  PyObject* pointer = layout.data ? field<PyObject*>(array, layout.data) : Py_None;
+  if (pointer != Py_None) note_address(pointer);
+}
+
+struct AttributeHook {
+  using Table = Patches<AttributeHook, PyObject*, PyObject*, void*>;
+  void (*note)(PyObject*);
 
   template <class Entry>
-  static PyObject* run(Entry& entry, PyObject* pointer, void* closure) {
-    PyObject* address = entry.plain(pointer, closure);
-    if (address && recording && !this_thread().quiet && !is_read_by_cupy_or_cudaviz()) {
-      OperandRecord use;
-      use.time_ns = now_ns();
-      use.kind = OperandKind::address;
-      use.stack = stacks::current().id;
-      live_memory::note_operands({{PyLong_AsSsize_t(address), kUnknown}}, use);
-    }
-    return address;
+  static PyObject* run(Entry& entry, PyObject* self, void* closure) {
+    entry.hook.note(self);
+    return entry.plain(self, closure);
+  }
+};
+
+struct DlpackHook {
+  using Table = FastMethodPatches<DlpackHook>;
+
+  template <class Entry>
+  static PyObject* run(Entry& entry, PyObject* self, PyObject* const* values, Py_ssize_t count,
+                       PyObject* names) {
+    note_export(self);
+    return entry.plain(self, values, count, names);
   }
 };
 
@@ -106,8 +130,13 @@ struct AddressHook {
 
 void install(py::object sample) {
   layout = layout_of(sample);
-  AddressHook::Table::apply(getter_of(py::type::of(sample.attr("data")), "ptr"));
-  PyTypeObject* slots = Py_TYPE(sample.ptr())->tp_base;
+  py::type base = py::type::of(sample).attr("__base__");
+  auto& address = AttributeHook::Table::apply(getter_of(py::type::of(sample.attr("data")), "ptr"));
+  plain_address = address.plain;
+  address.hook = {note_address};
+  AttributeHook::Table::apply(getter_of(base, "__cuda_array_interface__")).hook = {note_export};
+  DlpackHook::Table::apply(fast_method_slot(base.attr("__dlpack__").ptr()));
+  auto* slots = reinterpret_cast<PyTypeObject*>(base.ptr());
   newest.forget();
   DeallocHook::Table::apply(&slots->tp_dealloc);
   NewHook::Table::apply(&slots->tp_new);
@@ -116,7 +145,8 @@ void install(py::object sample) {
 void restore() {
   NewHook::Table::restore_all();
   DeallocHook::Table::restore_all();
-  AddressHook::Table::restore_all();
+  AttributeHook::Table::restore_all();
+  DlpackHook::Table::restore_all();
   layout = {};
 }
 
