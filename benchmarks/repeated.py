@@ -9,7 +9,7 @@ from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables
 
 # Ids that no two repeats may share.
-SERIALS = ("generation", "correlation", "caller")
+SERIALS = ("block", "generation", "correlation", "caller")
 PAUSE_NS = 50_000
 
 
@@ -30,9 +30,8 @@ def repeated(tables: Tables, events: int) -> Tables:
     times = np.concatenate(
         [
             np.asarray(rows[column].drop_null())
-            for rows in frames.values()
-            for column in rows.column_names
-            if column.endswith("_ns")
+            for name, rows in frames.items()
+            for column in FRAMES[name].having("moment")
         ]
     )
     first, last = int(times.min()), int(times.max())
@@ -49,16 +48,16 @@ def repeated(tables: Tables, events: int) -> Tables:
         ),
         default=0,
     )
-    long = {name: _played(rows, plays, period, serial_step) for name, rows in frames.items()}
+    long = {name: _played(name, rows, plays, period, serial_step) for name, rows in frames.items()}
     return tables.replace(
         tables.info.replace(start_ns=first, end_ns=first + plays * period), **long
     )
 
 
-def _played(rows: pa.Table, plays: int, period: int, serial_step: int) -> pa.Table:
+def _played(frame: str, rows: pa.Table, plays: int, period: int, serial_step: int) -> pa.Table:
     play = np.repeat(np.arange(plays), rows.num_rows)
     rows = rows.combine_chunks().take(np.tile(np.arange(rows.num_rows), plays))
-    steps = {name: period for name in rows.column_names if name.endswith("_ns")}
+    steps = dict.fromkeys(FRAMES[frame].having("moment"), period)
     steps |= {name: serial_step for name in (*SERIALS, "id") if name in rows.column_names}
     return with_columns(
         rows, **{name: pc.add(rows[name], play * step) for name, step in steps.items()}

@@ -26,6 +26,7 @@ from cudaviz.analysis.time.lookups import Coverage
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.stacks import place
 
+_CLEARS_A_CACHE = re.compile(r"cache\w*(\(\))?\.clear\(")
 # What the lines of a cell must cost together: between its kernels, or else in all.
 RECURRING_NS, RECURRING_SHARE = 50_000_000, 0.3
 ONE_OFF_NS, ONE_OFF_SHARE = 500_000_000, 0.5
@@ -176,6 +177,11 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
             if re.search(pattern, called):
                 return fix
     repeats = cause["occurrences"] >= HABIT
+    if repeats and _CLEARS_A_CACHE.search(cause.source):
+        return (
+            "This empties a cache, such as that of FFT plans, which the next round fills again. "
+            "Keep the cache if its memory allows, and clear it once after the loop."
+        )
     if 2 * cause["cpu"] < cause["duration"]:
         ahead = (
             "Have several threads fetch the inputs ahead of their use, as `ThreadPoolExecutor.map` "

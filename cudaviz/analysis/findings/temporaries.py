@@ -22,6 +22,8 @@ MOST_LINES = 4
 BROADCAST_GROWTH = 4
 # Smaller chunks would cost time, and gain little.
 SMALLEST_CHUNK_BYTES = 64 * 2**20
+# A sum with few results uses little of the GPU, so a short axis is not the one to divide.
+FEWEST_ROWS = 16
 _MOST_OPERANDS_FOLLOWED = 300
 
 
@@ -192,18 +194,23 @@ def _in_every_round(analysis: Analysis, moment: Moment, named: Ints) -> Ints:
 def _axis_to_divide(
     analysis: Analysis, moment: Moment, blocks: pd.DataFrame, chunks: int
 ) -> tuple[str, int]:
-    """An axis in words, and its length, or 0 for none. The result should keep it."""
+    """An axis in words, and its length, or 0 for none. One that the result keeps is best."""
     shape: Any = blocks.nlargest(1, "bytes")["shape"].iloc[0]
     if not shape:
         return "", 0
     results = analysis.blocks.frame(moment.of_this_run & ~analysis.line_runs.is_temporary)
     kept = {length for each in results["shape"].dropna() for length in each}
-    axes = range(len(shape))
-    axis = max(axes, key=lambda a: (shape[a] in kept and shape[a] > 1, min(shape[a], chunks)))
-    words = f"the axis of length {shape[axis]:,} (axis {axis})"
-    if shape.count(shape[axis]) > 1:
-        words = f"an axis of length {shape[axis]:,} that the result keeps"
-    return (words, shape[axis]) if shape[axis] > 1 else ("", 0)
+    axis = max(
+        range(len(shape)),
+        key=lambda a: (shape[a] in kept and shape[a] >= FEWEST_ROWS * chunks, shape[a]),
+    )
+    length = shape[axis]
+    words = f"the axis of length {length:,} (axis {axis})"
+    if length not in kept and not results.empty:
+        words += ", and combine their results"
+    elif shape.count(length) > 1:
+        words = f"an axis of length {length:,} that the result keeps"
+    return (words, length) if length > 1 else ("", 0)
 
 
 def _is_librarys(analysis: Analysis, blocks: pd.DataFrame) -> Mask:

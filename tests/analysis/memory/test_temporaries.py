@@ -122,3 +122,10 @@ def test_an_empty_array_has_no_dtype():
     with cudaviz.record(host=True) as recording:
         np.empty((0, 5), "i8")
     assert recording.trace.allocator["dtype"].isna().all()
+
+
+@pytest.mark.slow
+def test_a_short_axis_is_not_divided_even_if_the_result_keeps_it():
+    trace = recorded("a = np.ones((2**20, 8), 'f4')", "s = (a[:, None] - a[:8]).sum(axis=0)")
+    (fix,) = temporaries(trace)["fix"]
+    assert "length 1,048,576 (axis 0), and combine their results" in fix

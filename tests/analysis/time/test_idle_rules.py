@@ -134,6 +134,12 @@ class TestHostBound:
             sketch.work(100, 3000 * MS)
         assert not verdicts(sketch.launch(2, MS))
 
+    def test_a_cache_that_is_cleared_in_each_round_is_not_sent_to_the_gpu(self):
+        sketch = Sketch("y = cp.fft.fft(x)\ncp.fft.config.get_plan_cache().clear()")
+        repeat(20, lambda s: s.launch(1, 100 * US).work(2, 20 * MS), sketch)
+        (found,) = sketch.trace().findings().itertuples()
+        assert (found.kind, found.line) == ("host_bound", 2) and "Keep the cache" in found.fix
+
     def test_a_simulation_that_plots_at_each_step(self):
         def body(sketch):
             repeat(10, lambda s: s.launch(1, 100 * US), sketch)
