@@ -22,6 +22,7 @@ from cudaviz.analysis.time.stalls import Stalls, find_stalls
 from cudaviz.analysis.time.waits import Waits
 from cudaviz.analysis.time.work import Work
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.merging import by_process
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import Unfollowed
@@ -83,6 +84,14 @@ class Analysis(Tables):
     @computed_once
     def peak(self) -> Peak:
         return Peak(self.uses, self.line_runs)
+
+    def of_each_process(self) -> list["Analysis"]:
+        """For what is true of one process alone, such as its own peak."""
+        return [self] if self.stored("processes").num_rows <= 1 else self._of_processes
+
+    @computed_once
+    def _of_processes(self) -> list["Analysis"]:
+        return list(map(Analysis, by_process(self.tables)))
 
     @computed_once
     def kernel_operands(self) -> pd.DataFrame:

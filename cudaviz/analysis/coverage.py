@@ -231,7 +231,8 @@ def _of_switches(analysis: Analysis) -> Iterator[Gap]:
         why = (
             "not all operands were recorded" if state == "in part" else "the trace has no operands"
         )
-        yield Gap(why, [USES], True, info.why_lacking(OPERANDS))
+        is_whole = not any(analysis.stored("processes")["has_operands"].to_pylist())
+        yield Gap(why, [USES], is_whole, info.why_lacking(OPERANDS))
     if info.why_lacking(GPU_ACTIVITY):
         yield Gap("races need CUPTI", [CHECKS], False)
 

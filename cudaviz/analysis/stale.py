@@ -110,18 +110,8 @@ def _stale_at(analysis: Analysis, moment: Moment, is_cut_short: bool) -> list[_S
 
 def _judged(analysis: Analysis, moment: Moment, blocks: Ints, is_cut_short: bool) -> _Stale | None:
     lifetimes, block = analysis.blocks, int(blocks[-1])
-    made, last, now = (
-        [
-            frame
-            for frame in analysis.libraries.frames_of(int(stack))
-            if frame["site"] == frame["id"]
-        ]
-        for stack in (
-            lifetimes.values("stack_id")[block],
-            analysis.uses.last_stack[block],
-            moment.site,
-        )
-    )
+    stacks = lifetimes.values("stack_id")[block], analysis.uses.last_stack[block], moment.site
+    made, last, now = (_users_frames(analysis, int(stack)) for stack in stacks)
     pairs = enumerate(zip(last, now, strict=False))
     depth = next((depth for depth, (one, other) in pairs if _line(one) != _line(other)), None)
     if depth is None:
@@ -129,23 +119,23 @@ def _judged(analysis: Analysis, moment: Moment, blocks: Ints, is_cut_short: bool
     is_local = len(made) > depth and [*map(_line, made[:depth])] == [*map(_line, now[:depth])]
     is_local = is_local and made[depth]["function"] == last[depth]["function"]
     freed = lifetimes.columns.freed[blocks]
-    is_open = is_cut_short or analysis.info.ended_in_error
-    is_open |= (freed == lifetimes.end_row).any() and not analysis.info.ends_with_program
-    is_open |= _spans_cells(analysis, block)
-    is_superseded = _is_superseded(analysis, moment, block)
-    if is_open and (not is_superseded or _is_reused(analysis, block)):
-        return None
+    may_be_wanted = is_cut_short or analysis.info.ended_in_error or _spans_cells(analysis, block)
+    may_be_wanted |= (freed == lifetimes.end_row).any() and not analysis.info.ends_with_program
     doubt = None
-    if is_open:
+    if may_be_wanted:
+        if _is_reused(analysis, block) or not _is_superseded(analysis, moment, block):
+            return None
         doubt = "If no later code needs it"
     elif not is_local or last[depth]["function"] != now[depth]["function"]:
         doubt = "If the code that made it can let it go"
-    elif (
-        analysis.line_runs.site[freed.clip(max=lifetimes.end_row - 1)] == made[depth]["id"]
-    ).any():
+    elif made[depth]["id"] in analysis.line_runs.site[freed[freed < lifetimes.end_row]]:
         # As in every loop that binds a name anew.
         doubt = "Its line replaces it in the next round. To free it sooner"
     return _Stale(blocks, last[depth], now[depth], made[depth] if is_local else None, doubt)
+
+
+def _users_frames(analysis: Analysis, stack: int) -> list[Row]:
+    return [frame for frame in analysis.libraries.frames_of(stack) if frame["site"] == frame["id"]]
 
 
 def _line(frame: Row) -> tuple[str, int]:
@@ -207,11 +197,8 @@ def _finding(
 ) -> Finding:
     blocks = analysis.uses.frame(stale.blocks)
     block: Any = next(blocks.tail(1).itertuples())
-    size, deletion = (
-        int(blocks["bytes"].sum()),
-        Deletion(analysis, moment, stale.blocks, stale.made, stale.last),
-    )
-    name = deletion.name(block)
+    deletion = Deletion(analysis, moment, stale.blocks, stale.made, stale.last)
+    size, name = int(blocks["bytes"].sum()), deletion.name(block)
     what = f"`{name}`" if name else "The array from this line"
     about = " of ".join(filter(None, (format_bytes(block.bytes), contents(block))))
     if len(blocks) > 1:

@@ -13,7 +13,15 @@ import pyarrow.compute as pc
 from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import ints, known, reordered, with_columns
-from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, IN_PART, TIMES, Dropped, TraceInfo
+from cudaviz.trace.info import (
+    DEVICE_MEMORY,
+    HOST_MEMORY,
+    IN_PART,
+    OPERANDS,
+    TIMES,
+    Dropped,
+    TraceInfo,
+)
 from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.pools import with_pools
 from cudaviz.trace.schema import FRAMES, IdKind
@@ -67,6 +75,20 @@ def in_process(tables: Tables, process: int) -> Tables:
     return tables.replace(None, **frames)
 
 
+def by_process(tables: Tables) -> list[Tables]:
+    """The rows of each process, with all that belongs to none, such as the stacks."""
+    parts: dict[int, dict[str, pa.Table]] = {
+        id: {} for id in tables.stored("processes")["id"].to_pylist()
+    }
+    for name, rows in tables.filled.items():
+        if "process" in rows.column_names:
+            owners = ints(rows, "process", -1)
+            groups = pd.Series(owners).groupby(owners).indices
+            for process, own in parts.items():
+                own[name] = rows.take(groups.get(process, owners[:0]))
+    return [tables.replace(None, **own) for own in parts.values()]
+
+
 def merged_info(named: Sequence[tuple[str, TraceInfo]]) -> TraceInfo:
     """What the parts' infos say together. A sentence that is not true of all says of which."""
     infos = [info for _, info in named]
@@ -117,6 +139,8 @@ def _self_contained(tables: Tables, number: int) -> Tables:
     for row in processes.values():
         if info.source != "merged":
             row["name"] = _process_name(row, info, number)
+        if row.get("has_operands") is None:
+            row["has_operands"] = info.switches.get(OPERANDS) == "on"
         if row.get("complete") is None or (len(processes) == 1 and not info.complete):
             row["complete"] = info.complete
     tables = in_process(tables, next(iter(processes)))

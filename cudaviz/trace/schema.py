@@ -381,6 +381,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         clock_error_ns=DURATION,
         complete=FLAG,
         library=_unsent(WORD),
+        has_operands=Column(FLAG, sent=False),
     ),
     "pools": FrameSpec(bounded=False, key=("process", "name")).of(
         name=_as_text(WORD),

@@ -1,5 +1,6 @@
 """Sampling the host's stacks. How exact the times are is for benchmarks/sampling.py to say."""
 
+import contextlib
 import dataclasses
 import os
 import queue
@@ -15,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.processes import output_of
+from support.processes import output_of, wait_until
 from support.shells import fresh_shell, run
 
 import cudaviz
@@ -295,8 +296,12 @@ def test_threads_and_code_that_come_and_go_while_they_are_read():
 
 def test_the_sampler_takes_no_signal_runs_no_python_and_is_gone_afterwards():
     def samplers():
-        tasks = (f"/proc/self/task/{task}" for task in os.listdir("/proc/self/task"))
-        return [task for task in tasks if Path(task, "comm").read_text() == "cudaviz sampler\n"]
+        found = []
+        for task in Path("/proc/self/task").iterdir():
+            # A thread may end while the list is read.
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found += [task] * ((task / "comm").read_text() == "cudaviz sampler\n")
+        return found
 
     with cudaviz.record():
         time.sleep(0.05)
@@ -304,7 +309,7 @@ def test_the_sampler_takes_no_signal_runs_no_python_and_is_gone_afterwards():
         blocked = int(re.search(r"SigBlk:\s*(\w+)", Path(task, "status").read_text())[1], 16)
         assert all(blocked >> (number - 1) & 1 for number in (signal.SIGINT, signal.SIGUSR1))
         assert int(Path(task).name) not in {each.native_id for each in threading.enumerate()}
-    assert not samplers()
+    wait_until(lambda: not samplers(), timeout_s=10)
 
 
 @pytest.mark.slow

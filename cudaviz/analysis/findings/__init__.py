@@ -25,6 +25,8 @@ _GIVES_WAY_TO = {
     "host_bound": ("hidden_sync", "pageable_copy", "waiting_for_kernel"),
     "split_segment": ("out_of_memory",),
 }
+# Each process has a peak of its own.
+_OF_ONE_PROCESS = ("temporaries", "stale_array", "unfused", "precision_promotion")
 _DTYPES = {
     "kind": "category",
     "severity": pd.CategoricalDtype(list(get_args(Severity))),
@@ -70,6 +72,8 @@ def _run(name: str, analysis: Analysis, earlier: dict[str, list[Finding]]) -> li
         others = (finding for other in _GIVES_WAY_TO[name] for finding in earlier.get(other, ()))
         explained = [finding.events for finding in others if finding.severity != "info"]
         found = list(rule.find(analysis, np.concatenate([NO_EVENTS, *explained])))
+    elif name in _OF_ONE_PROCESS:
+        found = [row for each in analysis.of_each_process() for row in rule.find(each)]
     else:
         found = list(rule.find(analysis)) if hasattr(rule, "find") else []
     if found:

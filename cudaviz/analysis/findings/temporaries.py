@@ -110,10 +110,8 @@ def _finding(
     axis, length = _axis_to_divide(analysis, each.moment, blocks, chunks)
     along = f" along {axis}" if length else ""
     # A median or a factorisation of chunks is another result.
-    is_librarys = (
-        not broadcast
-        and _is_librarys(analysis, analysis.blocks.frame(each.moment.of_this_run)).any()
-    )
+    made = analysis.blocks.frame(each.moment.of_this_run)
+    is_librarys = not broadcast and _is_librarys(analysis, made).any()
     fix = "Work" if broadcast else "If the work can be divided, work"
     fix += f" in {min(chunks, length or chunks):,} chunks{along}."
     also = f"With the same at {format_count(others, 'other line')}, the" if others else "The"
@@ -150,7 +148,7 @@ def _broadcast_at(analysis: Analysis, moment: Moment) -> tuple[_Broadcast | None
     grown = made[made["elements"] >= BROADCAST_GROWTH * widest]
     if grown.empty or not analysis.peak.is_worth_lowering(2 * grown["bytes"].max()):
         return None, none
-    result = grown.assign(widest=widest).nlargest(1, "bytes").iloc[0]
+    result = grown.nlargest(1, "bytes").iloc[0]
     own = inputs[inputs["item"] == result["item"]]["block"].unique().tolist()
     broadcast = _Broadcast(int(result["block"]), own)
     named = _passed_on(analysis, moment, broadcast.result)

@@ -91,7 +91,9 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
         return None
     alike = own[among(own.call("path"), paths[counts > 1])]
     kept, uses = alike.kept, loops.uses
-    has_uses = uses.are_recorded and bool((uses.last_ns[kept.positions] >= 0).any())
+    has_uses = bool(
+        uses.is_recorded[kept.positions[0]] and (uses.last_ns[kept.positions] >= 0).any()
+    )
     has_uses &= kept.memory == DEVICE and bool(kept.bytes.min() >= SMALLEST_OPERAND)
     if has_uses and _is_used_again(kept, loops.work.last_use_ns(kept.positions)):
         return None

@@ -24,8 +24,17 @@ class Uses:
 
     @property
     def are_recorded(self) -> bool:
-        """Whether no launch or copy was missed, so that having no use means something."""
-        return self.lifetimes.tables.info.switches.get(OPERANDS) == "on"
+        return bool(self.is_recorded.any())
+
+    @computed_once
+    def is_recorded(self) -> Mask:
+        """Whether its process had no launch or copy missed, so that no use means something."""
+        tables = self.lifetimes.tables
+        processes = tables.stored("processes")
+        with_operands = ints(processes, "id")[ints(processes, "has_operands") > 0]
+        if tables.info.switches.get(OPERANDS) == "on" or not len(with_operands):
+            return np.broadcast_to(tables.info.switches.get(OPERANDS) == "on", self._count)
+        return np.isin(self.lifetimes.values("process"), with_operands)
 
     @computed_once
     def block(self) -> Ints:
@@ -68,7 +77,12 @@ class Uses:
             return np.zeros(self._count, bool)
         known = lifetimes.in_pools(lifetimes.pools.arrays()) & ~self.is_exposed
         known &= (lifetimes.columns.bytes >= SMALLEST_OPERAND) & (lifetimes.values("block") >= 0)
-        known &= lifetimes.values("time_ns") >= (lifetimes.tables.info.start_ns or 0)
+        # The baseline also has what the recording saw made, once events were dropped.
+        info = lifetimes.tables.info
+        was_dropped = (lifetimes.values("time_ns") >= (info.start_ns or 0)) & bool(
+            info.dropped.events
+        )
+        known &= self.is_recorded & ((lifetimes.columns.allocated >= 0) | was_dropped)
         return known
 
     def of(self, position: int) -> pa.Table:
