@@ -1,5 +1,6 @@
 """What a block holds, and when it was last used."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def shapes_of(rows: pa.Table) -> pa.Array:
 
 
 def lengths_in(shape: str) -> list[int]:
-    return [int(part) for part in shape.strip("()").replace(",", " ").split() if part.isdecimal()]
+    return [int(length) for length in re.findall(r"\d{1,18}", shape)]
 
 
 def contents(block: Any) -> str | None:
