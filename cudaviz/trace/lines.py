@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
+from cudaviz.trace.columns import ints
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
 
@@ -34,7 +35,7 @@ def with_line_ids(tables: Tables) -> Tables:
 def _new_rows(tables: Tables) -> list[dict[str, Any]]:
     """A line is told by its cell and its text, and in a cell with an id its numbers may change."""
     stored = tables.stored("lines")
-    done, first_id = set(stored["file"].to_pylist()), max(stored["id"].to_pylist(), default=0) + 1
+    done, first_id = set(stored["file"].to_pylist()), int(ints(stored, "id").max(initial=0)) + 1
     cell_ids = {row["file"]: row["cell_id"] for row in tables.stored("files").to_pylist()}
     texts: dict[str, dict[int, str]] = {file: {} for file in cell_ids if file not in done}
     for (file, line), text in source_lines(tables).items():

@@ -18,6 +18,8 @@ from cudaviz.trace.columns import Ints, Mask
 
 WARNING_SHARE = 1 / 2
 MOST_LINES = 4
+# A library that makes less than this, against the temporaries, has only reduced them.
+LIBRARYS_SHARE = 1 / 10
 # A broadcast's result has this many times the values of its largest input.
 BROADCAST_GROWTH = 4
 # Smaller chunks would cost time, and gain little.
@@ -111,7 +113,8 @@ def _finding(
     along = f" along {axis}" if length else ""
     # A median or a factorisation of chunks is another result.
     made = analysis.blocks.frame(each.moment.of_this_run)
-    is_librarys = not broadcast and _is_librarys(analysis, made).any()
+    librarys = made["bytes"][_is_librarys(analysis, made)].sum()
+    is_librarys = not broadcast and librarys >= LIBRARYS_SHARE * each.bytes
     fix = "Work" if broadcast else "If the work can be divided, work"
     fix += f" in {min(chunks, length or chunks):,} chunks{along}."
     also = f"With the same at {format_count(others, 'other line')}, the" if others else "The"

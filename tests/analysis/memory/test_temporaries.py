@@ -71,7 +71,11 @@ def test_the_recorder_and_the_analysis_agree_on_what_is_small():
 def test_a_broadcast_is_found_and_its_chunks_gain_what_it_says():
     before = recorded(BROADCAST, "d = (a[:, None] - b).sum(axis=2)")
     (row,) = temporaries(before).itertuples()
-    assert row.line == 1
+    assert (row.line, row.severity) == (1, "info")
+    (larger,) = temporaries(
+        recorded(BROADCAST, "d = np.square(a[:, None] - b).sum(2)")
+    ).itertuples()
+    assert larger.severity == "warning"
     assert "1 array of (2500, 512, 64) float32" in row.message
     assert "5 chunks along the axis of length 2,500" in row.fix
     after = recorded(
