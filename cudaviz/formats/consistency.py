@@ -54,7 +54,7 @@ def _check_stacks(stacks: pa.Table) -> None:
             raise ValueError(f"a stack's {column} is missing")
     # Doubling the steps towards the root reaches it from any depth, unless there is a loop.
     root = len(ids)
-    ancestors = np.append(np.asarray(pc.index_in(stacks["parent"], ids).fill_null(root)), root)
+    ancestors = np.append(pc.index_in(stacks["parent"], ids).fill_null(root), [root])
     for _ in range(root.bit_length()):
         ancestors = ancestors[ancestors]
     if (ancestors != root).any():
