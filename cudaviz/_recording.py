@@ -19,10 +19,15 @@ from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
 from cudaviz.capture.sources.cupti import CuptiSource
 from cudaviz.capture.sources.cupy import CupySource
+from cudaviz.capture.sources.jax import JaxSource
+from cudaviz.capture.sources.numba import NumbaSource
 from cudaviz.capture.sources.numpy import NumpySource
 from cudaviz.capture.sources.nvtx import NvtxSource
+from cudaviz.capture.sources.rmm import RmmSource
 from cudaviz.capture.sources.samples import SampleSource
 from cudaviz.capture.sources.timers import TimerSource
+from cudaviz.capture.sources.torch import TorchSource
+from cudaviz.capture.sources.triton import TritonSource
 from cudaviz.cuda_api import NameSource
 from cudaviz.debugging.assertions.source import AssertionSource
 from cudaviz.debugging.checks import CheckSource
@@ -45,6 +50,12 @@ _SOURCES = (
     LaunchLogSource,
     AssertionSource,
     FaultSource,
+    TorchSource,
+    TritonSource,
+    JaxSource,
+    RmmSource,
+    NumbaSource,
+    # After the other libraries, as CuPy's older arrays may lie in their blocks.
     CupySource,
     CheckSource,
     TimerSource,

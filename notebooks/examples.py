@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import cudaviz
 
@@ -15,12 +16,24 @@ except (ImportError, RuntimeError):
 RECORDINGS = Path(__file__).parent / "recordings"
 
 
-def record_or_load(name: str, program: Callable[[], object]) -> cudaviz.Trace:
+def pytorch() -> ModuleType | None:
+    """PyTorch, if it is installed and can use the GPU."""
+    try:
+        import torch
+    except ImportError:
+        return None
+    return torch if GPU and torch.cuda.is_available() else None
+
+
+def record_or_load(name: str, program: Callable[[], object], can_run: bool = GPU) -> cudaviz.Trace:
     """A recording of `program`: made now if there is a GPU, or else the one made earlier."""
-    if not GPU:
+    if not can_run:
         trace = cudaviz.load(RECORDINGS / f"{name}.cudaviz")
         gpu = trace.info.devices[0]["name"]
-        print(f"No GPU here, so this did not run. Loaded a recording of it, made on an {gpu}.")
+        missing = "PyTorch" if GPU else "GPU"
+        print(
+            f"No {missing} here, so this did not run. Loaded a recording of it, made on an {gpu}."
+        )
         return trace
     # A first run compiles the kernels, which would drown the comparison.
     _run(program)

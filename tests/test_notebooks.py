@@ -17,6 +17,7 @@ LESSONS = {
     "out_of_memory": "oom_pool_limit",
     "stream_overlap": "pageable_copy",
     "failing_kernel": "assertion",
+    "torch_leak": "leak",
 }
 RECORDINGS = [f"{lesson}_{side}" for lesson in LESSONS for side in ("before", "after")]
 

@@ -16,7 +16,7 @@ from cudaviz.trace.stacks import with_packages
 from cudaviz.trace.tables import Tables
 
 # Packages that launch the user's own kernel for them.
-LAUNCHERS = ("cudaviz", "cupyx.jit")
+LAUNCHERS = ("cudaviz", "cupyx.jit", "numba", "triton")
 # These only pass a call on. The standard library's frames have no package.
 _GO_BETWEENS = {"", "cudaviz", "numpy"}
 

@@ -18,8 +18,6 @@ BUILT_IN = "<built-in>"
 _OTHER_LIBRARY_PATH = re.compile(
     r"^(site|dist)-packages/|(python|conda|envs).*/[Ll]ib/(?P<module>\w+)", re.IGNORECASE
 )
-# What torch.compile and torch.fx write, which nobody edits.
-_GENERATED_PATH = re.compile(r"(^|/)torchinductor_[^/]*/|^<eval_with_key>")
 # The profiler cuts the entries of sys.path off its paths, so only the name tells a package.
 _PACKAGES = sys.stdlib_module_names | {
     *("torch", "torchvision", "torchaudio", "torchrec", "functorch", "triton", "numpy", "cupy"),
@@ -33,7 +31,7 @@ _PACKAGES = sys.stdlib_module_names | {
 def is_user_file(file: str, *, shortened: bool) -> bool:
     """`shortened` if the writer cut the folders of sys.path off."""
     path = file.replace("\\", "/")
-    if not looks_like_user_file(path) or _GENERATED_PATH.search(path):
+    if not looks_like_user_file(path):
         return False
     if match := _OTHER_LIBRARY_PATH.search(path):
         return match["module"] is not None and match["module"] not in sys.stdlib_module_names

@@ -16,6 +16,8 @@ from cudaviz.trace.tables import Tables
 
 _LIBRARY_PATH = re.compile(
     r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python\d\.\d+t?[/\\]|^<frozen |^<built-in"
+    # What torch.fx and torch.compile write. A module's folder is named after a part of its hash.
+    r"|^<eval_with_key>|(^|/)torchinductor_[^/]*/|/(?P<part>\w\w)/c(?P=part)\w{49}\.py$"
 )
 _IN_PACKAGE = re.compile(r"(?:.*-packages/|.*/(?=cudaviz/))?((?:\w+/)+)[^/]+")
 _LONGEST_QUOTE = 80
@@ -28,7 +30,7 @@ class Frame(NamedTuple):
 
 
 def looks_like_user_file(file: str) -> bool:
-    """Whether a path, perhaps from another machine, is outside Python and its packages."""
+    """Whether a path, perhaps from another machine, is outside Python, its packages and caches."""
     return _LIBRARY_PATH.search(file) is None
 
 

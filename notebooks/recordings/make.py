@@ -1,6 +1,6 @@
 """Makes the recordings that stand in for a GPU. It needs a real one.
 
-python notebooks/recordings/make.py FOLDER
+python notebooks/recordings/make.py FOLDER [NAME ...]
 
 Then move FOLDER/demo.cudaviz to cudaviz/data, and the other files to this folder.
 """
@@ -23,7 +23,7 @@ from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.scrub import without_folders
 
 HERE = Path(__file__).resolve().parent
-LESSONS = ("leak", "out_of_memory", "stream_overlap", "failing_kernel")
+LESSONS = ("leak", "out_of_memory", "stream_overlap", "failing_kernel", "torch_leak")
 
 _RECORD_DEMO = """
 import contextlib, sys
@@ -113,21 +113,25 @@ def _publish(
 def main() -> None:
     parser = argparse.ArgumentParser(description="Make the notebooks' recordings on a GPU.")
     parser.add_argument("folder", type=Path, help="where to write them")
-    folder = parser.parse_args().folder.resolve()
+    parser.add_argument("names", nargs="*", help="only these lessons, or the demo")
+    options = parser.parse_args()
+    folder = options.folder.resolve()
     sys.path.insert(0, str(HERE.parent))
     from examples import GPU
 
     if not GPU:
         parser.error("CuPy finds no GPU, and these recordings must be real. Run `cudaviz doctor`.")
     folder.mkdir(parents=True, exist_ok=True)
-    jobs = [({"demo": _RECORD_DEMO}, {"demo": folder / "demo.cudaviz"}, "Image pipeline")]
+    jobs = {"demo": ({"demo": _RECORD_DEMO}, {"demo": folder / "demo.cudaviz"}, "Image pipeline")}
     for lesson in LESSONS:
         traces = {side: folder / f"{lesson}_{side}.cudaviz" for side in ("before", "after")}
-        jobs.append((code_cells(HERE.parent / f"{lesson}.ipynb"), traces, None))
+        jobs[lesson] = (code_cells(HERE.parent / f"{lesson}.ipynb"), traces, None)
+    if unknown := set(options.names) - set(jobs):
+        parser.error(f"There is no lesson {min(unknown)!r}. Choose from {', '.join(jobs)}.")
     failures = []
-    for job in jobs:
+    for name in options.names or jobs:
         try:
-            record(*job)
+            record(*jobs[name])
         except RuntimeError as error:
             failures.append(str(error))
     sys.exit("\n\n".join(failures) or None)

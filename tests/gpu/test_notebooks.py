@@ -5,6 +5,7 @@ import runpy
 import shutil
 
 import pytest
+from gpu.library_programs import needs
 from support.paths import CHECKOUT
 
 NOTEBOOKS = CHECKOUT / "notebooks"
@@ -31,6 +32,7 @@ def problems(run, trace):
         ("out_of_memory", "oom_pool_limit"),
         ("stream_overlap", "pageable_copy"),
         ("failing_kernel", "assertion"),
+        pytest.param("torch_leak", "leak", marks=needs("torch")),
     ],
 )
 def test_a_lesson_finds_its_mistake_and_its_fix_works(lesson, kind):
@@ -38,7 +40,7 @@ def test_a_lesson_finds_its_mistake_and_its_fix_works(lesson, kind):
         output = "".join(
             printed(run(c)) for c in code_cells(NOTEBOOKS / f"{lesson}.ipynb").values()
         )
-        assert "No GPU" not in output
+        assert "did not run" not in output
         assert kind in problems(run, "before"), output
         assert problems(run, "after") == [], output
 

@@ -1,8 +1,6 @@
 """Real allocators that cudaviz does not follow, beside CuPy's libraries and their workspaces."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from threading import Barrier
 
 import cupy as cp
@@ -13,8 +11,6 @@ from gpu.memory_cases import ALLOCATORS, DriverBuffer, block
 import cudaviz
 from cudaviz.analysis import budgets
 from cudaviz.frontends.ipython.holder_table import HolderTable
-
-TORCH_SETTINGS = ["", "expandable_segments:True", "backend:cudaMallocAsync"]
 
 
 def told(trace):
@@ -28,36 +24,12 @@ def statuses(trace, **limits):
     return [each.status for each in budgets.check(trace._tables, budgets.parse_limits(limits))]
 
 
-def tensor(setting):
-    if setting:
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
-    import torch
-
-    made = torch.empty(GiB, dtype=torch.uint8, device="cuda")
-    torch.cuda.synchronize()
-    return made
-
-
-@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
-@pytest.mark.parametrize("older", [False, True])
-@pytest.mark.parametrize("setting", TORCH_SETTINGS)
-def test_pytorch(setting, older):
-    kept = [tensor(setting)] if older else []
+def test_plain_cuda_malloc():
     with cudaviz.record() as recording:
-        kept += [] if older else [tensor(setting)]
-    assert GiB <= told(recording.trace) <= GiB + 128 * MiB
+        kept = DriverBuffer(GiB)
+    assert GiB <= told(recording.trace) <= GiB + 128 * MiB, kept
     assert recording.trace.summary()["peak_used_bytes"] is None
     assert statuses(recording.trace, max_memory=MiB, no_leaks=True) == ["exceeded", "unmeasured"]
-
-
-@pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
-def test_jax():
-    os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.02")
-    with cudaviz.record() as recording:
-        import jax
-
-        jax.numpy.ones(8).block_until_ready()
-    assert told(recording.trace) > 512 * MiB
 
 
 @pytest.mark.parametrize("allocator", ["default_pool", "no_pool", "async_pool", "rmm"])

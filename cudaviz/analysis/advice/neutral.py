@@ -51,6 +51,10 @@ class Advice:
     use_a_pool = f"Allocate from a memory pool. {reuse_buffers}"
     benchmark = "your library's benchmarking tool"
     compile_cache = "If every run compiles, keep the source the same and cache the result on disk."
+    compile_once = (
+        "Keep to a few shapes and settings: pad or round the sizes up to one of a few, and cut the "
+        "result down."
+    )
     on_stream = "on a stream of its own"
     new_stream = "as non-blocking"
     wait_for_stream = "an event"

@@ -37,6 +37,11 @@ class PyTorch(Advice):
     on_the_gpu = "on the GPU with tensors"
     keep_on_the_gpu = "do the host's step with tensors, without `.cpu()` or `.numpy()`"
     benchmark = "`torch.utils.benchmark.Timer`"
+    compile_cache = "If every run compiles, set TORCHINDUCTOR_CACHE_DIR to a folder that lasts."
+    compile_once = (
+        "Keep to a few shapes and settings: pad or round the sizes up, or pass `dynamic=True`. "
+        "TORCH_LOGS=recompiles says what changed each time."
+    )
     on_stream = "inside `with torch.cuda.stream(stream):`"
     new_stream = "with `torch.cuda.Stream()`, which does not block"
     wait_for_stream = "`stream.wait_stream(other)`"

@@ -84,7 +84,7 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _of_sampled_compiles(analysis: Analysis) -> Iterator[Finding]:
-    """Other libraries' compilers, such as JAX's and Triton's, show only in the samples."""
+    """Compilers that have no source, such as Warp's and Taichi's, show only in the samples."""
     if not analysis.idle.has_samples_of(RECOMPILES * MATTERS_NS):
         return
     timeline, rows = analysis.timeline, analysis.idle.sampled
@@ -174,8 +174,7 @@ def _shape_advice(cause: Cause, kernel: str) -> tuple[str, str]:
         f"{subject(cause)} compiles {times(cause['occurrences'])}, which took the host "
         f"{format_duration(cause['duration'])}. It builds {kernel} anew for each shape or setting, "
         "so this never warms up.",
-        "Keep to a few shapes and settings: pad or round the sizes up to one of a few, and cut the "
-        "result down.",
+        cause.advice.compile_once,
     )
 
 

@@ -41,7 +41,10 @@ class Provenance:
             source="cupy" if self._has_gpu or self._devices else "numpy",
             title=self._title,
             lacks=dict(context.lacks),
-            devices=self._devices or (),
+            devices=tuple(
+                device | context.devices.get(index, {})
+                for index, device in enumerate(self._devices or ())
+            ),
             versions=self._versions | context.versions,
             rank=self._rank,
         )

@@ -33,9 +33,10 @@ class SourceContext:
         self.settle = settle
         # Calls every source's `adjust` again.
         self.readjust = readjust
-        # These two become those of `TraceInfo`.
+        # These three go into `TraceInfo`.
         self.lacks: dict[str, str] = {}
         self.versions: dict[str, str] = {}
+        self.devices: dict[int, dict[str, Any]] = {}
         self.notes: Counter[str] = Counter()
         self.pools: dict[str | None, Pool] = {}
         self._emitted: deque[tuple[str, Row]] = deque()
@@ -47,6 +48,9 @@ class SourceContext:
     def note(self, sentence: str) -> None:
         """Have every running recording say what it estimated or lost."""
         self.notes[sentence] += 1
+
+    def describe_device(self, device: int, **facts: Any) -> None:
+        self.devices[device] = self.devices.get(device, {}) | facts
 
     def add_pool(self, pool: Pool) -> None:
         if self.pools.get(pool.name) != pool:
@@ -67,6 +71,8 @@ class Drain:
 
     decoder: Decoder
     calls: Records
+    memory: Records
+    refusals: Records
     # Those that have ended.
     kernels: Records
     # Whether no more will be heard of the work so far.

@@ -15,7 +15,10 @@ PACKAGE = os.path.dirname(_version.__file__) + os.sep
 # The front ends run the user's code, so work below their frames is not cudaviz's own.
 _CALLERS = (PACKAGE + "frontends" + os.sep,)
 # Nor is work below these, which are left out of an event's stack all the same.
-_GO_BETWEENS = (PACKAGE + "capture/core/patching.py", PACKAGE + "capture/sources/timers.py")
+_GO_BETWEENS = tuple(
+    f"{PACKAGE}capture/{module}.py"
+    for module in ("core/patching", "core/compiles", "sources/timers", "sources/numba")
+)
 
 _NOT_THE_USERS = (
     PACKAGE,

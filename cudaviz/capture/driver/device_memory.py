@@ -113,6 +113,26 @@ def driver_allocations(device: int, known_addresses: Iterable[int] = ()) -> dict
         return {start: size for start, size in found.items() if _is_plain(start, device)}
 
 
+def allocations_around(places: Iterable[tuple[int, int]]) -> dict[tuple[int, int], int]:
+    """The size of the allocation around each device and address, by device and start."""
+    found, end = {}, 0
+    for device, address in sorted(places, key=lambda place: place[1]):
+        if address >= end:
+            with suppress(cuda.CudaError):
+                start, size = (_of_address(address, f"RANGE_{n}") for n in ("START_ADDR", "SIZE"))
+                found[device, start], end = size, start + size
+    return found
+
+
+def device_of(address: int) -> int:
+    return _of_address(address, "DEVICE_ORDINAL")
+
+
+def _of_address(address: int, attribute: str) -> int:
+    code = getattr(cuda.driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{attribute}")
+    return int(cuda.checked(cuda.driver.cuPointerGetAttribute(code, address)))
+
+
 def _reserved_spans() -> list[tuple[int, int]]:
     """Smallest first, so that a runtime's vast reservation cannot use up the probes."""
     try:

@@ -4,13 +4,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "core/array_types.h"
 #include "core/gil_yield.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
+#include "core/requests.h"
 #include "core/stacks.h"
 #include "cuda/activity.h"
 #include "cuda/callbacks.h"
+#include "cuda/callers.h"
 #include "cuda/handles.h"
 #include "cuda/nvtx.h"
 #include "cuda/operands.h"
@@ -23,6 +24,8 @@
 #include "hooks/cupy_hooks.h"
 #include "hooks/numpy_hooks.h"
 #include "hooks/redirects.h"
+#include "hooks/rmm_hooks.h"
+#include "hooks/torch_hooks.h"
 #include "inspection/heap.h"
 #include "sampling/sampler.h"
 
@@ -85,6 +88,7 @@ py::dict drain(bool with_live, bool with_samples) {
   taken["calls"] = as_array(calls.take());
   taken["ranges"] = as_array(ranges.take());
   taken["open_ranges"] = as_array(nvtx::open_ranges());
+  taken["refusals"] = as_array(refusals.take());
   live_memory::Taken memory = live_memory::take(with_live);
   taken["memory"] = as_array(std::move(memory.changes));
   taken["operands"] = as_array(std::move(memory.operands));
@@ -106,6 +110,7 @@ void clear() {
   activities.take();
   calls.take();
   ranges.take();
+  refusals.take();
   resources.take();
   activity::take_lost_count();
   live_memory::reset();
@@ -159,21 +164,48 @@ py::list take_orders() {
   return taken;
 }
 
-void adopt(uintptr_t owner, Level level, Pool pool, int64_t addr, int64_t bytes, int16_t device,
-           std::vector<Py_ssize_t> shape, py::object dtype) {
+using Shape = std::vector<Py_ssize_t>;
+
+requests::Wanted array_of(const Shape& shape, const std::string& dtype, int64_t item_bytes) {
+  if (dtype.empty()) return {};
+  return requests::array(shape.data(), shape.size(), dtype, item_bytes);
+}
+
+MemoryRecord memory_at(Pool pool, int64_t addr, int64_t bytes, int16_t device) {
   MemoryRecord record;
-  if (!dtype.is_none()) {
-    int64_t array_bytes = dtype.attr("itemsize").cast<int64_t>();
-    for (Py_ssize_t length : shape) array_bytes *= length;
-    uint32_t type = array_types::intern(shape.data(), shape.size(), dtype.ptr(), array_bytes);
-    record.contents = {type, false};
-  }
-  record.action = level == Level::block ? Action::alloc : Action::segment_alloc;
   record.pool = pool;
   record.addr = addr;
   record.bytes = bytes;
   record.device = device;
+  return record;
+}
+
+void adopt(uintptr_t owner, Level level, Pool pool, int64_t addr, int64_t bytes, int16_t device,
+           Shape shape, std::string dtype, int64_t item_bytes, int64_t stream, bool is_mapped) {
+  MemoryRecord record = memory_at(pool, addr, bytes, device);
+  record.contents = array_of(shape, dtype, item_bytes).contents;
+  record.stream = stream;
+  if (level == Level::segment) {
+    record.action = is_mapped ? Action::segment_map : Action::segment_alloc;
+  }
   live_memory::adopt(owner, record);
+}
+
+// Each calls `function` with the thread's request so described.
+
+py::object for_array(Shape shape, std::string dtype, int64_t item_bytes, py::function function) {
+  requests::Scoped wanted(requests::of_this_thread().wanted, array_of(shape, dtype, item_bytes));
+  return function();
+}
+
+py::object for_pool(Pool pool, py::function function) {
+  requests::Scoped<std::optional<Pool>> serving(requests::of_this_thread().serving, pool);
+  return function();
+}
+
+py::object as_user_kernel(py::function function) {
+  ScopedIncrement inside(this_thread().in_user_kernel);
+  return function();
 }
 
 int64_t add_failure(Pool pool, int64_t bytes, int64_t requested_bytes, int16_t device,
@@ -195,6 +227,8 @@ void bind_types(py::module_& module) {
   PYBIND11_NUMPY_DTYPE(Contents, array_type, is_workspace);
   PYBIND11_NUMPY_DTYPE(MemoryRecord, time_ns, addr, bytes, requested_bytes, stream, block, contents,
                        stack, instruction, thread, device, action, pool, inferred);
+  PYBIND11_NUMPY_DTYPE(RefusalRecord, time_ns, bytes, stream, used_bytes, reserved_bytes,
+                       device_free_bytes, device_total_bytes, stack, thread, device, pool);
   PYBIND11_NUMPY_DTYPE(OperandRecord, time_ns, generation, block, addr, bytes, offset, correlation,
                        stack, thread, device, argument, kind);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
@@ -230,7 +264,7 @@ void bind_types(py::module_& module) {
     VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
     VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable) VALUE(allocate) VALUE(free)
     VALUE(allocate_pinned) VALUE(free_pinned) VALUE(create_context)
-    VALUE(load_module).finalize(); }
+    VALUE(load_module) VALUE(initialise).finalize(); }
   { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
     .finalize(); }
   // clang-format on
@@ -347,7 +381,8 @@ void bind_memory(py::module_& module) {
   module.def("restore_numpy", numpy_hooks::restore);
   module.def("adopt", adopt, py::arg("owner"), py::arg("level"), py::arg("pool"), py::arg("addr"),
              py::arg("size"), py::arg("device"), py::arg("shape") = py::tuple(),
-             py::arg("dtype") = py::none());
+             py::arg("dtype") = "", py::arg("item_bytes") = 0, py::arg("stream") = kUnknown,
+             py::arg("is_mapped") = false);
   module.def("holds", live_memory::holds);
   module.def("set_total", live_memory::set_total);
   module.def("add_failure", add_failure);
@@ -363,6 +398,39 @@ void bind_memory(py::module_& module) {
   module.def("mark_user_kernels", redirects::mark_user_kernels);
 }
 
+void bind_other_libraries(py::module_& module) {
+  module.def("watch_torch_allocator", torch_hooks::watch_allocator);
+  module.def("watch_torch_tensors", torch_hooks::watch_tensors);
+  module.def("watch_torch_backward", torch_hooks::watch_backward);
+  module.def("restore_torch", torch_hooks::restore);
+  module.def("watch_rmm", rmm_hooks::install);
+  module.def("restore_rmm", rmm_hooks::restore);
+  module.def(
+      "add_caller",
+      [](std::string library, Pool pool, bool is_host, bool takes_blocks) {
+        callers::add({std::move(library), pool, is_host, takes_blocks});
+      },
+      py::arg("library"), py::arg("pool"), py::arg("is_host") = false,
+      py::arg("takes_blocks") = false);
+  module.def("forget_callers", callers::forget);
+  module.def("live_segments", [] { return as_array(live_memory::segments()); });
+  module.def("for_array", for_array);
+  module.def("for_pool", for_pool);
+  module.def("as_user_kernel", as_user_kernel);
+  module.def("note_block", [](Pool pool, int64_t addr, int64_t bytes, int16_t device) {
+    if (recording) requests::note_block(memory_at(pool, addr, bytes, device));
+  });
+  module.def("note_block_free", [](uintptr_t addr) {
+    if (recording) live_memory::remove(addr, Level::block);
+  });
+  module.def("note_refusal", [](Pool pool, int64_t bytes, int16_t device) {
+    if (!recording) return;
+    requests::note_refusal(memory_at(pool, kUnknown, bytes, device),
+                           handles::refusal_on_current_device());
+  });
+  module.def("is_in_block", [](int64_t addr) { return live_memory::block_at(addr).has_value(); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -371,4 +439,5 @@ PYBIND11_MODULE(_native, module) {
   bind_decoding(module);
   bind_cuda(module);
   bind_memory(module);
+  bind_other_libraries(module);
 }

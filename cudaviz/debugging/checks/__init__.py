@@ -14,18 +14,21 @@ from cudaviz.errors import RecordingError
 
 if TYPE_CHECKING:
     from cudaviz.debugging.checks.interception import Checks
+    from cudaviz.debugging.checks.numba_kernels import NumbaChecks
 
 _SOURCES_KEPT = 64
 
 
 class CheckSource(Source):
     _checks: "Checks | None" = None
-    _is_wanted = False
+    _numba: "NumbaChecks | None" = None
+    _is_wanted = _has_numba = False
     # The source of each module that CuPy compiled lately, by handle. None until CuPy is imported.
     _kernel_sources: OrderedDict[int, str] | None = None
 
     def attach(self) -> None:
         self.follow("cupy", self._hook, or_lack="checks")
+        self.follow("numba.cuda", self._hook_numba, or_lack="numba_checks")
         self.undo.callback(self.adjust, [])
 
     def adjust(self, running: Sequence[Settings]) -> None:
@@ -34,7 +37,7 @@ class CheckSource(Source):
         self._switch()
 
     def flush(self) -> None:
-        if checks := self._checks:
+        for checks in filter(None, (self._checks, self._numba)):
             checks.flush()
 
     def collect(self, drain: Drain) -> None:
@@ -57,7 +60,22 @@ class CheckSource(Source):
         undo.callback(wrap_function(compiler, "_compile_module_with_cache", remember))
         self._switch()
 
+    def _hook_numba(self, _: ExitStack) -> None:
+        # The simulator has no such module.
+        self._has_numba = "numba.cuda.dispatcher" in sys.modules
+        self._switch()
+
+    def _guard_cupys(self, *argument: Any) -> bool:
+        return self._checks is not None and self._checks.guard(*argument)
+
     def _switch(self) -> None:
+        if self._is_wanted and self._has_numba and self._numba is None:
+            from cudaviz.debugging.checks.numba_kernels import NumbaChecks
+
+            self._numba = NumbaChecks(self.context, self._guard_cupys)
+        elif not self._is_wanted and self._numba is not None:
+            numba, self._numba = self._numba, None
+            numba.remove()
         if self._is_wanted and self._kernel_sources is not None and self._checks is None:
             try:
                 # Imported late, as it imports CuPy, which only the user may do.

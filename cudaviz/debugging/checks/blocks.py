@@ -3,27 +3,17 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from cupy.cuda import memory
 
 from cudaviz.capture import _native
 from cudaviz.capture.sources.cupy.allocators import ROUNDING
+from cudaviz.debugging.checks.guards import GUARD_BYTES, Extent
 from cudaviz.debugging.checks.races import History
 
-# A multiple of 512, so that arrays keep the alignment that the pool gives them.
-GUARD_BYTES = 4096
 _LARGEST_PADDED = 2**60
 _FIRST_SWEEP = 4096
-
-
-class Extent(NamedTuple):
-    """An array's bytes, with the widths of the unused bytes on each side of them."""
-
-    address: int
-    size: int
-    before: int
-    after: int
 
 
 @dataclass(slots=True)

@@ -14,12 +14,9 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
-import cupy
-
 from cudaviz.capture import _native
-from cudaviz.capture.driver.cuda import CudaError, checked, driver, own_calls
+from cudaviz.capture.driver.cuda import CudaError, checked, current_device, driver, own_calls
 from cudaviz.capture.driver.device_memory import device_attribute
-from cudaviz.debugging.checks.blocks import Extent
 from cudaviz.debugging.checks.ptx import CompileError, compile_source
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
 
@@ -53,10 +50,21 @@ extern "C" __global__ void cudaviz_read_guards(
     if (threadIdx.x == 0) *verdict = 1ull << 32 | under << 16 | over;
 }
 """
+# A multiple of 512, so that arrays keep the alignment that the pool gives them.
+GUARD_BYTES = 4096
 _THREADS = 1024
 _SLOTS = 4096
 # A write leaves its last few bytes unchanged now and then, by chance.
 _NEARLY = 16
+
+
+class Extent(NamedTuple):
+    """An array's bytes, with the widths of the unused bytes on each side of them."""
+
+    address: int
+    size: int
+    before: int
+    after: int
 
 
 class Damage(NamedTuple):
@@ -230,7 +238,7 @@ class Watch:
                 generation=generation,
                 time_ns=time.time_ns(),
                 thread=threading.get_native_id(),
-                device=cupy.cuda.runtime.getDevice(),
+                device=current_device(),
                 stack_id=_native.current_stack(),
             )
             extents = [guarded.extent for guarded in self._guarded]

@@ -98,6 +98,12 @@ class Checks:
         with self._harmless:
             self._checker.catch_up()
 
+    def guard(self, watch: Watch, value: Any, position: int, name: str | None) -> bool:
+        """For another library's launch. Returns whether the argument is CuPy's."""
+        if is_cupys := isinstance(value, cupy.ndarray):
+            self._checker.guard(watch, value, position, name)
+        return is_cupys
+
     def remove(self) -> None:
         self._undo.close()
         self.flush()

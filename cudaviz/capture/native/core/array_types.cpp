@@ -19,18 +19,18 @@ struct Cached {
   uint32_t id;
 };
 constexpr size_t kCacheSize = 1024;
-Cached cache[kCacheSize];
+thread_local Cached cache[kCacheSize];
 
 // Shapes that never repeat must leave room for kernels' names, and small ones for large ones.
 constexpr size_t kPartsOfTheTable = 8, kPartsOfTheTableForSmall = 32;
 struct Room {
-  uint64_t recording;
-  size_t used_bytes;
+  std::atomic<uint64_t> recording;
+  std::atomic<size_t> used_bytes;
 } room;
 
 uint32_t id_of(const std::string& text, bool is_small) {
   if (uint32_t id = names::find(text)) return id;
-  if (room.recording != recording_number) room = {recording_number, 0};
+  if (uint64_t now = recording_number; room.recording.exchange(now) != now) room.used_bytes = 0;
   if (room.used_bytes >
       table_limit_bytes / (is_small ? kPartsOfTheTableForSmall : kPartsOfTheTable)) {
     if (!is_small) tables_overflowed = true;
@@ -56,30 +56,38 @@ std::string name_of(const Dtype& dtype, int64_t item_bytes) {
   }
 }
 
-std::string text_of(const Py_ssize_t* shape, size_t axes, const Dtype& dtype, int64_t bytes) {
+// `name_of(item_bytes)` gives the dtype that `kind` stands for.
+template <class Name>
+uint32_t intern_as(const Py_ssize_t* shape, size_t axes, uint64_t kind, int64_t bytes,
+                   Name name_of) {
+  // The bytes of an empty array do not tell the size of an item.
+  if (std::count(shape, shape + axes, 0)) return 0;
+  uint64_t hash = mix(mix(recording_number * kMixer, kind), bytes);
+  for (size_t axis = 0; axis < axes; ++axis) hash = mix(hash, shape[axis]);
+  Cached& cached = cache[(hash >> 40) % kCacheSize];
+  if (cached.hash == hash) return cached.id;
   std::string text = "(";
+  int64_t item_bytes = bytes;
   for (size_t axis = 0; axis < axes; ++axis) {
     text += (axis ? ", " : "") + std::to_string(shape[axis]);
-    bytes /= shape[axis];
+    item_bytes /= shape[axis];
   }
-  return text + (axes == 1 ? ",) " : ") ") + name_of(dtype, bytes);
+  text += (axes == 1 ? ",) " : ") ") + name_of(item_bytes);
+  cached = {hash, id_of(text, bytes < kSmallestOperandBytes)};
+  return cached.id;
 }
 
 }  // namespace
 
 uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes) {
-  // The bytes of an empty array do not tell the size of an item.
-  if (std::count(shape, shape + axes, 0)) return 0;
   const Dtype& described = *reinterpret_cast<Dtype*>(dtype);
-  uint64_t hash =
-      mix(recording_number * kMixer, reinterpret_cast<uintptr_t>(described.scalar_type));
-  hash = mix(hash, bytes);
-  for (size_t axis = 0; axis < axes; ++axis) hash = mix(hash, shape[axis]);
-  Cached& cached = cache[(hash >> 40) % kCacheSize];
-  if (cached.hash != hash) {
-    cached = {hash, id_of(text_of(shape, axes, described, bytes), bytes < kSmallestOperandBytes)};
-  }
-  return cached.id;
+  return intern_as(shape, axes, reinterpret_cast<uintptr_t>(described.scalar_type), bytes,
+                   [&](int64_t item_bytes) { return name_of(described, item_bytes); });
+}
+
+uint32_t intern(const Py_ssize_t* shape, size_t axes, std::string_view dtype, int64_t bytes) {
+  return intern_as(shape, axes, std::hash<std::string_view>{}(dtype), bytes,
+                   [&](int64_t) { return std::string(dtype); });
 }
 
 }  // namespace cudaviz::array_types

@@ -1,9 +1,10 @@
-// The shape and dtype of the array that a block is asked for. Everything here needs the GIL.
+// The shape and dtype of the array that a block is asked for. What takes an object needs the GIL.
 #pragma once
 
 #include <Python.h>
 
 #include <cstdint>
+#include <string_view>
 
 #include "core/process.h"
 
@@ -12,6 +13,7 @@ namespace cudaviz::array_types {
 // The id among `names` of a text such as "(512, 64) float32", or 0 if there is no room for it.
 // `dtype` is NumPy's, and `bytes` is the whole array's.
 uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes);
+uint32_t intern(const Py_ssize_t* shape, size_t axes, std::string_view dtype, int64_t bytes);
 
 // CuPy and NumPy give a new array its shape, and then ask for its memory, with the GIL held
 // throughout. So the array that a request is for, if any, is the newest one.

@@ -10,6 +10,7 @@ Journal<CallRecord>& calls = *new Journal<CallRecord>;
 Journal<ActivityRecord>& activities = *new Journal<ActivityRecord>;
 Journal<ResourceRecord>& resources = *new Journal<ResourceRecord>;
 Journal<RangeRecord>& ranges = *new Journal<RangeRecord>;
+Journal<RefusalRecord>& refusals = *new Journal<RefusalRecord>;
 
 std::atomic<size_t> table_limit_bytes{SIZE_MAX};
 std::atomic<bool> tables_overflowed{false};

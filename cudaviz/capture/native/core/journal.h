@@ -79,6 +79,7 @@ extern Journal<CallRecord>& calls;
 extern Journal<ActivityRecord>& activities;
 extern Journal<ResourceRecord>& resources;
 extern Journal<RangeRecord>& ranges;
+extern Journal<RefusalRecord>& refusals;
 
 // Kernel, range and stream names, and the shapes of arrays.
 namespace names {

@@ -125,6 +125,14 @@ MemoryRecord remainder_record(const Account& account, Action action, int64_t byt
   return record;
 }
 
+void add_live(Level level, std::vector<MemoryRecord>& found) {
+  for (const auto& [owner, record] : live_at(level)) found.push_back(record);
+  for (const auto& [account, balance] : books.balances) {
+    if (!balance.remainder || std::get<Level>(account) != level) continue;
+    found.push_back(remainder_record(account, allocating(level), balance.remainder));
+  }
+}
+
 // Hooks ask for their ids while the module loads, in no fixed order.
 std::vector<std::string>& pool_names() {
   static auto& names = *new std::vector<std::string>;
@@ -176,6 +184,13 @@ void adopt(uintptr_t owner, MemoryRecord record) {
 bool holds(uintptr_t owner, Level level) {
   std::lock_guard lock(mutex);
   return live_at(level).count(owner);
+}
+
+std::vector<MemoryRecord> segments() {
+  std::vector<MemoryRecord> found;
+  std::lock_guard lock(mutex);
+  add_live(Level::segment, found);
+  return found;
 }
 
 void set_total(Pool pool, int device, Level level, int64_t bytes) {
@@ -264,14 +279,7 @@ Taken take(bool with_live) {
   backlog = 0;
   allowed_backlog = kMaxBacklog;
   if (!with_live) return taken;
-  for (const auto& level : books.live) {
-    for (const auto& [owner, record] : level) taken.live.push_back(record);
-  }
-  for (const auto& [account, balance] : books.balances) {
-    if (!balance.remainder) continue;
-    Action action = allocating(std::get<Level>(account));
-    taken.live.push_back(remainder_record(account, action, balance.remainder));
-  }
+  for (Level level : {Level::block, Level::segment}) add_live(level, taken.live);
   return taken;
 }
 

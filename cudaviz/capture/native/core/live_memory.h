@@ -26,6 +26,9 @@ void unmap(uintptr_t address, int64_t bytes);
 void adopt(uintptr_t owner, MemoryRecord record);
 bool holds(uintptr_t owner, Level level);
 
+// The live segments, and what each pool has beside them as a remainder.
+std::vector<MemoryRecord> segments();
+
 // Whatever part of a pool's own figure no known address explains is kept as one inferred remainder.
 void set_total(Pool pool, int device, Level level, int64_t bytes);
 // Frees older memory whose address was never learnt, if the remainder covers it.

@@ -48,6 +48,21 @@ struct MemoryRecord {
   bool inferred = false;
 };
 
+// What was known when an allocator that runs without the GIL refused a request.
+struct RefusalRecord {
+  int64_t time_ns = kUnknown;
+  int64_t bytes = 0;
+  int64_t stream = kUnknown;
+  int64_t used_bytes = kUnknown;
+  int64_t reserved_bytes = kUnknown;
+  int64_t device_free_bytes = kUnknown;
+  int64_t device_total_bytes = kUnknown;
+  uint32_t stack = 0;
+  int32_t thread = kUnknown;
+  int16_t device = kUnknown;
+  Pool pool{};
+};
+
 // Work whose blocks are all smaller has no operands recorded.
 constexpr int64_t kSmallestOperandBytes = 64 << 10;
 
@@ -99,6 +114,7 @@ enum class CallKind : uint8_t {
   free_pinned,
   create_context,
   load_module,
+  initialise,
 };
 
 // One driver call, as the host saw it.

@@ -1,5 +1,8 @@
 #include "core/stacks.h"
 
+#include <sys/prctl.h>
+
+#include <cstring>
 #include <unordered_map>
 
 #include "core/journal.h"
@@ -13,7 +16,7 @@ constexpr size_t kMaxSharedCacheSize = 1 << 16, kMaxSampledCacheSize = 1 << 14;
 constexpr size_t kBytesANode = 128;
 
 struct Code {
-  bool inside_cudaviz, is_left_out, is_users;
+  bool inside_cudaviz, is_left_out, is_users, is_string;
   // 0 until a node needs them.
   uint32_t file = 0, function = 0;
 };
@@ -41,6 +44,7 @@ struct Tables {
   std::vector<Node> nodes;
   std::unordered_map<uint64_t, Stack> by_hash;
   std::unordered_map<uint64_t, Sampled> sampled_by_hash;
+  std::unordered_map<const Loan*, Stack> loans;
   size_t taken = 0;
 };
 
@@ -51,6 +55,28 @@ Tables& tables = *new Tables;
 // hash starts from this, so raising it forgets them all.
 std::atomic<uint64_t> epoch{1};
 destructor plain_code_dealloc;
+
+// The stack that all loans are of, if any: its instruction, above its id.
+std::atomic<uint64_t> lent{0};
+
+void update_lent() {
+  uint64_t shared = 0;
+  for (auto [loan, stack] : tables.loans) {
+    uint64_t own = static_cast<uint64_t>(stack.instruction) << 32 | stack.id;
+    if (shared && own != shared) return lent.store(0);
+    shared = own;
+  }
+  lent = shared;
+}
+
+bool is_autograd_thread() {
+  thread_local const bool is_one = [] {
+    char name[16] = {};
+    prctl(PR_GET_NAME, name);
+    return !std::strncmp(name, "pt_autograd", 11);
+  }();
+  return is_one;
+}
 
 struct CacheEntry {
   uint64_t hash;
@@ -84,9 +110,19 @@ bool starts_with_any(const std::string& file, const std::vector<std::string>& pr
                      [&](const std::string& prefix) { return file.rfind(prefix, 0) == 0; });
 }
 
-// Such as the methods of a dataclass or a named tuple.
+// torch.compile keeps a module in a folder that is named after a part of its hash.
+bool is_compiled_module(const std::string& file) {
+  constexpr size_t kLength = std::string_view("/ab/c.py").size() + 51;
+  std::string_view end =
+      std::string_view(file).substr(file.size() - std::min(file.size(), kLength));
+  return end.size() == kLength && end[0] == '/' && end.substr(3, 2) == "/c" &&
+         end.substr(1, 2) == end.substr(5, 2);
+}
+
+// Such as the methods of a dataclass or a named tuple, and the graphs of torch.fx.
 bool is_generated(const std::string& file, PyCodeObject* code) {
-  return file == "<string>" && starts_with_any(to_utf8(code->co_name), {"__", "<lambda>"});
+  if (file == "<string>") return starts_with_any(to_utf8(code->co_name), {"__", "<lambda>"});
+  return starts_with_any(file, {"<eval_with_key>"}) || is_compiled_module(file);
 }
 
 Code& describe(PyCodeObject* code) {
@@ -99,7 +135,8 @@ Code& describe(PyCodeObject* code) {
         starts_with_any(file, folders.libraries) || file.find("-packages/") != file.npos;
     entry->second = {
         is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
-        !(is_installed || is_generated(file, code)) || starts_with_any(file, folders.users)};
+        !(is_installed || is_generated(file, code)) || starts_with_any(file, folders.users),
+        file == "<string>"};
   }
   return entry->second;
 }
@@ -126,7 +163,7 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
   return tables.ids[node] = static_cast<uint32_t>(tables.nodes.size());
 }
 
-Stack look_up(uint64_t hash, OwnWork own_work) {
+Stack look_up(uint64_t hash, OwnWork own_work, uint64_t borrowed) {
   std::pair<PyCodeObject*, int> frames[kMaxStackDepth];
   size_t depth = 0;
   walk_frames([&](PyCodeObject* code, int offset) {
@@ -141,10 +178,23 @@ Stack look_up(uint64_t hash, OwnWork own_work) {
     stack.inside_cudaviz |= describe(frames[i].first).inside_cudaviz;
   }
   if (stack.inside_cudaviz && own_work == OwnWork::skipped) depth = 0;
+  // The recording may have begun anew since the loan was read.
+  if (borrowed && borrowed == lent) {
+    stack.id = static_cast<uint32_t>(borrowed);
+    stack.instruction = static_cast<int32_t>(borrowed >> 32);
+  }
+  bool is_in_library = stack.instruction != kUnknown;
   while (depth--) {
     auto [code, offset] = frames[depth];
-    if (describe(code).is_left_out) continue;
-    if (describe(code).is_users) stack.instruction = offset;
+    const Code& described = describe(code);
+    if (described.is_left_out) continue;
+    // Code that a library made from a string is the library's.
+    if (described.is_users && !(described.is_string && is_in_library)) {
+      stack.instruction = offset;
+      is_in_library = false;
+    } else {
+      is_in_library = stack.instruction != kUnknown;
+    }
     stack.id = intern(stack.id, code, offset);
     // Half a stack would blame an outer line, so it is all or nothing.
     if (!stack.id) {
@@ -217,6 +267,7 @@ Sampled intern_sample(Copies& frames, bool is_main) {
 void reset(Tables fresh) {
   std::lock_guard lock(mutex);
   tables = std::move(fresh);
+  lent = 0;
   ++epoch;
 }
 
@@ -225,6 +276,9 @@ void reset(Tables fresh) {
 Stack current(OwnWork own_work) {
   uint64_t hash =
       (2 * epoch.load(std::memory_order_relaxed) + (own_work == OwnWork::kept)) * kMixer;
+  uint64_t borrowed = lent.load(std::memory_order_relaxed);
+  if (borrowed && !is_autograd_thread()) borrowed = 0;
+  if (borrowed) hash = mix(hash, borrowed);
   size_t depth = 0;
   ++this_thread().stacks_taken;
   walk_frames([&](PyCodeObject* code, int offset) {
@@ -232,8 +286,23 @@ Stack current(OwnWork own_work) {
     return ++depth < kMaxStackDepth;
   });
   CacheEntry& entry = thread_cache[(hash >> 40) % kThreadCacheSize];
-  if (entry.hash != hash) entry = {hash, look_up(hash, own_work)};
+  if (entry.hash != hash) entry = {hash, look_up(hash, own_work, borrowed)};
   return entry.stack;
+}
+
+Loan::Loan() {
+  // A checkpoint runs a backward pass inside another.
+  if (is_autograd_thread()) return;
+  Stack stack = current();
+  std::lock_guard lock(mutex);
+  tables.loans[this] = stack;
+  update_lent();
+}
+
+Loan::~Loan() {
+  std::lock_guard lock(mutex);
+  tables.loans.erase(this);
+  update_lent();
 }
 
 std::optional<Sampled> of_thread(Peeker& memory, const PyThreadState* thread, bool is_main) {

@@ -46,6 +46,16 @@ enum class OwnWork { kept, skipped };
 // The calling thread's stack. Works with or without the GIL.
 Stack current(OwnWork own_work = OwnWork::kept);
 
+// While it lasts, PyTorch's autograd threads work for the thread that made it, so their stacks
+// begin with that one's. With loans of several stacks at once, nothing tells whose work is whose.
+class Loan {
+ public:
+  Loan();
+  ~Loan();
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+};
+
 // Another thread's stack, with cudaviz's frames. Nothing if it changed while it was read. Only the
 // main thread's gets an id without a frame of the user's.
 std::optional<Sampled> of_thread(Peeker& memory, const PyThreadState* thread, bool is_main);

@@ -7,7 +7,9 @@
 #include "core/gil_yield.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
+#include "core/requests.h"
 #include "core/stacks.h"
+#include "cuda/callers.h"
 #include "cuda/driver_calls.h"
 #include "cuda/handles.h"
 #include "cuda/operands.h"
@@ -104,6 +106,8 @@ std::optional<CallKind> driver_work(Role role) {
       return CallKind::free_pinned;
     case Role::load_module:
       return CallKind::load_module;
+    case Role::initialise:
+      return CallKind::initialise;
     default:
       return std::nullopt;
   }
@@ -154,6 +158,9 @@ void enter(const Call& call) {
     case Role::free_host:
       // Before the call, as another thread may be given the address as soon as it returns.
       if (!this_thread().in_reporting_allocator) {
+        if (call.facts.stream_at != kAbsent) {
+          live_memory::remove(call.argument<uintptr_t>(), Level::block);
+        }
         live_memory::remove(call.argument<uintptr_t>(), Level::segment);
       }
       break;
@@ -321,15 +328,19 @@ void note_memory(const Call& call, uintptr_t address, size_t bytes, Action actio
   record.action = action;
   record.addr = static_cast<int64_t>(address);
   record.bytes = record.requested_bytes = static_cast<int64_t>(bytes);
-  record.stack = stacks::current().id;
-  record.pool = call.facts.role == Role::allocate_host ? kPinned : kDriver;
-  if (record.pool == kDriver) record.device = handles::context(call.data.context).device;
-  if (call.facts.stream_at != kAbsent) {
+  bool is_host = call.facts.role == Role::allocate_host;
+  bool is_stream_ordered = call.facts.stream_at != kAbsent;
+  if (!is_host) record.device = handles::context(call.data.context).device;
+  if (is_stream_ordered) {
     // A captured allocation belongs to its graph and has no memory yet.
     if (handles::is_capturing(call.stream())) return;
     record.stream = handles::stream(call.stream(), call.data.context).id;
   }
-  live_memory::add(address, record);
+  std::optional<callers::Caller> caller = callers::of_this_call(is_host);
+  Pool unclaimed = is_host ? kPinned : requests::of_this_thread().serving.value_or(kDriver);
+  record.pool = caller ? caller->pool : unclaimed;
+  requests::note_segment(record);
+  if (caller && caller->takes_blocks && is_stream_ordered) requests::note_block(record);
 }
 
 void leave_after_success(const Call& call) {

@@ -140,6 +140,7 @@ const std::vector<DriverCall>& driver_calls() {
       CALL(cuLibraryGetModule, load_module),
       CALL(cuKernelGetFunction, load_module),
       CALL(cuLinkComplete, load_module),
+      CALL(cuInit, initialise),
   };
   return table;
 }

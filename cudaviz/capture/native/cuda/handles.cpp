@@ -61,7 +61,7 @@ Identity remember(const Key& key, const ResourceRecord& record) {
   return identity(record);
 }
 
-CUcontext current_context() {
+CUcontext current_handle() {
   CUcontext current = nullptr;
   if (driver.loaded) driver.cuCtxGetCurrent(&current);
   return current;
@@ -184,7 +184,19 @@ Identity stream(CUstream handle, CUcontext current, bool just_created) {
   return found;
 }
 
-Identity stream_in_current_context(CUstream handle) { return stream(handle, current_context()); }
+Identity current_context() { return context(current_handle()); }
+
+RefusalRecord refusal_on_current_device() {
+  RefusalRecord facts;
+  ScopedIncrement quiet(this_thread().quiet);
+  if (size_t free, total; driver.loaded && !driver.cuMemGetInfo_v2(&free, &total)) {
+    facts.device_free_bytes = static_cast<int64_t>(free);
+    facts.device_total_bytes = static_cast<int64_t>(total);
+  }
+  return facts;
+}
+
+Identity stream_in_current_context(CUstream handle) { return stream(handle, current_handle()); }
 
 Identity known_primary_context(CUdevice device) {
   std::lock_guard lock(state.mutex);
@@ -231,7 +243,7 @@ Identity destroy_context(CUcontext handle) {
 }
 
 void name_stream(CUstream handle, uint32_t name) {
-  CUcontext current = current_context();
+  CUcontext current = current_handle();
   stream(handle, current);
   rename(stream_key(handle, current), name);
 }

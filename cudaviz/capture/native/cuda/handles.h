@@ -22,6 +22,9 @@ Identity context(CUcontext handle, bool just_created = false);
 // `current` is the calling thread's context, which gives the default streams their meaning.
 Identity stream(CUstream handle, CUcontext current, bool just_created = false);
 Identity stream_in_current_context(CUstream handle);
+Identity current_context();
+// With the device's free and total bytes.
+RefusalRecord refusal_on_current_device();
 Identity known_primary_context(CUdevice device);
 
 void destroy_stream(CUstream handle, CUcontext current);

@@ -24,6 +24,7 @@ namespace cudaviz {
   X(cuGraphMemcpyNodeGetParams)     \
   X(cuGraphMemsetNodeGetParams)     \
   X(cuGraphNodeGetType)             \
+  X(cuMemGetInfo_v2)                \
   X(cuMemHostGetDevicePointer_v2)   \
   X(cuMemHostRegister_v2)           \
   X(cuStreamGetCtx)                 \

@@ -2,6 +2,7 @@
 
 #include "core/live_memory.h"
 #include "core/process.h"
+#include "core/requests.h"
 #include "core/stacks.h"
 #include "cuda/handles.h"
 #include "hooks/cupy_arrays.h"
@@ -33,9 +34,9 @@ struct Config {
 // The request that the calling thread is serving.
 struct Request {
   int depth;
-  int pool_depth;
   Pool pool;
-  int64_t blocks_seen;
+  // How many blocks the thread had been given when the pool was asked.
+  int64_t blocks_before;
   bool padding;
   int64_t unpadded_bytes;
   Contents contents;
@@ -108,7 +109,7 @@ void note_allocation(PyObject* memory, Pool pool, Action action, int64_t request
   record.instruction = stack.instruction;
   if (action == Action::alloc) record.contents = request.contents;
   live_memory::add(owner(memory), record);
-  if (action == Action::alloc) ++request.blocks_seen;
+  if (action == Action::alloc) ++requests::of_this_thread().blocks;
 }
 
 void note_unpooled(PyObject* memory, Pool pool, int64_t requested_bytes) {
@@ -160,7 +161,8 @@ struct PoolHook {
     Pool pool = entry.hook.pool;
     // A pool under another pool hands out that one's segments; its own are noted further down.
     bool has_size = count + (names ? PyTuple_GET_SIZE(names) : 0) == 1;
-    if (!recording || current.pool_depth || !has_size)
+    requests::State& thread = requests::of_this_thread();
+    if (!recording || thread.pool_depth || !has_size)
       return entry.plain(self, values, count, names);
     int64_t requested_bytes = current.padding ? current.unpadded_bytes : as_integer(values[0]);
     begin_request(current, pool, requested_bytes);
@@ -169,14 +171,18 @@ struct PoolHook {
       return padded_request(self, pool, values[0]);
     }
 
+    int64_t refusals_before = thread.refusals;
     PyObject* pointer;
     {
-      ScopedIncrement in_request(current.depth), in_pool(current.pool_depth);
+      ScopedIncrement in_request(current.depth), in_pool(thread.pool_depth);
       current.pool = pool;
+      current.blocks_before = thread.blocks;
       pointer = entry.plain(self, values, count, names);
     }
     if (!pointer) {
-      if (!current.depth && !current.padding) note_failure(requested_bytes, pool);
+      if (!current.depth && !current.padding && thread.refusals == refusals_before) {
+        note_failure(requested_bytes, pool);
+      }
     } else if (py::object memory = memory_of(pointer)) {
       if (pool == kAsync) note_async_reserve(self, memory.ptr());
       note_allocation(memory.ptr(), pool, Action::alloc, requested_bytes);
@@ -194,10 +200,14 @@ struct ConstructorHook {
   static int run(Entry& entry, PyObject* self, PyObject* args, PyObject* kwargs) {
     if (!recording) return entry.plain(self, args, kwargs);
     Request& current = request;
-    int64_t blocks_before = current.blocks_seen;
+    requests::State& thread = requests::of_this_thread();
+    int64_t blocks_before = thread.blocks, refusals_before = thread.refusals;
     std::optional<Pool> alone = entry.hook.alone;
+    requests::Scoped wanted(thread.wanted, thread.wanted);
     if (alone && PyTuple_GET_SIZE(args)) {
-      begin_request(current, *alone, as_integer(PyTuple_GET_ITEM(args, 0)));
+      int64_t bytes = as_integer(PyTuple_GET_ITEM(args, 0));
+      begin_request(current, *alone, bytes);
+      thread.wanted = {current.contents, bytes};
     }
     int failed, unused = 0;
     {
@@ -207,15 +217,15 @@ struct ConstructorHook {
       failed = entry.plain(self, args, kwargs);
     }
     if (failed) {
-      if (alone && !current.depth && PyTuple_GET_SIZE(args)) {
+      if (alone && !current.depth && PyTuple_GET_SIZE(args) && thread.refusals == refusals_before) {
         note_failure(describe(self, *alone).bytes, *alone);
       }
-    } else if (current.pool_depth) {
-      // An async pool's memory objects are its blocks.
-      if (current.pool != kAsync) {
+    } else if (thread.pool_depth) {
+      // An async pool's memory objects are its blocks, and another library has its own segments.
+      if (current.pool != kAsync && thread.blocks == current.blocks_before) {
         note_allocation(self, current.pool, Action::segment_alloc, kUnknown);
       }
-    } else if (alone && current.blocks_seen == blocks_before) {
+    } else if (alone && thread.blocks == blocks_before) {
       note_unpooled(self, *alone, kUnknown);
     }
     return failed;
@@ -256,19 +266,23 @@ struct DestructorHook {
 PyObject* call_foreign_allocator(PyObject* allocator, PyObject* size) {
   if (!recording) return PyObject_CallOneArg(allocator, size);
   Request& current = request;
-  int64_t blocks_before = current.blocks_seen, requested_bytes = as_integer(size);
+  requests::State& thread = requests::of_this_thread();
+  int64_t blocks_before = thread.blocks, refusals_before = thread.refusals;
+  int64_t requested_bytes = as_integer(size);
   begin_request(current, kCustom, requested_bytes);
   PyObject* pointer;
   {
     ScopedIncrement in_request(current.depth);
+    requests::Scoped wanted(thread.wanted, {current.contents, requested_bytes});
     pointer = PyObject_CallOneArg(allocator, size);
   }
   if (!pointer) {
-    if (!current.depth) note_failure(requested_bytes, kCustom);
+    if (!current.depth && thread.refusals == refusals_before)
+      note_failure(requested_bytes, kCustom);
     return nullptr;
   }
-  // An allocator that draws on one of CuPy's has been counted there.
-  if (current.blocks_seen != blocks_before || current.pool_depth) return pointer;
+  // An allocator that draws on a followed one has been counted there.
+  if (thread.blocks != blocks_before || thread.pool_depth) return pointer;
   py::object memory = memory_of(pointer);
   if (memory && !live_memory::holds(owner(memory.ptr()), Level::block)) {
     note_unpooled(memory.ptr(), kCustom, requested_bytes);

@@ -2,17 +2,15 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import redirect_method, wrap_function
+from cudaviz.capture.core.refusals import device_facts
 from cudaviz.capture.core.source import SourceContext
-from cudaviz.capture.driver import device_memory
-from cudaviz.capture.driver.cuda import CudaError
-from cudaviz.capture.driver.device_memory import nvml_view, shares
 from cudaviz.trace import pools
 from cudaviz.trace.pools import DRIVER, Pool
 
@@ -153,7 +151,7 @@ def _note_failure(context: SourceContext, error: BaseException, requested: int, 
         cupy, device = sys.modules["cupy"], _current_device()
         stream = _native.stream_id(cupy.cuda.get_current_stream().ptr)
         size = -(-requested // ROUNDING) * ROUNDING if pool in (CUPY, ASYNC) else requested
-        row = dict(bytes=size, pool=_native.pool_name(pool), device=device, **_device_facts(device))
+        row = dict(bytes=size, pool=_native.pool_name(pool), device=device, **device_facts(device))
         if stream != _native.UNKNOWN:
             row["stream"] = stream
         failed_pool: Any = getattr(cupy.cuda.get_allocator(), "__self__", None)
@@ -166,21 +164,3 @@ def _note_failure(context: SourceContext, error: BaseException, requested: int, 
             row["limit_bytes"] = limit
         time_ns = _native.add_failure(pool, size, requested, device, stream)
         context.emit("ooms", time_ns=time_ns, **row)
-
-
-def _device_facts(device: int) -> dict[str, int]:
-    """Those columns of the `ooms` frame that can be measured."""
-    facts: dict[str, int] = {}
-    # On a full device the driver may refuse these questions too.
-    with suppressed("measuring a full device"), suppress(CudaError):
-        if device in device_memory.devices_in_use():
-            with device_memory.on_device(device):
-                free, total = device_memory.free_and_total()
-                facts.update(device_free_bytes=free, device_total_bytes=total)
-                allocated = sum(device_memory.driver_allocations(device).values())
-                allocated += device_memory.async_pool_bytes(device)[1]
-                facts.update(driver_bytes=allocated)
-                context = device_memory.typical_context_bytes(device)
-                found = shares(total - free, allocated, context, nvml_view(device).processes)
-                facts.update(process_bytes=found.own, other_process_bytes=found.others)
-    return facts

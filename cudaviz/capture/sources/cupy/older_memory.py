@@ -8,7 +8,7 @@ from typing import Any
 from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.heap_scan import HeapScan, attributes_of, loaded
 from cudaviz.capture import _native
-from cudaviz.capture.driver import cuda
+from cudaviz.capture.driver.device_memory import allocations_around
 from cudaviz.capture.sources.cupy.allocators import ASYNC, CUPY, CUSTOM, PINNED
 from cudaviz.capture.sources.cupy.objects import (
     array_type,
@@ -60,8 +60,13 @@ def _adopt_blocks(
         memory, pool = memories[block.members[0]], _native.pool_id(block.pool)
         if type(memory) is memory_name("UnownedMemory") and not has_foreign_allocator:
             continue
+        if pool == CUSTOM and _native.is_in_block(block.addr):
+            continue
         place = (pool, memory.ptr, memory.size, block.device)
-        contents = array_type(owners[id(memory)]) if id(memory) in owners else ((), None)
+        contents: tuple[Any, ...] = ()
+        if id(memory) in owners:
+            shape, dtype = array_type(owners[id(memory)])
+            contents = shape, dtype.name, dtype.itemsize
         _native.adopt(id(memory), _native.Level.block, *place, *contents)
         if pool == ASYNC:
             own.async_bytes[block.device] += memory.size
@@ -81,7 +86,7 @@ def _adopt_blocks(
 def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]], own: OwnMemory) -> None:
     pools = device_pools(scan)
     places = places + [(pool.device, chunk.addr) for pool in pools for chunk in pool.free_chunks()]
-    segments = _segments_around(places)
+    segments = allocations_around(places)
     used, reserved, found = Counter[int](), Counter[int](), Counter[int]()
     for device, pool in pools:
         used[device] += pool.used_bytes()
@@ -98,21 +103,6 @@ def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]], own: OwnMemory) 
     for device in reserved:
         _native.set_total(CUPY, device, _native.Level.block, used[device])
         _native.set_total(CUPY, device, _native.Level.segment, reserved[device])
-
-
-def _segments_around(places: list[tuple[int, int]]) -> dict[tuple[int, int], int]:
-    """The size of the driver's allocation around each address, by device and start."""
-    attributes, segments, end = cuda.driver.CUpointer_attribute, {}, 0
-    ask = cuda.driver.cuPointerGetAttribute
-    for device, address in sorted(places, key=lambda place: place[1]):
-        if address >= end:
-            with suppress(cuda.CudaError):
-                start = int(
-                    cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, address))
-                )
-                size = int(cuda.checked(ask(attributes.CU_POINTER_ATTRIBUTE_RANGE_SIZE, address)))
-                segments[device, start], end = size, start + size
-    return segments
 
 
 def _adopt_pinned(scan: HeapScan) -> None:
