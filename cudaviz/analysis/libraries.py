@@ -11,7 +11,7 @@ from cudaviz.analysis.advice import advice_for, libraries
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.once import computed_once
 from cudaviz.trace.columns import Row, ints, label_codes
-from cudaviz.trace.pools import Pools, with_pools
+from cudaviz.trace.pools import Pools, pools_in_use, with_pools
 from cudaviz.trace.stacks import with_packages
 from cudaviz.trace.tables import Tables
 
@@ -35,7 +35,10 @@ class Libraries:
         self._of_kernels = list(map(library_of_kernel, label_codes(self._launches, "kernel")[1]))
         processes, arrays = tables.stored("processes").to_pylist(), self._pools.arrays()
         self._declared = {row["id"]: row["library"] for row in processes if row["library"]}
+        # A library may be imported and never used.
+        used = pools_in_use(tables)
         pools = with_pools(tables).stored("pools").to_pylist()[::-1]
+        pools.sort(key=lambda pool: (pool["name"], pool["process"]) in used)
         self._allocating = {p["process"] or 0: p["library"] for p in pools if p["name"] in arrays}
 
     def of_pool(self, row: Any) -> Advice:
@@ -49,7 +52,7 @@ class Libraries:
             if called.intersection(advice.packages):
                 return advice
         library = self.of_process(process)
-        # Advice for the process's library does not fit a call into another, such as Numba.
+        # Advice for the process's library does not fit a call into another, such as Warp.
         if called - _GO_BETWEENS and process not in self._declared:
             return advice_for(self._at_line(stack_id)["library"].get(0))
         if set(self._of_kernels) <= {None, library}:

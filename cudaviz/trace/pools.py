@@ -110,8 +110,7 @@ def with_pools(tables: Tables) -> Tables:
     """`tables`, with the `pools` frame that an older file lacks."""
     if "pools" in tables.filled:
         return tables
-    used = {o for frame in ("baseline", "allocator", "ooms") for o in _owners(tables.stored(frame))}
-    pools, rows = Pools(tables), []
+    used, pools, rows = pools_in_use(tables), Pools(tables), []
     for name, process in sorted(used, key=str):
         pool = pools.get(name)
         # PyTorch's pool appears only in its own files, and there the pinned memory is its too.
@@ -122,8 +121,12 @@ def with_pools(tables: Tables) -> Tables:
     return tables.replace(pools=rows) if used else tables
 
 
-def _owners(rows: pa.Table) -> list[tuple[str, int | None]]:
+def pools_in_use(tables: Tables) -> set[tuple[str, int | None]]:
     """Each pool that has a row, with the row's process."""
+    return {o for frame in ("baseline", "allocator", "ooms") for o in _owners(tables.stored(frame))}
+
+
+def _owners(rows: pa.Table) -> list[tuple[str, int | None]]:
     first, last = pc.min_max(rows["process"]).as_py().values()
     if first == last and not rows["process"].null_count:
         # A search ends at its first match, where grouping reads millions of rows.

@@ -56,7 +56,7 @@ class Unfollowed:
             return self._info
         sentence = (
             f"{format_bytes(self.peak)} of GPU memory at its peak, and {format_bytes(self.final)} "
-            f"at the end, belongs to {WHOSE}, such as PyTorch's, JAX's or plain cudaMalloc. "
+            f"at the end, belongs to {WHOSE}, such as plain cudaMalloc. "
             "It includes their caches, and is in no figure or finding about arrays."
         )
         lacks = self._info.lacks | {UNFOLLOWED_MEMORY: sentence}

@@ -36,6 +36,15 @@ class PyTorch(Advice):
     graph = "capture the loop's body with `torch.cuda.graph` and replay it"
     on_the_gpu = "on the GPU with tensors"
     keep_on_the_gpu = "do the host's step with tensors, without `.cpu()` or `.numpy()`"
+    single_numbers = (
+        "Work out single numbers on the host, with `math` in the place of `torch`, or make them "
+        "all at once, from a tensor such as `torch.arange(n)`."
+    )
+    single_elements = (
+        "Replace the loop with operations on whole tensors, such as slices or `torch.cumsum`. If "
+        "each step needs the one before, fetch the tensors once with `.cpu()` and loop on the host."
+    )
+    use_a_pool = "Leave PyTorch's cache on: do not set PYTORCH_NO_CUDA_MEMORY_CACHING."
     benchmark = "`torch.utils.benchmark.Timer`"
     compile_cache = "If every run compiles, set TORCHINDUCTOR_CACHE_DIR to a folder that lasts."
     compile_once = (

@@ -264,7 +264,7 @@ void bind_types(py::module_& module) {
     VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
     VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable) VALUE(allocate) VALUE(free)
     VALUE(allocate_pinned) VALUE(free_pinned) VALUE(create_context)
-    VALUE(load_module) VALUE(initialise).finalize(); }
+    VALUE(load_module).finalize(); }
   { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
     .finalize(); }
   // clang-format on

@@ -37,8 +37,9 @@ class CheckSource(Source):
         self._switch()
 
     def flush(self) -> None:
-        for checks in filter(None, (self._checks, self._numba)):
-            checks.flush()
+        for checks in (self._checks, self._numba):
+            if checks:
+                checks.flush()
 
     def collect(self, drain: Drain) -> None:
         # Else the waits of other libraries would pile up while CuPy is not called.

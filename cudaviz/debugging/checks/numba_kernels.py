@@ -99,6 +99,8 @@ class NumbaChecks:
             owner = getattr(value.gpu_data, "owner", None) if isinstance(value, arrays) else None
             if isinstance(owner, loaded(DRIVER, "MemoryPointer")) and owner in self._extents:
                 watch.add(*self._extents[owner], position, name)
-            elif not self._guard_other(watch, value, position, name) and getattr(value, "ndim", 0):
+            elif getattr(value, "shape", None) and not self._guard_other(
+                watch, value, position, name
+            ):
                 self._note(_UNGUARDED)
         return watch

@@ -47,7 +47,7 @@ _HOST_FRAMES = {
         dict(time_ns="end_ns", peer="operand"),
     ),
     "driver_calls": (
-        (_native.CallKind.allocate, _native.CallKind.initialise),
+        (_native.CallKind.allocate, _native.CallKind.load_module),
         dict(start_ns="start_ns", end_ns="end_ns"),
     ),
 }

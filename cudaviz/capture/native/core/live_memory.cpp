@@ -21,9 +21,15 @@ struct Balance {
   int64_t remainder = 0;
 };
 
+using Live = std::unordered_map<uintptr_t, MemoryRecord>;
+using ByAddress = std::map<int64_t, const MemoryRecord*>;
+
 struct Books {
-  std::unordered_map<uintptr_t, MemoryRecord> live[2];
-  std::map<int64_t, const MemoryRecord*> blocks_by_address;
+  Live live[2];
+  ByAddress blocks_by_address;
+  // Those of the latest free, which spare the next allocation two of its own.
+  Live::node_type spare_live;
+  ByAddress::node_type spare_address;
   std::map<Account, Balance> balances;
   std::vector<MemoryRecord> changes;
   std::vector<OperandRecord> operands;
@@ -76,12 +82,20 @@ bool is_looked_up(const MemoryRecord& record) {
          (record.device != kUnknown || record.bytes >= kSmallestOperandBytes);
 }
 
+template <class Map>
+auto& put(Map& map, typename Map::node_type& spare, typename Map::key_type key,
+          const typename Map::mapped_type& value) {
+  if (!spare) return map[key] = value;
+  spare.key() = key;
+  return map.insert(std::move(spare)).position->second = value;
+}
+
 void keep(uintptr_t owner, const MemoryRecord& record) {
   Level level = level_of(record.action);
-  const MemoryRecord& kept = live_at(level).emplace(owner, record).first->second;
+  const MemoryRecord& kept = put(live_at(level), books.spare_live, owner, record);
   balance_of(record, level).addressed += record.bytes;
   if (!is_looked_up(kept)) return;
-  books.blocks_by_address[kept.addr] = &kept;
+  put(books.blocks_by_address, books.spare_address, kept.addr, &kept);
   if (kept.bytes >= kSmallestOperandBytes) ++large_blocks;
 }
 
@@ -91,7 +105,7 @@ void stop_counting(const MemoryRecord& kept, Level level) {
   if (kept.bytes >= kSmallestOperandBytes) --large_blocks;
   auto found = books.blocks_by_address.find(kept.addr);
   if (found != books.blocks_by_address.end() && found->second == &kept) {
-    books.blocks_by_address.erase(found);
+    books.spare_address = books.blocks_by_address.extract(found);
   }
 }
 
@@ -108,7 +122,7 @@ std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack
   if (found == live_at(level).end()) return std::nullopt;
   MemoryRecord record = found->second;
   stop_counting(found->second, level);
-  live_at(level).erase(found);
+  books.spare_live = live_at(level).extract(found);
   record.action = record.action == Action::segment_map ? Action::segment_unmap : freeing(level);
   record.stack = stack.id;
   record.instruction = stack.instruction;

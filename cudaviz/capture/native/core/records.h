@@ -114,7 +114,6 @@ enum class CallKind : uint8_t {
   free_pinned,
   create_context,
   load_module,
-  initialise,
 };
 
 // One driver call, as the host saw it.

@@ -106,8 +106,6 @@ std::optional<CallKind> driver_work(Role role) {
       return CallKind::free_pinned;
     case Role::load_module:
       return CallKind::load_module;
-    case Role::initialise:
-      return CallKind::initialise;
     default:
       return std::nullopt;
   }

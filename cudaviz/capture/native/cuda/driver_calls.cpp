@@ -140,7 +140,6 @@ const std::vector<DriverCall>& driver_calls() {
       CALL(cuLibraryGetModule, load_module),
       CALL(cuKernelGetFunction, load_module),
       CALL(cuLinkComplete, load_module),
-      CALL(cuInit, initialise),
   };
   return table;
 }

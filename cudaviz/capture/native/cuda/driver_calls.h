@@ -55,7 +55,6 @@ enum class Role : uint8_t {
   pin,
   unpin,
   load_module,
-  initialise,
 };
 
 // Of a plain copy, whose arguments are its target, its source and its size.

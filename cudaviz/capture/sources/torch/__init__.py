@@ -32,8 +32,9 @@ class TorchSource(Source):
 
     def attach(self) -> None:
         self.follow("torch", self._hook, or_lack=LACK)
-        for module, *compiler in _COMPILERS:
-            self.follow(module, partial(self._time, module, *compiler), or_lack="torch_compiles")
+        for module, function, subject in _COMPILERS:
+            hook = partial(self._time, module, function, subject)
+            self.follow(module, hook, or_lack="torch_compiles")
 
     def before_drain(self, *, is_final: bool) -> None:
         if self._allocator:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from cudaviz._util.gc_pause import gc_paused
@@ -95,7 +96,7 @@ class Allocator:
             self._set(self._used, device, stats["allocated_bytes"]["all"])
 
     def _read_pinned(self) -> None:
-        stats = getattr(self._torch.cuda, "host_memory_stats_as_nested_dict", dict)()
+        stats: Any = getattr(self._torch.cuda, "host_memory_stats_as_nested_dict", dict)()
         # Before PyTorch 2.9 nothing tells what is in use from what is cached.
         if "active_bytes" in stats:
             self._set(self._pinned_reserve, _native.UNKNOWN, stats["allocated_bytes"])
@@ -120,11 +121,11 @@ class Allocator:
         """The hooks must be on already, so that nothing falls between the snapshot and them."""
         snapshot = self._torch.cuda.memory_snapshot
         # PyTorch's own history can have millions of entries.
-        options = {"include_traces": False}.items()
-        wanted = {k: v for k, v in options if k in inspect.signature(snapshot).parameters}
+        if "include_traces" in inspect.signature(snapshot).parameters:
+            snapshot = partial(snapshot, include_traces=False)
         with gc_paused(), _native.quiet():
             tensors = self._whole_tensors() if self._is_hooked else {}
-            for segment in snapshot(**wanted):
+            for segment in snapshot():
                 self._adopt_segment(segment, tensors)
 
     def _adopt_segment(self, segment: dict[str, Any], tensors: dict[int, Any]) -> None:
