@@ -9,6 +9,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.trace.columns import is_label, known
 from cudaviz.trace.info import (
+    BLOCKS_OF,
     DEVICE_MEMORY,
     GPU_ACTIVITY,
     HOST_MEMORY,
@@ -18,6 +19,7 @@ from cudaviz.trace.info import (
     UNFOLLOWED_MEMORY,
     TraceInfo,
 )
+from cudaviz.trace.pools import PINNED
 from cudaviz.trace.unfollowed import WHOSE
 
 # The topics, as the user reads them.
@@ -193,8 +195,12 @@ def _of_memory_events(analysis: Analysis) -> Iterator[Gap]:
             "Call torch.cuda.memory._record_memory_history() before the run."
         )
         yield Gap("the snapshot has no history", [GPU_MEMORY], False, sentence, Spared.FINALS)
-    # As in early profiles. Such blocks cannot be paired with their frees.
-    if (is_label(events, "action", "alloc") & ~known(events, "addr")).any():
+    for what, sentence in analysis.info.lacks.items():
+        if what.startswith(BLOCKS_OF):
+            yield Gap("a library's blocks were not recorded", OF_MEMORY, False, sentence)
+    # As in early profiles, and from JAX. Such blocks cannot be paired with their frees.
+    is_total = is_label(events, "action", "alloc") & ~known(events, "addr")
+    if (is_total & ~analysis.pools.arrays(PINNED).rows_in(events)).any():
         sentence = "Its memory events have no addresses, so the rules cannot follow blocks."
         why, topics = "memory events have no addresses", [GPU_MEMORY, HOST_ARRAYS]
         # Only a note tells that the totals are missing too, and with them all older memory.

@@ -14,6 +14,8 @@ SAMPLES = "samples"
 OPERANDS = "operands"
 # Never saved: an `Analysis` works it out from the rows, so that older files have it too.
 UNFOLLOWED_MEMORY = "unfollowed_memory"
+# Begins a key, before a library's name, where its segments are known and its bytes in use are not.
+BLOCKS_OF = "blocks_of_"
 # Ends a key where only some processes lack it. Figures are then too low.
 IN_PART = "_in_part"
 # A key of a device, where PyTorch maps its segments page by page.

@@ -12,7 +12,8 @@ from support.sketch import EPOCH, MS, MiB, Sketch
 import cudaviz
 from cudaviz.analysis import budgets, coverage
 from cudaviz.analysis.findings import leak
-from cudaviz.trace.info import Dropped
+from cudaviz.trace.info import BLOCKS_OF, Dropped
+from cudaviz.trace.pools import PINNED, Pool
 from cudaviz.views.html.static_summary import static_html, static_text
 from cudaviz.views.text.summary import summary_json, summary_text
 from cudaviz.views.viewer.messages import encode_trace
@@ -235,3 +236,22 @@ def test_a_windows_busy_share_leaves_out_what_reaches_beyond_it():
     window = trace.between(EPOCH + 9 * MS, EPOCH + 13 * MS)
     assert window.summary()["busy_share"] == window.by_device()["busy_share"][0] == 0.25
     assert pd.isna(trace.between(EPOCH, EPOCH).summary()["busy_share"])
+
+
+@pytest.mark.parametrize(
+    ("pool", "lacks", "statuses"),
+    [
+        (Pool("torch_pinned", "torch", PINNED), {}, ["kept", "kept"]),
+        (Pool("jax", "jax"), {}, ["kept", "unmeasured"]),
+        (None, {BLOCKS_OF + "torch": "Its cache is off."}, ["unmeasured", "unmeasured"]),
+    ],
+)
+def test_a_library_without_blocks_is_not_said_to_be_free_of_leaks(pool, lacks, statuses):
+    tables = Sketch().alloc(1, 0, MiB).launch(2, MS).sync(3).trace()._tables
+    if pool:
+        total = dict(action="alloc", pool=pool.name, bytes=MiB, inferred=True, process=0)
+        total["time_ns"] = tables.info.end_ns
+        tables = tables.extended({"allocator": [total], "pools": [pool._asdict()]})
+    tables = tables.replace(tables.info.replace(lacks=tables.info.lacks | lacks))
+    limits = budgets.parse_limits(dict(max_memory="1 GiB", no_leaks=True))
+    assert [each.status for each in budgets.check(tables, limits)] == statuses

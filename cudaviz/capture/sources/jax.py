@@ -11,6 +11,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.compiles import Compiled
 from cudaviz.capture.core.counters import Counter
 from cudaviz.capture.core.source import Source
+from cudaviz.trace.info import BLOCKS_OF
 from cudaviz.trace.pools import DRIVER, Pool
 
 _POOL = Pool("jax", "jax", draws_on=DRIVER.name)
@@ -61,11 +62,12 @@ class JaxSource(Source):
     def _read(self, used: Counter) -> None:
         for device in _devices():
             ordinal, stats = device.local_hardware_id, None
-            # A context that a fault has broken answers nothing.
             with suppress(RuntimeError), _native.quiet():
                 stats = device.memory_stats()
-            self.context.lacks[_LACK] = _INFERRED if stats else _NO_COUNTERS
-            if stats:
+            if not stats:
+                self.context.lacks[BLOCKS_OF + "jax"] = _NO_COUNTERS
+            else:
+                self.context.lacks[_LACK] = _INFERRED
                 if not self._is_older:
                     used.start_from_nothing(ordinal)
                 reserved = stats.get("pool_bytes") or stats["bytes_in_use"]

@@ -18,7 +18,7 @@ from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError
 from cudaviz.trace import pools
 from cudaviz.trace.columns import Row
-from cudaviz.trace.info import EXPANDABLE
+from cudaviz.trace.info import BLOCKS_OF, EXPANDABLE
 from cudaviz.trace.schema import ACTIONS
 
 LACK = "torch_memory"
@@ -72,7 +72,7 @@ class Allocator:
             if self._backend() == "cudaMallocAsync":
                 self._context.lacks[LACK] = _ASYNC
             elif self._backend() != "native" or not self._is_caching():
-                self._context.lacks[LACK] = _UNCACHED
+                self._context.lacks[BLOCKS_OF + "torch"] = _UNCACHED
             elif not self._is_hooked:
                 self._context.lacks[LACK] = _UNHOOKED.format(version=self._torch.__version__)
                 self._read_devices()
