@@ -254,4 +254,6 @@ def test_a_library_without_blocks_is_not_said_to_be_free_of_leaks(pool, lacks, s
         tables = tables.extended({"allocator": [total], "pools": [pool._asdict()]})
     tables = tables.replace(tables.info.replace(lacks=tables.info.lacks | lacks))
     limits = budgets.parse_limits(dict(max_memory="1 GiB", no_leaks=True))
-    assert [each.status for each in budgets.check(tables, limits)] == statuses
+    assert [
+        each.status for each in budgets.check(cudaviz.Trace(tables)._tables, limits)
+    ] == statuses
