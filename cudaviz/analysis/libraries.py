@@ -19,6 +19,7 @@ from cudaviz.trace.tables import Tables
 LAUNCHERS = ("cudaviz", "cupyx.jit", "numba", "triton")
 # These only pass a call on. The standard library's frames have no package.
 _GO_BETWEENS = {"", "cudaviz", "numpy"}
+_PASSING_ON = ("IPython", "cudaviz.capture")
 
 
 def library_of_kernel(name: str) -> str | None:
@@ -85,8 +86,9 @@ class Libraries:
         columns = (self.stacks[name].to_pylist() for name in ("id", "parent", "site", "package"))
         for frame, parent, site, package in zip(*columns, strict=True):
             if site not in (frame, None):
-                own = (package or "").partition(".")[0]
-                called[frame] = called.get(parent) or own * (own != "IPython")
+                # The recorder's frames only pass the user's own call or import on.
+                own = "" if (package or "").startswith(_PASSING_ON) else package or ""
+                called[frame] = called.get(parent) or own.partition(".")[0]
         return {frame for frame, package in called.items() if frame and package == "cudaviz"}
 
     def frames_of(self, stack_id: int | None) -> list[Row]:

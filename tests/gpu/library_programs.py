@@ -103,6 +103,35 @@ def unrolled_network(steps=3):
     return cell
 
 
+def one_pass_of_each_model():
+    """Each output still has its graph at the end, and the optimiser has made its state once."""
+    import torch
+    from torch import nn
+    from torchvision.models import resnet50
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.attention = nn.LayerNorm(256), nn.MultiheadAttention(256, 4)
+            self.up, self.down = nn.Linear(256, 1024), nn.Linear(1024, 256)
+
+        def forward(self, values):
+            normed = self.norm(values)
+            values = values + self.attention(normed, normed, normed)[0]
+            return values + self.down(nn.functional.gelu(self.up(values)))
+
+    blocks = nn.Sequential(*(Block() for _ in range(12))).cuda()
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(256, 4, batch_first=True), 12).cuda()
+    network, tokens = resnet50().cuda(), torch.randn(128, 32, 256, device="cuda")
+    optimiser = torch.optim.Adam(network.parameters())
+    network(torch.randn(8, 3, 224, 224, device="cuda")).mean().backward()
+    optimiser.step()
+    first = blocks(tokens)
+    second = encoder(tokens)
+    third = network(torch.randn(8, 3, 224, 224, device="cuda"))
+    return optimiser, first, second, third
+
+
 def _validation(fixed, batches):
     import torch
 

@@ -8,7 +8,7 @@ import pytest
 from gpu import library_programs
 from gpu.library_programs import MiB, jax_on_a_shared_card, needs, numba_cuda
 from support import library_diagnoses
-from support.library_diagnoses import warnings_of
+from support.library_diagnoses import at_the_end, warnings_of
 
 import cudaviz
 
@@ -18,7 +18,7 @@ def here():
 
 
 def blocks_of(trace):
-    live = trace.live_blocks().query("bytes >= 2**20")
+    live = at_the_end(trace).query("bytes >= 2**20")
     print(live.to_string(), trace.baseline.to_string(), trace.summary(), sep="\n")
     return [(row.pool, row.bytes // MiB) for row in live.itertuples()]
 
@@ -57,7 +57,7 @@ def test_cupy_that_draws_on_pytorch():
     with cudaviz.record() as recording:
         newer = cp.ones((2, 4 * MiB), cp.float32)
     assert blocks_of(recording.trace) == [("torch", 64), ("torch", 32)], older
-    assert recording.trace.live_blocks()["shape"][1] == newer.shape
+    assert at_the_end(recording.trace)["shape"][1] == newer.shape
     assert reserved_and_unfollowed(recording.trace) == (96, 0)
 
 
@@ -66,9 +66,6 @@ def test_jax_is_followed_by_its_counters(keep):
     with cudaviz.record() as recording:
         states = library_programs.jax_states_kept()
     trace = keep(recording.trace, "libraries_jax_states_kept")
-    print(
-        trace.allocator.to_string(), trace.launches[["thread", "line"]].value_counts(dropna=False)
-    )
     library_diagnoses.check_jax(trace)
     stats = states[0].device.memory_stats()
     assert trace.summary()["peak_used_bytes"] == stats["peak_bytes_in_use"]
@@ -101,7 +98,7 @@ def test_numbas_arrays_have_lines_and_shapes(keep):
         alive = library_programs.numba_arrays_kept()
     trace = keep(recording.trace, "libraries_numba_arrays_kept")
     assert blocks_of(trace) == [("numba", 64), *[("numba", 4)] * len(alive)]
-    assert trace.live_blocks()["shape"].tolist()[:2] == [older.shape, alive[0].shape]
+    assert at_the_end(trace)["shape"].tolist()[:2] == [older.shape, alive[0].shape]
     assert not trace.summary()["peak_unfollowed_bytes"]
     library_diagnoses.check_leaking(trace, fix=".copy_to_host()")
 
@@ -113,7 +110,7 @@ def test_a_request_that_numba_is_refused():
         cuda.device_array((2**20, 2**20), np.float32)
     print(*caught.value.__notes__)
     assert recording.trace.ooms[["pool", "bytes"]].values.tolist() == [["numba", 2**42]]
-    assert "4 TiB" in caught.value.__notes__[0].replace("4.00", "4").replace("4.0", "4")
+    assert "4 TiB was refused" in caught.value.__notes__[0]
 
 
 def store_kernel(cuda):
@@ -175,7 +172,7 @@ def test_rmms_buffers_and_the_arrays_in_them_count_once(keep, is_older):
     assert blocks_of(trace) == [("rmm", 64), ("rmm", 32)]
     assert reserved_and_unfollowed(trace) == (512, 0)
     if not is_older:
-        live = trace.live_blocks()
+        live = at_the_end(trace)
         assert live["shape"][1] == alive[1].shape and live.line.notna().all()
         assert trace.summary()["peak_used_bytes"] == 128 * MiB
 
@@ -190,10 +187,10 @@ def test_a_cupy_pool_in_rmms_pool_and_a_request_that_rmm_refuses():
         cp.cuda.set_allocator(cp.cuda.MemoryPool(rmm_cupy_allocator).malloc)
         pooled = cp.ones(16 * MiB, cp.float32)
         cp.cuda.set_allocator(rmm_cupy_allocator)
-        cp.ones(64 * MiB, cp.float32)
+        cp.ones(128 * MiB, cp.float32)
     print(*caught.value.__notes__)
     trace = recording.trace
     assert blocks_of(trace) == [("cupy", 64)], pooled
     assert reserved_and_unfollowed(trace) == (256, 0)
-    assert trace.ooms[["pool", "bytes"]].values.tolist() == [["rmm", 256 * MiB]]
+    assert trace.ooms[["pool", "bytes"]].values.tolist() == [["rmm", 512 * MiB]]
     assert "maximum_pool_size" in "".join(warnings_of(trace).fix)

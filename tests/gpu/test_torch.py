@@ -8,7 +8,7 @@ import pytest
 from gpu import library_programs
 from gpu.library_programs import MiB, needs
 from support import library_diagnoses
-from support.library_diagnoses import HEALTHY, LEAKING, TRAINING, warnings_of
+from support.library_diagnoses import HEALTHY, LEAKING, TRAINING, at_the_end, warnings_of
 
 import cudaviz
 from cudaviz.capture import _native
@@ -57,14 +57,16 @@ def test_a_healthy_program_has_pytorchs_figures_and_the_users_lines(keep, name, 
 
 def test_leaks_are_found_and_their_fixes_work(keep):
     torch = imported()
+    traces = []
     for name in LEAKING:
         for fixed in (False, True):
             torch.cuda.empty_cache()
             with cudaviz.record() as recording:
                 alive = getattr(library_programs, name)(fixed)
             del alive
-            trace = keep(recording.trace, f"torch_{name}{'_fixed' * fixed}")
-            (library_diagnoses.check_healthy if fixed else library_diagnoses.check_leaking)(trace)
+            traces.append((keep(recording.trace, f"torch_{name}{'_fixed' * fixed}"), fixed))
+    for trace, fixed in traces:
+        (library_diagnoses.check_healthy if fixed else library_diagnoses.check_leaking)(trace)
 
 
 def test_a_refused_request_has_its_verdict(keep):
@@ -94,7 +96,7 @@ def test_older_tensors_streams_and_pytorchs_own_history(setting):
         torch.cuda.empty_cache()
     trace = recording.trace
     check_figures(trace)
-    first, second = trace.live_blocks().itertuples()
+    first, second = at_the_end(trace).itertuples()
     assert (first.addr, first.shape, first.dtype) == (older.data_ptr(), (300, 1024, 64), "float32")
     assert (second.addr, second.line, second.dtype) == (newer.data_ptr(), line, "bfloat16")
     handles = trace.streams.set_index("id").handle
@@ -110,7 +112,7 @@ def test_the_async_backend_gives_what_the_driver_shows():
     with cudaviz.record() as recording:
         torch.ones(8 * MiB, device="cuda")
         kept, line = torch.ones(16 * MiB, device="cuda"), here()
-    (block,) = recording.trace.live_blocks().itertuples()
+    (block,) = at_the_end(recording.trace).itertuples()
     assert (block.pool, block.bytes, block.line) == ("torch", kept.nbytes, line)
     assert "cudaMallocAsync" in recording.trace.summary()["lacks"]
 
@@ -130,6 +132,7 @@ def test_without_the_hook_its_counters_and_the_driver_stand_in():
 
 def test_pinned_memory():
     torch = imported()
+    torch.cuda.init()
     with cudaviz.record() as recording:
         kept, line = torch.empty(16 * MiB, pin_memory=True), here()
         torch.empty(8 * MiB, pin_memory=True)
@@ -174,7 +177,7 @@ def test_graphs_custom_functions_and_backward_passes_side_by_side():
         [thread.start() for thread in threads], [thread.join() for thread in threads]
     assert set(launches[launches.thread != os.getpid()].line) == {line, *lines}
     assert result.eq(4).all().item() and recording.trace.launches.line.notna().all()
-    assert result.data_ptr() in set(recording.trace.live_blocks().addr)
+    assert result.data_ptr() in set(at_the_end(recording.trace).addr)
 
 
 def test_blocks_are_followed_while_and_after_torch_profiler_has_cupti():
@@ -186,7 +189,7 @@ def test_blocks_are_followed_while_and_after_torch_profiler_has_cupti():
         del during
         torch.cuda.empty_cache()
     check_figures(recording.trace)
-    assert recording.trace.live_blocks().addr.tolist() == [after.data_ptr()]
+    assert at_the_end(recording.trace).addr.tolist() == [after.data_ptr()]
     assert max(event.device_memory_usage for event in profile.events()) == 64 * MiB
 
 
@@ -211,6 +214,19 @@ def test_compiled_code_is_not_the_users_and_its_compiles_are_recorded(keep, tmp_
     assert (named["_activation"], named["backward"]) == (forward, backward)
     generated = trace.launches[trace.launches.kernel.str.startswith("triton_")]
     assert backward in set(generated.line)
+
+
+@needs("triton")
+def test_a_function_that_is_compiled_for_each_shape(keep):
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    torch = imported()
+    compiled = torch.compile(_activation, dynamic=False)
+    with cudaviz.record() as recording:
+        for size in range(100, 105):
+            _, line = compiled(torch.ones(size, device="cuda")), here()
+    findings = warnings_of(keep(recording.trace, "torch_compiled_for_each_shape"))
+    (finding,) = findings.query("kind == 'compile_time'").itertuples()
+    assert finding.line == line and "dynamic=True" in finding.fix
 
 
 def _activation(values):

@@ -2,15 +2,26 @@
 
 MiB = 2**20
 TRAINING = ("resnet_training", "transformer_training", "checkpointed_training", "unrolled_network")
-HEALTHY = (*TRAINING, "inference")
+HEALTHY = (*TRAINING, "inference", "one_pass_of_each_model")
 LEAKING = ("graphs_kept", "loss_added_up", "outputs_kept_in_training")
-OF_MEMORY = {"leak", "stale_array", "temporaries", "split_segment", "stream_cache"}
+OF_MEMORY = {
+    "leak",
+    "stale_array",
+    "temporaries",
+    "split_segment",
+    "stream_cache",
+    "precision_promotion",
+}
 
 
 def tag_of(trace, file, line):
     sources = trace._tables["sources"]
     text = sources[(sources.file == file) & (sources.line == line)].text
     return "".join(text).partition("# <- ")[2]
+
+
+def at_the_end(trace):
+    return trace.live_blocks(trace.info.end_ns)
 
 
 def warnings_of(trace):
@@ -21,8 +32,7 @@ def warnings_of(trace):
 
 def check_healthy(trace):
     # Those of time depend on who else uses the card.
-    assert not set(warnings_of(trace).kind) & {*OF_MEMORY, "shared_stream", "precision_promotion"}
-    assert "leak" not in set(trace.findings().kind)
+    assert not set(warnings_of(trace).kind) & {*OF_MEMORY, "shared_stream", "pool_churn"}
     assert "does not follow" not in (trace.summary()["lacks"] or "")
     assert trace.launches.line.notna().all()
     assert set(trace.launches.file) == {trace.launches.file[0]}
@@ -44,7 +54,7 @@ def check_leaking(trace, fix=".item()"):
 
 
 def check_mixed(trace):
-    live = trace.live_blocks()
+    live = at_the_end(trace)
     live = live[live.bytes >= 64 * MiB]
     found = {row.pool: (tag_of(trace, row.file, row.line), row.bytes) for row in live.itertuples()}
     assert len(live) == 2

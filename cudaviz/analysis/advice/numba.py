@@ -25,10 +25,6 @@ class Numba(Advice):
         "Numba has no pool, so make the device arrays once, before the loop, and use them again."
     )
     compile_cache = "If every run compiles, give the decorator `cache=True`."
-    compile_once = (
-        "Decorate the function once, outside the loop, and give it arguments of the same types "
-        "each time."
-    )
     on_stream = "as `kernel[grid, block, stream]`"
 
     empty_cache = empty_stream_cache = "numba.cuda.current_context().deallocations.clear()"

@@ -8,7 +8,7 @@ from cudaviz.analysis.advice.neutral import Advice
 class PyTorch(Advice):
     library = "torch"
     packages = ("torch",)
-    kernels = r"\b(at|at_cuda_detail|c10|torch)::"
+    kernels = r"\b(at|at_cuda_detail|c10|torch)::|^triton_(poi|red|per|tem|for)_"
     placing_kernels = "direct_copy_kernel|FillFunctor|CatArrayBatchedCopy"
     emptying_function = "empty_cache"
     slow_calls: Mapping[str, str] = {

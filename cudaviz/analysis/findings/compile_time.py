@@ -47,6 +47,7 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
     launched = work.by_thread.first_after(threads_of(compiles), end - 1)
     on_demand = launched >= 0
     on_demand[on_demand] = timeline.place[launched[on_demand]] == place[on_demand]
+    on_demand |= _is_launched_below(analysis, launched, ~on_demand & (launched >= 0))
     launched = np.where(on_demand & (launched < work.kernels), launched, -1)
     own = launched >= 0
     own[own] = timeline.own_kernel[launched[own]]
@@ -81,6 +82,17 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
         is_fault = cause.severity == "warning"
         saves_ns = int(repeated) if is_fault and repeated else None
         yield cause.finding("compile_time", message, fix, saves_ns=saves_ns, actionable=is_fault)
+
+
+def _is_launched_below(analysis: Analysis, launched: Ints, candidate: Mask) -> Mask:
+    """Which compiles are of a function of the user's that then launches, as torch.compile's are."""
+    timeline, is_below = analysis.timeline, np.zeros_like(candidate)
+    sites = analysis.line_runs.sites_of(ints(timeline.compiles, "stack_id", UNKNOWN)[candidate])
+    pairs = list(zip(sites.tolist(), timeline.stack[launched[candidate]].tolist(), strict=True))
+    frames_of = analysis.libraries.frames_of
+    below = {pair for pair in set(pairs) if any(f["id"] == pair[0] for f in frames_of(pair[1]))}
+    is_below[candidate] = [pair in below for pair in pairs]
+    return is_below
 
 
 def _of_sampled_compiles(analysis: Analysis) -> Iterator[Finding]:

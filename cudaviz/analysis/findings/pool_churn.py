@@ -18,6 +18,9 @@ from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pieces import ALLOCATE
 from cudaviz.trace.stacks import place
 
+# A model's first pass goes from small layers to large ones, and the next finds them all cached.
+MOST_SIZES_OF_A_CALL = 32
+
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     timeline, calls = analysis.timeline, _calls(analysis)
@@ -87,6 +90,10 @@ def _facts(analysis: Analysis, calls: pd.DataFrame) -> dict[str, Mask]:
     sizes = pd.Series(ints(allocator, "bytes")[rows])
     largest_before = sizes.groupby(stacks[rows]).cummax().groupby(stacks[rows]).shift()
     is_too_large = np.asarray((reserved - used >= sizes) & (sizes > largest_before))
+    if is_too_large.sum() >= HABIT:
+        runs = pd.Series(analysis.line_runs.run[rows]).where(is_too_large)
+        is_brief = runs.map(runs.value_counts()) <= MOST_SIZES_OF_A_CALL
+        is_too_large = is_too_large & ~np.asarray(runs.duplicated() & is_brief & (runs >= 0))
     segments = TimeIndex(threads_of(allocator)[rows], ints(allocator, "time_ns")[rows])
     made = segments.first_after(calls["thread"].to_numpy(), calls["start"].to_numpy())
     grows = np.append(is_too_large, False)[made] & (np.append(stacks[rows], 0)[made] == stack)

@@ -82,7 +82,16 @@ def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
 def _finding(pinned: pd.DataFrame, is_costly: bool, analysis: Analysis) -> Finding:
     worst = pinned.iloc[0]
     pin, stuck = origin(analysis, worst, "pin_"), pinned["free_bytes"].sum()
-    call = analysis.libraries.of_pool(worst).empty_cache
+    advice = analysis.libraries.of_pool(worst)
+    call = advice.empty_cache
+    fix = (
+        f"Call {call} between deleting the large array and making the small one, or make the small "
+        "one first."
+    )
+    if advice.expandable_segments:
+        fix = (
+            f"To let free pages go back, {advice.expandable_segments}. Or {fix[0].lower()}{fix[1:]}"
+        )
     return Finding(
         kind="split_segment",
         severity="warning" if is_costly else "info",
@@ -94,8 +103,7 @@ def _finding(pinned: pd.DataFrame, is_costly: bool, analysis: Analysis) -> Findi
         f"{call}. A block of {format_bytes(worst['pin_bytes'])} from {pin} was cut from the "
         f"{format_bytes(worst['bytes'])} segment from {origin(analysis, worst)}"
         + (f", one of {format_count(len(pinned), 'such segment')}." if len(pinned) > 1 else "."),
-        fix=f"Call {call} between deleting the large array and making the small one, or make "
-        "the small one first. The pool can still reuse the space for arrays that fit.",
+        fix=f"{fix} The pool can still reuse the space for arrays that fit.",
         start_ns=worst["pin_allocated_ns"],
         end_ns=analysis.info.end_ns,
         stack_id=worst["pin_stack_id"],

@@ -94,7 +94,9 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
     has_uses = bool(
         uses.is_recorded[kept.positions[0]] and (uses.last_ns[kept.positions] >= 0).any()
     )
-    has_uses &= kept.memory == DEVICE and bool(kept.bytes.min() >= SMALLEST_OPERAND)
+    # Small blocks have no uses, and a layer keeps a few beside its activations.
+    small_bytes = kept.bytes[kept.bytes < SMALLEST_OPERAND].sum()
+    has_uses &= kept.memory == DEVICE and bool(8 * small_bytes < kept.bytes.sum())
     if has_uses and _is_used_again(kept, loops.work.last_use_ns(kept.positions)):
         return None
     is_unused = has_uses and not _is_used_again(kept, uses.last_ns[kept.positions])
@@ -111,6 +113,8 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
     rounds = _growing_rounds(alike, marks.count_until(alike))
     if not rounds or (not has_uses and _loop_went_on(kept, marks)):
         return None
+    # A call into a model frees arrays between its layers, which mark no rounds.
+    rounds = min(rounds, max(int(np.median(counts[counts > 1])), FEWEST_ROUNDS))
     older, steps = loops.older(kept, passing), passing.between(kept)
     if has_uses:
         read_in = _rounds_reading(older, kept, marks, uses)

@@ -418,7 +418,9 @@ void leave_after_success(const Call& call) {
 
 // The runtime makes a context, and the driver loads a module, inside whichever call needs it first.
 void note_driver_work(const Call& call) {
-  std::optional<CallKind> kind = driver_work(call.facts.role);
+  // Libraries free a null pointer to be sure of a context.
+  bool frees_nothing = call.facts.role == Role::free && !call.argument<uintptr_t>();
+  std::optional<CallKind> kind = driver_work(frees_nothing ? Role::none : call.facts.role);
   if (entered.loaded_module) kind = CallKind::load_module;
   if (entered.made_context) kind = CallKind::create_context;
   if (!kind) return;
