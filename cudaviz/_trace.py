@@ -81,9 +81,16 @@ class Trace(PublicFrames):
         """Used, reserved, pinned and host bytes at the start and after each change."""
         return memory_timeline(self._analysis, device, pool)
 
-    def live_blocks(self, at_ns: int | None = None) -> pd.DataFrame:
-        """The blocks that are live at `at_ns`, or at the peak."""
-        return live_blocks(self._analysis.uses, self._analysis.peak, at_ns)
+    def live_blocks(
+        self, at_ns: int | None = None, device: int | str | None = None
+    ) -> pd.DataFrame:
+        """The blocks that are live at `at_ns`, or at the peak of the fullest GPU or of `device`."""
+        analysis = self._analysis
+        if device is not None:
+            analysis = analysis.of_device(device)
+        elif at_ns is None:
+            analysis = analysis.fullest()
+        return live_blocks(analysis.uses, analysis.peak, at_ns)
 
     def by_kernel(self) -> pd.DataFrame:
         """Launches and GPU time for each kernel."""
@@ -109,8 +116,9 @@ class Trace(PublicFrames):
         return by_stream(self._analysis, self._analysis.work)
 
     def by_device(self) -> pd.DataFrame:
-        """Busy, idle and overlapped time for each device, and its memory that is not followed."""
-        return by_device(self._analysis, self._analysis.work, self._analysis.unfollowed)
+        """Busy, idle and overlapped time for each process's device, and its peaks of memory."""
+        analysis = self._analysis
+        return by_device(analysis, analysis.work, analysis.unfollowed, analysis.gpus)
 
     def stack(self, id: int) -> pd.DataFrame:
         """The Python frames of a `stack_id`, outermost first."""
@@ -123,11 +131,16 @@ class Trace(PublicFrames):
         """
         return Trace(window.between(self._analysis.tables, start_ns, end_ns))
 
-    def figure(self, view: str = "memory") -> "Figure":
-        """An ordinary plotly figure of "memory", "streams" or "assertions"."""
+    def figure(
+        self, view: str = "memory", *, by: str | None = None, device: int | str | None = None
+    ) -> "Figure":
+        """An ordinary plotly figure of "memory", "streams" or "assertions".
+
+        `by` stacks memory by "library" or by "line". `device` chooses one GPU of several.
+        """
         from cudaviz.views.figures import figure
 
-        return figure(self._analysis, view)
+        return figure(self._analysis, view, by, device)
 
     def show(self) -> "TraceView":
         """The interactive viewer, as a notebook widget."""

@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from cudaviz.analysis.gpu_figures import GpuFigures, gpu_figures
 from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.memory.dataflow import kernel_operands
 from cudaviz.analysis.memory.lifetimes import Lifetimes
@@ -12,7 +13,7 @@ from cudaviz.analysis.memory.oom_causes import FailedRequest, failed_requests
 from cudaviz.analysis.memory.peak import Peak
 from cudaviz.analysis.memory.uses import Uses
 from cudaviz.analysis.once import computed_once
-from cudaviz.analysis.summary import summary
+from cudaviz.analysis.summary import memory_figures, summary
 from cudaviz.analysis.time import breakdown
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
@@ -21,7 +22,9 @@ from cudaviz.analysis.time.idle import IdleTime
 from cudaviz.analysis.time.stalls import Stalls, find_stalls
 from cudaviz.analysis.time.waits import Waits
 from cudaviz.analysis.time.work import Work
+from cudaviz.trace.gpus import Gpus, common_device
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.memory import Owner
 from cudaviz.trace.merging import by_process
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.tables import Tables
@@ -36,11 +39,13 @@ class Analysis(Tables):
     are freed with it at once.
     """
 
-    def __init__(self, tables: Tables) -> None:
+    def __init__(self, tables: Tables, gpu_name: str = "") -> None:
+        """`gpu_name` is given for one GPU's part of a trace that has several."""
         self.tables: Tables = tables.tables if isinstance(tables, Analysis) else tables
         # The same frames, and the same conversions of them.
         vars(self).update(vars(self.tables))
         del self.info
+        self.gpu_name = gpu_name
 
     @computed_once
     def info(self) -> TraceInfo:
@@ -55,7 +60,51 @@ class Analysis(Tables):
 
     @computed_once
     def _figures(self) -> dict[str, Any]:
-        return summary(self.tables.replace(self.info), self.unfollowed)
+        figures = summary(self.tables.replace(self.info), self.unfollowed, self.of_each_gpu())
+        has_peak = figures["peak_used_bytes"] and not self.gpus.has_unplaced_peak
+        return figures | {
+            "peak_device": common_device(self.fullest().gpus.owners) if has_peak else None
+        }
+
+    @computed_once
+    def gpus(self) -> Gpus:
+        return Gpus(self.tables)
+
+    def of_each_gpu(self) -> list["Analysis"]:
+        """In the order of `gpus.all`, for what is true of one GPU alone, such as its peak."""
+        return self._of_gpus if self.gpus.are_several else [self]
+
+    @computed_once
+    def _of_gpus(self) -> list["Analysis"]:
+        return [Analysis(self.gpus.only(gpu.owners), gpu.name) for gpu in self.gpus.all]
+
+    def fullest(self) -> "Analysis":
+        """The part of the GPU whose peak is the trace's."""
+        return self._of_gpus[self._fullest] if self.gpus.are_several else self
+
+    @computed_once
+    def _fullest(self) -> int:
+        peaks = [memory_figures(each)["peak_used_bytes"] or 0 for each in self._of_gpus]
+        return peaks.index(max(peaks))
+
+    def of_owner(self, owner: Owner) -> "Analysis":
+        """The part of the GPU that a process's device is."""
+        parts = zip(self.gpus.all, self.of_each_gpu(), strict=False)
+        return next((part for gpu, part in parts if owner in gpu.owners), self)
+
+    def of_device(self, device: object) -> "Analysis":
+        """The part of the GPU that a user's argument names, by its number or by its name."""
+        return self.of_each_gpu()[self.gpus.all.index(self.gpus.chosen(device))]
+
+    @computed_once
+    def gpu_figures(self) -> list[GpuFigures]:
+        """Empty unless there are several: the summary's figures are those of an only GPU."""
+        parts = zip(self.gpus.all, self._of_gpus, strict=True) if self.gpus.are_several else ()
+        return [
+            gpu_figures(self.gpus, gpu, own.tables.replace(info), own.unfollowed)
+            for gpu, own in parts
+            for info in [own.tables.info.replace(lacks=self.info.lacks)]
+        ]
 
     @computed_once
     def pools(self) -> Pools:
@@ -83,7 +132,9 @@ class Analysis(Tables):
 
     @computed_once
     def peak(self) -> Peak:
-        return Peak(self.uses, self.line_runs)
+        if self.gpus.are_several:
+            return self.fullest().peak
+        return Peak(self.uses, self.line_runs, self.gpu_name)
 
     def of_each_process(self) -> list["Analysis"]:
         """For what is true of one process alone, such as its own peak."""
@@ -127,7 +178,7 @@ class Analysis(Tables):
 
     @computed_once
     def headline(self) -> Headline | None:
-        return headline(self.tables, self.account, self.libraries.own_work)
+        return headline(self.tables, self.account, self.libraries.own_work, self.gpu_figures)
 
     @computed_once
     def by_kernel(self) -> pd.DataFrame:

@@ -13,6 +13,7 @@ from cudaviz._util.units import format_bytes, format_count, format_duration, par
 from cudaviz.analysis import coverage
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.analysis.gpu_figures import failures
 from cudaviz.analysis.time.waits import waits_by_line
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import ints, is_label
@@ -59,6 +60,8 @@ def array_memory(analysis: Analysis) -> str:
 
 def peak_memory(analysis: Analysis, memory: str = "", with_older: bool = True) -> Measure:
     memory = memory or array_memory(analysis)
+    if memory == DEVICE and analysis.gpus.are_several:
+        return _peak_of_the_fullest(analysis, with_older)
     subject, figure = (
         (f"peak {analysis.pools.host_libraries} memory", "peak_host_bytes")
         if memory == HOST
@@ -80,6 +83,31 @@ def peak_memory(analysis: Analysis, memory: str = "", with_older: bool = True) -
     if memory == DEVICE and coverage.may_miss_allocators(analysis):
         remark = "Other allocators were not watched, which needs CUPTI."
     return Measure(subject, peak, _doubt(analysis, figure), culprits, remark)
+
+
+def _peak_of_the_fullest(analysis: Analysis, with_older: bool) -> Measure:
+    """The limit holds for each GPU."""
+    each = {gpu.gpu_name: peak_memory(gpu, DEVICE, with_older) for gpu in analysis.of_each_gpu()}
+    name, worst = max(each.items(), key=lambda item: item[1].value or 0)
+    others = ", ".join(
+        f"{format_bytes(measure.value)} on {other}"
+        for other, measure in each.items()
+        if other != name and measure.value is not None
+    )
+    remarks = [worst.remark, others and f"It was {others}.", *failures(analysis.gpu_figures)]
+    measure = replace(
+        worst,
+        subject=f"peak memory on {name}",
+        doubt=_doubt(analysis, "peak_used_bytes"),
+        remark=" ".join(filter(None, remarks)),
+        ceiling=max(measure.ceiling for measure in each.values()),
+    )
+    if analysis.gpus.has_unplaced_peak:
+        why = "This file has the peak of its dropped events only for all GPUs together."
+        kept = max(gpu.peak.bytes for gpu in analysis.of_each_gpu())
+        ceiling = max(measure.ceiling, (worst.value or 0, why))
+        return Measure("peak GPU memory", kept, measure.doubt, remark=why, ceiling=ceiling)
+    return measure
 
 
 def _peak_with_unfollowed(analysis: Analysis, with_older: bool) -> Measure:
@@ -296,7 +324,7 @@ class Budget:
 
 BUDGETS = {
     "max_memory": Budget(
-        "peak memory of GPU arrays, or of NumPy's where there was no GPU",
+        "peak memory of arrays on each GPU, or of NumPy's where there was no GPU",
         peak_memory,
         _SIZE,
     ),

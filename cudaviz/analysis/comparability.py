@@ -7,12 +7,12 @@ import pandas as pd
 from cudaviz.analysis import coverage
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.analysis.libraries import library_name
 from cudaviz.trace.columns import ints
 from cudaviz.trace.pools import DEVICE, HOST, Pool, with_pools
 
 # Two runs of one program differ this much in what their libraries take from the driver.
 _SAME_UNFOLLOWED_BYTES = 32 * 2**20
-_LIBRARY_NAMES = {"cupy": "CuPy", "torch": "PyTorch", "numpy": "NumPy"}
 
 
 class BlindSpots:
@@ -56,7 +56,7 @@ class BlindSpots:
             memory = HOST if topic == coverage.HOST_ARRAYS else DEVICE
             needed = {pool.library} if pool and pool.library else _followed(self._other, memory)
             for library in sorted(needed - _followed(self._analysis, memory)):
-                return f"it does not follow {_LIBRARY_NAMES.get(library, library)}'s memory"
+                return f"it does not follow {library_name(library)}'s memory"
         own = findings(self._analysis)
         if has_line and own["file"][own["kind"] == kind].isna().any():
             return "it has such a finding, without a line"

@@ -53,7 +53,7 @@ class _Side:
         self.unknown = set(_GPU_FIGURES) if GPU_ACTIVITY in analysis.info.lacks else set()
         if figures["peak_used_bytes"] is None and figures["peak_host_bytes"] is None:
             self.unknown.add("allocated_bytes")
-        peak = analysis.blocks.blocks_at_peak(memory)[[*_PLACE, "bytes"]]
+        peak = analysis.fullest().blocks.blocks_at_peak(memory)[[*_PLACE, "bytes"]]
         peak_bytes = figures["peak_host_bytes" if memory == HOST else "peak_used_bytes"]
         # The blocks fall short of a peak that lies among the events that were dropped.
         if peak_bytes is None or peak["bytes"].sum() < peak_bytes:
@@ -201,27 +201,29 @@ def _lines(sides: Sequence[_Side], lines: pd.DataFrame) -> pd.DataFrame:
 
 
 def _findings(sides: Sequence[_Side]) -> pd.DataFrame:
-    """A finding stays the same one while its kind and its line do."""
-    keyed = []
+    """A finding stays the same one while its kind, its line and its GPU do."""
+    keyed, by_gpu = [], all(side.analysis.gpus.are_several for side in sides)
     for side in sides:
         found = side.findings.astype({"kind": "string", "file": "string"})
         found["row"] = pd.array(side.rows(found), "Int64")
-        keyed.append(found.assign(nth=found.groupby(["kind", "row"]).cumcount()))
+        found["gpu"] = found["device"].fillna(-1) * by_gpu
+        keyed.append(found.assign(nth=found.groupby(["kind", "row", "gpu"]).cumcount()))
     suffixes = ("_before", "_after")
     both = keyed[0].merge(
-        keyed[1], "outer", ["kind", "row", "nth"], suffixes=suffixes, indicator=True
+        keyed[1], "outer", ["kind", "row", "gpu", "nth"], suffixes=suffixes, indicator=True
     )
     rows: list[Any] = both.to_dict("records")
     judged = [_status_and_doubt(row, *sides) for row in rows]
     both["status"] = pd.Categorical([status for status, _ in judged], _FINDING_STATUSES)
     both["doubt"] = pd.array([doubt for _, doubt in judged], "string")
-    for name in ("severity", "message", "fix"):
+    for name in ("severity", "message", "fix", "device"):
         both[name] = both[f"{name}_after"].where(
             both["_merge"] != "left_only", both[f"{name}_before"]
         )
     paired = [f"{column}_{name}" for name in SIDES for column in _PLACE]
     paired += [f"{figure}_{name}" for figure in ("bytes", "duration_ns") for name in SIDES]
     columns = ["status", "kind", "severity", "severity_before", *paired, "message", "fix", "doubt"]
+    columns.append("device")
     return both.sort_values(["status", "severity"], ignore_index=True)[columns]
 
 

@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from cudaviz.trace.columns import Ints
+from cudaviz.trace.memory import Owner
 
 Severity: TypeAlias = Literal["error", "warning", "info"]
 NO_EVENTS: Ints = np.zeros(0, np.int64)
@@ -34,6 +35,10 @@ class Finding:
     saves_bytes: int | None = None
     # False for a remark whose fix is to do nothing.
     actionable: bool = True
+    # The GPU's number. It follows from `owners`, and is None if those have several.
+    device: int | None = None
+    # Each process and device that it is about.
+    owners: tuple[Owner, ...] = field(default=(), repr=False, compare=False)
     # Other lines at which the same problem shows, by file and line.
     covers: tuple[tuple[str | None, int | None], ...] = field(default=(), repr=False, compare=False)
     # The stalls or failed requests that it explains, by position, for rules that give way to it.

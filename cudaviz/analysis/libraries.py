@@ -20,6 +20,14 @@ LAUNCHERS = ("cudaviz", "cupyx.jit", "numba", "triton")
 # These only pass a call on. The standard library's frames have no package.
 _GO_BETWEENS = {"", "cudaviz", "numpy"}
 _PASSING_ON = ("IPython", "cudaviz.capture")
+LIBRARY_NAMES = dict(
+    cupy="CuPy", torch="PyTorch", numpy="NumPy", jax="JAX", numba="Numba", rmm="RMM"
+)
+
+
+def library_name(library: str) -> str:
+    """As its makers write it."""
+    return LIBRARY_NAMES.get(library, library)
 
 
 def library_of_kernel(name: str) -> str | None:

@@ -60,9 +60,14 @@ def _without_twins(found: list[Finding]) -> list[Finding]:
     kept: list[Finding] = []
     for finding in found:
         earlier = (other for other in kept if {other.kind, finding.kind} in _TWINS)
-        if not any(_lines(other) & _lines(finding) for other in earlier):
+        if not any(_lines(other) & _lines(finding) and _meet(other, finding) for other in earlier):
             kept.append(finding)
     return kept
+
+
+def _meet(one: Finding, other: Finding) -> bool:
+    """Whether they can be about the same GPU. One line may have another problem on each."""
+    return None in (one.device, other.device) or one.device == other.device
 
 
 def _lines(finding: Finding) -> set[tuple[str | None, int | None]]:
@@ -83,7 +88,8 @@ def _one_for_each_line(found: list[Finding]) -> list[Finding]:
     beaten: set[int] = set()
     for finding in sorted((f for each in rivals.values() for f in each), key=_specificity):
         others = (other for other in rivals[finding.file, finding.line] if id(other) not in beaten)
-        if any(_beats(other, finding) for other in others if other.kind != finding.kind):
+        others = (other for other in others if other.kind != finding.kind and _meet(other, finding))
+        if any(_beats(other, finding) for other in others):
             beaten.add(id(finding))
     return [finding for finding in found if id(finding) not in beaten]
 

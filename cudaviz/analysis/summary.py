@@ -1,8 +1,10 @@
 """The key figures of a trace."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cudaviz.trace.columns import is_label, known
+from cudaviz.trace.gpus import highest
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.intervals import time_span, timed_spans, union, work_totals
 from cudaviz.trace.memory import peaks_and_finals
@@ -10,14 +12,16 @@ from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import Unfollowed
 
 
-def summary(tables: Tables, unfollowed: Unfollowed) -> dict[str, Any]:
+def summary(
+    tables: Tables, unfollowed: Unfollowed, of_each_gpu: Sequence[Tables]
+) -> dict[str, Any]:
     """A flat dict that JSON can hold. What the trace cannot know is None."""
     info = tables.info
     gpu, span = _gpu_figures(tables), recorded_span(tables)
     return {
         **gpu,
-        "busy_share": None if gpu["busy_ns"] is None else _busy_share(tables, span),
-        **_memory_figures(tables),
+        "busy_share": None if gpu["busy_ns"] is None else busy_share(tables, span),
+        **memory_figures(tables, of_each_gpu),
         "peak_unfollowed_bytes": unfollowed.peak if unfollowed.is_known else None,
         "final_unfollowed_bytes": unfollowed.final if unfollowed.is_known else None,
         "assertions": tables.stored("assertions").num_rows,
@@ -52,7 +56,7 @@ def _gpu_figures(tables: Tables) -> dict[str, int | None]:
     return figures
 
 
-def _busy_share(tables: Tables, span: tuple[int, int] | None) -> float | None:
+def busy_share(tables: Tables, span: tuple[int, int] | None) -> float | None:
     if span is None or span[0] == span[1]:
         return None
     spans = union(*timed_spans(tables.stored("launches"), tables.stored("copies")))
@@ -62,9 +66,10 @@ def _busy_share(tables: Tables, span: tuple[int, int] | None) -> float | None:
     return min(busy_ns / (span[1] - span[0]), 1.0)
 
 
-def _memory_figures(tables: Tables) -> dict[str, int | None]:
+def memory_figures(tables: Tables, of_each_gpu: Sequence[Tables] = ()) -> dict[str, int | None]:
+    """No GPU can use another's memory, so each figure is that of the GPU with most."""
     figures: dict[str, int | None] = {}
-    for name, value in peaks_and_finals(tables).items():
+    for name, value in highest(map(peaks_and_finals, of_each_gpu or [tables])).items():
         lacking = tables.info.is_unknown(HOST_MEMORY if "host" in name else DEVICE_MEMORY)
         figures[name] = None if lacking else max(value, getattr(tables.info.dropped, name, 0))
     if not figures["peak_reserved_bytes"] and figures["peak_used_bytes"]:

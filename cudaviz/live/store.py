@@ -15,9 +15,10 @@ from cudaviz.live.feed import Broadcaster
 from cudaviz.trace.account import dropped_time
 from cudaviz.trace.arrays import with_last_uses
 from cudaviz.trace.caveats import dropped_note
+from cudaviz.trace.gpus import with_dropped_peaks
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.intervals import busy_ns, time_span, work_totals
-from cudaviz.trace.memory import live_before, peaks_and_finals
+from cudaviz.trace.memory import live_before
 from cudaviz.trace.schema import FRAMES, STREAM
 from cudaviz.trace.tables import Tables, concat
 
@@ -169,9 +170,7 @@ def fold(
     totals["events"] = sum(table.num_rows for table in oldest.filled.values())
 
     figures = {name: getattr(dropped, name) + total for name, total in totals.items()}
-    for name, peak in peaks_and_finals(memory).items():
-        if name.startswith("peak"):
-            figures[name] = max(getattr(dropped, name), peak)
+    by_device, peaks = with_dropped_peaks(lasting.stored("dropped_peaks"), dropped, memory)
     streams, time = lasting.stored("streams"), lasting.stored("dropped_time")
     if (since_ns := dropped.until_ns or lasting.info.start_ns) and since_ns < until_ns:
         parts = (part.replace(allocator=[], operands=[]) for part in (oldest, *later))
@@ -180,10 +179,11 @@ def fold(
     live = live_before(memory, memory.stored("allocator").num_rows)
     lasting = lasting.replace(
         dropped_time=time,
+        dropped_peaks=by_device,
         baseline=with_last_uses(live, oldest.stored("operands")),
         streams=streams.filter(~_gone_before(dropped.until_ns or 0, lasting)),
     )
-    return lasting, msgspec.structs.replace(dropped, until_ns=until_ns, **figures)
+    return lasting, msgspec.structs.replace(dropped, until_ns=until_ns, **figures, **peaks)
 
 
 def _gone_before(time_ns: int, lasting: Tables) -> pc.Expression:

@@ -313,6 +313,14 @@ FRAMES: Mapping[str, FrameSpec] = {
         end_ns=MOMENT,
         **ORIGIN,
     ),
+    # How high each device's memory rose among the events that were dropped. See gpus.py.
+    "dropped_peaks": FrameSpec(bounded=False, public=False, sent=None).of(
+        process=PROCESS,
+        device=SMALL,
+        peak_used_bytes=SIZE,
+        peak_reserved_bytes=SIZE,
+        peak_unfollowed_bytes=SIZE,
+    ),
     "assertions": FrameSpec(_INSTANT, bounded=False).of(
         assertion_msg=Column(TEXT, "condition"),
         filename=_as_text(FILE),
@@ -382,6 +390,8 @@ FRAMES: Mapping[str, FrameSpec] = {
         complete=FLAG,
         library=_unsent(WORD),
         has_operands=Column(FLAG, sent=False),
+        # For each of its devices, a number that is the same in every process that has that card.
+        gpus=INTS,
     ),
     "pools": FrameSpec(bounded=False, key=("process", "name")).of(
         name=_as_text(WORD),

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from cudaviz.trace import safe_text
 from cudaviz.trace.columns import label_codes, labels_from, with_columns
+from cudaviz.trace.gpus import with_numbered_cards
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.safe_text import GAP
@@ -43,7 +44,7 @@ def without_source(tables: Tables) -> Tables:
 
 def without_folders(tables: Tables) -> Tables:
     """Bare file names, and no host, address or key. Names that differed still differ."""
-    tables = with_packages(tables)
+    tables = with_numbered_cards(with_packages(tables))
     processes = tables.stored("processes")
     hostless = _replacing(_host_names(processes), before=r"(?![^\W_])")
     programs = _program_names(list(filter(None, processes["name"].to_pylist())), hostless)

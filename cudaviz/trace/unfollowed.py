@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from cudaviz._util.units import format_bytes
-from cudaviz.trace.columns import ints, is_label, known
+from cudaviz.trace.columns import Ints, ints, is_label, known
+from cudaviz.trace.gpus import Gpus
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, UNFOLLOWED_MEMORY, TraceInfo
 from cudaviz.trace.memory import Owner, by_owner, owned_rows, unfollowed_bytes
 from cudaviz.trace.pools import DRIVER, Pools
@@ -36,8 +37,7 @@ class Unfollowed:
         self._follows_arrays = bool(info.dropped.peak_used_bytes) or _has_arrays(tables)
         tables = with_measured_memory(tables)
         self.levels, self.peaks = unfollowed_bytes(tables)
-        self.peak = max(int(self.levels.max()), info.dropped.peak_unfollowed_bytes)
-        self.final = int(self.levels[-1])
+        self.peak, self.final = _on_the_fullest_gpu(tables, self.levels)
         usual = _usual_bytes(tables) if self.peaks else Counter[Owner]()
         # The devices on which it is more than libraries' usual workspaces.
         self.owners = [owner for owner, peak in self.peaks.items() if peak > usual[owner]]
@@ -63,6 +63,15 @@ class Unfollowed:
         if not self._follows_arrays:
             lacks.setdefault(DEVICE_MEMORY, sentence)
         return self._info.replace(lacks=lacks)
+
+
+def _on_the_fullest_gpu(tables: Tables, levels: Ints) -> tuple[int, int]:
+    """The peak and the final amount."""
+    each = [levels]
+    if levels.any() and (gpus := Gpus(tables)).are_several:
+        each = [unfollowed_bytes(gpus.only(gpu.owners))[0] for gpu in gpus.all]
+    peak = max(tables.info.dropped.peak_unfollowed_bytes, *(int(own.max()) for own in each))
+    return peak, max(int(own[-1]) for own in each)
 
 
 def _has_arrays(tables: Tables) -> bool:

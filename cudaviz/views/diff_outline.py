@@ -1,15 +1,17 @@
 """What a comparison shows, whether as text or as a page."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.comparability import BlindSpots
 from cudaviz.analysis.coverage import examined
 from cudaviz.analysis.diff import SIDES, Comparison
+from cudaviz.analysis.gpu_figures import failures
 from cudaviz.trace import caveats
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.stacks import place
@@ -30,8 +32,14 @@ _FIGURES = {
     "copy_bytes": "Copied",
     "assertions": "Failed assertions",
 }
+_OF_ONE_GPU = (
+    "peak_used_bytes",
+    "peak_reserved_bytes",
+    "final_used_bytes",
+    "peak_unfollowed_bytes",
+)
 _LINE_SECTIONS = {
-    "peak_bytes": "Memory at the peak, by line",
+    "peak_bytes": "Memory at the peak{gpu}, by line",
     "gpu_ns": "GPU time, by line",
     "host_wait_ns": "Host waiting, by line",
     "allocated_bytes": "Allocated in all, by line",
@@ -124,12 +132,15 @@ def outline(comparison: Comparison, before: Analysis, after: Analysis, most_rows
         if "unfollowed" not in name or before.unfollowed.matters or after.unfollowed.matters
         for row in [comparison.summary.loc[name]]
     ]
+    fullest = ""
+    if before.gpus.are_several or after.gpus.are_several:
+        figures, fullest = _by_gpu(figures, before, after), " of the fullest GPU"
 
     def name_line(row: Any) -> tuple[str, str]:
         return _where(row, before, after), "" if pd.isna(row.source) else row.source
 
     sections = [
-        _section(title, comparison.by_line, figure, name_line, most_rows)
+        _section(title.format(gpu=fullest), comparison.by_line, figure, name_line, most_rows)
         for figure, title in _LINE_SECTIONS.items()
     ]
     kernels = _section(
@@ -144,6 +155,33 @@ def outline(comparison: Comparison, before: Analysis, after: Analysis, most_rows
         [section for section in sections if section.changes],
         _no_findings(before, after),
     )
+
+
+def _by_gpu(figures: list[Change], before: Analysis, after: Analysis) -> list[Change]:
+    """The peak of the fullest GPU, and then that of each."""
+    peak, *rest = (
+        replace(change, label=f"{change.label}, fullest GPU")
+        if change.figure in _OF_ONE_GPU
+        else change
+        for change in figures
+    )
+    old, new = map(_peaks, (before, after))
+    each = [
+        Change(peak.figure, old.get(name), new.get(name), f"Peak on {name}") for name in old | new
+    ]
+    # A side that may have missed memory cannot prove that it has less.
+    may_be_low = [
+        BlindSpots(*sides).may_be_low(peak.figure, is_total=True)
+        for sides in ((before, after), (after, before))
+    ]
+    each = [replace(c, is_comparable=not may_be_low[(c.difference or 0) < 0]) for c in each]
+    return [peak, *each, *rest]
+
+
+def _peaks(side: Analysis) -> dict[str, int | None]:
+    if side.gpus.are_several:
+        return {gpu.name: gpu.peak_used_bytes for gpu in side.gpu_figures}
+    return {gpu.name: side.summary()["peak_used_bytes"] for gpu in side.gpus.all}
 
 
 def _no_findings(before: Analysis, after: Analysis) -> list[str]:
@@ -191,19 +229,21 @@ def _where(row: Any, before: Tables, after: Tables) -> str:
     return f"{new} ({', '.join(remarks)})" if remarks else new
 
 
-def _finding(row: Any, before: Tables, after: Tables) -> FindingChange:
+def _finding(row: Any, before: Analysis, after: Analysis) -> FindingChange:
     tables, file, line = after, row.file_after, row.line_after
     if row.status in ("gone", "unchecked"):
         tables, file, line = before, row.file_before, row.line_before
     heading = row.kind if pd.isna(file) else f"{row.kind} at {place(tables, file, line)}"
+    if tables.gpus.are_several and pd.notna(row.device):
+        heading += f", on GPU {row.device}"
     if row.status == "remains" and row.severity != row.severity_before:
         heading += f" (was {row.severity_before})"
     doubt = "" if pd.isna(row.doubt) else row.doubt
     return FindingChange(row.status, row.severity, heading, row.message, row.fix, doubt)
 
 
-def _notes(comparison: Comparison, before: Tables, after: Tables) -> list[str]:
-    old, new = caveats.sentences(before.info), caveats.sentences(after.info)
+def _notes(comparison: Comparison, before: Analysis, after: Analysis) -> list[str]:
+    old, new = (failures(s.gpu_figures) + caveats.sentences(s.info) for s in (before, after))
     notes = [sentence for sentence in old if sentence in new]
     notes += [f"Before: {sentence}" for sentence in old if sentence not in new]
     notes += [f"After: {sentence}" for sentence in new if sentence not in old]

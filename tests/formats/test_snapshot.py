@@ -146,7 +146,11 @@ def test_devices_and_pinned_memory_stay_apart(tmp_path):
         (1000, 0, "torch"), (2000, 2, "torch"), (3000, 0, "torch"), (4000, 2, "torch"),
         (5000, None, "pinned"),
     ]  # fmt: skip
-    assert figures(trace) == [107, 7, 1536, 1536]
+    assert figures(trace) == [100, 7, 1024, 1024]
+    assert rows(trace.by_device(), "device", "peak_used_bytes", "peak_reserved_bytes") == [
+        (0, 100, 1024),
+        (2, 7, 512),
+    ]
     assert trace.memory_timeline()["pinned_bytes"].iloc[-1] == 30
 
 

@@ -131,7 +131,10 @@ def test_each_thread_and_each_device_may_have_its_workspaces():
     threads.rows["threads"] = [dict(id=number, process=0) for number in range(8)]
     assert (told(threads.trace()), told(devices.trace())) == (None, None)
     by_device = devices.reserve(3, 2 * FAR, 500, device=5, **DRIVER).trace().by_device()
-    assert by_device[["device", "peak_unfollowed_bytes"]].to_numpy().tolist() == [[5, 596 * MiB]]
+    assert by_device[["device", "peak_unfollowed_bytes"]].to_numpy().tolist() == [
+        [0, 96 * MiB],
+        [5, 596 * MiB],
+    ]
 
 
 @pytest.mark.parametrize("pool", ["custom", "cupy", "arena"])
@@ -172,7 +175,7 @@ def test_windows_and_merges():
     assert told(trace.between(EPOCH + 3 * MS, None)) == 1000
     merged = cudaviz.merge([trace, trace, with_cupy().trace()])
     assert told(merged) == 2000
-    assert merged.by_device()["peak_unfollowed_bytes"].tolist() == [1000 * MiB] * 2
+    assert merged.by_device()["peak_unfollowed_bytes"].tolist() == [1000 * MiB, 1000 * MiB, 0]
 
 
 def test_a_peak_among_dropped_events_still_counts():

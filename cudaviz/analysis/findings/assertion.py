@@ -6,9 +6,10 @@ from typing import Any
 from cudaviz._util.units import format_count
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels.fault_verdict import RESTART
+from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.tables import Tables
 
-_CAUSE = ("filename", "line_number", "assertion_msg", "file", "line")
+_CAUSE = ("filename", "line_number", "assertion_msg", "file", "line", "device")
 _FIX = (
     "Correct the launch's inputs or the kernel, then compute its outputs again: they, and all "
     "computed from them, are invalid. Later launches that took indices or sizes from them may have "
@@ -34,6 +35,7 @@ def find(tables: Tables) -> Iterator[Finding]:
             start_ns=min(times, default=None),
             end_ns=max(times, default=None),
             stack_id=first["stack_id"],
+            owners=tuple(set(map(owner_of, rows))),
         )
 
 

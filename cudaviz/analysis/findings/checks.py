@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudaviz.analysis.finding import Finding
+from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 
@@ -25,7 +26,9 @@ def find(tables: Tables) -> Iterator[Finding]:
             where: object = frozenset((here, sites.get(row["related_stack_id"])))
         else:
             where = (here, row["kernel"], row["argument"])
-        causes.setdefault((row["kind"], row["cause"], row["severity"], where), []).append(row)
+        causes.setdefault(
+            (row["kind"], row["cause"], row["severity"], row["device"], where), []
+        ).append(row)
 
     for repeats in causes.values():
         worst = max(repeats, key=lambda row: row["bytes"] or 0)
@@ -50,6 +53,7 @@ def find(tables: Tables) -> Iterator[Finding]:
             start_ns=min(times, default=None),
             end_ns=max(times, default=None),
             stack_id=worst["stack_id"],
+            owners=tuple(set(map(owner_of, repeats))),
             # Files hold this fact in no other way.
             actionable=not (worst["fix"] or "").startswith("Nothing"),
         )

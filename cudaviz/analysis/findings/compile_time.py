@@ -64,6 +64,7 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
         start=start,
         end=end,
         stack=ints(compiles, "stack_id", UNKNOWN),
+        item=launched,
         duration=end - start,
         built=built,
         unasked=(end - start) * (built & on_demand),

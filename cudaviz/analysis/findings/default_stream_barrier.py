@@ -74,6 +74,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         start=launch[culprits],
         end=phase_end[np.minimum(barriers + 1, phases - 1)],
         stack=timeline.stack[items[culprits]],
+        item=items[culprits],
         duration=per_barrier(held),
         by_others=per_barrier(by_others),
         taking_turns=per_barrier(taking_turns),

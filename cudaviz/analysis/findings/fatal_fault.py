@@ -27,4 +27,5 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             start_ns=fault.time_ns,
             end_ns=fault.time_ns,
             stack_id=blamed.get("stack_id"),
+            owners=fault.owners,
         )

@@ -63,6 +63,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         start=start,
         end=end,
         stack=timeline.stack[sample],
+        item=lines["sample"].to_numpy(),
         duration=lines["idle"].to_numpy(),
         **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
         waiting=_waiting(analysis, work.thread[sample], loop, start, end)
@@ -91,7 +92,8 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
     def name(at: int) -> str:
         return place(analysis, *timeline.file_and_line(at))
 
-    is_one_call = lines["idle"].max() >= _SHARE_OF_ONE_CALL * lines["idle"].sum()
+    by_place = lines.groupby("place")["idle"].sum()
+    is_one_call = by_place.max() >= _SHARE_OF_ONE_CALL * lines["idle"].sum()
     if (function := loop.library_function(cause.stack_id)) and is_one_call:
         fix = (
             f"`{function}` launches these kernels itself. Give each call more work, as one batch "
@@ -103,7 +105,11 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
     if cause["own"] == cause["occurrences"]:
         ways = ["Give each launch more work, by batching or by looping inside the kernel"]
     elif loop.fusable:
-        at = f" at {name(loop.fusable[0])}" if len(loop.fusable) < len(lines) or loop.opaque else ""
+        at = (
+            f" at {name(loop.fusable[0])}"
+            if len(loop.fusable) < len(by_place) or loop.opaque
+            else ""
+        )
         ways.insert(0, advice.fuse.format(at=at))
     if loop.opaque:
         why = (
@@ -129,7 +135,7 @@ class _Loop:
     def __init__(self, analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> None:
         timeline, work = analysis.timeline, analysis.work
         self._advice, self._libraries = cause.advice, analysis.libraries
-        idle = lines.set_index("place")["idle"].sort_values(ascending=False)
+        idle = lines.groupby("place", sort=False)["idle"].sum().sort_values(ascending=False)
         during = (work.launch >= lines["start"].min()) & (work.launch <= lines["end"].max())
         during &= np.isin(work.thread, work.thread[lines["sample"]])
         opaque = during & timeline.kernels_like([cause.advice.opaque_kernels])
@@ -171,7 +177,7 @@ class _Loop:
 
 
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
-    """Totals for each line and cell in which the GPU mostly idled from one launch to the next."""
+    """Totals for each line, cell and GPU where the GPU mostly idled from one launch to the next."""
     timeline = analysis.timeline
     work = timeline.work
     by_host = work.join(ints(timeline.launches, "graph") == 0, 0)[: work.kernels]
@@ -183,7 +189,7 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     (long,) = np.nonzero(~is_other & (launch - since > DISPATCH_NS))
     is_other[long] = _ran_another_line(analysis, kernels[long], since[long])
     since = np.where(is_other, launch, since)
-    line, distinct = numbered(within(timeline.cell[kernels], timeline.place[kernels]))
+    line, distinct = numbered(timeline.lines_by_gpu(kernels))
     size = len(distinct)
     sample = kernels[largest(line, -launch, size)]
     # The commonest stack, as the first may be that of a first use.

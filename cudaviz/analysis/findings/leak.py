@@ -11,6 +11,7 @@ from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.growth import Growth, growths
 from cudaviz.analysis.memory.histories import History, histories
 from cudaviz.analysis.memory.work_on_blocks import WorkOnBlocks
+from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.pools import DEVICE, Pool
 from cudaviz.trace.stacks import place
 
@@ -23,17 +24,18 @@ WARNING_SHARE = 1 / 100
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     # The arrays that led to a failed request are often freed as its exception unwinds.
-    failed = [failure.row for failure in analysis.failed_requests[-1:]]
+    failed = {owner_of(failure.facts): failure.row for failure in analysis.failed_requests}
     found: dict[object, Finding] = {}
-    for row in (analysis.blocks.end_row, *failed):
-        for blocks in histories(analysis.blocks, row, SMALLEST_LEAK):
+    for row in (analysis.blocks.end_row, *failed.values()):
+        for blocks in histories(analysis.blocks, row, SMALLEST_LEAK, analysis.gpus.are_several):
             work = WorkOnBlocks(analysis.uses, analysis.timeline)
             by_line: dict[object, list[Growth]] = {}
             for growth in growths(blocks, work, SMALLEST_LEAK):
                 by_line.setdefault(growth.kept.call("line")[0], []).append(growth)
             for line, grown in by_line.items():
                 finding = _finding([each for each in grown if each.is_clear] or grown, blocks)
-                found.setdefault((blocks.memory, blocks[:1].column("process")[0], line), finding)
+                process = blocks[:1].column("process")[0]
+                found.setdefault((blocks.memory, process, finding.owners, line), finding)
     return iter(found.values())
 
 
@@ -66,6 +68,7 @@ def _finding(grown: list[Growth], blocks: History) -> Finding:
         start_ns=ends["allocated_ns"].min(),
         end_ns=ends["allocated_ns"].max(),
         stack_id=newest["stack_id"],
+        owners=(owner_of(newest),) * (pool.memory == DEVICE),
     )
 
 

@@ -37,6 +37,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         start=start,
         end=end,
         stack=calls["blamed"].to_numpy(),
+        item=analysis.work.by_thread.first_after(calls["thread"].to_numpy(), start),
         duration=analysis.idle.in_part(ALLOCATE, process, start, end),
         occurrences=~calls["is_free"].to_numpy(),
         **{name: calls[name].to_numpy() for name in ("rounds", "emptied", "outgrown")},

@@ -35,6 +35,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         start=work.launch[down],
         end=work.end[up],
         stack=timeline.stack[down],
+        item=down,
         duration=(idle + running).reshape(2, -1).sum(axis=0),
         bytes=2 * trips["bytes"].to_numpy(),
         seen=trips["is_seen"].to_numpy(),

@@ -36,6 +36,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         timeline,
         place=timeline.place[sample],
         stack=timeline.stack[sample],
+        item=lines["sample"].to_numpy(),
         duration=lines["idle"].to_numpy(),
         **{
             name: lines[name].to_numpy()

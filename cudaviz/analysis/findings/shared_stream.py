@@ -70,6 +70,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         start=since[turns],
         end=work.end[last[turns + 1]],
         stack=timeline.stack[leader][queue],
+        item=blocked,
         duration=queued,
         occurrences=sizes[turns + 1] + sizes[turns] * newly_involved,
         avoidable=np.minimum(queued, np.minimum(could_overlap[turns], could_overlap[turns + 1])),

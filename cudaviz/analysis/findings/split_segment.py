@@ -13,6 +13,7 @@ from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.memory.oom_causes import on_device
 from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.trace.columns import Ints
+from cudaviz.trace.gpus import owner_of
 
 # A segment counts when it has this much free, and its blocks take no more than this part of it.
 SMALLEST_GAP = 32 * 2**20
@@ -46,7 +47,8 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     split = split.assign(wasted=split["free_bytes"].where(is_wasted, 0))
     devices = [segments.column(name, live) for name in _DEVICE]
     reserved = pd.Series(sizes).groupby(devices).sum()
-    for _, pinned in split.groupby(["pin_file", "pin_line", "pool"], observed=True, dropna=False):
+    causes = ["pin_file", "pin_line", "pool", *_DEVICE * analysis.gpus.are_several]
+    for _, pinned in split.groupby(causes, observed=True, dropna=False):
         wasted = pinned.fillna(dict.fromkeys(_DEVICE, -1)).groupby(_DEVICE)["wasted"].sum()
         is_costly = any(
             size >= max(WARNING_BYTES, reserved.loc[device] * WARNING_SHARE)
@@ -63,7 +65,7 @@ def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
     columns, stacks = blocks.columns, blocks.column("stack_id")
     large = (columns.bytes >= SMALLEST_GAP * LARGEST_PIN_SHARE) & (columns.freed < blocks.end_row)
     addr, freed = blocks.column("addr", large), columns.freed[large]
-    process = blocks.column("process", large)
+    process, device = (blocks.column(name, large) for name in _DEVICE)
     of_pins = np.isin(stacks, split["pin_stack_id"].fillna(-1).to_numpy(np.int64))
     first_rows = pd.Series(columns.allocated[of_pins]).groupby(stacks[of_pins]).min()
 
@@ -74,6 +76,7 @@ def _idle(split: pd.DataFrame, blocks: Lifetimes) -> "pd.Series[bool]":
         since = first_rows[-1 if pd.isna(segment.pin_stack_id) else segment.pin_stack_id]
         inside = (addr >= segment.addr) & (addr < segment.addr + segment.bytes)
         inside &= process == (-1 if pd.isna(segment.process) else segment.process)
+        inside &= device == (-1 if pd.isna(segment.device) else segment.device)
         return not (freed[inside] > since).any()
 
     return pd.Series(map(is_idle, split.itertuples()), index=split.index, dtype=bool)
@@ -107,4 +110,5 @@ def _finding(pinned: pd.DataFrame, is_costly: bool, analysis: Analysis) -> Findi
         start_ns=worst["pin_allocated_ns"],
         end_ns=analysis.info.end_ns,
         stack_id=worst["pin_stack_id"],
+        owners=(owner_of(worst),),
     )

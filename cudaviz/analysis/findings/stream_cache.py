@@ -11,6 +11,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.lifetimes import owners
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, known, map_labels
+from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.memory import SIGNS
 from cudaviz.trace.stacks import place
 
@@ -121,6 +122,7 @@ def _of_one_pool(events: pd.DataFrame, analysis: Analysis) -> Iterator[Finding]:
         start_ns=analysis.stored("allocator")["time_ns"][int(needless.index[0])].as_py(),
         end_ns=cause["time_ns"],
         stack_id=cause["stack_id"],
+        owners=(owner_of(cause),),
     )
 
 

@@ -41,6 +41,7 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
         start=np.minimum(work.start[kernels], start),
         end=stalls.end[chosen],
         stack=timeline.stack[kernels],
+        item=kernels,
         duration=queued,
         blocked=length,
         drained=stalls.drained[chosen] * ~stalls.scalar[chosen],

@@ -6,6 +6,8 @@ from typing import Any
 from cudaviz._util.units import format_count
 from cudaviz.analysis.advice import advice_for
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
+from cudaviz.trace.gpus import Gpus, owner_of
+from cudaviz.trace.memory import Owner
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
 
@@ -86,6 +88,7 @@ class Fault:
     time_ns: int | None
     # What each suspect's library has to say of a failed assertion.
     hints: list[str]
+    owners: tuple[Owner, ...]
 
     @property
     def is_certain(self) -> bool:
@@ -140,7 +143,10 @@ def faults(tables: Tables, libraries: Libraries) -> list[Fault]:
         suspects = [r for r in rows if r["generation"] and r["error"] not in _OUTSIDE_ERRORS]
         distinct = {(row["kernel"], row["stack_id"]): row for row in suspects or [first]}
         hints = dict.fromkeys(_hint(row, process, libraries) for row in distinct.values())
-        found.append(Fault(first["error"], suspects, first["time_ns"], list(filter(None, hints))))
+        owners = tuple(set(map(owner_of, suspects or [first])))
+        found.append(
+            Fault(first["error"], suspects, first["time_ns"], list(filter(None, hints)), owners)
+        )
     return found
 
 
@@ -165,7 +171,8 @@ def verdict(tables: Tables) -> str | None:
     if not (found := faults(tables, Libraries(tables))):
         return None
     fault = found[0]
-    lines = [f"cudaviz: {fault.headline(tables)}"]
+    gpu = Gpus(tables).named(fault.owners)
+    lines = [f"cudaviz: {f'On {gpu}: ' * bool(gpu)}{fault.headline(tables)}"]
     for name, source in fault.named_suspects(tables):
         lines += [f"  suspect: {name}"] * (not fault.is_certain)
         lines += [f"    {source.strip()}"] if source else []

@@ -139,8 +139,10 @@ class History:
         return np.where(run > 0, run, -2 - self.call("cell_file"))
 
 
-def histories(lifetimes: Lifetimes, row: int, smallest_bytes: int) -> Iterator[History]:
-    """One for each process and kind of memory, unless less than `smallest_bytes` is live."""
+def histories(
+    lifetimes: Lifetimes, row: int, smallest_bytes: int, by_device: bool
+) -> Iterator[History]:
+    """One for each process, GPU and kind of memory, unless less than `smallest_bytes` is live."""
     tables, columns, live = lifetimes.tables, lifetimes.columns, lifetimes.live_before(row)
     if columns.bytes[live].sum() < smallest_bytes:
         return
@@ -151,7 +153,12 @@ def histories(lifetimes: Lifetimes, row: int, smallest_bytes: int) -> Iterator[H
         processes = np.unique(blocks.kept.column("process"))
         is_alone = tables.stored("processes").num_rows <= 1 and len(processes) == 1
         for process in processes:
-            yield blocks if is_alone else blocks[blocks.column("process") == process]
+            own = blocks if is_alone else blocks[blocks.column("process") == process]
+            if by_device and memory == DEVICE:
+                devices = own.column("device")
+                yield from (own[devices == device] for device in np.unique(devices[own.live]))
+            else:
+                yield own
 
 
 def among(numbers: Ints, chosen: Ints) -> Mask:

@@ -80,11 +80,13 @@ class Moment:
 
 
 class Peak:
-    """Of the device's arrays, or of NumPy's in a trace that has none."""
+    """Of one GPU's arrays, or of NumPy's in a trace that has none."""
 
-    def __init__(self, uses: Uses, runs: LineRuns) -> None:
+    def __init__(self, uses: Uses, runs: LineRuns, gpu_name: str = "") -> None:
         self._uses, self._runs, self._lifetimes = uses, runs, uses.lifetimes
         tables, self.memory = self._lifetimes.tables, self._lifetimes.memory_of_arrays()
+        # What follows "the peak", if the trace has several GPUs.
+        self.where = f" on {gpu_name}" if gpu_name and self.memory == DEVICE else ""
         baseline, allocator = map(tables.stored, ("baseline", "allocator"))
         self._used = running_bytes(
             baseline, allocator, "block", self._lifetimes.pools.arrays(self.memory)
@@ -132,12 +134,14 @@ class Peak:
         np.add.at(changes, ends + 1, sizes)
         return self._used + np.cumsum(changes)[:-1]
 
+    def blocks(self) -> pd.DataFrame:
+        return self._lifetimes.blocks_at(self.rows_before, self.memory)
+
     def by_line(self) -> pd.DataFrame | None:
         """The bytes that each line had live at the peak."""
         if not self.is_known:
             return None
-        blocks = self._lifetimes.blocks_at(self.rows_before, self.memory)
-        lines = blocks.groupby(["file", "line"], observed=True, dropna=False)["bytes"].sum()
+        lines = self.blocks().groupby(["file", "line"], observed=True, dropna=False)["bytes"].sum()
         return lines.rename("peak_bytes").reset_index().astype({"file": "string"})
 
     @computed_once
@@ -168,7 +172,9 @@ class Peak:
             if size >= self.bytes / 200
         ]
         (at,) = places_of(tables, np.array([moment.site])).to_pylist()
-        whose = "" if self.memory == DEVICE else f" in {self._lifetimes.pools.host_libraries}"
+        whose = (
+            self.where if self.memory == DEVICE else f" in {self._lifetimes.pools.host_libraries}"
+        )
         sentence = (
             f"The peak of {format_bytes(self.bytes)}{whose} came at "
             f"{quoted_place(tables, at['file'], at['line'])}: {', '.join(said)}."

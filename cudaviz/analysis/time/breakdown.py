@@ -12,12 +12,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.analysis.summary import recorded_span
+from cudaviz.analysis.summary import memory_figures, recorded_span
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within
 from cudaviz.analysis.time.waits import Waits, waits_by_line
 from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints, ints, is_label, known, to_pandas
+from cudaviz.trace.gpus import Gpus
 from cudaviz.trace.info import GPU_ACTIVITY, TraceInfo
 from cudaviz.trace.stacks import source_lines
 from cudaviz.trace.tables import Tables
@@ -145,7 +146,7 @@ def by_stream(tables: Tables, work: Work) -> pd.DataFrame:
     return table
 
 
-def by_device(tables: Tables, work: Work, unfollowed: Unfollowed) -> pd.DataFrame:
+def by_device(tables: Tables, work: Work, unfollowed: Unfollowed, gpus: Gpus) -> pd.DataFrame:
     """One row for each process's device. It overlaps while two of its streams are busy."""
     devices, table = _group(process=work.process, device=work.device)
     lanes, _ = _group(device=devices, stream=work.stream)
@@ -156,24 +157,42 @@ def by_device(tables: Tables, work: Work, unfollowed: Unfollowed) -> pd.DataFram
     _, one_of_each_lane = np.unique(lanes, return_index=True)
     streams = np.bincount(devices[one_of_each_lane], minlength=len(table))
     table.insert(2, "streams", pd.Series(streams, dtype="Int64"))
-    return _with_unfollowed(table, tables.info, work, unfollowed)
+    return _with_memory(table, tables.info, work, unfollowed, gpus)
 
 
-def _with_unfollowed(
-    table: pd.DataFrame, info: TraceInfo, work: Work, unfollowed: Unfollowed
+def _with_memory(
+    table: pd.DataFrame, info: TraceInfo, work: Work, unfollowed: Unfollowed, gpus: Gpus
 ) -> pd.DataFrame:
-    """A device that did no work gets a row too, if such memory matters on it."""
+    """A device that did no work gets a row too, if it has arrays or much other memory."""
     owners = [*map(tuple, table[["process", "device"]].fillna(UNKNOWN).to_numpy(int).tolist())]
-    if idle := [owner for owner in unfollowed.owners if owner not in owners]:
+    memory = {}
+    for gpu in gpus.all:
+        for process in dict(gpu.owners):
+            # With any of the process's rows that do not say which device they are of.
+            own = [owner for owner in gpu.owners if owner[0] == process]
+            part = gpus.only(own)
+            memory[own[0]] = memory_figures(part.replace(part.info.replace(lacks=info.lacks)))
+    holding = [
+        o for o, own in memory.items() if own["peak_used_bytes"] or own["peak_reserved_bytes"]
+    ]
+    if idle := sorted({*holding, *unfollowed.owners} - {*owners}):
         rows = pd.DataFrame(idle, columns=["process", "device"], dtype="Int64")
         nothing: Any = pd.NA if GPU_ACTIVITY in info.lacks else 0
         rows = rows.mask(rows == UNKNOWN).assign(**dict.fromkeys(table.columns[2:], nothing))
         rows["idle_ns"] += _span_ns(work)
         table = pd.concat([table, rows.astype(table.dtypes)], ignore_index=True)
-    peaks = [
-        unfollowed.peaks.get(owner, 0 if unfollowed.is_known else None) for owner in owners + idle
-    ]
-    return table.assign(peak_unfollowed_bytes=pd.array(peaks, dtype="Int64"))
+    owners += idle
+    peaks = {
+        "peak_unfollowed_bytes": [
+            unfollowed.peaks.get(owner, 0 if unfollowed.is_known else None) for owner in owners
+        ]
+    }
+    for name in ("peak_used_bytes", "peak_reserved_bytes"):
+        peaks[name] = [
+            None if gpus.has_unplaced_peak else memory.get(o, {}).get(name) for o in owners
+        ]
+    table = table.assign(**{name: pd.array(each, dtype="Int64") for name, each in peaks.items()})
+    return table.sort_values(["process", "device"], ignore_index=True)
 
 
 def _group(**keys: Ints) -> tuple[Ints, pd.DataFrame]:

@@ -12,10 +12,19 @@ from cudaviz._util.units import format_count
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
-from cudaviz.analysis.time.lookups import constant, largest, numbered, reach_in_order, sums, within
+from cudaviz.analysis.time.lookups import (
+    constant,
+    is_constant,
+    largest,
+    numbered,
+    reach_in_order,
+    sums,
+    within,
+)
 from cudaviz.analysis.time.work import UNKNOWN
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.lines import same_lines
+from cudaviz.trace.memory import Owner
 
 MATTERS_NS = 10_000_000
 MATTERS_SHARE = 0.1
@@ -54,6 +63,7 @@ class CostByLine:
     """Losses added up for each line in each cell. `costs[figure]` has a total for each such pair.
 
     `figures` must hold `duration`. Each loss is one occurrence unless `occurrences` says more.
+    `item` is the work that tells which GPU each was on. Without it, it is on all of its cell's.
     """
 
     def __init__(
@@ -65,10 +75,11 @@ class CostByLine:
         start: Ints,
         end: Ints,
         stack: Ints,
+        item: Ints | None = None,
         **figures: Ints | Mask,
     ) -> None:
         self._timeline = timeline
-        self._start, self._end, self._stack = start, end, stack
+        self._start, self._end, self._stack, self._item = start, end, stack, item
         self._figures = {"occurrences": constant(1, len(place))} | {
             name: np.asarray(values, np.int64) for name, values in figures.items()
         }
@@ -154,7 +165,22 @@ class CostByLine:
             start_ns=int(self._start[evidence].min()),
             end_ns=int(self._end[evidence].max()),
             stack_id=stack_id,
+            owners=self._owners(members),
         )
+
+    def _owners(self, members: Ints) -> tuple[Owner, ...]:
+        """Those that had a real share of these losses."""
+        timeline, work = self._timeline, self._timeline.work
+        if is_constant(work.process) and is_constant(work.device):
+            return tuple(zip(work.process[:1].tolist(), work.device[:1].tolist(), strict=True))
+        items = constant(-1, len(members)) if self._item is None else self._item[members]
+        items, costs = items[items >= 0], self._figures["duration"][members][items >= 0]
+        if not len(items):
+            items = np.flatnonzero(np.isin(timeline.cell, self.cell[self._pair[members]]))
+            costs = constant(0, len(items))
+        totals = pd.Series(costs).groupby([work.process[items], work.device[items]]).sum()
+        chosen = totals.index[totals >= MATTERS_SHARE * totals.max()]
+        return tuple((int(process), int(device)) for process, device in chosen)
 
 
 def in_loops(lines: pd.DataFrame) -> pd.DataFrame:

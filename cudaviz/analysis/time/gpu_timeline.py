@@ -157,6 +157,13 @@ class GpuTimeline:
         """Of each item of work."""
         return self.cells(self.work.process, self.work.launch)
 
+    def lines_by_gpu(self, items: Ints) -> Ints:
+        """Equal for items of one line, cell and device. A line may starve only one of its GPUs."""
+        cells = self.cell[items]
+        if not is_constant(self.work.device):
+            cells = numbered(within(cells, self.work.device[items]))[0]
+        return within(cells, self.place[items])
+
     def process_of(self, cell: int) -> int:
         _, processes = self._cell_edges
         return int(processes[cell % len(processes)])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from cudaviz._util.units import format_duration, format_share
+from cudaviz.analysis.gpu_figures import GpuFigures, sentence_start
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.pieces import HOST, NONE
@@ -22,6 +23,7 @@ _DOING = dict(
 # A line with less than this share is not worth naming.
 _TELLING_SHARE = 0.05
 _TELLING_OWN_SHARE = 0.25
+_MOST_GPUS = 4
 
 
 class Headline(NamedTuple):
@@ -35,7 +37,9 @@ class Headline(NamedTuple):
         return {part: ns for part, ns in self.parts.items() if part != "between_cells"}
 
 
-def headline(tables: Tables, account: TimeAccount, own_work: set[int]) -> Headline | None:
+def headline(
+    tables: Tables, account: TimeAccount, own_work: set[int], gpus: list[GpuFigures]
+) -> Headline | None:
     """None for a trace that knows nothing of where its time went."""
     totals = account.totals
     is_own = (totals["part"] == HOST) & totals["stack_id"].isin(own_work)
@@ -61,10 +65,28 @@ def headline(tables: Tables, account: TimeAccount, own_work: set[int]) -> Headli
         share = own_ns / total_ns
         much = "over 99%" if 0.995 <= share < 1 else format_share(share)
         cause = _cause(tables, rows[is_busy == is_mostly_busy])
-        sentence = f"The GPU was {state} for {much} of {whole}{cause}."
+        who = "The GPU" if not gpus else "At least one GPU" if is_mostly_busy else "Every GPU"
+        sentence = f"{who} was {state} for {much} of {whole}{cause}."
+        sentence += _of_each(gpus, (account.span[1] - account.span[0]) / total_ns)
     if (share := totals["duration_ns"][is_own].sum() / total_ns) >= _TELLING_OWN_SHARE:
         sentence += f" cudaviz itself took {format_share(share)}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
+
+
+def _of_each(gpus: list[GpuFigures], scale: float) -> str:
+    """One GPU that is busy hides the others that are not. `scale` leaves out time between cells."""
+    shares = [
+        (gpu.name, min(gpu.busy_share * scale, 1)) for gpu in gpus if gpu.busy_share is not None
+    ]
+    if not shares:
+        return ""
+    if len(shares) > _MOST_GPUS:
+        shares = [pick(shares, key=lambda each: each[1]) for pick in (max, min)]
+        first, last = (f"{name}, for {format_share(share)}" for name, share in shares)
+        return f" The busiest was {first}, and the least busy {last}."
+    (name, share), *others = shares
+    rest = "".join(f", {name} for {format_share(share)}" for name, share in others)
+    return f" {sentence_start(name)} was busy for {format_share(share)}{rest}."
 
 
 def _cause(tables: Tables, rows: pd.DataFrame) -> str:

@@ -75,7 +75,7 @@ class Stalls:
             place=self.place, cell=self.cell, start=self.start, end=self.end
         )
         columns |= dict(stack=self.stack, bytes=self.bytes, duration=self.end - self.start)
-        columns |= figures
+        columns |= dict(item=np.where(self.copy >= 0, self.copy, self.resumed), **figures)
         return CostByLine(timeline, **{name: pick(each, chosen) for name, each in columns.items()})
 
 

@@ -29,12 +29,16 @@ class Provenance:
             self._versions |= dict(driver=machine.driver, cuda="{}.{}".format(*machine.cuda))
         # CUDA's order and choice of GPUs can differ from NVML's, and is known only once it runs.
         self._devices: tuple[dict[str, Any], ...] | None = None
+        self._cards: list[int] | None = None
 
-    def update(self, *, has_context: bool) -> None:
+    def update(self, *, has_context: bool) -> bool:
+        """Returns whether the process's row has changed."""
         if has_context and self._devices is None:
             self._devices = ()
             with suppress(cuda.CudaError):
-                self._devices = cuda.describe_devices()
+                self._devices, self._cards = cuda.describe_devices(), cuda.card_numbers()
+                return True
+        return False
 
     def info(self, context: SourceContext) -> TraceInfo:
         return TraceInfo(
@@ -50,7 +54,13 @@ class Provenance:
         )
 
     def process_row(self) -> dict[str, Any]:
-        return dict(id=os.getpid(), pid=os.getpid(), name=self._title, host=platform.node())
+        return dict(
+            id=os.getpid(),
+            pid=os.getpid(),
+            name=self._title,
+            host=platform.node(),
+            gpus=self._cards,
+        )
 
 
 def _program_name() -> str | None:

@@ -245,7 +245,8 @@ class Tracker:
         )
 
         _native.yield_gil()
-        self._provenance.update(has_context=bool(decoder.resources.live["contexts"]))
+        if self._provenance.update(has_context=bool(decoder.resources.live["contexts"])):
+            frames["processes"] = [self._provenance.process_row()]
         batch = Tables(frames, self._provenance.info(self.context)).extended(rows)
         self._last_batch_rows = sum(len(rows) for name, rows in frames.items() if name != "samples")
         for sink in self.sinks:

@@ -1,6 +1,7 @@
 """The CUDA driver, for the few calls that cudaviz makes itself."""
 
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -125,6 +126,12 @@ def current_device() -> int | None:
         return None
     status, device = driver.cuCtxGetDevice()
     return None if status else int(device)
+
+
+def card_numbers() -> list[int]:
+    """For each device, a digest of its UUID, which CUDA_VISIBLE_DEVICES does not change."""
+    devices = range(ask(driver.cuDeviceGetCount))
+    return [zlib.crc32(ask(driver.cuDeviceGetUuid, device).bytes) for device in devices]
 
 
 def describe_devices() -> tuple[dict[str, Any], ...]:

@@ -218,7 +218,7 @@ def _notes(tables: Tables, timeless: bool, unknown_actions: set[str]) -> Iterato
             "prove. Their times are inferred, so peaks are estimates."
         )
     if timeless and pc.count_distinct(allocator["device"]).as_py() > 1:
-        yield "Without times, the devices' events cannot be interleaved: read peaks by device."
+        yield "Without times, the devices' events cannot be interleaved, so one follows another."
     if unknown_actions:
         yield f"Entries of unknown actions were left out: {', '.join(sorted(unknown_actions))}."
 

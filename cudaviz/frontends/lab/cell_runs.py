@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.live.store import Store
-from cudaviz.trace.columns import Ints, ints, is_label, known
+from cudaviz.trace.columns import Ints, ints, is_label, known, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST, Pools
@@ -56,7 +56,7 @@ class CellRuns:
         self._recent: Store | None = None
         # A pool is described once, in the first batch that has it.
         self._described = Tables()
-        self._levels = dict.fromkeys(_KINDS, 0)
+        self._levels: dict[str, dict[int, int]] = {memory: {} for memory in _KINDS}
 
     def add(self, batch: Tables) -> list[CellRun]:
         """Returns the finished runs whose figures changed. GPU work may end after its cell."""
@@ -118,10 +118,7 @@ class CellRuns:
                 run.events += last - first
                 run.host_libraries = pools.host_libraries
         for memory, name in ((DEVICE_MEMORY, "peak_used_bytes"), (HOST_MEMORY, "peak_host_bytes")):
-            levels = self._levels[memory] + running_bytes(
-                baseline, allocator, "block", pools.arrays(_KINDS[memory])
-            )
-            self._levels[memory] = int(levels[-1])
+            levels = self._highest_levels(baseline, allocator, memory, pools)
             if memory in batch.info.lacks:
                 continue
             for cell, (first, last) in rows.items():
@@ -129,6 +126,22 @@ class CellRuns:
                 peak = int(levels[first : last + 1].max())
                 setattr(run, name, max(peak, getattr(run, name) or 0))
         return set(rows)
+
+    def _highest_levels(
+        self, baseline: pa.Table, allocator: pa.Table, memory: str, pools: Pools
+    ) -> Ints:
+        """The bytes of the fullest device, or of the host, at the start and after each row."""
+        arrays, levels = pools.arrays(_KINDS[memory]), self._levels[memory]
+        frames, highest = (baseline, allocator), np.zeros(allocator.num_rows + 1, np.int64)
+        devices = [ints(rows, "device") * (memory == DEVICE_MEMORY) for rows in frames]
+        for device in {*levels, *pd.unique(np.concatenate(devices)).tolist()}:
+            older, newer = (
+                with_columns(rows, bytes=ints(rows, "bytes") * (own == device))
+                for rows, own in zip(frames, devices, strict=True)
+            )
+            running = levels.get(device, 0) + running_bytes(older, newer, "block", arrays)
+            levels[device], highest = int(running[-1]), np.maximum(highest, running)
+        return highest
 
     def _add_work(self, batch: Tables) -> set[str]:
         work = [batch.stored(name) for name in ("launches", "copies")]

@@ -19,6 +19,8 @@ from cudaviz.views.reduction import Axis
 # Okabe and Ito's hues, which colour-blind people can tell apart.
 BLUE, ORANGE, GREEN, PINK, RED = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00"
 GREY = "#8a919c"
+# For bands and for GPUs. Red is left for what went wrong.
+COLOURS = (BLUE, ORANGE, GREEN, "#56b4e9", "#9467bd", "#d9cf5a", "#8c6d31")
 
 _UNITS = (("s", 10**9), ("ms", 10**6), ("µs", 10**3))
 _ROW_PIXELS, _NOTE_LINE_PIXELS, _NOTE_WIDTH, _MOST_LINES_A_NOTE = 30, 16, 100, 4

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable
 from html import escape
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,8 +12,9 @@ from cudaviz._util.units import format_bytes, format_count, format_duration, for
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import no_findings
 from cudaviz.analysis.findings import findings
+from cudaviz.analysis.gpu_figures import sentence_start
 from cudaviz.trace import caveats
-from cudaviz.trace.columns import Ints, ints
+from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
@@ -22,7 +24,7 @@ from cudaviz.views.text.summary import folded_remarks
 from cudaviz.views.viewer.messages import in_event_order
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16
-_MOST_LANES, _MOST_FINDINGS = 8, 10
+_MOST_LANES, _MOST_GPUS, _MOST_FINDINGS = 8, 8, 10
 # Legible on light and dark pages alike.
 _INK, _BLUE, _ORANGE, _RED = "#858b94", "#3d8bd4", "#e69f00", "#e5484d"
 _PINK = "#cc79a7"
@@ -41,7 +43,9 @@ _PART_COLOURS = dict(
 def static_text(analysis: Analysis) -> str:
     found = [" ".join(parts) for parts in _findings(analysis)] or [no_findings(analysis)]
     account = [each.sentence for each in (analysis.headline, analysis.peak.explanation) if each]
-    return "\n".join([_key_figures(analysis), *account, *found, *_notes(analysis)])
+    return "\n".join(
+        [_key_figures(analysis), *_gpus(analysis), *account, *found, *_notes(analysis)]
+    )
 
 
 def static_html(analysis: Analysis) -> str:
@@ -49,14 +53,19 @@ def static_html(analysis: Analysis) -> str:
     items = "".join(
         f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
     )
+    gpus = "".join(f"<br>{escape(line)}" for line in _gpus(analysis))
     notes, peak = " ".join(_notes(analysis)), analysis.peak.explanation
     return (
         f"{_account(analysis)}{f'<p>{escape(peak.sentence)}</p>' if peak else ''}"
-        f"<p><b>{escape(_key_figures(analysis))}</b></p>"
+        f"<p><b>{escape(_key_figures(analysis))}</b>{gpus}</p>"
         f"{f'<ul>{items}</ul>' if items else f'<p>{escape(no_findings(analysis))}</p>'}"
         f"{_picture(in_event_order(analysis))}"
         f"<p><small>A static picture. {escape(notes)}</small></p>"
     )
+
+
+def _gpus(analysis: Analysis) -> list[str]:
+    return [f"{sentence_start(gpu.name)}: {gpu.phrase}" for gpu in analysis.gpu_figures]
 
 
 def _notes(analysis: Analysis) -> list[str]:
@@ -96,7 +105,9 @@ def _key_figures(analysis: Analysis) -> str:
         figures["peak_unfollowed_bytes"] = None
     share = f" ({format_share(figures['busy_share'])})" if figures["busy_share"] else ""
     phrases: dict[str, Callable[[int], str]] = {
-        "peak_used_bytes": lambda size: f"peak {format_bytes(size)} on the GPU",
+        "peak_used_bytes": lambda size: (
+            f"peak {format_bytes(size)}{analysis.peak.where or ' on the GPU'}"
+        ),
         "peak_unfollowed_bytes": lambda size: f"peak {format_bytes(size)} not followed",
         "peak_host_bytes": lambda size: f"peak {format_bytes(size)} in {host}",
         "launches": lambda count: format_count(count, "launch", "launches"),
@@ -125,8 +136,7 @@ def _columns(axis: Axis, times: Ints) -> Ints:
 
 def _picture(analysis: Analysis) -> str:
     axis = Axis(analysis)
-    shapes = _memory(analysis, axis)
-    top = _MEMORY_HEIGHT + 16 if shapes else 4
+    shapes, top = _memories(analysis, axis)
     for label, marks in _lanes(analysis, axis):
         shapes.append(_text(label[:26], _LEFT - 8, top + 10))
         shapes += [f'<path fill="{fill}" d="{_bars(covered, top)}"/>' for fill, covered in marks]
@@ -144,7 +154,38 @@ def _text(text: str, right: int, baseline: int, colour: str = _INK) -> str:
     return f'<text x="{right}" y="{baseline}" text-anchor="end" fill="{colour}">{printable}</text>'
 
 
-def _memory(analysis: Analysis, axis: Axis) -> list[str]:
+class _Levels(NamedTuple):
+    """The highest bytes in each column. `other` lies on top of all that is followed."""
+
+    label: str
+    used: Ints
+    reserved: Ints
+    other: Ints
+    # The columns of a GPU's refused requests, where there are several GPUs.
+    refusals: Ints
+
+    @property
+    def most(self) -> int:
+        return int(max(self.used.max(), self.reserved.max(), self.other.max()))
+
+
+def _memories(analysis: Analysis, axis: Axis) -> tuple[list[str], int]:
+    """A chart for each GPU, all to one scale, and where the next thing goes."""
+    charts = [each for gpu in analysis.of_each_gpu() if (each := _levels(gpu, axis)).most > 0]
+    if not charts and analysis.gpus.are_several:
+        charts = [each for each in [_levels(analysis, axis)] if each.most > 0]
+    ranked = sorted(charts, key=lambda each: (not len(each.refusals), -each.most))[:_MOST_GPUS]
+    height, shapes, top = _MEMORY_HEIGHT if len(charts) == 1 else _MEMORY_HEIGHT // 2, [], 6
+    for levels in (each for each in charts if any(each is other for other in ranked)):
+        shapes += _memory(levels, max(each.most for each in ranked), top, height)
+        top += height + (10 if len(charts) == 1 else 18)
+    if more := len(charts) - len(ranked):
+        shapes.append(_text(f"and {format_count(more, 'more GPU')}", _LEFT - 8, top + 8))
+        top += _LANE_HEIGHT
+    return shapes, top if shapes else 4
+
+
+def _levels(analysis: Analysis, axis: Axis) -> _Levels:
     baseline, allocator = analysis.stored("baseline"), analysis.stored("allocator")
     columns = np.maximum.accumulate(_columns(axis, ints(allocator, "time_ns")))
     firsts = np.searchsorted(columns, np.arange(_COLUMNS + 1))
@@ -155,28 +196,38 @@ def _memory(analysis: Analysis, axis: Axis) -> list[str]:
     def peaks(level: str, memory: str = DEVICE) -> Ints:
         return reduced(running_bytes(baseline, allocator, level, analysis.pools.arrays(memory)))
 
-    used, reserved, label = peaks("block"), peaks("segment"), "GPU memory"
+    used, reserved, label = peaks("block"), peaks("segment"), analysis.gpu_name or "GPU memory"
     other = reduced(analysis.unfollowed.levels) * analysis.unfollowed.matters
-    if not (used.any() or reserved.any() or other.any()):
+    if not (used.any() or reserved.any() or other.any() or analysis.gpu_name):
         used, label = peaks("block", HOST), f"{analysis.pools.host_libraries} memory"
-    # It lies on top of all that is followed.
     other = (other + np.maximum(used, reserved)) * other.any()
-    most = int(max(used.max(), reserved.max(), other.max()))
-    if most <= 0:
-        return []
-    floor = _MEMORY_HEIGHT + 6
-    shapes = [_text(format_bytes(most), _LEFT - 8, 14), _text(label, _LEFT - 8, floor)]
-    layers = [(reserved, f'"{_INK}" opacity=".3"'), (used, f'"{_BLUE}"')]
-    if other.any():
-        layers.insert(0, (other, f'"{_PINK}" opacity=".6"'))
-        shapes.append(_text("not followed", _LEFT - 8, floor // 2 + 8, _PINK))
+    refusals = columns[is_label(allocator, "action", "oom") & bool(analysis.gpu_name)]
+    return _Levels(label, used, reserved, other, np.unique(refusals))
+
+
+def _memory(levels: _Levels, most: int, top: int, height: int) -> list[str]:
+    floor, right = top + height, _LEFT - 8
+    shapes = [
+        _text(format_bytes(levels.most), right, top + 8),
+        _text(levels.label[:26], right, floor),
+    ]
+    layers = [(levels.reserved, f'"{_INK}" opacity=".3"'), (levels.used, f'"{_BLUE}"')]
+    if levels.other.any():
+        layers.insert(0, (levels.other, f'"{_PINK}" opacity=".6"'))
+        shapes.append(_text("not followed", right, top + height // 2 + 10, _PINK))
     for sizes, style in layers:
-        heights = floor - np.ceil(sizes / most * _MEMORY_HEIGHT).astype(int)
+        heights = floor - np.ceil(sizes / most * height).astype(int)
         changes = np.flatnonzero(np.diff(heights, prepend=-1))
         steps = "".join(f"H{_LEFT + column}V{heights[column]}" for column in changes)
         shapes.append(
             f'<path fill={style} d="M{_LEFT} {floor}{steps}H{_LEFT + _COLUMNS}V{floor}"/>'
         )
+    if len(levels.refusals):
+        marks = "".join(
+            f"M{_LEFT + column} {top}v{height}h2v-{height}" for column in levels.refusals
+        )
+        shapes.append(f'<path fill="{_RED}" d="{marks}"/>')
+        shapes.append(_text("out of memory", right, top + height // 2 - 2, _RED))
     return shapes
 
 

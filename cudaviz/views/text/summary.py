@@ -1,6 +1,7 @@
 """A trace's figures, findings and budgets as text, and as JSON for machines."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +13,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.budgets import Verdict, blocks_by_line
 from cudaviz.analysis.coverage import examined, no_findings
 from cudaviz.analysis.findings import findings
+from cudaviz.analysis.gpu_figures import sentence_start
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, table
@@ -86,6 +88,7 @@ def summary_json(analysis: Analysis, verdicts: Sequence[Verdict]) -> str:
         time_account=account, findings=rows, examined=examined(analysis), budgets=budgets
     )
     added["peak"] = analysis.peak.explanation and analysis.peak.explanation._asdict()
+    added["gpus"] = [gpu._asdict() for gpu in analysis.gpu_figures]
     return json.dumps(analysis.summary() | added, indent=2)
 
 
@@ -118,11 +121,18 @@ def _figures(figures: _Figures, analysis: Analysis) -> str:
         figures = {name: figure or None for name, figure in figures.items()}
     if not analysis.unfollowed.matters:
         figures = {name: None if "unfollowed" in name else figures[name] for name in figures}
+    if gpus := analysis.gpu_figures:
+        # Each GPU has its own row.
+        figures = {
+            n: None if re.search("used|reserved|unfollowed", n) else figures[n] for n in figures
+        }
     rows = [
         (label.format(host=analysis.pools.host_libraries), ", ".join(said))
         for label, parts in _ROWS
         if (said := [say(figures[name]) for name, say in parts if figures[name] is not None])
     ]
+    first = int(figures["duration_ns"] is not None)
+    rows[first:first] = [(sentence_start(gpu.name), gpu.phrase) for gpu in gpus]
     if (processes := analysis.stored("processes").num_rows) > 1:
         rows.insert(0, ("Processes", f"{processes:,}"))
     if figures["assertions"]:
@@ -133,8 +143,7 @@ def _figures(figures: _Figures, analysis: Analysis) -> str:
 def _peak(analysis: Analysis) -> str:
     if not analysis.peak.is_known:
         return ""
-    blocks = analysis.blocks.blocks_at(analysis.peak.rows_before, analysis.peak.memory)
-    lines = blocks_by_line(blocks, "")[:_MOST_PEAK_LINES]
+    lines = blocks_by_line(analysis.peak.blocks(), "")[:_MOST_PEAK_LINES]
     if not any(line.file for line in lines):
         return ""
     texts: dict[Any, str] = source_lines(analysis)
@@ -142,7 +151,7 @@ def _peak(analysis: Analysis) -> str:
         (line.cost, place(analysis, line.file, line.line), texts.get((line.file, line.line), ""))
         for line in lines
     ]
-    return "Largest at the peak\n" + table(rows, "<<<")
+    return f"Largest at the peak{analysis.peak.where}\n" + table(rows, "<<<")
 
 
 def _findings(analysis: Analysis, most: int | None) -> str:

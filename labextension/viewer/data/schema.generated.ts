@@ -122,6 +122,7 @@ export interface RowOf {
     clock_offset_ns?: number;
     clock_error_ns?: number;
     complete?: boolean;
+    gpus?: number[];
   };
   pools: {
     name?: string;
@@ -187,6 +188,7 @@ export interface ColumnOf {
   waits: "start_ns" | "end_ns" | "frame" | "row" | "waited_frame" | "waited_row";
   time: "start_ns" | "end_ns" | "part" | "stack_id" | "duration_ns" | "host_ns";
   uses: "time_ns" | "kind" | "row" | "block" | "argument" | "stack_id";
+  unfollowed: "gpu" | "rows" | "bytes";
 }
 
 /** A smaller block may have had uses that are not recorded. */

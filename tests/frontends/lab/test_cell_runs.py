@@ -29,6 +29,13 @@ def test_a_peak_counts_older_memory_and_spans_batches(sketch):
     assert (run.peak_used_bytes, run.peak_host_bytes, run.gpu_ns) == (150 * MiB, None, 0)
 
 
+def test_a_cells_peak_is_that_of_its_fullest_gpu(sketch):
+    runs = CellRuns()
+    runs.add(batch(sketch.older(0, 100).begin_cell("a").alloc(1, 1, 70, device=1)))
+    (run,) = runs.add(batch(sketch.alloc(1, 2, 50, device=1).end_cell()))
+    assert run.peak_used_bytes == 120 * MiB
+
+
 def test_a_pool_is_remembered_from_the_batch_that_described_it(sketch):
     runs = CellRuns()
     runs.add(sketch.add("pools", name="heap", library="acme", memory="host", process=0).batch())
