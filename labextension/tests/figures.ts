@@ -28,7 +28,7 @@ for (const batch of batches) {
   trace.append(batch);
 }
 
-const memory = model.memory("device");
+const memory = model.gpus()[0];
 const peakRows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
 const blocks = memory ? new Lifetimes(trace, "blocks").liveAfter(peakRows, memory.space) : [];
 const lineOf = (place: number) => [trace.places.byId(place)?.file, trace.places.byId(place)?.line];
@@ -45,6 +45,16 @@ console.log(
     blocks: blocks.map((block) => [block.bytes, block.addr, ...lineOf(block.place)]),
     bands: [...(memory?.bands.at(memory.used.peak) ?? [])],
     bandPlaces: memory?.bands.places.map((place) => place >= 0 && lineOf(place)),
+    gpus: model.gpus().map(({ space, used, libraries }) => {
+      const rows = used.rows[used.peak] + 1;
+      const shares = libraries.sharesAfter(rows);
+      return {
+        name: space.gpu?.name,
+        peak: used.highest,
+        libraries: libraries.shown.map((each, at) => [libraries.name(each), shares[at]]),
+        unfollowed: libraries.unfollowed(0, trace.frame("allocator").length),
+      };
+    }),
     units: numbers.map((number) => [bytes(number), duration(number)]),
   }),
 );

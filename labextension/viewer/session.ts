@@ -1,9 +1,11 @@
 /** What one viewer is showing: its zoom, selection and search. */
 
-import { Model } from "./data/model.ts";
+import { owns } from "./data/gpus.ts";
+import { type Memory, Model } from "./data/model.ts";
 import { carried, type Picks } from "./data/picks.ts";
 import type { Place } from "./data/places.ts";
 import type { Receiver } from "./data/receiver.ts";
+import type { Owner } from "./data/rows.ts";
 import { Search } from "./data/search.ts";
 import type { Span, Trace } from "./data/trace.ts";
 import { PALETTES, type Palette, type Theme } from "./theme.ts";
@@ -23,6 +25,7 @@ export interface State extends Picks {
   zoom: Span | null;
   selection: Span | null;
   space: string | null;
+  stacking: "line" | "library";
   query: string;
   tab: string | null;
 }
@@ -56,6 +59,7 @@ export class Session {
       finding: null,
       moment: null,
       space: null,
+      stacking: "line",
       query: "",
       tab: null,
     };
@@ -97,9 +101,18 @@ export class Session {
     const chosen = model.memory(this.state.space ?? undefined);
     if (chosen) return chosen;
     // An empty chart, or one of the host's memory, must not hide all that is on the GPU.
-    const isAllElsewhere = trace.hasUnfollowed && !model.memory("device")?.used.highest;
-    const elsewhere = isAllElsewhere ? model.memory("other") : undefined;
-    return elsewhere ?? model.memory(model.spaces.all()[0]?.key);
+    const gpus = model.gpus();
+    const isAllElsewhere = trace.hasUnfollowed && !gpus[0]?.used.highest;
+    const elsewhere = isAllElsewhere ? model.gpus("other")[0] : undefined;
+    return elsewhere ?? gpus.find(({ refusals }) => refusals.length) ?? model.fullest;
+  }
+
+  /** Shows the memory of the GPU that any of these use, if the trace has several. */
+  showGpu(owners: Owner[]): void {
+    const isTheirs = ({ space }: Memory) => owners.some((one) => owns(space.owners ?? [], one));
+    if (this.memory && isTheirs(this.memory)) return;
+    const gpu = [...this.model.gpus(), ...this.model.gpus("other")].find(isTheirs);
+    if (gpu) this.set({ space: gpu.space.key, moment: null });
   }
 
   get search(): Search | undefined {

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from support import samples
+from support import samples, several
 from support.paths import DATA
 from support.sketch import MS, US, Sketch
 
@@ -23,6 +23,8 @@ NARROW = {
     "arrays": lambda: cudaviz.load(DATA / "gpu" / "arrays_stages.cudaviz")._tables,
     "streams": samples.many_streams,
     "snapshot": lambda: samples.pytorch("leak.pickle"),
+    "gpus": several.three_gpus,
+    "libraries": several.libraries,
     "kineto": lambda: samples.pytorch("profile.json.gz"),
 }
 
@@ -34,6 +36,44 @@ def solver(open_report):
 
 def column(rows, title):
     return [row[title] for row in rows]
+
+
+def test_several_gpus_open_on_the_one_that_failed_and_each_can_be_chosen(open_report):
+    viewer = open_report(several.three_gpus((30, 24, 12)))
+    tiles = viewer.root.get_by_role("region", name="GPUs").get_by_role("button")
+    assert [text.split("\n")[:2] for text in tiles.all_inner_texts()] == [
+        ["GPU 0", "peak 41 GiB"],
+        ["GPU 1 ran out of memory", "peak 35 GiB"],
+        ["GPU 2", "peak 23 GiB"],
+    ]
+    menu, refusals = viewer.root.get_by_label("Kind of memory"), viewer.memory.locator(".refusal")
+    assert (menu.input_value(), refusals.count()) == ("device GPU 1", 1)
+    assert "GPU 1: out of memory" in viewer.lane_labels()
+    tiles.last.click()
+    expect(menu).to_have_value("device GPU 2")
+    expect(refusals).to_have_count(0)
+    viewer.root.get_by_text("On GPU 0:").click()
+    expect(menu).to_have_value("device GPU 0")
+    expect(viewer.root.locator(".scope")).to_contain_text("on GPU 0: 41 GiB")
+
+
+def test_memory_stacks_by_library(open_report):
+    assert not open_report(samples.solver()).button("By library").count()
+    viewer = open_report(several.libraries())
+    viewer.button("By library").click()
+    viewer.page.mouse.move(*viewer.point(24.5 * MS))
+    shares = viewer.tip.locator(".shares > div")
+    expect(shares).to_have_count(6)
+    assert [text.split("\n") for text in shares.all_inner_texts()] == [
+        ["not followed", "900 MiB"],
+        ["PyTorch, cached", "512 MiB"],
+        ["PyTorch", "1.5 GiB"],
+        ["JAX (totals only), cached", "960 MiB"],
+        ["JAX (totals only)", "64 MiB"],
+        ["CuPy", "1 GiB"],
+    ]
+    # One under another, and none cut off.
+    assert len({share.bounding_box()["y"] for share in shares.all()}) == 6
 
 
 def test_it_opens_on_key_figures_and_draws_every_view(solver):

@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import is_all_clear, no_findings
-from cudaviz.analysis.findings import findings
+from cudaviz.analysis.findings import findings, owners_of_findings
+from cudaviz.analysis.libraries import LIBRARY_NAMES
 from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.time.waits import Waits, host_waits
 from cudaviz.trace.caveats import caveats
@@ -37,6 +38,8 @@ DERIVED = dict(
     waits=_LONG.of(**_SPAN, frame=LABEL, row=INT, waited_frame=LABEL, waited_row=INT),
     time=TIME,
     uses=USES,
+    # The bytes that are not followed on one of `gpus`, once so many allocator rows have happened.
+    unfollowed=_LONG.of(gpu=INT, rows=INT, bytes=SIZE),
 )
 
 
@@ -60,9 +63,12 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
         "waits": wait_rows(analysis.waits),
         "time": time_rows(analysis.account),
         "uses": use_rows(analysis.uses),
+        "unfollowed": unfollowed_rows(analysis),
     }
     rows = _rows_of(tables, origin_ns)
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
+    for row, owners in zip(rows["findings"], owners_of_findings(analysis), strict=True):
+        row["owners"] = owners
     # With what is assumed of pools that the trace does not describe.
     rows["pools"] = [analysis.pools.get(name)._asdict() for name in analysis.pools.names]
     encoder = ColumnEncoder(origin_ns)
@@ -75,6 +81,8 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
             "peak": analysis.peak.explanation and analysis.peak.explanation._asdict(),
             "rows": rows,
             "host_libraries": analysis.pools.host_libraries,
+            "library_names": LIBRARY_NAMES,
+            "gpus": _gpus(analysis),
             "no_findings": no_findings(analysis),
             "all_clear": is_all_clear(analysis),
             "frames": {
@@ -94,6 +102,26 @@ def encode_batch(batch: Tables, origin_ns: int, pause: Callable[[], None] = lamb
             "frames": {n: encoder.plain(rows, FRAMES[n]) for n, rows in _columns_of(batch).items()},
         }
     )
+
+
+def _gpus(analysis: Analysis) -> list[dict[str, Any]]:
+    figures = {gpu.name: gpu._asdict() for gpu in analysis.gpu_figures}
+    return [
+        dict(name=gpu.name, owners=gpu.owners, figures=figures.get(gpu.name))
+        for gpu in analysis.gpus.all
+    ]
+
+
+def unfollowed_rows(analysis: Analysis) -> pa.Table:
+    parts = [DERIVED["unfollowed"].empty]
+    for number, gpu in enumerate(analysis.of_each_gpu()):
+        if gpu.unfollowed.matters:
+            levels = gpu.unfollowed.levels
+            rows = np.flatnonzero(np.diff(levels, prepend=0))
+            parts.append(
+                pa.table(dict(gpu=np.full(len(rows), number), rows=rows, bytes=levels[rows]))
+            )
+    return pa.concat_tables(parts).combine_chunks()
 
 
 def _columns_of(tables: Tables) -> dict[str, pa.Table]:

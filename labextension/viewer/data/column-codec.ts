@@ -1,7 +1,7 @@
 /** Reads what cudaviz/views/viewer/column_codec.py writes. */
 
 import type { Numbers } from "./arrays.ts";
-import type { Info, Rows, Summary } from "./rows.ts";
+import type { Gpu, Info, Rows, Summary } from "./rows.ts";
 
 interface ColumnBase {
   /** Where the values and the validity bitmap start in the body. */
@@ -53,6 +53,8 @@ export interface Packet {
   /** What the memory was for at the peak. Null unless that is worth lowering. */
   peak?: Shares | null;
   host_libraries?: string;
+  library_names?: Partial<Record<string, string>>;
+  gpus?: Gpu[];
   /** What to say in the place of findings, and whether that is an assurance. */
   no_findings?: string;
   all_clear?: boolean;

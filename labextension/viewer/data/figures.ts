@@ -1,9 +1,9 @@
 /** The key figures: Python's summary, with the batches since then added. */
 
-import type { Model } from "./model.ts";
+import type { Memory, Model } from "./model.ts";
 import type { KeyFigures } from "./rows.ts";
 
-/** Unknown figures are null. */
+/** Unknown figures are null. Each of memory is that of the GPU with most. */
 export function keyFigures(model: Model): KeyFigures {
   const { trace } = model;
   const { summary } = trace;
@@ -24,11 +24,18 @@ export function keyFigures(model: Model): KeyFigures {
   const work = (name: keyof typeof added) =>
     gpu_activity || summary?.[name] === null ? null : (summary?.[name] ?? 0) + added[name];
 
-  const [gpu, host] = [model.memory("device"), model.memory("host")];
-  const device_memory = lacks.device_memory || (trace.hasUnfollowed && !gpu);
+  const [gpus, host] = [model.gpus(), model.memory("host")];
+  const most = (figure: (gpu: Memory) => number) => Math.max(0, ...gpus.map(figure));
+  const device_memory = lacks.device_memory || (trace.hasUnfollowed && !gpus.length);
   const peak = (name: keyof KeyFigures, seen = 0) => Math.max(summary?.[name] ?? 0, seen);
-  const used = peak("peak_used_bytes", gpu?.used.highest);
-  const reserved = peak("peak_reserved_bytes", gpu?.reserved.highest);
+  const used = peak(
+    "peak_used_bytes",
+    most((gpu) => gpu.used.highest),
+  );
+  const reserved = peak(
+    "peak_reserved_bytes",
+    most((gpu) => gpu.reserved.highest),
+  );
   return {
     launches: work("launches"),
     kernel_ns: work("kernel_ns"),
@@ -37,7 +44,7 @@ export function keyFigures(model: Model): KeyFigures {
     // A union cannot be added to.
     busy_ns: added.launches || added.copies ? null : (summary?.busy_ns ?? null),
     peak_used_bytes: device_memory ? null : used,
-    final_used_bytes: device_memory ? null : (gpu?.used.latest ?? 0),
+    final_used_bytes: device_memory ? null : most((gpu) => gpu.used.latest),
     peak_reserved_bytes: device_memory || (used && !reserved) ? null : reserved,
     peak_host_bytes: host_memory ? null : peak("peak_host_bytes", host?.used.highest),
     final_host_bytes: host_memory ? null : (host?.used.latest ?? 0),

@@ -2,6 +2,7 @@
 
 import { entry } from "./arrays.ts";
 import { Culprits, FAILURE_FRAMES, type FailureFrame } from "./failures.ts";
+import { gpuName } from "./gpus.ts";
 import { rangeLanes } from "./ranges.ts";
 import type { Assertion, Check, Failure } from "./rows.ts";
 import type { Trace } from "./trace.ts";
@@ -157,14 +158,16 @@ export class Lanes {
 
   #failureLanes(): Lane[] {
     const labels = new Set<string>();
+    const labelOf = (frame: FailureFrame, failure: Failure) =>
+      [gpuName(this.#trace, failure), failureLabel(frame, failure)].filter(Boolean).join(": ");
     for (const frame of FAILURE_FRAMES) {
       for (const failure of this.#trace.rows[frame]) {
-        if (matters(failure)) labels.add(failureLabel(frame, failure));
+        if (matters(failure)) labels.add(labelOf(frame, failure));
       }
     }
     const lanes = [...labels].map((label) => ({
       label,
-      tracks: this.#failureTracks((frame, failure) => failureLabel(frame, failure) === label),
+      tracks: this.#failureTracks((frame, failure) => labelOf(frame, failure) === label),
     }));
     return lanes.length ? [{ label: "Failures", heading: true, tracks: [] }, ...lanes] : [];
   }

@@ -2,7 +2,10 @@
 
 import { entry } from "./arrays.ts";
 import { Bands } from "./bands.ts";
+import { ownerOf, owns } from "./gpus.ts";
 import { Lanes } from "./lanes.ts";
+import { Libraries } from "./libraries.ts";
+import type { Oom } from "./rows.ts";
 import { type Space, Spaces } from "./spaces.ts";
 import { Steps } from "./steps.ts";
 import type { Trace } from "./trace.ts";
@@ -13,6 +16,7 @@ export class Memory {
   readonly reserved: Steps;
   readonly #trace: Trace;
   #bands?: Bands;
+  #libraries?: { version: number; all: Libraries };
   #version = 0;
 
   constructor(trace: Trace, space: Space) {
@@ -25,6 +29,26 @@ export class Memory {
   get bands(): Bands {
     this.#bands ??= new Bands(this.#trace, this.space, this.used);
     return this.#bands;
+  }
+
+  get libraries(): Libraries {
+    const { version } = this.#trace;
+    if (this.#libraries?.version !== version) {
+      const all = this.#libraries?.all ?? new Libraries(this.#trace, this.space);
+      this.#libraries = { version, all: all.update() };
+    }
+    return this.#libraries.all;
+  }
+
+  /** Also among the events that were dropped, where Python tells of them. */
+  get peak(): number {
+    return Math.max(this.used.highest, this.space.gpu?.figures?.peak_used_bytes ?? 0);
+  }
+
+  /** The requests that were refused in it. */
+  get refusals(): Oom[] {
+    const owners = this.space.owners && (this.space.gpu?.owners ?? this.space.owners);
+    return this.#trace.rows.ooms.filter((oom) => !owners || owns(owners, ownerOf(oom)));
   }
 
   update(): this {
@@ -51,6 +75,21 @@ export class Model {
   /** The memory of one space, if the trace has it. */
   memory(key: string | undefined): Memory | undefined {
     const space = this.spaces.all().find((other) => other.key === key);
-    return space && entry(this.#memories, space.key, () => new Memory(this.trace, space)).update();
+    if (!space) return undefined;
+    // A live batch may bring another process that shares the GPU.
+    const id = `${space.key} ${space.owners}`;
+    return entry(this.#memories, id, () => new Memory(this.trace, space)).update();
+  }
+
+  /** Each GPU's memory of one kind, the fullest first. */
+  gpus(kind = "device"): Memory[] {
+    const spaces = this.spaces.all().filter((space) => space.kind === kind && space.gpu);
+    const size = (memory: Memory) => (kind === "device" ? memory.peak : memory.reserved.highest);
+    return spaces.flatMap(({ key }) => this.memory(key) ?? []).sort((a, b) => size(b) - size(a));
+  }
+
+  /** The memory whose peak is the trace's. */
+  get fullest(): Memory | undefined {
+    return this.gpus()[0] ?? this.memory(this.spaces.all()[0]?.key);
   }
 }

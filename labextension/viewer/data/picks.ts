@@ -21,9 +21,9 @@ export function carried({ item, finding, moment }: Picks, from: Trace, to: Trace
   };
 }
 
-function sameFinding({ kind, file, line }: Finding, to: Trace): Finding | null {
+function sameFinding({ kind, file, line, device }: Finding, to: Trace): Finding | null {
   const same = (other: Finding) =>
-    other.kind === kind && other.file === file && other.line === line;
+    other.kind === kind && other.file === file && other.line === line && other.device === device;
   return to.rows.findings.find(same) ?? null;
 }
 

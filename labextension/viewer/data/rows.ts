@@ -48,7 +48,24 @@ export type LedgerPart = RowOf["ledger"];
 export type Failure = Omit<Fault, "error" | "certain">;
 export type Named = RowOf["threads"];
 
+/** A process and its number for a device, which is -1 if unknown. */
+export type Owner = readonly [process: number, device: number];
+
+export interface Gpu {
+  name: string;
+  owners: Owner[];
+  /** Only where the trace has several GPUs. */
+  figures:
+    | (Record<
+        "peak_used_bytes" | "peak_reserved_bytes" | "peak_unfollowed_bytes" | "busy_share",
+        number | null
+      > & { failure: string | null })
+    | null;
+}
+
 export interface Finding extends Origin {
+  owners?: Owner[];
+  device?: number;
   kind: string;
   severity: "error" | "warning" | "info";
   message: string;

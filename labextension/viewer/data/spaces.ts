@@ -1,5 +1,7 @@
-/** The kinds of memory in a trace, of which the chart shows one at a time. */
+/** The kinds of memory in a trace, and its GPUs, of which the chart shows one at a time. */
 
+import { gpusOf, ownerOf, owns, processName } from "./gpus.ts";
+import type { Gpu, Owner } from "./rows.ts";
 import type { Trace } from "./trace.ts";
 
 type Owned = "baseline" | "allocator";
@@ -9,9 +11,15 @@ export interface Space {
   label: string;
   /** As `kindOf` gives it. */
   kind: string;
-  process?: number;
-  device?: number;
+  /** Without them, it has the rows of all. */
+  owners?: Owner[];
+  /** Set if it is all of one GPU's memory of its kind. */
+  gpu?: Gpu;
+  /** Narrows it to the pools of one library. */
+  library?: string;
 }
+
+const ON_A_GPU = ["device", "other"];
 
 /** The memory that a pool's arrays are in, or "other". Unless described, it is the device's. */
 function kindOf(trace: Trace, name: string | undefined): string {
@@ -19,33 +27,53 @@ function kindOf(trace: Trace, name: string | undefined): string {
   return pool?.holds_arrays === false ? "other" : (pool?.memory ?? "device");
 }
 
+/** A pool that names no library stands for its own. It is empty for rows that name no pool. */
+export function libraryOf(trace: Trace, name: string | undefined): string {
+  return (name && trace.rows.pools.findLast((row) => row.name === name)?.library) ?? name ?? "";
+}
+
 /** A test for the rows of `baseline` or `allocator`. */
 export function membership(trace: Trace, space: Space, name: Owned): (row: number) => boolean {
   const frame = trace.frame(name);
   const pools = frame.small("pool");
+  const { kind, owners, library } = space;
   const chosen = Uint8Array.from([undefined, ...frame.labels("pool")], (pool) =>
-    Number(kindOf(trace, pool) === space.kind),
+    Number(
+      kindOf(trace, pool) === kind && (library === undefined || libraryOf(trace, pool) === library),
+    ),
   );
-  const { process, device } = space;
-  if (process === undefined) return (row) => chosen[pools[row] + 1] === 1;
+  if (!owners) return (row) => chosen[pools[row] + 1] === 1;
   const [processes, devices] = [frame.small("process"), frame.small("device")];
+  const wanted = new Set(owners.map(([process, device]) => numbered(process, device)));
+  const hasDevices = ON_A_GPU.includes(kind);
   return (row) =>
     chosen[pools[row] + 1] === 1 &&
-    processes[row] === process &&
-    (device === undefined || devices[row] === device);
+    wanted.has(numbered(processes[row], hasDevices ? devices[row] : -1));
+}
+
+function numbered(process: number, device: number): number {
+  return Math.max(process, 0) * 1024 + device + 1;
 }
 
 export class Spaces {
   readonly #trace: Trace;
   readonly #scanned = { baseline: 0, allocator: 0 };
-  readonly #parts = new Map<string, Space>();
+  /** By kind. Memory that is on no GPU has the device -1. */
+  readonly #owners = new Map<string, Owner[]>();
+  #all?: { version: number; spaces: Space[] };
 
   constructor(trace: Trace) {
     this.#trace = trace;
   }
 
-  /** The one to show first comes first. */
+  /** The kind to show first comes first. No space adds up several GPUs. */
   all(): Space[] {
+    const { version } = this.#trace;
+    if (this.#all?.version !== version) this.#all = { version, spaces: this.#list() };
+    return this.#all.spaces;
+  }
+
+  #list(): Space[] {
     this.#scan("baseline");
     this.#scan("allocator");
     const labels = new Map([
@@ -54,26 +82,35 @@ export class Spaces {
       ["pinned", "Pinned memory"],
       ["other", "Other libraries"],
     ]);
-    const all = [...this.#parts.values()];
-    return [...new Set([...labels.keys(), ...all.map((part) => part.kind)])].flatMap((kind) => {
-      const parts = all.filter((part) => part.kind === kind);
-      if (!parts.length) return [];
+    const gpus = gpusOf(
+      this.#trace,
+      ON_A_GPU.flatMap((kind) => this.#owners.get(kind) ?? []),
+    );
+    return [...new Set([...labels.keys(), ...this.#owners.keys()])].flatMap((kind) => {
+      const owners = this.#owners.get(kind);
+      if (!owners) return [];
       const whole = { key: kind, label: labels.get(kind) ?? `Memory (${kind})`, kind };
-      if (parts.length === 1) return [whole];
-      parts.sort(
-        (a, b) => (a.process ?? 0) - (b.process ?? 0) || (a.device ?? 0) - (b.device ?? 0),
-      );
-      const processes = new Set(parts.map((part) => part.process)).size;
-      const label = ({ process, device = -1 }: Space) =>
-        [
-          processes > 1 && (this.#trace.named("processes", process)?.name ?? `process ${process}`),
-          kind !== "device" && whole.label,
-          device >= 0 ? `GPU ${device}` : kind === "device" && "unknown GPU",
-        ]
-          .filter(Boolean)
-          .join(" · ");
-      return [whole, ...parts.map((part) => ({ ...part, label: label(part) }))];
+      if (!ON_A_GPU.includes(kind)) return this.#withProcesses(whole, owners, whole.label);
+      const prefix = kind === "device" ? "" : `${whole.label} · `;
+      return gpus.flatMap((gpu) => {
+        const own = owners.filter((owner) => owns(gpu.owners, owner));
+        const label = prefix + gpu.name;
+        const named = gpus.length > 1 && { key: `${kind} ${gpu.name}`, label, owners: own };
+        return own.length ? this.#withProcesses({ ...whole, ...named, gpu }, own, label) : [];
+      });
     });
+  }
+
+  /** A space, and if several processes share it, the part of each. */
+  #withProcesses(whole: Space, owners: Owner[], label: string): Space[] {
+    const processes = [...new Set(owners.map(([process]) => process))].sort((a, b) => a - b);
+    const parts = processes.map((process) => ({
+      key: `${whole.key} ${process}`,
+      label: `${processName(this.#trace, process)} · ${label}`,
+      kind: whole.kind,
+      owners: owners.filter((owner) => owner[0] === process),
+    }));
+    return parts.length > 1 ? [whole, ...parts] : [whole];
   }
 
   #scan(name: Owned): void {
@@ -83,15 +120,15 @@ export class Spaces {
     const seen = new Set<number>();
     let previous = -1;
     for (let row = this.#scanned[name]; row < frame.length; row++) {
-      const owner = ((processes[row] + 1) * 1024 + devices[row] + 1) * 256 + pools[row] + 1;
-      if (owner === previous) continue;
-      previous = owner;
-      if (seen.has(owner)) continue;
-      seen.add(owner);
+      const code = numbered(processes[row], devices[row]) * 256 + pools[row] + 1;
+      if (code === previous) continue;
+      previous = code;
+      if (seen.has(code)) continue;
+      seen.add(code);
       const kind = kindOf(this.#trace, frame.text("pool", row));
-      const device = kind === "host" || kind === "pinned" ? undefined : devices[row];
-      const key = [kind, processes[row], device].join(" ");
-      this.#parts.set(key, { key, label: kind, kind, process: processes[row], device });
+      const device = ON_A_GPU.includes(kind) ? devices[row] : -1;
+      const [owner, known] = [ownerOf({ process: processes[row], device }), this.#owners.get(kind)];
+      if (!owns(known ?? [], owner)) this.#owners.set(kind, [...(known ?? []), owner]);
     }
     this.#scanned[name] = frame.length;
   }

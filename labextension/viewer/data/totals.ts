@@ -67,7 +67,7 @@ export function byKernel(trace: Trace, span: Span | null): KernelTotal[] {
 /** The `peak_bytes` of each place. Nothing while Python has yet to pair the blocks at the peak. */
 export function bytesAtPeak(model: Model): Map<number, number> | undefined {
   const { trace } = model;
-  const memory = model.memory(model.spaces.all()[0]?.key);
+  const memory = model.fullest;
   const rows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
   if (!memory || rows > trace.interpreted("allocator") || trace.info.dropped_events)
     return undefined;

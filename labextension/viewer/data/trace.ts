@@ -4,7 +4,7 @@ import { countWhile, entry } from "./arrays.ts";
 import type { Packet } from "./column-codec.ts";
 import { Frame } from "./frame.ts";
 import { Places } from "./places.ts";
-import { type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
+import { type Gpu, type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
 import { type ColumnOf, TIMES } from "./schema.generated.ts";
 
 export type Span = readonly [start: number, end: number];
@@ -94,6 +94,15 @@ export class Trace {
   /** Whether allocators that are not followed hold more than libraries' usual workspaces. */
   get hasUnfollowed(): boolean {
     return Boolean(this.#whole?.info.lacks.unfollowed_memory);
+  }
+
+  /** Those of the latest whole trace. */
+  get gpus(): Gpu[] {
+    return this.#whole?.gpus ?? [];
+  }
+
+  get libraryNames(): Partial<Record<string, string>> {
+    return this.#whole?.library_names ?? {};
   }
 
   /** Whose arrays the host's are. */

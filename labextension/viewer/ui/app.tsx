@@ -3,6 +3,7 @@ import { Account, PeakAccount } from "./account.tsx";
 import { Details } from "./details.tsx";
 import { Failures } from "./failures.tsx";
 import { Findings } from "./findings.tsx";
+import { GpuTiles } from "./gpu-tiles.tsx";
 import { Header, KeyFigures, Notes } from "./header.tsx";
 import { Tabs } from "./tabs.tsx";
 import { Timeline } from "./timeline.tsx";
@@ -25,6 +26,7 @@ function Body({ session }: { session: Session }) {
       <Header session={session} />
       {!trace.empty && <Account session={session} />}
       <PeakAccount session={session} />
+      <GpuTiles session={session} />
       {!trace.empty && <KeyFigures session={session} />}
       <Notes session={session} />
       <Findings session={session} />

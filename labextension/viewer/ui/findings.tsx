@@ -50,6 +50,7 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
   const toggle = () => {
     session.set({ finding: open ? null : finding });
     if (open) return;
+    session.showGpu(finding.owners ?? []);
     const span = evidenceOf(session.model, finding);
     if (span) session.reveal(span);
     const tab = MEMORY_EVIDENCE[finding.kind] ?? (finding.kind.startsWith("oom_") && "blocks");

@@ -41,14 +41,16 @@ function tiles(session: Session): Tile[] {
   const end = session.receiver.live ? "now" : "at the end";
   const shown: Tile[] = [];
   const { peak_used_bytes: used, peak_reserved_bytes: reserved, peak_host_bytes: host } = figures;
-  if (used !== null) {
+  // Several GPUs have a tile each.
+  const isOneGpu = session.trace.gpus.length < 2 && session.model.gpus().length < 2;
+  if (used !== null && isOneGpu) {
     shown.push(["Peak used", bytes(used), `${bytes(figures.final_used_bytes ?? 0)} ${end}`]);
   }
-  if (reserved !== null) {
-    const cached = session.model.memory("device")?.reserved.latest ?? 0;
+  if (reserved !== null && isOneGpu) {
+    const cached = session.model.gpus()[0]?.reserved.latest ?? 0;
     shown.push(["Peak reserved", bytes(reserved), `${bytes(cached)} ${end}`]);
   }
-  if (hasUnfollowed && summary) {
+  if (hasUnfollowed && summary && isOneGpu) {
     const { peak_unfollowed_bytes: peak, final_unfollowed_bytes: final } = summary;
     shown.push(["Peak not followed", bytes(peak ?? 0), `${bytes(final ?? 0)} ${end}`]);
   }
@@ -61,7 +63,7 @@ function tiles(session: Session): Tile[] {
   const { launches, kernel_ns, busy_ns, copies, copy_bytes } = figures;
   if (launches === null) {
     const events = session.trace.frame("allocator").length;
-    shown.push(["Allocator events", integer(events)]);
+    if (isOneGpu) shown.push(["Allocator events", integer(events)]);
   } else {
     shown.push([
       "Launches",
@@ -71,7 +73,7 @@ function tiles(session: Session): Tile[] {
     if (busy_ns !== null) {
       const share = summary?.busy_share ?? null;
       const ofTime = share === null ? "" : `${percent(share)} of the time`;
-      shown.push(["GPU busy", duration(busy_ns), ofTime]);
+      shown.push([isOneGpu ? "GPU busy" : "Any GPU busy", duration(busy_ns), ofTime]);
     }
     shown.push([
       "Copies",
@@ -93,6 +95,7 @@ function tiles(session: Session): Tile[] {
 export function KeyFigures({ session }: { session: Session }) {
   const { trace, receiver } = session;
   const shown = useMemo(() => tiles(session), [trace, trace.version, receiver.live]);
+  if (!shown.length) return null;
   return (
     <dl class="figures">
       {shown.map(([label, value, detail]) => (

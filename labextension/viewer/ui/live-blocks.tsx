@@ -42,12 +42,13 @@ export function atMoment(View: ComponentType<MomentProps>) {
           {label}
         </button>
       );
-    const refusal = trace.rows.ooms.at(-1)?.time_ns;
+    const refusal = memory.refusals.at(-1)?.time_ns;
     return (
       <>
         <p class="scope">
-          {state.moment === null ? `At the peak (${when})` : `At ${when}`}: {bytes(size)} in{" "}
-          {count(blocks.length, "block")}. Click the memory chart for another moment.{" "}
+          {state.moment === null ? `At the peak (${when})` : `At ${when}`}
+          {memory.space.owners && memory.space.gpu && ` on ${memory.space.gpu.name}`}: {bytes(size)}{" "}
+          in {count(blocks.length, "block")}. Click the memory chart for another moment.{" "}
           {goTo("Peak", null)}
           {goTo("End", paired)}
           {refusal !== undefined &&

@@ -1,4 +1,4 @@
-/** Reserved memory, and used memory stacked by the line that allocated it. */
+/** Reserved memory, and used memory stacked by the line or the library that allocated it. */
 
 import { useMemo } from "preact/hooks";
 import type { Memory } from "../data/model.ts";
@@ -7,41 +7,41 @@ import type { Envelope } from "../data/steps.ts";
 import type { Session } from "../session.ts";
 import { mix } from "../theme.ts";
 import { bytes, byteTicks, words } from "../units.ts";
+import { hasLibraries, type Layer, LibraryKeys, layers } from "./library-stack.tsx";
 import { Facts, holderColour, holderName, SourceLine, Swatch } from "./parts.tsx";
 import { Plot, type PlotData } from "./plot.tsx";
 import type { Scale } from "./scale.ts";
+import { stairs } from "./stairs.ts";
 
 export interface Reduced {
   memory: Memory;
   used: Envelope;
   reserved: Envelope;
+  /** Only while it is stacked by library. */
+  stack?: Layer[];
 }
 
-export function reduceMemory(memory: Memory, { span, width }: Scale): Reduced {
-  return {
-    memory,
-    used: memory.used.reduce(span, width),
-    reserved: memory.reserved.reduce(span, width),
-  };
+export function reduceMemory(session: Session, memory: Memory, scale: Scale): Reduced {
+  const { span, width } = scale;
+  const [used, reserved] = [memory.used.reduce(span, width), memory.reserved.reduce(span, width)];
+  if (!isByLibrary(session, memory)) return { memory, used, reserved };
+  return { memory, used, reserved, stack: layers(session, memory, [used, reserved], scale) };
 }
 
-/** A staircase with a corner only where its height on the screen changes. */
-function stairs(values: ArrayLike<number>, unit: number, style: object): PlotData[number] {
-  const x: number[] = [];
-  const y: number[] = [];
-  for (let pixel = 0; pixel < values.length; pixel++) {
-    const height = Math.ceil(values[pixel] / unit);
-    if (height === y.at(-1)) continue;
-    x.push(pixel);
-    y.push(height);
-  }
-  x.push(values.length);
-  y.push(y[y.length - 1]);
-  const line = { shape: "hv", width: 0, simplify: false, ...(style as { line?: object }).line };
-  return { type: "scatter", mode: "lines", x, y, ...style, line } as PlotData[number];
+function isByLibrary({ state }: Session, memory: Memory): boolean {
+  return state.stacking === "library" && hasLibraries(memory);
 }
 
-function shapes(session: Session, { memory, used, reserved }: Reduced, unit: number): PlotData {
+function libraryShapes(stack: Layer[], unit: number): PlotData {
+  let below = new Float64Array(stack[0].sizes.length);
+  const areas = stack.map(({ sizes, colour }) => {
+    below = below.map((size, x) => size + sizes[x]);
+    return stairs(below, unit, { fill: "tozeroy", fillcolor: colour });
+  });
+  return areas.reverse();
+}
+
+function lineShapes(session: Session, { memory, used, reserved }: Reduced, unit: number): PlotData {
   const { palette, trace } = session;
   const { bands } = memory;
   const area = (fillcolor: string) => ({ fill: "tozeroy", fillcolor });
@@ -71,6 +71,13 @@ function shapes(session: Session, { memory, used, reserved }: Reduced, unit: num
       found[band] || !found.includes(true) ? 1 : 0.25,
     );
   data.push(...tops.map((top, band) => stairs(top, unit, area(colour(band)))).reverse());
+  return data;
+}
+
+function shapes(session: Session, reduced: Reduced, unit: number): PlotData {
+  const [{ palette }, { memory, used, stack }] = [session, reduced];
+  if (stack) return libraryShapes(stack, unit);
+  const data = lineShapes(session, reduced, unit);
   if (!memory.used.highest) return data;
   // What was used for only part of a pixel's time is paler, so dips show as well as spikes.
   const outline = { line: { width: 1, color: mix(palette.ink, palette.background, 0.6) } };
@@ -96,9 +103,10 @@ interface Props {
 }
 
 export function MemoryChart({ session, reduced, scale }: Props) {
-  const { memory, used, reserved } = reduced;
+  const { memory, used, reserved, stack = [] } = reduced;
+  const stacked = used.highs.map((_, x) => stack.reduce((sum, { sizes }) => sum + sizes[x], 0));
   const height = session.options.compact ? 96 : 150;
-  const top = Math.max(...used.highs, ...reserved.highs, 1) * 1.08;
+  const top = Math.max(...used.highs, ...reserved.highs, ...stacked, 1) * 1.08;
   const unit = top / height;
   const data = useMemo(
     () => shapes(session, reduced, unit),
@@ -107,7 +115,7 @@ export function MemoryChart({ session, reduced, scale }: Props) {
   const { moment } = session.state;
   const step = moment === null ? memory.used.peak : memory.used.after(moment);
   const marker = scale.x(memory.used.timeOf(step));
-  const refusals = session.trace.rows.ooms.map((oom) => scale.x(oom.time_ns ?? Number.NaN));
+  const refusals = memory.refusals.map((oom) => scale.x(oom.time_ns ?? Number.NaN));
   const inSight = (x: number) => x >= 0 && x <= scale.width;
   return (
     <div class="row memory" style={{ height: `${height}px` }} data-lane="memory">
@@ -132,7 +140,7 @@ export function MemoryChart({ session, reduced, scale }: Props) {
             class="moment"
             style={{
               left: `${marker}px`,
-              height: `${Math.min(memory.used.totals[step] / unit, height)}px`,
+              height: `${Math.min((stacked[Math.floor(marker)] || memory.used.totals[step]) / unit, height)}px`,
             }}
           />
         )}
@@ -142,9 +150,9 @@ export function MemoryChart({ session, reduced, scale }: Props) {
 }
 
 export function MemoryLegend({ session, memory }: { session: Session; memory: Memory }) {
-  const { palette, model, trace } = session;
-  const { bands, space } = memory;
-  const spaces = model.spaces.all();
+  const { space } = memory;
+  const spaces = session.model.spaces.all();
+  const Keys = isByLibrary(session, memory) ? LibraryKeys : LineKeys;
   const choose = (event: Event) =>
     session.set({ space: (event.target as HTMLSelectElement).value, moment: null });
   return (
@@ -161,36 +169,60 @@ export function MemoryLegend({ session, memory }: { session: Session; memory: Me
         <b>{space.label}</b>
       )}
       <div>
-        {bands.places.map((place) => {
-          const known = place >= 0 ? trace.places.byId(place) : undefined;
-          const matched = session.search?.matchesPlace(known);
-          return (
-            <span key={place} title={known?.source} class={matched ? "match" : ""}>
-              <Swatch colour={holderColour(session, place)} />
-              {holderName(session, place)}
-            </span>
-          );
-        })}
-        {bands.hasRest && (
-          <span>
-            <Swatch colour={palette.rest} />
-            other lines
-          </span>
-        )}
-        {memory.used.changes > bands.lastStep && (
-          <span>
-            <Swatch colour={unpairedColour(session)} />
-            used, not yet split by line
-          </span>
-        )}
-        {memory.reserved.highest > 0 && (
-          <span>
-            <i class="swatch outlined" style={{ background: reservedColour(session, memory) }} />
-            {space.kind === "other" ? "taken from the driver; arrays are not followed" : "reserved"}
-          </span>
-        )}
+        <Keys session={session} memory={memory} />
       </div>
+      {hasLibraries(memory) && (
+        <fieldset class="stacking" aria-label="Stack memory">
+          {(["line", "library"] as const).map((stacking) => (
+            <button
+              key={stacking}
+              type="button"
+              aria-pressed={session.state.stacking === stacking}
+              onClick={() => session.set({ stacking })}
+            >
+              By {stacking}
+            </button>
+          ))}
+        </fieldset>
+      )}
     </div>
+  );
+}
+
+function LineKeys({ session, memory }: { session: Session; memory: Memory }) {
+  const { palette, trace } = session;
+  const { bands, space } = memory;
+  return (
+    <>
+      {bands.places.map((place) => {
+        const known = place >= 0 ? trace.places.byId(place) : undefined;
+        const matched = session.search?.matchesPlace(known);
+        return (
+          <span key={place} title={known?.source} class={matched ? "match" : ""}>
+            <Swatch colour={holderColour(session, place)} />
+            {holderName(session, place)}
+          </span>
+        );
+      })}
+      {bands.hasRest && (
+        <span>
+          <Swatch colour={palette.rest} />
+          other lines
+        </span>
+      )}
+      {memory.used.changes > bands.lastStep && (
+        <span>
+          <Swatch colour={unpairedColour(session)} />
+          used, not yet split by line
+        </span>
+      )}
+      {memory.reserved.highest > 0 && (
+        <span>
+          <i class="swatch outlined" style={{ background: reservedColour(session, memory) }} />
+          {space.kind === "other" ? "taken from the driver; arrays are not followed" : "reserved"}
+        </span>
+      )}
+    </>
   );
 }
 
@@ -204,9 +236,15 @@ export function MemoryTip({
   x: number;
 }) {
   const { trace, palette } = session;
-  const { memory, used, reserved } = reduced;
+  const { memory, used, reserved, stack } = reduced;
   const step = used.peaks[x];
-  const sizes = memory.bands.at(step) ?? [];
+  const shares =
+    stack?.map(({ name, colour, sizes }) => ({ name, colour, size: sizes[x] })) ??
+    Array.from(memory.bands.at(step) ?? [], (size, band) => {
+      const place = memory.bands.places[band];
+      if (place === undefined) return { name: "other lines", colour: palette.rest, size };
+      return { name: holderName(session, place), colour: holderColour(session, place), size };
+    });
   const allocator = trace.frame("allocator");
   const row = memory.used.rows[step];
   const change = step ? memory.used.totals[step] - memory.used.totals[step - 1] : 0;
@@ -221,13 +259,13 @@ export function MemoryTip({
         ]}
       />
       <div class="shares">
-        {Array.from(sizes, (size, band) => ({ size, band, place: memory.bands.places[band] }))
+        {shares
           .filter(({ size }) => size > 0)
           .reverse()
-          .map(({ size, band, place }) => (
-            <div key={band}>
-              <Swatch colour={place === undefined ? palette.rest : holderColour(session, place)} />
-              <span>{place === undefined ? "other lines" : holderName(session, place)}</span>
+          .map(({ name, colour, size }, index) => (
+            <div key={index}>
+              <Swatch colour={colour} />
+              <span>{name}</span>
               <span>{bytes(size)}</span>
             </div>
           ))}

@@ -44,8 +44,8 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
     [lanes, first, scale, search],
   );
   const reduced = useMemo(
-    () => memory && reduceMemory(memory, scale),
-    [memory, scale, trace.version],
+    () => memory && reduceMemory(session, memory, scale),
+    [memory, scale, trace.version, state.stacking, state.theme],
   );
 
   const itemAt = ({ x, lane }: Cursor): Item | undefined => {

@@ -78,6 +78,7 @@ export function Lines({ session }: { session: Session }) {
     [session.revision, selection],
   );
   const placeOf = (row: LineTotal) => trace.places.byId(row.place);
+  const fullest = session.model.fullest?.space;
   const figures: Column<LineTotal>[] = [
     { title: "Launches", value: (row) => row.launches, format: integer },
     { title: "GPU time", value: (row) => row.gpuNs, format: duration, bar: true },
@@ -87,7 +88,7 @@ export function Lines({ session }: { session: Session }) {
     { title: "Copied", value: (row) => row.copyBytes, format: bytes },
     { title: "Allocated", value: (row) => row.allocatedBytes, format: bytes, bar: true },
     {
-      title: "At the peak",
+      title: fullest?.owners && fullest.gpu ? `At the peak of ${fullest.gpu.name}` : "At the peak",
       value: (row) => atPeak?.get(row.place) ?? 0,
       spare: true,
       format: bytes,
