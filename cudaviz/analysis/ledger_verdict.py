@@ -1,12 +1,15 @@
-"""The verdict for a request that no recorded allocator saw, such as cuBLAS's or PyTorch's.
+"""The verdict for a request that no recorded allocator saw, such as cuBLAS's or JAX's.
 
 Its size is unknown, so the ledger says who has the GPU's memory just after the error.
 """
 
+from collections.abc import Iterable
+
 from cudaviz._util.units import format_bytes
-from cudaviz.analysis import live_shares
-from cudaviz.analysis.advice import advice_for
+from cudaviz.analysis import caches, live_shares
+from cudaviz.analysis.advice import advice_for, libraries
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.memory.oom_causes import NOTABLE_SHARE
 from cudaviz.analysis.oom_verdict import FREE_ARRAYS, MOST_HOLDERS, OTHER_PROCESSES, listing
 
 # With less free than this, a library may fail to start and call that an internal error.
@@ -29,21 +32,33 @@ def verdict(analysis: Analysis, where: str, library: str | None, is_certain: boo
     arrays = sum(parts.get(part, 0) for part in _ARRAYS)
     releasable, others = parts.get("cached_releasable", 0), parts.get("other_processes", 0)
     cached = releasable + parts.get("cached_split", 0)
+    process = next(iter(analysis.stored("processes")["id"].to_pylist()), 0)
+    pools = caches.caches(analysis, (process, device), analysis.blocks.end_row)
     shares = {
-        "in CuPy's arrays": arrays,
-        "cached by CuPy's pools": cached,
+        f"in {_whose(pool for pool in pools if pool.used)}arrays": arrays,
+        f"cached by {_whose(pool for pool in pools if pool.cached)}pools": cached,
         "in other allocators and the context": total - free - arrays - cached - others,
         "with other processes": others,
     }
     taken = ", ".join(f"{format_bytes(size)} {whose}" for whose, size in shares.items() if size > 0)
-    advice = advice_for(library)
-    remedies = [
-        (releasable, f"Call {advice_for('cupy').empty_cache} first: only CuPy can use its cache."),
+    by_package = {name: each for each in libraries().values() for name in each.packages}
+    advice = by_package.get(library or "") or advice_for(library)
+    # A smaller pool is no cure for the library that has run out of it.
+    own = [p for p in pools if advice.smaller_pool and p.pool.library == advice.library]
+    spare = [pool for pool in pools if pool.spare and pool not in own]
+    spare = [pool for pool in spare if pool.spare >= NOTABLE_SHARE * spare[0].spare]
+    room, remedy = caches.in_words(spare)
+    _, fix = max(
+        (sum(pool.spare for pool in spare), f"{room}. {remedy}" * bool(spare)),
+        (releasable * (not pools), f"Call {advice_for('cupy').empty_cache} first."),
         (arrays, f"Free arrays first, or {FREE_ARRAYS}"),
         (others, f"Have other processes free some {OTHER_PROCESSES}"),
         (parts.get("other_allocators", 0), advice.own_memory),
         (free, "Ask for less at once: the request was larger than what is free, or met a limit."),
-    ]
+    )
+    if any(pool.used or pool.cached for pool in own):
+        # Such a pool has a limit, and nothing tells whether it has reached that.
+        fix = advice.own_memory + f" If its pool may still grow: {room}. {remedy}" * bool(spare)
     what = "ran out of GPU memory" if is_certain else "failed with the GPU's memory nearly full"
     lines = [
         f"cudaviz: A call at {where} {what}, outside the allocators that cudaviz follows.",
@@ -54,7 +69,13 @@ def verdict(analysis: Analysis, where: str, library: str | None, is_certain: boo
     held = live_shares.of_holders(holders[holders["device"].isin([device])], analysis)
     if listed := live_shares.largest(held, MOST_HOLDERS, arrays):
         lines += ["  Largest holders:", *listing(listed)]
-    return "\n".join([*lines, f"  To make it fit: {max(remedies)[1]}"])
+    return "\n".join([*lines, f"  To make it fit: {fix}"])
+
+
+def _whose(pools: Iterable[caches.Cache]) -> str:
+    """As "CuPy's and PyTorch's ", or nothing where the trace does not tell."""
+    names = " and ".join(sorted({pool.whose for pool in pools}))
+    return names and f"{names} "
 
 
 def _without_figures(where: str) -> str:

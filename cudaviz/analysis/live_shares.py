@@ -1,6 +1,7 @@
 """The bytes that were live at a failed request, in named shares that add up to them."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from cudaviz.trace.stacks import place
 _IN_LIBRARY = "held by a library's failed call"
 _ALIKE = ["file", "shape", "dtype", "workspace"]
 _INDEX = re.compile(r"\[\d+\]")
+# From the last numbered item on, as in `log[3]["loss"]`, or else a last key.
+_LAST_ITEM = re.compile(r"\[\d+\](?!.*\[\d+\]).*|(?<=\w)\[[^][]*\]$")
 # A traceback's path is long, and its last variable says the most.
 _IN_FRAME = re.compile(r'^.*(?:\.f_(locals)|\.f_globals|\.__globals__)\["(\w+)"\]')
 
@@ -25,6 +28,13 @@ class Share(NamedTuple):
     label: str
     # The failing line's own are listed however small, since no other view shows them.
     is_temporary: bool = False
+
+
+class Graphs(NamedTuple):
+    bytes: int
+    # Of a container with several results, or else of the one result.
+    name: str
+    results: int
 
 
 def live_blocks(failure: FailedRequest, analysis: Analysis) -> pd.DataFrame:
@@ -77,6 +87,21 @@ def by_holder(failure: FailedRequest, analysis: Analysis) -> list[Share]:
     return shares
 
 
+def kept_graphs(failure: FailedRequest, analysis: Analysis) -> Graphs | None:
+    """Of the variable that holds most through autograd graphs."""
+    holders = array_holders(analysis)
+    holders = holders[on_device(holders, failure) & holders["kind"].isin(["graph"])]
+    by_variable: dict[str, Counter[str]] = defaultdict(Counter)
+    for row in holders.dropna(subset="path").to_dict("records"):
+        path = _IN_FRAME.sub(r"\2", row["path"])
+        by_variable[_LAST_ITEM.sub("", path)][path] += row["bytes"]
+    found = [
+        Graphs(sizes.total(), name if len(sizes) > 1 else next(iter(sizes)), len(sizes))
+        for name, sizes in by_variable.items()
+    ]
+    return max(found, default=None)
+
+
 def array_holders(analysis: Analysis) -> pd.DataFrame:
     holders = analysis["holders"]
     return holders[analysis.pools.arrays().rows_in(analysis.stored("holders"))]
@@ -118,11 +143,9 @@ def largest(shares: Sequence[Share], most: int, total: int = 0) -> list[Share]:
 def _name(holder: Any) -> str:
     if pd.isna(holder.path):
         return "held by native code"
-    if holder.kind != "traceback":
-        return str(holder.path)
-    if found := _IN_FRAME.match(holder.path):
+    if holder.kind in ("traceback", "graph") and (found := _IN_FRAME.match(holder.path)):
         return f"{'the local ' if found[1] else ''}{found[2]}{holder.path[found.end() :]}"
-    return _IN_LIBRARY
+    return _IN_LIBRARY if holder.kind == "traceback" else str(holder.path)
 
 
 def _at(blocks: pd.DataFrame, at: tuple[str | None, int | None]) -> list[Any]:

@@ -8,17 +8,18 @@ from typing import NamedTuple
 import numpy as np
 
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.analysis import live_shares
+from cudaviz.analysis import caches, live_shares
 from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.live_shares import Share
 from cudaviz.analysis.memory.dataflow import array_in_words, listed_blocks
-from cudaviz.analysis.memory.oom_causes import FailedRequest, on_device
+from cudaviz.analysis.memory.oom_causes import NOTABLE_SHARE, FailedRequest, on_device
 from cudaviz.analysis.memory.peak import Moment
 from cudaviz.analysis.memory.segments import origin, split_segments
 from cudaviz.analysis.stale import at_refusal
 from cudaviz.trace.arrays import WORKSPACE
 from cudaviz.trace.columns import ints, is_label
+from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.pools import DEVICE, PoolSet
 from cudaviz.trace.stacks import place
 
@@ -45,21 +46,21 @@ def verdict(analysis: Analysis, failure: FailedRequest | None = None) -> str | N
         return None
     failure = failure or analysis.failed_requests[-1]
     words = _explained(failure, analysis)
-    lines = [f"cudaviz: {_headline(failure, analysis)}", f"  Why: {words.cause}"]
     if analysis.stored("holders").num_rows or analysis.stored("ledger").num_rows:
+        words = _with_graphs(words, failure, analysis)
         shares = live_shares.by_holder(failure, analysis)
         shares = live_shares.largest(shares, MOST_HOLDERS, failure.used)
         heading, listed = "Largest holders", listing(shares)
     else:
         shares = _by_line(failure, analysis, MOST_HOLDERS)
         heading, listed = "Largest live allocations", [f"    {_words(each)}" for each in shares]
+    lines = [f"cudaviz: {_headline(failure, analysis)}", f"  Why: {words.cause}"]
     if shares:
         lines += [f"  {heading}{_other_pools(shares, failure)}:", *listed]
     lines.append(f"  To make it fit: {words.fix}")
     if failure.kind != "oom_too_large":
-        lines += [f"  {f.message} {f.fix}" for f in at_refusal(analysis, failure)][
-            :_MOST_LINES_IN_A_MESSAGE
-        ]
+        stale = at_refusal(analysis.of_owner(owner_of(failure.facts)), failure)
+        lines += [f"  {each.message} {each.fix}" for each in stale][:_MOST_LINES_IN_A_MESSAGE]
         lines += _ways_to_release(failure, analysis)
     return "\n".join(lines)
 
@@ -80,7 +81,8 @@ def listing(shares: list[Share]) -> list[str]:
 
 def _headline(failure: FailedRequest, analysis: Analysis) -> str:
     where = place(analysis, failure.facts["file"], failure.facts["line"])
-    headline = f"{format_bytes(failure.request)} was refused at {where}."
+    gpu = analysis.gpus.named([owner_of(failure.facts)])
+    headline = f"{format_bytes(failure.request)} was refused{f' on {gpu}' * bool(gpu)} at {where}."
     if failure.contents == WORKSPACE:
         return f"{headline} It was for a library's workspace."
     return headline + f" It was for {failure.contents}." * bool(failure.contents)
@@ -88,9 +90,10 @@ def _headline(failure: FailedRequest, analysis: Analysis) -> str:
 
 def _explained(failure: FailedRequest, analysis: Analysis) -> Words:
     """The words of its kind, and what the failing line had already made for itself."""
-    words = _WORDS[failure.kind](failure, analysis)
+    words = _with_other_caches(_WORDS[failure.kind](failure, analysis), failure, analysis)
     if failure.contents is None or failure.kind == "oom_too_large":
         return words
+    analysis = analysis.of_owner(owner_of(failure.facts))
     moment = Moment(analysis.uses, analysis.line_runs, DEVICE, failure.row)
     own = np.flatnonzero(moment.live & moment.of_this_run)
     own = own[analysis.blocks.columns.bytes[own] >= failure.request / _NOTABLE_PARTS]
@@ -106,6 +109,42 @@ def _explained(failure: FailedRequest, analysis: Analysis) -> Words:
         fix = f"{fix} Or {instead}."
     who = f"`{called}`" if called else "This line"
     return Words(f"{words.cause} {who} had already made {made}.", fix)
+
+
+def _with_other_caches(words: Words, failure: FailedRequest, analysis: Analysis) -> Words:
+    if failure.free is None or failure.is_by_limit or failure.kind == "oom_too_large":
+        return words
+    # Its own cache did not serve, so the driver must have all of the request.
+    others, needed = caches.beside(failure, analysis), max(failure.request - failure.free, 1)
+    if found := caches.enough(others, needed):
+        what, remedy = caches.in_words(found)
+        cause = f"{words.cause} The room is there: {what}."
+        if failure.kind == "oom_outside_pool":
+            return Words(cause, remedy)
+        return Words(cause, f"{remedy} Or {words.fix[0].lower()}{words.fix[1:]}")
+    if found := [each for each in others if each.spare >= needed * NOTABLE_SHARE]:
+        what, remedy = caches.in_words(found)
+        return Words(
+            f"{words.cause} Of the room, only a part is there: {what}.", f"{words.fix} {remedy}"
+        )
+    return words
+
+
+def _with_graphs(words: Words, failure: FailedRequest, analysis: Analysis) -> Words:
+    """Only the holders tell that a container keeps results, and each result its activations."""
+    graphs = live_shares.kept_graphs(failure, analysis)
+    if graphs is None or graphs.bytes < failure.used * NOTABLE_SHARE:
+        return words
+    name, size = graphs.name, format_bytes(graphs.bytes)
+    if graphs.results == 1:
+        return words._replace(
+            cause=f"{words.cause} `{name}` holds {size} of activations through its graph."
+        )
+    held = f"{graphs.results:,} items of `{name}` hold {size} of activations through their graphs."
+    fix = analysis.libraries.of_pool(failure.facts).kept_graphs.format(name=name)
+    # A higher limit or a tidier pool would only put the failure off.
+    is_whole_cause = failure.kind in ("oom_pool_limit", "oom_full", "oom_fragmentation")
+    return Words(f"{words.cause} {held}", fix if is_whole_cause else f"{words.fix} {fix}")
 
 
 def _copied_from(analysis: Analysis, block: int) -> int | None:
@@ -162,14 +201,19 @@ def _pool_limit(failure: FailedRequest, analysis: Analysis) -> Words:
             f"Raise the allocator's limit ({advice.unseen_limit}) above {format_bytes(needed)}, "
             "or free arrays.",
         )
-    fix = f"Free {format_bytes(needed - failure.limit)} of arrays"
+    # Where gaps or the rounding of a segment made the difference, no smaller amount is sure to do.
+    excess = needed - failure.limit if needed > failure.limit else failure.request
+    gaps = f" and {format_bytes(failure.cached)} in gaps" * (
+        needed <= failure.limit and failure.cached > 0
+    )
+    fix = f"Free {format_bytes(excess)} of arrays"
     if (failure.shortfall or 0) > 0:
         fix += ". The GPU has no room for a higher limit."
     else:
         fix += f", or raise the limit: {advice.set_limit.format(size=needed + failure.cached)}."
     return Words(
-        f"With {format_bytes(failure.used)} live it would pass the pool's limit of "
-        f"{format_bytes(failure.limit)}.{free}",
+        f"With {format_bytes(failure.used)} live{gaps} it would pass "
+        f"the pool's limit of {format_bytes(failure.limit)}.{free}",
         fix,
     )
 
@@ -207,11 +251,16 @@ def _fragmentation(failure: FailedRequest, analysis: Analysis) -> Words:
 def _outside_pool(failure: FailedRequest, analysis: Analysis) -> Words:
     shares = _segments_outside(failure, analysis)
     origin = f" ({'; '.join(map(_words, shares))})" if shares else ""
+    amount = _to_free(failure)
+    fix = f"Have the other allocator give back {amount} of its arrays or its cache"
+    largest = max(caches.beside(failure, analysis), key=lambda each: each.used, default=None)
+    if largest and 2 * largest.used > failure.outside:
+        origin += f", {format_bytes(largest.used)} of it in {largest.whose} live arrays"
+        fix = f"Free {amount} of {largest.whose} arrays and have that given back to the driver"
     return Words(
         f"{_shortage(failure)} This process holds {format_bytes(failure.outside)} outside the "
         f"pool{origin}, against {format_bytes(failure.used)} live in it.",
-        f"Have the other allocator give back {format_bytes(failure.shortfall or 0)} "
-        f"({analysis.libraries.of_pool(failure.facts).other_caches}), or let both share one pool.",
+        f"{fix}, or let both share one pool.",
     )
 
 
@@ -219,7 +268,7 @@ def _other_process(failure: FailedRequest, analysis: Analysis) -> Words:
     return Words(
         f"{_shortage(failure)} Other processes hold {format_bytes(failure.others)} of it, against "
         f"{format_bytes(failure.used)} live in this pool.",
-        f"Have them free {format_bytes(failure.shortfall or 0)} {OTHER_PROCESSES}",
+        f"Have those processes free {_to_free(failure)} {OTHER_PROCESSES}",
     )
 
 
@@ -255,6 +304,11 @@ def _shortage(failure: FailedRequest) -> str:
     shortfall = failure.shortfall or 0
     short = f", {format_bytes(shortfall)} too little" if shortfall > 0 else ""
     return f"The GPU had {format_bytes(failure.free)}{total} free{short}."
+
+
+def _to_free(failure: FailedRequest) -> str:
+    """With no shortfall, the pool's gaps did not serve, and only the whole request is sure to."""
+    return format_bytes(max(failure.shortfall or 0, 0) or failure.request)
 
 
 def _room_now(failure: FailedRequest) -> int | None:

@@ -67,15 +67,12 @@ def at_peak(analysis: Analysis) -> Iterator[Finding]:
 
 
 def at_refusal(analysis: Analysis, failure: FailedRequest) -> Iterator[Finding]:
-    lifetimes, sizes = analysis.blocks, analysis.blocks.columns.bytes
+    """`analysis` is that of the GPU that refused."""
+    sizes = analysis.blocks.columns.bytes
     if failure.contents is None or not (failure.missing and analysis.uses.are_recorded):
         return
     moment = Moment(analysis.uses, analysis.line_runs, DEVICE, failure.row)
-    found = [
-        stale
-        for stale in _stale_at(analysis, moment, is_cut_short=True)
-        if lifetimes.values("device")[stale.blocks[0]] == failure.facts["device"]
-    ]
+    found = _stale_at(analysis, moment, is_cut_short=True)
     if sum(sizes[stale.blocks].sum() for stale in found) < failure.missing:
         return
     for stale in found:

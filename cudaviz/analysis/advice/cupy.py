@@ -70,9 +70,8 @@ class CuPy(Advice):
     )
 
     empty_cache, empty_stream_cache = "the pool's free_all_blocks()", "free_all_blocks(stream)"
-    other_caches = (
-        "another CuPy pool's free_all_blocks(), torch.cuda.empty_cache(), "
-        "XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX"
+    empty_default_cache = (
+        "cupy.get_default_memory_pool().free_all_blocks(), or that of your own pool"
     )
     set_limit = "pool.set_limit(size={size:_}), or CUPY_GPU_MEMORY_LIMIT"
     in_place: Mapping[str, str] = {"sort": "sort in place with `array.sort()`, which makes no copy"}

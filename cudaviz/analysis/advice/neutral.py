@@ -63,7 +63,12 @@ class Advice:
     device_assert = own_device_assert = ""
 
     empty_cache = empty_stream_cache = "the allocator's function that empties its cache"
-    other_caches = "by emptying its cache, or XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX"
+    # The whole call, for a user who has another library's error and no pool at hand.
+    empty_default_cache: str | None = None
+    # How to start with a smaller pool, for an allocator whose cache no call frees.
+    smaller_pool: str | None = None
+    # Where results that were kept hold their graphs, with the `name` of their container.
+    kept_graphs = "Keep only numbers in `{name}`, without their graphs."
     # For a limit that the trace knows, with the `size` that would do, and for one that it does not.
     set_limit, unseen_limit = "{size:,} bytes would do", "its maximum"
     # What stops segments from being split, where the allocator has such a setting.

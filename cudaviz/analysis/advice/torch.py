@@ -63,6 +63,10 @@ class PyTorch(Advice):
         "Free tensors or use smaller batches. Keep a loss by `.item()`, and evaluate under "
         "`torch.no_grad()`."
     )
+    kept_graphs = (
+        "Keep `.item()` of each number in `{name}`, or `.detach()` of each tensor. If no gradient "
+        "is wanted, run the loop under `torch.no_grad()`."
+    )
     expandable_segments = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     # Without detach(), a copy on the host keeps the graph, and so the GPU's tensors.
     leak = (

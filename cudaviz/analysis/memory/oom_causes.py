@@ -23,6 +23,9 @@ NOTABLE_SHARE = 0.25
 CONTEXT_ALLOWANCE = 2**30
 # The driver does not hand out its last few pages.
 DRIVER_MARGIN = 64 * 2**20
+# Every busy pool has some gaps. While they and the request are below these parts of the live
+# bytes, it is those that fill the pool, though the gaps would just do.
+USUAL_GAPS_SHARE, SMALL_REQUEST_SHARE = 1 / 20, 1 / 50
 
 _CIRCUMSTANCES = ["time_ns", "thread", "stream", "stack_id"]
 _TIMELINE_FIGURES = ("used", "reserved", "arrays", "custom", "driver")
@@ -53,6 +56,16 @@ class FailedRequest:
         return self.limit is not None and self.used + self.cached + self.request > self.limit
 
     @property
+    def is_by_limit(self) -> bool:
+        """Whether the allocator itself refused, so that more room on the GPU would not help."""
+        return self.is_over_limit or (self.free or 0) >= self.request + DRIVER_MARGIN
+
+    @property
+    def has_only_usual_gaps(self) -> bool:
+        is_small = self.request < self.used * SMALL_REQUEST_SHARE
+        return is_small and self.cached < self.used * USUAL_GAPS_SHARE
+
+    @property
     def shortfall(self) -> int | None:
         """How much more the device would have needed, were every cached byte usable."""
         return None if self.free is None else self.request - self.free - self.cached
@@ -72,6 +85,8 @@ class FailedRequest:
         shortfall = self.shortfall
         if shortfall is not None and shortfall > 0:
             return self._kind_of_shortage(shortfall)
+        if self.has_only_usual_gaps:
+            return self._kind_without_the_gaps()
         if self.cached >= self.request or self.is_over_limit:
             return "oom_fragmentation"
         if self.free is None:
@@ -87,6 +102,11 @@ class FailedRequest:
             return True
         innermost = stack(tables, self.facts["stack_id"]).tail(1)
         return any(at in places for at in zip(innermost["file"], innermost["line"], strict=True))
+
+    def _kind_without_the_gaps(self) -> str:
+        if self.is_by_limit:
+            return "oom_pool_limit"
+        return self._kind_of_shortage(max(self.request - (self.free or 0), 0))
 
     def _kind_of_shortage(self, shortfall: int) -> str:
         if shortfall > self.used + self.outside + self.others:
