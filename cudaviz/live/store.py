@@ -170,7 +170,8 @@ def fold(
     totals["events"] = sum(table.num_rows for table in oldest.filled.values())
 
     figures = {name: getattr(dropped, name) + total for name, total in totals.items()}
-    by_device, peaks = with_dropped_peaks(lasting.stored("dropped_peaks"), dropped, memory)
+    on_cards = memory.replace(processes=lasting.stored("processes"))
+    by_device, peaks = with_dropped_peaks(lasting.stored("dropped_peaks"), dropped, on_cards)
     streams, time = lasting.stored("streams"), lasting.stored("dropped_time")
     if (since_ns := dropped.until_ns or lasting.info.start_ns) and since_ns < until_ns:
         parts = (part.replace(allocator=[], operands=[]) for part in (oldest, *later))

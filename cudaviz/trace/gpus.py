@@ -40,6 +40,11 @@ class Gpu:
     def device(self) -> int | None:
         return common_device(self.owners)
 
+    @property
+    def by_process(self) -> list[tuple[Owner, ...]]:
+        """A process has two owners if some of its rows do not say which device they are of."""
+        return [tuple(o for o in self.owners if o[0] == process) for process in dict(self.owners)]
+
 
 class _Clues(NamedTuple):
     """What tells one card from another. Any of it may be unknown."""
@@ -111,6 +116,9 @@ class Gpus:
         for name in ("holders", "ledger"):
             devices = ints(tables.stored(name), "device", UNKNOWN)
             frames[name] = tables.stored(name).filter(np.isin(devices, [d for _, d in owners]))
+        if not any(set(owners) >= set(gpu.owners) for gpu in self.all):
+            earlier = frames["dropped_peaks"]
+            frames["dropped_peaks"] = earlier.filter(ints(earlier, "is_shared") == 0)
         peaks = {
             name: max(ints(frames["dropped_peaks"], name).max(initial=0), self._unplaced(name))
             for name in PEAKS
@@ -206,13 +214,16 @@ def highest(figures: Iterable[dict[str, int]]) -> dict[str, int]:
 def with_dropped_peaks(
     earlier: pa.Table, dropped: Dropped, oldest: Tables
 ) -> tuple[pa.Table, dict[str, int]]:
-    """The frame `dropped_peaks` and the peaks of `Dropped`, once one process's `oldest` go too."""
-    gpus, peaks = Gpus(oldest), {owner_of(row): row for row in earlier.to_pylist()}
-    each = [peaks_and_finals(gpus.only(gpu.owners)) for gpu in gpus.all]
-    for gpu, figures in zip(gpus.all, each, strict=True):
-        owner = process, device = gpu.owners[0]
-        row = peaks.setdefault(owner, dict(process=process, device=None if device < 0 else device))
-        row |= {name: max(figures[name], row.get(name, 0)) for name in PEAKS}
+    """The frame `dropped_peaks` and the peaks of `Dropped`, once the events `oldest` go too."""
+    gpus, each = Gpus(oldest), []
+    peaks = {(owner_of(row), row["is_shared"]): row for row in earlier.to_pylist()}
+    for gpu in gpus.all:
+        for owners in dict.fromkeys([gpu.owners, *gpu.by_process]):
+            each.append(peaks_and_finals(gpus.only(owners)))
+            (process, device), is_shared = owners[0], owners not in gpu.by_process
+            new = dict(process=process, device=None if device < 0 else device, is_shared=is_shared)
+            row = peaks.setdefault((owners[0], is_shared), new)
+            row |= {name: max(each[-1][name], row.get(name, 0)) for name in PEAKS}
     most = highest(each or [peaks_and_finals(oldest)])
     return conform("dropped_peaks", list(peaks.values())), {
         name: max(getattr(dropped, name), most[name]) for name in (*PEAKS, "peak_host_bytes")

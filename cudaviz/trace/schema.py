@@ -317,6 +317,8 @@ FRAMES: Mapping[str, FrameSpec] = {
     "dropped_peaks": FrameSpec(bounded=False, public=False, sent=None).of(
         process=PROCESS,
         device=SMALL,
+        # Whether the figures are of all the processes that share the device's card.
+        is_shared=FLAG,
         peak_used_bytes=SIZE,
         peak_reserved_bytes=SIZE,
         peak_unfollowed_bytes=SIZE,

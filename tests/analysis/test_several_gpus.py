@@ -273,6 +273,17 @@ class TestDroppedEvents:
         assert trace.by_line()["peak_bytes"].isna().all()
         assert peaks(trace.between(EPOCH + 39 * MS, None)) == {"GPU 0": 0, "GPU 1": 1}
 
+    def test_processes_in_one_store_keep_their_own_peaks_and_their_cards(self):
+        workers = several.workers()
+        store = Store(workers.info.replace(end_ns=None), 20_000)
+        store.add(workers.replace(workers.info.replace(end_ns=None)))
+        for step in range(2, 40):
+            store.add(churn(Sketch(process=2), 50, step * MS).batch().replace(stacks=[]))
+        trace = cudaviz.Trace(store.snapshot())
+        assert (trace.allocator["bytes"] == 1).all() and trace.info.dropped.events
+        assert list(peaks(trace).values()) == [300, 250]
+        assert (trace.by_device()["peak_used_bytes"] // MiB).tolist() == [100, 200, 250]
+
     def test_an_older_file_does_not_know_whose_peak_it_dropped(self, tables):
         trace = cudaviz.Trace(tables.replace(dropped_peaks=[]))
         assert trace.by_device()["peak_used_bytes"].isna().all()

@@ -167,9 +167,7 @@ def _with_memory(
     owners = [*map(tuple, table[["process", "device"]].fillna(UNKNOWN).to_numpy(int).tolist())]
     memory = {}
     for gpu in gpus.all:
-        for process in dict(gpu.owners):
-            # With any of the process's rows that do not say which device they are of.
-            own = [owner for owner in gpu.owners if owner[0] == process]
+        for own in gpu.by_process:
             part = gpus.only(own)
             memory[own[0]] = memory_figures(part.replace(part.info.replace(lacks=info.lacks)))
     holding = [
