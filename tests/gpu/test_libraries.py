@@ -178,6 +178,21 @@ def test_rmms_buffers_and_the_arrays_in_them_count_once(keep, is_older):
 
 
 @needs("rmm")
+def test_an_older_cupy_pool_in_rmms_pool_counts_once():
+    import rmm
+    from rmm.allocators.cupy import rmm_cupy_allocator
+
+    rmm.reinitialize(True, initial_pool_size=512 * MiB)
+    cp.cuda.set_allocator(cp.cuda.MemoryPool(rmm_cupy_allocator).malloc)
+    alive = cp.ones(16 * MiB, cp.float32), rmm.DeviceBuffer(size=8 * MiB)
+    cp.ones(32 * MiB, cp.float32)
+    with cudaviz.record() as recording:
+        pass
+    assert sorted(blocks_of(recording.trace)) == [("cupy", 64), ("rmm", 8)], alive
+    assert reserved_and_unfollowed(recording.trace) == (512, 0)
+
+
+@needs("rmm")
 def test_a_cupy_pool_in_rmms_pool_and_a_request_that_rmm_refuses():
     import rmm
     from rmm.allocators.cupy import rmm_cupy_allocator

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 
 import pytest
 from gpu import library_programs
@@ -130,6 +131,36 @@ def test_without_the_hook_its_counters_and_the_driver_stand_in():
     assert "cannot follow the blocks" in recording.trace.summary()["lacks"]
 
 
+@pytest.mark.parametrize("is_by_call", [False, True])
+def test_a_trace_says_that_the_cache_was_off(is_by_call):
+    if not is_by_call:
+        os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    torch = imported()
+    with cudaviz.record() as recording:
+        torch.cuda.init()
+        torch.cuda.caching_allocator_enable(not is_by_call)
+        kept = torch.ones(16 * MiB, device="cuda")
+    summary = recording.trace.summary()
+    assert "does not use its caching allocator" in summary["lacks"]
+    assert summary["peak_reserved_bytes"] == kept.nbytes
+
+
+def test_a_capture_goes_on_while_a_refusal_is_measured():
+    torch = imported()
+    graph, values = torch.cuda.CUDAGraph(), torch.ones(8, device="cuda")
+    values += 1
+    with cudaviz.record() as recording, torch.cuda.stream(torch.cuda.Stream()):
+        values += 1
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(2**40, device="cuda")
+        graph.capture_begin()
+        time.sleep(0.5)
+        values += 1
+        graph.capture_end()
+        graph.replay()
+    assert values.eq(4).all().item() and len(recording.trace.ooms) == 1
+
+
 def test_pinned_memory():
     torch = imported()
     torch.cuda.init()
@@ -143,8 +174,10 @@ def test_pinned_memory():
         (64 * MiB, line),
         (32 * MiB, line + 1),
     ]
-    sizes = events.groupby("action", observed=False).bytes.sum()
-    assert sizes["alloc"] - sizes["free_completed"] == kept.nbytes
+    assert len(segments) == len(events), kept
+    with cudaviz.record() as later:
+        pass
+    assert later.trace.baseline.query("pool == 'torch_pinned'").bytes.sum() == 96 * MiB
     assert not recording.trace.summary()["peak_used_bytes"]
 
 

@@ -7,7 +7,7 @@ from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.records import Records
 from cudaviz.capture.driver import device_memory
-from cudaviz.capture.driver.cuda import CudaError
+from cudaviz.capture.driver.cuda import CudaError, own_calls
 from cudaviz.capture.driver.device_memory import nvml_view, shares
 from cudaviz.trace.columns import Row
 
@@ -18,7 +18,7 @@ def device_facts(device: int, free_then: int | None = None) -> dict[str, int]:
     # On a full device the driver may refuse these questions too.
     with suppressed("measuring a full device"), suppress(CudaError), _native.quiet():
         if device in device_memory.devices_in_use():
-            with device_memory.on_device(device):
+            with device_memory.on_device(device), own_calls():
                 free, total = device_memory.free_and_total()
                 if free_then not in (None, free):
                     return facts

@@ -428,6 +428,7 @@ void bind_other_libraries(py::module_& module) {
     requests::note_refusal(memory_at(pool, kUnknown, bytes, device),
                            handles::refusal_on_current_device());
   });
+  module.def("disown_block_at", live_memory::disown_block_at);
   module.def("is_in_block", [](int64_t addr) { return live_memory::block_at(addr).has_value(); });
 }
 

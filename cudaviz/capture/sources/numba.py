@@ -69,6 +69,10 @@ def _address(pointer: Any) -> int:
     return int(getattr(pointer, "value", pointer) or 0)
 
 
+def _is_of_device_memory(free: Any) -> bool:
+    return free.__name__ in ("cuMemFree", "cuMemFree_v2")
+
+
 def _allocate(plain: Callable[..., Any], manager: Any, size: int) -> Any:
     __tracebackhide__ = True
     device = int(manager.context.device.id)
@@ -84,7 +88,7 @@ def _allocate(plain: Callable[..., Any], manager: Any, size: int) -> Any:
 
 def _free(plain: Callable[..., Any], pending: Any, free: Any, handle: Any, *size: Any) -> Any:
     # Streams, events and modules come here too, with no size.
-    if size and size[0] and free.__name__ == "cuMemFree":
+    if size and size[0] and _is_of_device_memory(free):
         _native.note_block_free(_address(handle))
     return plain(pending, free, handle, *size)
 
@@ -136,7 +140,7 @@ def _adopt(manager: Any, contents: dict[tuple[int, int], Any]) -> None:
     pending = [
         (_address(handle), size)
         for free, handle, size in list(manager.deallocations._cons)
-        if free.__name__ == "cuMemFree"
+        if _is_of_device_memory(free)
     ]
     for addr, size in live + pending:
         _native.adopt(addr, _native.Level.segment, _NUMBA, addr, size, device)

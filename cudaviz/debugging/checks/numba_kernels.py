@@ -1,8 +1,9 @@
 """Guards around the arrays that Numba's kernels are given. It needs no CuPy."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -92,10 +93,10 @@ class NumbaChecks:
         with self._lock:
             if context not in self._guards:
                 self._guards[context] = Guards()
-        code, stream_id = kernel.py_func.__code__, int(checked(driver.cuStreamGetId(handle)))
-        watch = Watch(self._guards[context], self._reports, code.co_name, handle, stream_id)
+        (title, names), stream_id = _names_of(kernel), int(checked(driver.cuStreamGetId(handle)))
+        watch = Watch(self._guards[context], self._reports, title, handle, stream_id)
         arrays = loaded("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
-        for position, (name, value) in enumerate(zip(code.co_varnames, args, strict=False)):
+        for position, (name, value) in enumerate(zip(names, args, strict=False)):
             owner = getattr(value.gpu_data, "owner", None) if isinstance(value, arrays) else None
             if isinstance(owner, loaded(DRIVER, "MemoryPointer")) and owner in self._extents:
                 watch.add(*self._extents[owner], position, name)
@@ -104,3 +105,10 @@ class NumbaChecks:
             ):
                 self._note(_UNGUARDED)
         return watch
+
+
+def _names_of(kernel: Any) -> tuple[str, Iterable[str | None]]:
+    """Its own and its parameters'. One that was loaded from Numba's cache has only its symbol."""
+    if function := getattr(kernel, "py_func", None):
+        return function.__code__.co_name, function.__code__.co_varnames
+    return _native.demangle(kernel.entry_name).partition("[")[0].rpartition("::")[2], repeat(None)

@@ -195,6 +195,17 @@ void adopt(uintptr_t owner, MemoryRecord record) {
   keep(owner, record);
 }
 
+int64_t disown_block_at(int64_t address) {
+  std::lock_guard lock(mutex);
+  const MemoryRecord* block = block_around(address);
+  auto found = block ? live_at(Level::block).find(block->addr) : live_at(Level::block).end();
+  if (found == live_at(Level::block).end()) return 0;
+  int64_t bytes = block->bytes;
+  stop_counting(*block, Level::block);
+  live_at(Level::block).erase(found);
+  return bytes;
+}
+
 bool holds(uintptr_t owner, Level level) {
   std::lock_guard lock(mutex);
   return live_at(level).count(owner);

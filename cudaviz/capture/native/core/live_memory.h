@@ -24,6 +24,9 @@ void unmap(uintptr_t address, int64_t bytes);
 
 // Notes memory that is older than the recording, without an event.
 void adopt(uintptr_t owner, MemoryRecord record);
+// Forgets the block around an address, without an event, if it is known by its own address and so
+// is not CuPy's. Returns its bytes.
+int64_t disown_block_at(int64_t address);
 bool holds(uintptr_t owner, Level level);
 
 // The live segments, and what each pool has beside them as a remainder.

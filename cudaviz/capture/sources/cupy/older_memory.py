@@ -39,9 +39,22 @@ def adopt_older_memory(own: OwnMemory) -> None:
         pointers = [array.data for array in arrays] + scan.of_type(memory_name("MemoryPointer"))
         memories = list({id(each.mem): each.mem for each in pointers if each is not None}.values())
         memories = [memory for memory in memories if memory is not None]
+        drawn = _drawn_from_other_libraries(scan, memories)
         pooled = _adopt_blocks(scan, memories, owners, own)
-        _adopt_pools(scan, pooled, own)
+        _adopt_pools(scan, pooled, drawn, own)
         _adopt_pinned(scan)
+
+
+def _drawn_from_other_libraries(scan: HeapScan, memories: list[Any]) -> Counter[int]:
+    """By device. Such a block is a segment of CuPy's pool, and stops counting as a block."""
+    places = [(each.device, each.addr) for each in device_blocks(memories) if each.pool == "cupy"]
+    places += [
+        (pool.device, each.addr) for pool in device_pools(scan) for each in pool.free_chunks()
+    ]
+    drawn = Counter[int]()
+    for device, address in places:
+        drawn[device] += _native.disown_block_at(address)
+    return drawn
 
 
 def _adopt_blocks(
@@ -83,7 +96,9 @@ def _adopt_blocks(
     return pooled
 
 
-def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]], own: OwnMemory) -> None:
+def _adopt_pools(
+    scan: HeapScan, places: list[tuple[int, int]], drawn: Counter[int], own: OwnMemory
+) -> None:
     pools = device_pools(scan)
     places = places + [(pool.device, chunk.addr) for pool in pools for chunk in pool.free_chunks()]
     segments = allocations_around(places)
@@ -91,6 +106,7 @@ def _adopt_pools(scan: HeapScan, places: list[tuple[int, int]], own: OwnMemory) 
     for device, pool in pools:
         used[device] += pool.used_bytes()
         reserved[device] += pool.total_bytes()
+    reserved.subtract(drawn)
     own.addresses += [address for _, address in places]
     own.pooled_bytes = reserved
     for (device, _), size in segments.items():

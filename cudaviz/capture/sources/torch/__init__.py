@@ -11,7 +11,10 @@ from cudaviz.capture.core.source import Cause, Drain, Source
 from cudaviz.capture.sources.torch.allocator import LACK, Allocator
 
 
-def _of_frame(code: Any, *_: Any, **__: Any) -> Compiled:
+def _of_frame(code: Any, _globals: Any, names: Any, *_: Any, **__: Any) -> Compiled:
+    # One function of PyTorch's stands in for each of its own modules that is compiled.
+    if code.co_filename.endswith("_dynamo/external_utils.py") and "fn" in names:
+        return Compiled(type(names["fn"]).__name__, id(names["fn"]))
     return Compiled.of_code(code)
 
 

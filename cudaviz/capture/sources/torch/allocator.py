@@ -1,7 +1,9 @@
 """PyTorch's device and pinned memory: by events where it gives them, and else by its counters."""
 
 import inspect
+import os
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -12,6 +14,7 @@ from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.counters import Counter
 from cudaviz.capture.core.decoding.records import where
+from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.refusals import refusal_rows
 from cudaviz.capture.core.source import Drain, SourceContext
 from cudaviz.capture.driver import device_memory
@@ -25,6 +28,7 @@ LACK = "torch_memory"
 _PINNED_POOL = pools.Pool("torch_pinned", pools.TORCH.library, pools.PINNED)
 _TORCH, _PINNED = (_native.pool_id(str(pool.name)) for pool in (pools.TORCH, _PINNED_POOL))
 _BLOCK, _SEGMENT = _native.Level.block, _native.Level.segment
+_CACHE_SWITCH = "_cuda_cudaCachingAllocator_enable"
 _MAPPING = ACTIONS.index("segment_map")
 # An expandable segment goes back to the driver in pages, of the larger size if it is large.
 _SMALL_PAGE, _LARGE_PAGE = 2 * 2**20, 20 * 2**20
@@ -48,8 +52,10 @@ class Allocator:
 
     def __init__(self, undo: ExitStack, context: SourceContext) -> None:
         self._context, self._torch = context, sys.modules["torch"]
-        self._used, self._pinned = Counter(_TORCH, _BLOCK), Counter(_PINNED, _BLOCK)
-        self._pinned_reserve = Counter(_PINNED, _SEGMENT)
+        self._used = Counter(_TORCH, _BLOCK)
+        self._is_caching = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+        if hasattr(self._torch._C, _CACHE_SWITCH):
+            undo.callback(wrap_function(self._torch._C, _CACHE_SWITCH, self._switch_cache))
         self._is_hooked = _native.watch_torch_allocator()
         _native.watch_torch_tensors()
         _native.add_caller("/libc10_cuda.so", _TORCH, takes_blocks=True)
@@ -71,7 +77,7 @@ class Allocator:
             self._read_pinned()
             if self._backend() == "cudaMallocAsync":
                 self._context.lacks[LACK] = _ASYNC
-            elif self._backend() != "native" or not self._is_caching():
+            elif self._backend() != "native" or not self._is_caching:
                 self._context.lacks[BLOCKS_OF + "torch"] = _UNCACHED
             elif not self._is_hooked:
                 self._context.lacks[LACK] = _UNHOOKED.format(version=self._torch.__version__)
@@ -86,26 +92,24 @@ class Allocator:
     def _backend(self) -> str:
         return str(self._torch.cuda.get_allocator_backend())
 
-    def _is_caching(self) -> bool:
-        return bool(getattr(self._torch._C, "_cuda_cudaCachingAllocator_is_enabled", lambda: 1)())
+    def _switch_cache(self, plain: Callable[[bool], None], is_on: bool) -> None:
+        plain(is_on)
+        self._is_caching &= bool(is_on)
 
     def _read_devices(self) -> None:
         for device in device_memory.devices_in_use():
             stats = self._torch.cuda.memory_stats_as_nested_dict(device)
             _native.set_total(_TORCH, device, _SEGMENT, stats["reserved_bytes"]["all"]["current"])
-            self._set(self._used, device, stats["allocated_bytes"]["all"])
+            if not self._is_older:
+                self._used.start_from_nothing(device)
+            used = stats["allocated_bytes"]["all"]
+            self._used.set(device, used["current"], used["peak"])
 
     def _read_pinned(self) -> None:
         stats: Any = getattr(self._torch.cuda, "host_memory_stats_as_nested_dict", dict)()
-        # Before PyTorch 2.9 nothing tells what is in use from what is cached.
-        if "active_bytes" in stats:
-            self._set(self._pinned_reserve, _native.UNKNOWN, stats["allocated_bytes"])
-            self._set(self._pinned, _native.UNKNOWN, stats["active_bytes"])
-
-    def _set(self, counter: Counter, device: int, stat: dict[str, int]) -> None:
-        if not self._is_older:
-            counter.start_from_nothing(device)
-        counter.set(device, stat["current"], stat["peak"])
+        # Its count of what is in use never falls in PyTorch 2.11, so only the whole is read.
+        if held := stats.get("reserved_bytes") or stats.get("allocated_bytes"):
+            _native.set_total(_PINNED, _native.UNKNOWN, _SEGMENT, held["current"])
 
     def _with_limit(self, row: Row) -> Row:
         fraction_of = getattr(self._torch._C, "_cuda_getMemoryFraction", lambda _: 1)
@@ -125,8 +129,12 @@ class Allocator:
             snapshot = partial(snapshot, include_traces=False)
         with gc_paused(), _native.quiet():
             tensors = self._whole_tensors() if self._is_hooked else {}
-            for segment in snapshot():
+            segments = snapshot()
+            for segment in segments:
                 self._adopt_segment(segment, tensors)
+            # Another thread's free went unheard if it came before its block was adopted.
+            for address in _live_addresses(segments) - _live_addresses(snapshot()):
+                _native.note_block_free(address)
 
     def _adopt_segment(self, segment: dict[str, Any], tensors: dict[int, Any]) -> None:
         device, start, size = segment["device"], segment["address"], segment["total_size"]
@@ -161,3 +169,8 @@ class Allocator:
                     contents = tuple(tensor.shape), dtype, tensor.element_size()
                     found.setdefault(tensor.data_ptr(), {}).setdefault(tensor.nbytes, contents)
         return found
+
+
+def _live_addresses(segments: list[dict[str, Any]]) -> set[int]:
+    blocks = (block for segment in segments for block in segment["blocks"])
+    return {block["address"] for block in blocks if block["state"] == "active_allocated"}
