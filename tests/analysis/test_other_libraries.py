@@ -12,8 +12,9 @@ def recorded(name):
     return cudaviz.load(DATA / "gpu" / f"{name}.cudaviz")
 
 
-def test_training_has_the_users_lines_and_no_leak():
-    trace = recorded("torch_resnet_training")
+@pytest.mark.parametrize("name", ["resnet_training", "training_after_a_search"])
+def test_training_has_the_users_lines_and_no_leak(name):
+    trace = recorded(f"torch_{name}")
     library_diagnoses.check_healthy(trace)
     library_diagnoses.check_backward(trace)
 

@@ -132,6 +132,19 @@ def one_pass_of_each_model():
     return optimiser, first, second, third
 
 
+def training_after_a_search(steps=6):
+    """cuDNN tries its algorithms for each layer in the first step, and PyTorch empties its cache."""
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    layers = (torch.nn.Conv2d(16 * n, 16 * (n + 1), 3, stride=2) for n in range(1, 5))
+    model = torch.nn.Sequential(*layers).cuda()
+    for _ in range(steps):
+        loss = model(torch.randn(32, 16, 128, 128, device="cuda")).mean()  # <- forward
+        loss.backward()  # <- backward
+    return model
+
+
 def _validation(fixed, batches):
     import torch
 
@@ -178,6 +191,8 @@ def outputs_kept_in_training(fixed=False):
         optimiser.step()
         optimiser.zero_grad()
         outputs.append(logits.argmax(1) if fixed else logits.detach())
+    # As a trainer does when it ends.
+    torch._C._cuda_clearCublasWorkspaces()
     return outputs
 
 

@@ -1,7 +1,13 @@
 """What recordings of tests/gpu/library_programs.py must say, on a GPU and as fixtures."""
 
 MiB = 2**20
-TRAINING = ("resnet_training", "transformer_training", "checkpointed_training", "unrolled_network")
+TRAINING = (
+    "resnet_training",
+    "transformer_training",
+    "checkpointed_training",
+    "unrolled_network",
+    "training_after_a_search",
+)
 HEALTHY = (*TRAINING, "inference", "one_pass_of_each_model")
 LEAKING = ("graphs_kept", "loss_added_up", "outputs_kept_in_training")
 OF_MEMORY = {

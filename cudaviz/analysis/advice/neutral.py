@@ -49,6 +49,8 @@ class Advice:
         "use them again."
     )
     use_a_pool = f"Allocate from a memory pool. {reuse_buffers}"
+    # Where the library has a reason of its own to empty its cache inside a call.
+    emptied_inside: str | None = None
     benchmark = "your library's benchmarking tool"
     compile_cache = "If every run compiles, keep the source the same and cache the result on disk."
     compile_once = (

@@ -45,6 +45,10 @@ class PyTorch(Advice):
         "each step needs the one before, fetch the tensors once with `.cpu()` and loop on the host."
     )
     use_a_pool = "Leave PyTorch's cache on: do not set PYTORCH_NO_CUDA_MEMORY_CACHING."
+    emptied_inside = (
+        "With `torch.backends.cudnn.benchmark`, PyTorch does so for each new shape: keep to a few "
+        "shapes, or turn it off. It also does so when the GPU is full: use smaller batches."
+    )
     benchmark = "`torch.utils.benchmark.Timer`"
     compile_cache = "If every run compiles, set TORCHINDUCTOR_CACHE_DIR to a folder that lasts."
     compile_once = (

@@ -47,9 +47,23 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         own = calls.iloc[cause.events]
         stack = int(own["stack"][~own["is_free"]].mode()[0])
         (at,) = timeline.places_of_stacks(np.array([stack]))
+        if _has_settled(analysis, own, at):
+            continue
         allocating = timeline.file_and_line(at)
         message, fix = _advice(analysis, cause, stack, place(analysis, *allocating))
         yield cause.finding("pool_churn", message, fix, saves_ns=cause["duration"])
+
+
+def _has_settled(analysis: Analysis, calls: pd.DataFrame, at: int) -> bool:
+    """Whether the program came back to the line as often again without them, as after tuning."""
+    work, timeline = analysis.work, analysis.timeline
+    own = np.flatnonzero(timeline.cell == calls["cell"].iloc[-1])
+    own = own[np.argsort(work.launch[own], kind="stable")]
+    is_there = timeline.place[own] == at
+    visits = work.launch[own][is_there & ~np.append(False, is_there[:-1])]
+    is_later = visits > calls["end"].max()
+    # A visit's first launch comes after its allocation.
+    return bool(is_later.sum() > max((~is_later).sum(), 1))
 
 
 def _calls(analysis: Analysis) -> pd.DataFrame:
@@ -128,6 +142,14 @@ def _advice(analysis: Analysis, cause: Cause, stack: int, allocating: str) -> tu
             "Delete this call, or make it once after the loop. The pool reuses what it has cached, "
             "and empties itself before it runs out of memory.",
         )
+    allocator = analysis.stored("allocator")
+    own = allocator.filter(ints(allocator, "stack_id", UNKNOWN) == stack)
+    is_cached = (analysis.pools.splitting.rows_in(own) & is_label(own, "action", "alloc")).any()
+    if is_cached and advice.emptied_inside and is_label(own, "action", "segment_free").any():
+        return (
+            f"{subject(cause)} has the pool emptied inside the call, so it goes {trips}. {cost}",
+            advice.emptied_inside,
+        )
     if 2 * cause["outgrown"] > count:
         return (
             f"{subject(cause)} asks for larger blocks than the pool has cached, so it goes "
@@ -135,9 +157,7 @@ def _advice(analysis: Analysis, cause: Cause, stack: int, allocating: str) -> tu
             "Make an array of the largest size once, before the loop, and work in slices of it, or "
             "round the sizes up to a few. Gather parts in a list and join them once.",
         )
-    allocator = analysis.stored("allocator")
-    pools = allocator["pool"].filter(ints(allocator, "stack_id", UNKNOWN) == stack).unique()
-    is_arrays = any(name in analysis.pools.arrays() for name in pools.to_pylist())
+    is_arrays = analysis.pools.arrays().rows_in(own).any() and not is_cached
     return (
         f"{subject(cause)} goes {trips}, and no pool keeps what is freed for the next round. "
         + cost,

@@ -165,6 +165,10 @@ def _growing_rounds(blocks: History, rounds: Ints) -> int:
     kept = np.unique(round_of[blocks.live])
     # NumPy's scalar operands are no queue, however long their thread was kept waiting.
     gone = ~blocks.live & (blocks.bytes >= min(SMALLEST_ARRAY, blocks.kept.bytes.min()))
+    # Nor is a library's workspace, which it may free as the loop ends.
+    has_shape = blocks.labels("shape") >= 0
+    if has_shape[blocks.live].any():
+        gone &= has_shape
     # A queue or a forward pass also has blocks of many rounds, but has freed some as old before.
     ages = np.searchsorted(blocks.allocated[starts], blocks.freed[gone]) - 1 - round_of[gone]
     longest = ages.max(initial=0)
