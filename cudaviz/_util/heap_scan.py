@@ -43,6 +43,24 @@ class HeapScan:
     def of_type(self, *classes: type | None) -> list[Any]:
         return [self.objects[position] for position in self.positions_of(*classes).tolist()]
 
+    def items_of(self, *classes: type | None) -> list[tuple[int, Any]]:
+        """Each instance with its position."""
+        return [(at, self.objects[at]) for at in self.positions_of(*classes).tolist()]
+
+    def include(self, objects: list[Any]) -> NDArray[np.int64]:
+        """Where these are in `objects`, which gains those that it lacks."""
+        if not objects:
+            return np.empty(0, np.int64)
+        ids, firsts, inverse = np.unique(ids_of(objects), return_index=True, return_inverse=True)
+        known = ids_of(self.objects)
+        present = np.flatnonzero(np.isin(known, ids))
+        positions = np.full(len(ids), -1, np.int64)
+        positions[np.searchsorted(ids, known[present])] = present
+        missing = np.flatnonzero(positions < 0)
+        positions[missing] = len(self.objects) + np.arange(len(missing))
+        self.objects += map(objects.__getitem__, firsts[missing].tolist())
+        return positions[inverse]
+
 
 def ids_of(objects: Iterable[Any]) -> NDArray[np.int64]:
     """The `id` of each. An object array holds just these, so no Python integers are made."""

@@ -17,6 +17,7 @@ from cudaviz._version import __version__
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver import cupti, gpus
 from cudaviz.errors import RecordingError
+from cudaviz.inspection.libraries import LIBRARIES
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
 
 # Before 13.4, CuPy's pools have no `malloc` that the recorder can stand in for.
@@ -48,11 +49,12 @@ class Check:
 def diagnosis() -> str:
     """A line for each thing that recording needs, and what can be recorded here."""
     machine, no_gpu = gpus.machine(), gpus.why_no_gpu()
-    major = cupti.wanted_release()
+    major, packages = cupti.wanted_release(), _installed()
     checks = [
         Check("cudaviz", f"{__version__}, on Python {platform.python_version()}"),
         *check_driver(machine, no_gpu),
-        check_cupy(_installed_cupy(), major),
+        check_cupy(_installed_cupy(packages), major),
+        *check_libraries(packages),
         _check_cupti(),
     ]
     if not any(check.fix for check in checks):
@@ -105,15 +107,35 @@ def check_cupy(installed: Mapping[str, str], major: int) -> Check:
     return Check("CuPy", found, f"{problem}. Run `{commands}`.")
 
 
+def check_libraries(installed: Mapping[str, str]) -> list[Check]:
+    """A line for each other library that is among these packages. None of them is needed."""
+    checks = []
+    for library in LIBRARIES:
+        own = [name for name in installed if re.fullmatch(library.packages or "", name)]
+        if own:
+            found = ", ".join(f"{installed[name]} ({name})" for name in sorted(own))
+            checks.append(Check(library.title, found))
+    return checks
+
+
 def _describe(gpu: gpus.Gpu) -> str:
     memory = "" if gpu.total_bytes is None else f", {format_bytes(gpu.total_bytes)}"
     return "{}{}, compute capability {}.{}".format(gpu.name, memory, *gpu.compute_capability)
 
 
-def _installed_cupy() -> dict[str, str]:
-    names = {package.name for package in metadata.distributions()}
-    ours = (name for name in names if re.fullmatch(r"cupy([-_](cuda|rocm).*)?", name or ""))
-    installed = {name.replace("_", "-"): metadata.version(name) for name in sorted(ours)}
+def _installed() -> dict[str, str]:
+    """The version of each package. Of two with one name, the first on the path is in use."""
+    packages = reversed([package.metadata for package in metadata.distributions()])
+    return {
+        each["Name"].lower().replace("_", "-"): each["Version"]
+        for each in packages
+        if each and "Name" in each
+    }
+
+
+def _installed_cupy(packages: Mapping[str, str]) -> dict[str, str]:
+    ours = (name for name in packages if re.fullmatch(r"cupy(-(cuda|rocm).*)?", name))
+    installed = {name: packages[name] for name in sorted(ours)}
     if not installed and util.find_spec("cupy"):
         import cupy
 

@@ -1,13 +1,14 @@
-"""Where every byte of the devices in use has gone: what CuPy, the driver and NVML each say."""
+"""Where every byte of the devices in use has gone: what libraries, the driver and NVML say."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
 
 from cudaviz._util.gc_pause import gc_paused
-from cudaviz._util.heap_scan import HeapScan, loaded
+from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.units import format_bytes
 from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
@@ -20,24 +21,17 @@ from cudaviz.capture.driver.device_memory import (
     nvml_view,
     shares,
 )
-from cudaviz.capture.sources.cupy.allocators import ROUNDING
-from cudaviz.capture.sources.cupy.objects import (
-    DeviceBlock,
-    device_blocks,
-    device_pools,
-    memory_name,
-    pinned_bytes,
-)
 from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.errors import CudavizError
+from cudaviz.inspection.census import Census, Share, recorded_blocks
+from cudaviz.inspection.libraries import LIBRARIES
+from cudaviz.inspection.library import Library
 from cudaviz.trace.columns import conform, is_label, to_pandas
-from cudaviz.trace.pools import DRIVER
+from cudaviz.trace.pools import DEVICE, DRIVER
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import LEDGER_PART
 
-_OFF_DEVICE = ("ManagedMemory", "SystemMemory")
-_FREE_ALL = "free_all_blocks()"
 _NO_DEVICE = "This process uses no GPU, so there is no device memory to account for."
 
 
@@ -46,12 +40,7 @@ class Account:
     device: int
     total: int
     free: int
-    # The blocks of arrays, from any allocator, with their rounding.
-    blocks: int = 0
-    rounding: int = 0
-    releasable: int = 0
-    split: int = 0
-    async_cached: int = 0
+    libraries: tuple[Share, ...] = ()
     own_buffers: int = 0
     # Everything that this process has from the driver, the figures above included.
     allocated: int = 0
@@ -61,19 +50,15 @@ class Account:
     nvml: NvmlView = NvmlView()  # noqa: RUF009  (a tuple)
 
 
-def measure(device: int, scan: HeapScan, live: Tables) -> Account:
+def measure(device: int, census: Census, live: Tables) -> Account:
     """`live` has the running recording's blocks and segments in its baseline, if there is one."""
-    pools = [pool for pool in device_pools(scan) if pool.device == device and not pool.is_managed]
-    chunks = [chunk for pool in pools for chunk in pool.free_chunks()]
-    cached = sum(pool.pool.free_bytes() for pool in pools)
-    split = min(cached, sum(chunk.bytes for chunk in chunks if chunk.split))
-    blocks = [block for block in _array_blocks(scan) if block.device == device]
-    recorded = [row for row in live.arrow("baseline").to_pylist() if row["device"] == device]
-    segments = [row for row in recorded if row["pool"] == DRIVER.name and row["addr"]]
+    baseline = live.arrow("baseline")
+    taken = baseline.filter(is_label(baseline, "pool", str(DRIVER.name))).to_pylist()
+    segments = [row for row in taken if row["device"] == device and row["addr"]]
+    pools = [pool for _, pool in census.pools() if pool.device == device]
 
     with device_memory.on_device(device):
-        addresses = [block.addr for block in blocks] + [chunk.addr for chunk in chunks]
-        addresses += [row["addr"] for row in segments]
+        addresses = [*census.addresses(), *(row["addr"] for row in segments)]
         allocations = device_memory.driver_allocations(device, addresses)
         async_used, async_reserved = device_memory.async_pool_bytes(device)
         nvml = nvml_view(device)
@@ -84,43 +69,15 @@ def measure(device: int, scan: HeapScan, live: Tables) -> Account:
         device=device,
         total=total,
         free=free,
-        blocks=sum(pool.pool.used_bytes() for pool in pools)
-        + sum(block.bytes for block in blocks if block.pool != "cupy"),
-        rounding=_rounding(blocks, scan, live),
-        releasable=cached - split,
-        split=split,
-        async_cached=async_reserved - async_used,
+        libraries=tuple(census.shares(device, async_cached=async_reserved - async_used)),
         own_buffers=monitor.device_bytes().get(device, 0),
-        allocated=sum(allocations.values()) + async_reserved,
+        allocated=sum(allocations.values())
+        + async_reserved
+        + sum(p.own_async_bytes for p in pools),
         library_lines=_largest_lines(segments, live),
         typical_context=typical_context,
         nvml=nvml,
     )
-
-
-def _array_blocks(scan: HeapScan) -> list[DeviceBlock]:
-    memories = (pointer.mem for pointer in scan.of_type(memory_name("MemoryPointer")))
-    return device_blocks(
-        memory
-        for memory in memories
-        if memory is not None
-        and getattr(memory, "identity", type(memory).__name__) not in _OFF_DEVICE
-    )
-
-
-def _rounding(blocks: list[DeviceBlock], scan: HeapScan, live: Tables) -> int:
-    array_type = loaded("cupy._core.core", "_ndarray_base")
-    asked = {
-        pointer.ptr: array_type.nbytes.__get__(array)
-        for array in scan.of_type(array_type)
-        if array_type.base.__get__(array) is None and (pointer := array_type.data.__get__(array))
-    }
-    baseline = live.stored("baseline")
-    baseline = baseline.filter(is_label(baseline, "level", "block"))
-    known = zip(baseline["addr"].to_pylist(), baseline["requested_bytes"].to_pylist(), strict=True)
-    asked |= {addr: size for addr, size in known if size is not None}
-    spare = (block.bytes - asked.get(block.addr, block.bytes) for block in blocks)
-    return sum(size for size in spare if 0 < size < ROUNDING)
 
 
 def _largest_lines(segments: list[dict[str, int]], live: Tables) -> tuple[tuple[str, int], ...]:
@@ -136,17 +93,19 @@ class Part(NamedTuple):
     bytes: int
     detail: str
     inferred: bool = False
+    # The calls that return it.
+    fix: str | None = None
 
 
 def parts_of(account: Account) -> list[Part]:
-    parts = _cupy_parts(account)
+    parts = _library_parts(account.libraries)
     others = max(0, account.allocated - sum(part.bytes for part in parts) - account.own_buffers)
     lines = ", ".join(f"{format_bytes(size)} at {line}" for line, size in account.library_lines)
     parts += [
         Part(
             LEDGER_PART,
             others,
-            "Other libraries' pools and workspaces, and plain cudaMalloc"
+            "Libraries' workspaces, other pools and plain cudaMalloc"
             + (f": {lines}." if lines and others else "."),
         ),
         Part("cudaviz", account.own_buffers, "The recording's own buffers."),
@@ -164,24 +123,42 @@ def own_share(account: Account) -> int | None:
     return found.own if found.own_is_measured else None
 
 
-def _cupy_parts(account: Account) -> list[Part]:
+def _sizes_of(share: Share) -> dict[str, int]:
+    return dict(
+        live_arrays=share.blocks - share.rounding,
+        rounding=share.rounding,
+        cached_releasable=share.releasable,
+        cached_split=share.split,
+    )
+
+
+def _library_parts(libraries: Sequence[Share]) -> list[Part]:
+    def having(part: str) -> list[tuple[Library, int]]:
+        sizes = [(share.library, _sizes_of(share)[part]) for share in libraries]
+        return sorted((each for each in sizes if each[1]), key=lambda each: -each[1])
+
+    def divided(name: str, opening: str, remark: Callable[[Library], str] = lambda _: "") -> Part:
+        each = [f"{who.title} {format_bytes(size)}{remark(who)}" for who, size in having(name)]
+        total = sum(size for _, size in having(name))
+        return Part(name, total, f"{opening}{': ' * bool(each)}{'; '.join(each)}.")
+
+    arrays = divided("live_arrays", "Arrays and work areas, which cudaviz.holders() lists")
+    releasable = divided(
+        "cached_releasable",
+        "Freed, and kept for reuse",
+        lambda library: f", which {library.empty_cache} returns",
+    )
+    calls = [str(library.empty_cache) for library, _ in having(releasable.part)]
+    split = divided(
+        "cached_split",
+        "Free for its own library, but not to be had back",
+        lambda library: f", {library.why_cached}",
+    )
     return [
-        Part(
-            "live_arrays",
-            account.blocks - account.rounding,
-            "Arrays and FFT work areas. cudaviz.holders() says what keeps each.",
-        ),
-        Part("rounding", account.rounding, "The pool rounds each request up to 512 bytes."),
-        Part(
-            "cached_releasable",
-            account.releasable + account.async_cached,
-            f"Freed, and kept by a pool for reuse. Its {_FREE_ALL} returns it.",
-        ),
-        Part(
-            "cached_split",
-            account.split,
-            f"Freed and reusable, but in a segment with a live array, so {_FREE_ALL} cannot.",
-        ),
+        arrays,
+        divided("rounding", "What pools add to each request"),
+        releasable._replace(fix="\n".join(calls) or None),
+        split._replace(inferred=not all(who.counts_its_use for who, _ in having(split.part))),
     ]
 
 
@@ -222,15 +199,24 @@ def of_other_allocators() -> dict[int, int]:
 
 class _Books(NamedTuple):
     accounts: list[Account]
-    pinned_used: int = 0
-    pinned_cached: int = 0
+    # Each library's bytes in use, and cached.
+    pinned: Sequence[tuple[Library, int, int]] = ()
+
+    @property
+    def pinned_used(self) -> int:
+        return sum(used for _, used, _ in self.pinned)
+
+    @property
+    def pinned_cached(self) -> int:
+        return sum(cached for _, _, cached in self.pinned)
 
 
 def ledger() -> pd.DataFrame:
     """The parts of each device in use, which add up to `cudaMemGetInfo`'s total.
 
     What is no part of that sum stands in `attrs`: `pinned_bytes`, `pinned_cached_bytes`,
-    `nvidia_smi_bytes` by device, and `notes`. The frame is empty where no GPU is in use.
+    `nvidia_smi_bytes` by device, and `notes`. `attrs["by_library"]` divides the parts of arrays
+    and caches, by device and then by library. The frame is empty where no GPU is in use.
     """
     books = _read_books()
     rows = [
@@ -243,6 +229,10 @@ def ledger() -> pd.DataFrame:
         "pinned_bytes": books.pinned_used,
         "pinned_cached_bytes": books.pinned_cached,
         "nvidia_smi_bytes": {account.device: account.nvml.used for account in books.accounts},
+        "by_library": {
+            account.device: {share.library.name: _sizes_of(share) for share in account.libraries}
+            for account in books.accounts
+        },
         "notes": [*map(_nvidia_smi_note, books.accounts), _last_note(books)],
     }
     return frame
@@ -271,24 +261,25 @@ def _read_books() -> _Books:
         live = Tables() if running is None else running.live_memory()
         scan = HeapScan()
         try:
-            accounts = [measure(device, scan, live) for device in devices]
+            census = Census.of(scan, devices, recorded_blocks(live, DEVICE))
+            accounts = [measure(device, census, live) for device in devices]
         except CudaError as error:
             raise CudavizError(
                 f"Cannot measure the GPU's memory. {error} After a fatal fault only a restart "
                 "brings the context back; cudaviz.holders() still works."
             ) from None
-        return _Books(accounts, *pinned_bytes(scan))
+        return _Books(accounts, [(each, *each.pinned_bytes(scan)) for each in LIBRARIES])
 
 
 def _nvidia_smi_note(account: Account) -> str:
     nvml = account.nvml
     if nvml.used is None:
         return f"NVML gives no figure for GPU {account.device}, so nvidia-smi's is unknown."
-    own = own_share(account)
+    own, blocks = own_share(account), sum(share.blocks for share in account.libraries)
     return (
         f"nvidia-smi shows {format_bytes(nvml.used)} in use on GPU {account.device}"
         + ("" if own is None else f", {format_bytes(own)} of it by this process")
-        + f", against {format_bytes(account.blocks)} of arrays: it counts cached blocks, other "
+        + f", against {format_bytes(blocks)} of arrays: it counts cached blocks, other "
         "libraries, contexts and other processes too."
         + (
             f" Its total also has {format_bytes(nvml.reserved)} that the driver reserves."
@@ -305,6 +296,7 @@ def _last_note(books: _Books) -> str:
         f"Pinned host memory, which is RAM: {format_bytes(books.pinned_used)} in use, "
         f"{format_bytes(books.pinned_cached)} cached."
     )
-    if books.pinned_cached:
-        note += " cupy.get_default_pinned_memory_pool().free_all_blocks() returns what is cached."
+    calls = [str(library.empty_pinned_cache) for library, _, cached in books.pinned if cached]
+    if calls:
+        note += f" {' and '.join(calls)} return{'s' * (len(calls) == 1)} what is cached."
     return note

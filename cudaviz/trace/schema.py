@@ -446,6 +446,6 @@ FRAMES: Mapping[str, FrameSpec] = {
         workspace=FLAG,
     ),
     "ledger": FrameSpec(bounded=False, as_taken=True).of(
-        part=WORD, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE
+        part=WORD, bytes=DIFFERENCE, device=SMALL, inferred=FLAG, detail=PROSE, fix=PYTHON
     ),
 }

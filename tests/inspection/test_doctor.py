@@ -2,7 +2,7 @@ import pytest
 from support.processes import command
 
 from cudaviz.capture.driver.gpus import Gpu, Machine
-from cudaviz.inspection.doctor import check_cupy, check_driver
+from cudaviz.inspection.doctor import check_cupy, check_driver, check_libraries
 
 
 def test_without_a_gpu_it_says_why_and_what_still_works():
@@ -32,6 +32,14 @@ def test_a_cupy_that_cannot_work_gets_a_command(installed, cuda, fix):
 @pytest.mark.parametrize("name", ["cupy", "cupy-cuda12x", "cupy-cuda13x"])
 def test_a_newer_driver_runs_an_older_cuda(name):
     assert check_cupy({name: "13.6.0"}, 13).fix is None
+
+
+def test_other_libraries_are_named_where_installed():
+    installed = {"torch": "2.11.0", "torchvision": "0.26.0", "rmm-cu13": "26.10", "librmm": "1"}
+    assert [(each.subject, each.found, each.fix) for each in check_libraries(installed)] == [
+        ("RMM", "26.10 (rmm-cu13)", None),
+        ("PyTorch", "2.11.0 (torch)", None),
+    ]
 
 
 def test_an_old_driver_and_a_hidden_gpu():

@@ -64,8 +64,15 @@ def free_and_total() -> tuple[int, int]:
 def async_pool_bytes(device: int) -> tuple[int, int]:
     """The used and reserved bytes of the stream-ordered pool that `MemoryAsyncPool` draws on."""
     pool = async_pool(device)
-    if pool is None:
-        return 0, 0
+    return (0, 0) if pool is None else _pool_bytes(pool)
+
+
+def own_async_pool_bytes(pool: int, device: int) -> int:
+    """What a library's stream-ordered pool has reserved. 0 if it is the device's own pool."""
+    return 0 if pool == int(async_pool(device)) else _pool_bytes(cuda.driver.CUmemoryPool(pool))[1]
+
+
+def _pool_bytes(pool: Any) -> tuple[int, int]:
     names = cuda.driver.CUmemPool_attribute
     used, reserved = (
         int(ask(cuda.driver.cuMemPoolGetAttribute, pool, name))
@@ -152,18 +159,31 @@ def _note_allocation(address: int, found: dict[int, int]) -> int:
     return max(int(start) + int(size), address + 1)
 
 
-def _is_plain(address: int, device: int) -> bool:
+class Place(NamedTuple):
+    """What the driver knows of an address. After a fatal fault that may be nothing."""
+
+    device: int | None
+    # False for managed and for pinned host memory.
+    is_on_device: bool
+    async_pool: int | None
+
+
+def place_of(address: int) -> Place:
     def attribute(name: str) -> int | None:
         code = getattr(cuda.driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
         error, value = cuda.driver.cuPointerGetAttribute(code, address)
         return None if error else int(value)
 
-    return (
-        attribute("MEMORY_TYPE") == cuda.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        and attribute("DEVICE_ORDINAL") == device
-        and not attribute("IS_MANAGED")
-        and not attribute("MEMPOOL_HANDLE")
+    is_on_device = attribute("MEMORY_TYPE") == cuda.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
+    return Place(
+        attribute("DEVICE_ORDINAL"),
+        is_on_device and not attribute("IS_MANAGED"),
+        attribute("MEMPOOL_HANDLE") or None,
     )
+
+
+def _is_plain(address: int, device: int) -> bool:
+    return place_of(address) == Place(device, is_on_device=True, async_pool=None)
 
 
 def _round_up(address: int, unit: int) -> int:

@@ -1,6 +1,7 @@
 """`holders()` as `%cudaviz holders` shows it. pandas would cut the paths and the fixes short."""
 
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import pandas as pd
@@ -9,10 +10,13 @@ from cudaviz._util.units import format_bytes, format_count
 from cudaviz.capture.core import cells
 from cudaviz.inspection.holders import UNFOLLOWED
 from cudaviz.trace.arrays import contents
+from cudaviz.trace.columns import Row, conform
+from cudaviz.trace.holders import containers, grouped
 from cudaviz.trace.unfollowed import WHOSE
 from cudaviz.views.text.layout import grid, paragraph, printable_path
 
 _MOST_ROWS = 15
+_NOTABLE_SHARE = 0.1
 
 
 class HolderTable(pd.DataFrame):
@@ -26,10 +30,17 @@ class HolderTable(pd.DataFrame):
         arrays = self[self["kind"] != UNFOLLOWED]
         lines = ["No array that cudaviz follows is live."]
         if len(arrays):
-            shown = arrays[:_MOST_ROWS].itertuples()
-            lines = [f"{_amount(arrays)}.", grid([*map(_entry, shown)], "><")]
-        if len(rest := arrays.iloc[_MOST_ROWS:]):
-            lines.append(f"And {_amount(rest)} more, which cudaviz.holders() lists.")
+            blocks = conform("holders", arrays).to_pylist()
+            rows, least = grouped(blocks), arrays["bytes"].sum() * _NOTABLE_SHARE
+            sums = [each for each in containers(blocks) if each["bytes"] >= least]
+            shown, rest = rows[:_MOST_ROWS], rows[_MOST_ROWS:]
+            lines = [f"{_amount(rows)}."]
+            lines += [
+                f"{printable_path(each['path'])}, {format_bytes(each['bytes'])}." for each in sums
+            ]
+            lines.append(grid([*map(_entry, shown)], "><"))
+            if rest:
+                lines.append(f"And {_amount(rest)} more, which cudaviz.holders() lists.")
         others: list[Any] = list(self[self["kind"] == UNFOLLOWED].itertuples())
         for row in others:
             lines.append(
@@ -45,16 +56,17 @@ class HolderTable(pd.DataFrame):
         return None
 
 
-def _amount(rows: pd.DataFrame) -> str:
-    return f"{format_bytes(rows['bytes'].sum())} in {format_count(len(rows), 'block')}"
+def _amount(rows: list[Row]) -> str:
+    size, blocks = (sum(row[column] for row in rows) for column in ("bytes", "blocks"))
+    return f"{format_bytes(size)} in {format_count(blocks, 'block')}"
 
 
-def _entry(row: Any) -> tuple[str, str]:
-    about = row.kind
-    if pd.notna(row.file):
+def _entry(columns: Row) -> tuple[str, str]:
+    row = SimpleNamespace(**columns | dict(shape=tuple(columns["shape"] or ())))
+    about = row.kind + f", {format_count(row.blocks, 'block')}" * (row.blocks > 1)
+    if row.file is not None:
         about += f", from {cells.label(row.file) or PurePath(row.file).name} line {row.line}"
-    path = "?" if pd.isna(row.path) else row.path
-    notes = [] if pd.isna(row.detail) else row.detail.split("\n")
+    notes = [] if row.detail is None else row.detail.split("\n")
     fix = ("Fix: " + row.fix.replace("\n", "\n     ")).split("\n")
-    lines = [f"{path}  ({about})  {contents(row) or ''}".rstrip(), *notes, *fix]
+    lines = [f"{row.path or '?'}  ({about})  {contents(row) or ''}".rstrip(), *notes, *fix]
     return f"{format_bytes(row.bytes):>9}", "\n".join(map(printable_path, lines))

@@ -1,6 +1,5 @@
 """What keeps each live block alive."""
 
-from collections import Counter
 from contextlib import suppress
 
 import pandas as pd
@@ -10,23 +9,23 @@ from cudaviz._util.heap_scan import HeapScan
 from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver.device_memory import devices_in_use
-from cudaviz.capture.sources.cupy.objects import device_pools
 from cudaviz.capture.sources.numpy import POOL as NUMPY
 from cudaviz.errors import CudavizError
-from cudaviz.inspection.holders.explanation import UNEXPLAINED, Explanation, explain
-from cudaviz.inspection.holders.graph import (
-    Graph,
-    LiveBlock,
-    contents_of,
-    find_device_blocks,
-    find_host_blocks,
+from cudaviz.inspection.census import Block, Census, recorded_blocks
+from cudaviz.inspection.holders.explanation import (
+    UNEXPLAINED,
+    Explanation,
+    explain_all,
+    unexplained,
 )
+from cudaviz.inspection.holders.graph import Graph, host_blocks
 from cudaviz.inspection.holders.paths import Paths
 from cudaviz.inspection.holders.scopes import find_scopes
 from cudaviz.inspection.ledger import of_other_allocators
-from cudaviz.trace.arrays import shapes_of
-from cudaviz.trace.columns import Row, conform, is_label, known, to_pandas
-from cudaviz.trace.pools import DRIVER, HOST, Pools
+from cudaviz.inspection.libraries import LIBRARIES
+from cudaviz.trace.columns import Row, conform, to_pandas
+from cudaviz.trace.pools import DEVICE, DRIVER, HOST
+from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import USUAL_WORKSPACE_BYTES, WHOSE
 
 # Libraries keep hundreds of small NumPy constants, which would bury the user's arrays.
@@ -36,9 +35,9 @@ UNFOLLOWED = "unfollowed"
 _UNFOLLOWED = dict(
     kind=UNFOLLOWED,
     pool=DRIVER.name,
-    detail=f"It belongs to {WHOSE}, such as PyTorch's, JAX's or plain cudaMalloc, and includes "
+    detail=f"It belongs to {WHOSE}, such as plain cudaMalloc or TensorFlow's, and includes "
     "their caches. What holds it is unknown.",
-    fix="# Delete that library's arrays and empty its cache, as torch.cuda.empty_cache() does",
+    fix="# Delete that library's arrays, and empty its cache if it has one",
 )
 
 
@@ -72,9 +71,9 @@ def array_holders() -> pd.DataFrame:
 
 def _array_rows() -> list[Row]:
     with gc_paused(), _native.quiet():
-        recorded = _recorded_blocks()
-        with_host = any(is_host for is_host, _ in recorded) or not devices_in_use()
-        return _rows(recorded, with_host)
+        running = lifecycle.current()
+        live = Tables() if running is None else running.live_memory()
+        return _rows(recorded_blocks(live, DEVICE), recorded_blocks(live, HOST))
 
 
 def _as_frame(rows: list[Row]) -> pd.DataFrame:
@@ -82,61 +81,50 @@ def _as_frame(rows: list[Row]) -> pd.DataFrame:
     return to_pandas(conform("holders", rows))
 
 
-def _recorded_blocks() -> dict[tuple[bool, int], Row]:
-    """By whether they are NumPy's, and by address."""
-    running = lifecycle.current()
-    if running is None:
-        return {}
-    tables = running.live_memory()
-    live, pools = tables.arrow("baseline"), Pools(tables)
-    arrays = pools.arrays().rows_in(live) | pools.arrays(HOST).rows_in(live)
-    wanted = is_label(live, "level", "block") & known(live, "addr")
-    live = live.filter(wanted & arrays)
-    columns = ["pool", "device", "addr", "bytes", "file", "line", "dtype", "workspace"]
-    rows = live.select(columns).append_column("shape", shapes_of(live)).to_pylist()
-    return {(pools.get(row["pool"]).memory == HOST, row["addr"]): row for row in rows}
-
-
-def _rows(recorded: dict[tuple[bool, int], Row], with_host: bool) -> list[Row]:
-    scan = HeapScan()
+def _rows(on_device: list[Row], on_host: list[Row]) -> list[Row]:
+    devices, scan = devices_in_use(), HeapScan()
     ranks, muted = find_scopes(scan)
-    graph = Graph(scan, [scope.names for rank in ranks for scope in rank], muted)
-    blocks = find_device_blocks(graph) + (find_host_blocks(graph) if with_host else [])
-    paths = Paths(graph, ranks, [node for block in blocks for node in block.nodes])
+    roots = [scope.names for rank in ranks for scope in rank]
+    graph = Graph(scan, roots, muted, [library.references(scan) for library in LIBRARIES])
+    census = Census.of(scan, devices, on_device)
+    hosts = list(host_blocks(graph)) if on_host or not devices else []
+    blocks = census.blocks + hosts
+    paths = Paths(graph, ranks, [*(node for block in blocks for node in block.nodes), *graph.kept])
 
-    explained = [
-        (_as_recorded(block, recorded) | contents_of(block, graph), explain(block, graph, paths))
-        for block in blocks
-    ]
-    explained += [(block, UNEXPLAINED) for block in recorded.values()]
+    recorded = {(row["addr"], row["pool"]): row for row in on_device + on_host}
+    # A recording names a block by the allocator that it heard, which may draw on another.
+    by_address = {row["addr"]: row for row in on_device}
     rows = [
-        _row(block, why)
-        for block, why in explained
-        if block["pool"] != NUMPY.name or why.is_users or block["bytes"] >= _SMALLEST_LIBRARY_ARRAY
+        _row(recorded.get((block.addr, block.pool)) or by_address.get(block.addr, {}), block, why)
+        for block, why in zip(blocks, explain_all(blocks, graph, paths), strict=True)
     ]
-    return rows + _rest_of_pools(scan, rows)
-
-
-def _as_recorded(block: LiveBlock, recorded: dict[tuple[bool, int], Row]) -> Row:
-    """Takes the block out of `recorded`, which leaves there what the heap does not show."""
-    seen = recorded.pop((block.pool == NUMPY.name, block.addr), None)
-    return seen or dict(pool=block.pool, device=block.device, addr=block.addr, bytes=block.bytes)
-
-
-def _row(block: Row, why: Explanation) -> Row:
-    return dict(block, kind=why.kind, path=why.path, fix=why.fix, detail=why.detail)
-
-
-def _rest_of_pools(scan: HeapScan, rows: list[Row]) -> list[Row]:
-    """What the pools count as used and nothing else has shown."""
-    rest: Counter[int] = Counter()
-    for device, pool in device_pools(scan):
-        rest[device] += pool.used_bytes()
-    for row in rows:
-        if row["pool"] == "cupy":
-            rest[row["device"]] -= row["bytes"]
+    shown = {block.addr for block in hosts}
+    rows += [_listed(row) | _words(UNEXPLAINED) for row in on_host if row["addr"] not in shown]
+    rows += [
+        dict(pool=pool.pool, device=pool.device, bytes=size) | _words(unexplained(library))
+        for library, pool, size in census.unlisted()
+    ]
     return [
-        _row(dict(pool="cupy", device=device, bytes=size), UNEXPLAINED)
-        for device, size in rest.items()
-        if size > 0
+        row
+        for row in rows
+        if row.pop("is_users")
+        or row["pool"] != NUMPY.name
+        or row["bytes"] >= _SMALLEST_LIBRARY_ARRAY
     ]
+
+
+def _row(recorded: Row, block: Block, why: Explanation) -> Row:
+    row = dict(_listed(recorded), device=block.device, addr=block.addr, bytes=block.bytes)
+    row.setdefault("pool", block.pool)
+    if owner := block.contents:
+        row |= dict(shape=list(owner.shape), dtype=str(getattr(owner.dtype, "name", owner.dtype)))
+        row["workspace"] = False
+    return row | _words(why)
+
+
+def _listed(recorded: Row) -> Row:
+    return {column: value for column, value in recorded.items() if column != "requested_bytes"}
+
+
+def _words(why: Explanation) -> Row:
+    return dict(kind=why.kind, path=why.path, fix=why.fix, detail=why.detail, is_users=why.is_users)

@@ -1,17 +1,29 @@
 """One block's row: the kind of holder, its path, and the code that frees the block."""
 
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from cudaviz._util.heap_scan import is_a, of_class
 from cudaviz._util.units import format_bytes, format_count
-from cudaviz.inspection.holders.graph import Graph, LiveBlock, view_bytes
-from cudaviz.inspection.holders.paths import MOST_REFERENCES, Holding, Paths, Place
+from cudaviz.inspection.census import Block
+from cudaviz.inspection.holders.fixes import COLLECT, as_code, statements
+from cudaviz.inspection.holders.graph import Graph
+from cudaviz.inspection.holders.keepers import Keepers
+from cudaviz.inspection.holders.paths import (
+    MOST_REFERENCES,
+    Holding,
+    Paths,
+    Place,
+    plainness,
+    preference,
+)
 from cudaviz.inspection.holders.steps import steps_from
+from cudaviz.inspection.library import Library
+from cudaviz.trace.holders import GRAPH, short_name
 
 # Views are to blame when together they show no more than this part of their block.
 _SMALL_VIEW = 0.5
-_COLLECT = "import gc; gc.collect();"
 _MOST_OTHER_PATHS = 4
 _MOST_WAYS = 64
 _MOST_STRAY_STEPS = 4
@@ -24,6 +36,8 @@ class Explanation(NamedTuple):
     detail: str | None
     # False for what only a library or native code holds.
     is_users: bool = True
+    # The array whose autograd graph keeps the block.
+    keeper: int | None = None
 
 
 UNEXPLAINED = Explanation(
@@ -35,14 +49,62 @@ UNEXPLAINED = Explanation(
 )
 
 
-def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
+def unexplained(library: Library | None) -> Explanation:
+    if library is None or library.unseen is None:
+        return UNEXPLAINED
+    return UNEXPLAINED._replace(detail=library.unseen[0], fix=library.unseen[1])
+
+
+def explain_all(blocks: list[Block], graph: Graph, paths: Paths) -> list[Explanation]:
+    keepers = Keepers(graph, paths)
+    found = [_explain(block, graph, paths, keepers) for block in blocks]
+    sizes = Counter[int | None]()
+    for block, why in zip(blocks, found, strict=True):
+        sizes[why.keeper] += block.bytes
+    summed = {
+        why: _with_sum(why, sizes[why.keeper], keepers) for why in set(found) if why.kind == GRAPH
+    }
+    return [summed.get(why, why) for why in found]
+
+
+def _with_sum(why: Explanation, size: int, keepers: Keepers) -> Explanation:
+    assert why.keeper is not None and why.path is not None
+    name, fix = short_name(why.path), why.fix
+    sentence = f"`{name}` holds {format_bytes(size)} of activations through its graph"
+    if instead := keepers.instead(why.keeper):
+        sentence += f"; use `{instead}`"
+        fix = f"{fix}\n# From now on, keep its {instead} instead."
+    return why._replace(fix=fix, detail=f"{sentence}. {why.detail or ''}".rstrip())
+
+
+def _explain_kept(block: Block, keeping: list[int], paths: Paths, keepers: Keepers) -> Explanation:
+    best, *others = map(paths.place, keeping)
+    shared = _listed("Also kept by the graph of", [place.path for place in others])
+    detail = " ".join(filter(None, [*_remarks(best, []), shared])) or None
+    fix = as_code(keepers.statements(block.nodes))
+    # What the failed call of a library had made so far is no graph that the user kept.
+    kind = "traceback" if best.in_traceback and best.inside else GRAPH
+    return Explanation(kind, best.path, fix, detail, not best.scope.library, keeping[0])
+
+
+def _explain(block: Block, graph: Graph, paths: Paths, keepers: Keepers) -> Explanation:
+    keeping = keepers.of(block.nodes)
+    if not any(map(paths.is_reached, block.nodes)):
+        if keeping:
+            return _explain_kept(block, keeping, paths, keepers)
+        if (garbage := keepers.garbage_of(block.nodes)) is not None:
+            edge = (graph.parents(garbage).item(0), garbage)
+            return _as_cycle(paths.holding_above([garbage]), edge, graph)
     edges, holding = _references_to(block, graph, paths)
     reached = [(parent, node) for parent, node in edges if paths.is_reached(parent)]
     if not reached:
-        return _explain_stray(block, holding, edges[0], graph) if edges else UNEXPLAINED
+        if not edges or any(map(graph.is_held_unseen, holding.strays | _in_use(block, graph))):
+            return unexplained(block.library)
+        return _as_cycle(holding, edges[0], graph)
 
     held = {node for _, node in reached}
-    shown = {node: view_bytes(graph.objects[node]) for node in held}
+    views = {node: each for node in held if (each := block.nodes[node]) and each.is_view}
+    shown = {node: views[node].bytes if node in views else None for node in held}
     small = {
         n for n, size in shown.items() if size is not None and size <= block.bytes * _SMALL_VIEW
     }
@@ -56,37 +118,38 @@ def explain(block: LiveBlock, graph: Graph, paths: Paths) -> Explanation:
         for parent, node in reached[:_MOST_WAYS]
         for place in paths.places_through(parent, node)
     ]
-    ways.sort(key=lambda way: (*_rank(way[0]), way[1] in small, *_plainness(way[0])))
+    ways.sort(key=lambda way: (*preference(way[0]), way[1] in small, *plainness(way[0])))
     best = ways[0][0]
+    # A tensor whose graph saves it is that block's holder either way.
+    keeping = [node for node in keeping if node not in held]
+    is_kept = bool(keeping) and preference(paths.place(keeping[0])) < preference(best)
     kind = best.scope.kind
     if kind == "variable":
         kind = "traceback" if best.in_traceback else "view" if only_views else kind
 
     # A path that ended early names a container, whose `copy` is absent or may keep the view.
-    copies = {place.path for place, _ in ways if only_views and not place.inside}
+    copies = {
+        place.path: call
+        for place, node in ways
+        if only_views and not place.inside and (call := views[node].copy)
+    }
+    lines = keepers.statements(block.nodes, but=() if copies else held)
+    fix = as_code([*lines, *statements(holding, copies)])
+    if is_kept:
+        return _explain_kept(block, keeping, paths, keepers)._replace(fix=fix)
     remarks = [
         f"Kept by {format_count(len(held), 'view')} of {format_bytes(exposed)} in all."
         if only_views
         else None,
         *_remarks(best, [place for place, _ in ways]),
+        _listed("Also kept by the graph of", [paths.place(node).path for node in keeping]),
     ]
     detail = " ".join(filter(None, remarks)) or None
-    return Explanation(kind, best.path, _fix(holding, copies), detail, not best.scope.library)
-
-
-def _rank(place: Place) -> tuple[int, bool]:
-    """In one traceback, a local of the user's comes before a library's frame."""
-    return place.rank, place.in_traceback and place.inside is not None
-
-
-def _plainness(place: Place) -> tuple[int, int, str]:
-    """Names keep their order. Among items, `rows[2]` comes before `rows[3]` and `rows[10]`."""
-    path = place.path if place.depth > 1 else ""
-    return place.depth, len(path), path
+    return Explanation(kind, best.path, fix, detail, not best.scope.library)
 
 
 def _references_to(
-    block: LiveBlock, graph: Graph, paths: Paths
+    block: Block, graph: Graph, paths: Paths
 ) -> tuple[list[tuple[int, int]], Holding]:
     """The edges into the block from outside, and all that must let go of it."""
     parents = {node: graph.parents(node) for node in sorted(block.nodes)}
@@ -109,14 +172,15 @@ def _references_to(
     return edges, Holding(tuple(named)) | paths.holding_above(above)
 
 
-def _explain_stray(
-    block: LiveBlock, holding: Holding, edge: tuple[int, int], graph: Graph
-) -> Explanation:
-    if any(map(graph.is_held_unseen, holding.strays | block.nodes)):
-        return UNEXPLAINED
+def _in_use(block: Block, graph: Graph) -> set[int]:
+    """Without such objects as a tensor's storage, which last only as long as the arrays do."""
+    return {node for node, shown in block.nodes.items() if shown or len(graph.parents(node))}
+
+
+def _as_cycle(holding: Holding, edge: tuple[int, int], graph: Graph) -> Explanation:
     types = {of_class(type(graph.objects[node]), "__name__") for node in holding.strays}
     detail = f"Unreachable objects that refer to each other: {', '.join(sorted(types)[:6])}."
-    return Explanation("cycle", _stray_path(*edge, graph), _COLLECT, detail)
+    return Explanation("cycle", _stray_path(*edge, graph), COLLECT, detail)
 
 
 def _stray_path(parent: int, child: int, graph: Graph) -> str:
@@ -142,34 +206,14 @@ def _remarks(best: Place, places: Iterable[Place]) -> list[str | None]:
         and not (place.inside and best.path.startswith(f"{place.path}."))
         and not (place.scope.release and "get_ipython()" in place.path)
     )
-    listed = ", ".join(list(others)[:_MOST_OTHER_PATHS])
     return [
         best.scope.remark,
         f"Inside that {best.inside}." if best.inside and best.scope.kind != "fft_plan" else None,
         best.function and f"A finished call of {best.function} still has it.",
-        f"Also held by {listed}{' and more' * (len(others) > _MOST_OTHER_PATHS)}."
-        if others
-        else None,
+        _listed("Also held by", list(others)),
     ]
 
 
-def _fix(holding: Holding, copies: set[str]) -> str:
-    """Deeper statements go first, as the others may remove the way to them."""
-    own = sorted((p for p in holding.places if not p.scope.release), key=lambda p: -p.depth)
-    lines = [_statement(place, copies) for place in own if place.drop]
-    lines += [place.scope.release for place in holding.places if place.scope.release]
-    if holding.strays or (own and holding.has_cycle):
-        lines.append(_COLLECT)
-    if beyond := [place for place in own if not place.drop]:
-        nearest = min(beyond, key=lambda place: (place.rank, *_plainness(place)))
-        holder = nearest.scope.library or "Python"
-        lines.append(f"# {holder} holds it through {nearest.path}, and only it can let go.")
-    return "\n".join(dict.fromkeys(lines))
-
-
-def _statement(place: Place, copies: set[str]) -> str:
-    assert place.drop is not None
-    is_assignable = place.drop in (f"del {place.path}", f"{place.path} = None")
-    if is_assignable and place.path in copies:
-        return f"{place.path} = {place.path}.copy()"
-    return place.drop
+def _listed(opening: str, paths: list[str]) -> str | None:
+    more = " and more" * (len(paths) > _MOST_OTHER_PATHS)
+    return f"{opening} {', '.join(paths[:_MOST_OTHER_PATHS])}{more}." if paths else None

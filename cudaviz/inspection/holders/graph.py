@@ -1,15 +1,16 @@
-"""Who refers to whom in the whole heap, as arrays, and the live blocks in it."""
+"""Who refers to whom in the whole heap, as arrays, and NumPy's blocks in it."""
 
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from cudaviz._util.heap_scan import HeapScan, is_a, loaded, with_subclasses
+from cudaviz._util.heap_scan import HeapScan, with_subclasses
 from cudaviz.capture import _native
-from cudaviz.capture.sources.cupy.objects import array_type, device_blocks, memory_name
 from cudaviz.capture.sources.numpy import POOL as NUMPY
+from cudaviz.inspection.census import Block
+from cudaviz.inspection.library import Contents, Link, References
 from cudaviz.trace.columns import Ints, Mask
 
 _NO_ELEMENTS = np.frombuffer(b"", np.uint8)
@@ -42,18 +43,50 @@ class Adjacency:
 class Graph:
     """Nodes are positions in `objects`, which gains the untracked containers and arrays.
 
-    Nothing leads into `roots`, and nothing leads out of `muted` objects.
+    Nothing leads into `roots`, and nothing leads out of `muted` objects. The edges of autograd
+    graphs are in `kept` alone.
     """
 
-    def __init__(self, scan: HeapScan, roots: list[Any], muted: list[Any]) -> None:
+    def __init__(
+        self, scan: HeapScan, roots: list[Any], muted: list[Any], libraries: list[References]
+    ) -> None:
         self.scan = scan
         self.objects = scan.objects
-        owners = (cls for cls in (np.ndarray, memory_name("BaseMemory")) if cls is not None)
-        leaves = [each for cls in owners for each in with_subclasses(cls)]
-        self._sources, self._targets, self.roots = _native.heap_references(
-            self.objects, roots, muted, leaves, lambda array: list(object_elements(array).flat)
+        links = [link for each in libraries for link in each.links]
+        pairs = [link[:2] for link in links] + [pair for each in libraries for pair in each.kept]
+        ends = scan.include([end for pair in pairs for end in pair]).reshape(-1, 2)
+        linked, kept = ends[: len(links)], ends[len(links) :]
+        owners = [np.ndarray, *(cls for each in libraries for cls in each.leaves)]
+        sources, targets, self.roots = _native.heap_references(
+            self.objects,
+            roots,
+            muted + [value for each in libraries for value in each.muted],
+            [each for cls in owners for each in with_subclasses(cls)],
+            lambda array: list(object_elements(array).flat),
         )
-        self._parents = Adjacency(self._targets, self._sources, len(self.objects))
+        nodes = len(self.objects)
+
+        # Without their objects, since a reference of ours would pass for one from native code.
+        self.links: dict[tuple[int, int], list[Link]] = {}
+        for link, (parent, child) in zip(links, linked.tolist(), strict=True):
+            self.links.setdefault((parent, child), []).append(Link(None, None, *link[2:]))
+        self.kept: dict[int, list[int]] = {}
+        for parent, child in kept.tolist():
+            self.kept.setdefault(parent, []).append(child)
+        self._times_kept = np.bincount(kept[:, 1], minlength=nodes)
+
+        is_detour = np.array([link.is_detour for link in links], dtype=bool)
+        self.detours = linked[is_detour]
+        if len(ends):
+            is_new = ~np.isin(sources * nodes + targets, ends[:, 0] * nodes + ends[:, 1])
+            sources = np.concatenate((sources[is_new], linked[~is_detour, 0]))
+            targets = np.concatenate((targets[is_new], linked[~is_detour, 1]))
+        self._sources, self._targets = sources, targets
+        self._parents = Adjacency(
+            np.concatenate((targets, self.detours[:, 1])),
+            np.concatenate((sources, self.detours[:, 0])),
+            nodes,
+        )
 
     def parents(self, node: int) -> Ints:
         """One for each reference."""
@@ -72,82 +105,26 @@ class Graph:
     def is_held_unseen(self, node: int) -> bool:
         """Whether the node has more references than the heap shows, as from native code."""
         # The two others are that of `objects` and the argument.
-        return sys.getrefcount(self.objects[node]) - 2 > len(self.parents(node))
+        seen = len(self.parents(node)) + self._times_kept.item(node)
+        return sys.getrefcount(self.objects[node]) - 2 > seen
 
 
-@dataclass
-class LiveBlock:
-    pool: str
-    device: int | None
-    addr: int
-    bytes: int
-    # Its memory, pointers and arrays. A path ends where it meets one of them.
-    nodes: set[int] = field(default_factory=set)
-
-
-def find_device_blocks(graph: Graph) -> list[LiveBlock]:
-    memories = graph.scan.positions_of(memory_name("BaseMemory")).tolist()
-    # The memory of a pool's segment has no parent here, as chunks are muted.
-    memories = [node for node in memories if len(graph.parents(node))]
-    wrappers = [
-        _Wrappers(graph, memory_name("MemoryPointer"), "mem"),
-        _Wrappers(graph, loaded("cupy._core.core", "_ndarray_base"), "data"),
-    ]
-    blocks = []
-    for block in device_blocks(graph.objects[node] for node in memories):
-        nodes = [memories[member] for member in block.members]
-        for wrapper in wrappers:
-            nodes += wrapper.around(nodes)
-        blocks.append(LiveBlock(block.pool, block.device, block.addr, block.bytes, set(nodes)))
-    return blocks
-
-
-def find_host_blocks(graph: Graph) -> list[LiveBlock]:
-    blocks, viewers = [], _Wrappers(graph, np.ndarray, "base")
-    for node in graph.scan.positions_of(np.ndarray).tolist():
-        array = graph.objects[node]
-        plain = np.ndarray.view(array, type=np.ndarray)
-        if plain.nbytes and np.ndarray.flags.__get__(array).owndata:
-            nodes = views = [node]
-            while views := viewers.around(views):
-                nodes = nodes + views
+def host_blocks(graph: Graph) -> Iterator[Block]:
+    arrays = graph.scan.positions_of(np.ndarray).tolist()
+    views: dict[int, list[int]] = {}
+    for node in arrays:
+        views.setdefault(id(array_base(graph.objects[node])), []).append(node)
+    for node in arrays:
+        plain = np.ndarray.view(graph.objects[node], type=np.ndarray)
+        if plain.nbytes and np.ndarray.flags.__get__(graph.objects[node]).owndata:
+            nodes = [node]
+            for each in nodes:
+                nodes += views.get(id(graph.objects[each]), ())
             addr = plain.__array_interface__["data"][0]
-            blocks.append(LiveBlock(str(NUMPY.name), None, addr, plain.nbytes, set(nodes)))
-    return blocks
+            shown = {each: _contents(graph.objects[each], is_view=each != node) for each in nodes}
+            yield Block(None, str(NUMPY.name), None, addr, plain.nbytes, nodes=shown)
 
 
-def contents_of(block: LiveBlock, graph: Graph) -> dict[str, Any]:
-    """The shape and dtype of the array that owns a block, if one does."""
-    for value in (graph.objects[node] for node in sorted(block.nodes)):
-        if view_bytes(value) is not None:
-            continue
-        if is_a(value, np.ndarray):
-            shape, dtype = np.ndarray.shape.__get__(value), _array_dtype(value)
-        elif is_a(value, loaded("cupy._core.core", "_ndarray_base")):
-            shape, dtype = array_type(value)
-        else:
-            continue
-        return dict(shape=list(shape), dtype=dtype.name, workspace=False)
-    return {}
-
-
-def view_bytes(value: Any) -> int | None:
-    """How many bytes a view shows. None for anything that is not a view."""
-    for cls in (np.ndarray, loaded("cupy._core.core", "_ndarray_base")):
-        if is_a(value, cls) and cls.base.__get__(value) is not None:
-            return int(cls.nbytes.__get__(value))
-    return None
-
-
-class _Wrappers:
-    """The instances of a class, each of which stands for what one of its attributes holds."""
-
-    def __init__(self, graph: Graph, cls: type | None, attribute: str) -> None:
-        self._around: dict[int, list[int]] = {}
-        self._objects = graph.objects
-        for node in graph.scan.positions_of(cls).tolist():
-            wrapped = getattr(cls, attribute).__get__(self._objects[node])
-            self._around.setdefault(id(wrapped), []).append(node)
-
-    def around(self, nodes: list[int]) -> list[int]:
-        return [each for node in nodes for each in self._around.get(id(self._objects[node]), ())]
+def _contents(array: Any, is_view: bool) -> Contents | None:
+    shape, size = np.ndarray.shape.__get__(array), np.ndarray.nbytes.__get__(array)
+    return Contents(shape, _array_dtype(array), size, is_view)

@@ -19,7 +19,7 @@ from cudaviz.inspection.holders.steps import (
     is_name,
     steps_from,
 )
-from cudaviz.trace.columns import Ints
+from cudaviz.trace.columns import Ints, Mask
 
 # A path of more steps ends early. Nobody could read it, and Python could hardly compile it.
 _LONGEST_PATH = 120
@@ -48,6 +48,9 @@ class Place(NamedTuple):
     in_traceback: bool = False
     # The node whose `__dict__` this object is.
     namespace_of: int | None = None
+    # As in `Step`. A detour anywhere on the way counts.
+    is_detour: bool = False
+    is_sealed: bool = False
 
 
 class Holding(NamedTuple):
@@ -83,6 +86,18 @@ class Paths:
             nodes = {node: scope for node, scope in nodes.items() if leads[node]}
             self._places |= {node: Place(scope, rank, "", 0) for node, scope in nodes.items()}
             self._children.spread(list(nodes), self._reached, self._came_from)
+            self._take_detours(leads)
+
+    def _take_detours(self, leads: Mask) -> None:
+        parents, children = self._graph.detours.T
+        is_open = self._reached[parents] & leads[children] & ~self._reached[children]
+        if is_open.any():
+            self._children.spread(children[is_open].tolist(), self._reached, self._came_from)
+            self._came_from[children[is_open]] = parents[is_open]
+
+    def children(self, node: int) -> Ints:
+        """Those that lead to a target."""
+        return self._children.of(node)
 
     def is_reached(self, node: int) -> bool:
         return bool(self._reached[node])
@@ -162,6 +177,11 @@ class Paths:
         return Holding(tuple(places), frozenset(strays.tolist()), has_cycle=True)
 
     def _steps_to(self, child: int, parent: int, start: Place) -> list[Step]:
+        if links := self._graph.links.get((parent, child)):
+            return [
+                Step(link.suffix, link.drop, link.opening, False, link.is_detour, link.seals)
+                for link in links
+            ]
         steps = self._steps.get(parent)
         if steps is None:
             children = self._children.of(parent)
@@ -207,14 +227,27 @@ class Paths:
             owner = parent if start.namespace_of is None else start.namespace_of
             inside = of_class(type(self._graph.objects[owner]), "__name__")
         drop = scope.release
-        if step.drop and not (drop or scope.library or is_whole):
+        if step.drop and not (drop or scope.library or is_whole or start.is_sealed):
             drop = step.drop.format(path=path, parent=start.path)
         return Place(
             *(scope, start.rank, path, start.depth + 1, drop, inside),
             function=_call_of(value) if type(value) is FrameType else start.function,
             in_traceback=start.in_traceback or is_a(value, TracebackType),
             namespace_of=parent if step.is_namespace and inside is None else None,
+            is_detour=start.is_detour or step.is_detour,
+            is_sealed=step.seals,
         )
+
+
+def preference(place: Place) -> tuple[int, bool, bool]:
+    """In one traceback, a local of the user's comes before a library's frame."""
+    return place.rank, place.in_traceback and place.inside is not None, place.is_detour
+
+
+def plainness(place: Place) -> tuple[int, int, str]:
+    """Names keep their order. Among items, `rows[2]` comes before `rows[3]` and `rows[10]`."""
+    path = place.path if place.depth > 1 else ""
+    return place.depth, len(path), path
 
 
 def _call_of(frame: FrameType) -> str:

@@ -13,7 +13,7 @@ from typing import Any
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.stack_table import PACKAGE
-from cudaviz.capture.sources.cupy.objects import memory_name, plan_caches
+from cudaviz.capture.sources.cupy.objects import plan_caches
 from cudaviz.inspection.ipython_references import (
     Hidden,
     find_shell,
@@ -124,8 +124,6 @@ def find_scopes(scan: HeapScan) -> tuple[list[list[Scope]], list[Any]]:
     muted = [*namespaces, *internals, *(each.namespace for each in hidden)]
     # From Python 3.13 an object refers to its attributes directly, also when it has a `__dict__`.
     muted += hiding_objects(shell)
-    # A pool's chunks lead to its segments, and a plan cache's nodes to a registry of finalizers.
-    muted += scan.of_type(memory_name("_Chunk"), loaded("cupy.fft._cache", "_Node"))
     return ranks, muted
 
 

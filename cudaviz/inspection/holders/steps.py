@@ -55,6 +55,10 @@ class Step(NamedTuple):
     opening: str = ""
     # The child is the parent's `__dict__`, whose items read better as attributes.
     is_namespace: bool = False
+    # It names the child only where nothing else does, as an optimiser names a parameter.
+    is_detour: bool = False
+    # The child is a container that a library needs whole.
+    seals: bool = False
 
 
 DELETE = "del {path}"

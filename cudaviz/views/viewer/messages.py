@@ -14,6 +14,7 @@ from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.time.waits import Waits, host_waits
 from cudaviz.trace.caveats import caveats
 from cudaviz.trace.columns import to_pandas, with_columns
+from cudaviz.trace.holders import grouped
 from cudaviz.trace.info import TIMES, TraceInfo
 from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
@@ -69,6 +70,8 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     rows["findings"] = _rows(found, ["start_ns", "end_ns"], origin_ns)
     for row, owners in zip(rows["findings"], owners_of_findings(analysis), strict=True):
         row["owners"] = owners
+    if "holders" in rows:
+        rows["holders"] = [_known(row) for row in grouped(rows["holders"])]
     # With what is assumed of pools that the trace does not describe.
     rows["pools"] = [analysis.pools.get(name)._asdict() for name in analysis.pools.names]
     encoder = ColumnEncoder(origin_ns)
@@ -146,6 +149,10 @@ def _rows(table: pa.Table, moments: list[str], origin_ns: int) -> list[dict[str,
         }
         for row in table.to_pylist()
     ]
+
+
+def _known(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def _info(info: TraceInfo, origin_ns: int) -> dict[str, Any]:

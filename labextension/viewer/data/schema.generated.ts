@@ -164,6 +164,7 @@ export interface RowOf {
     device?: number;
     inferred?: boolean;
     detail?: string;
+    fix?: string;
   };
 }
 
