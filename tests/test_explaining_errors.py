@@ -103,6 +103,7 @@ def test_the_verdict_is_for_the_errors_own_request_and_not_the_latest():
         ("cupy_backends.cuda.libs.curand", "CURAND_STATUS_ALLOCATION_FAILED"),
         ("cupy.cuda.cufft", "CUFFT_ALLOC_FAILED"),
         ("torch", "CUDA out of memory. Tried to allocate 2.00 GiB."),
+        ("rmm", "std::bad_alloc: out_of_memory: RMM failure: Maximum pool size exceeded"),
     ],
 )
 def test_a_librarys_own_request(module, message):

@@ -5,6 +5,7 @@ import sys
 from traceback import walk_tb
 from typing import Literal
 
+from cudaviz._util.heap_scan import is_a, loaded
 from cudaviz.capture.driver.device_memory import devices_in_use
 from cudaviz.inspection.holders.scopes import is_user_file
 
@@ -12,11 +13,13 @@ _GPU_PACKAGES = (
     *("cupy", "cupyx", "cupy_backends", "cuda", "nvmath", "numba", "numba_cuda", "rmm"),
     *("torch", "jax", "jaxlib"),
 )
+# These libraries raise some of their errors as built-in ones.
+_PLAIN_ERRORS: dict[type, str] = {RuntimeError: "torch", ValueError: "jax"}
 _HOST_PACKAGES = ("numpy", "pyarrow")
 # The numbers of these statuses differ from library to library, and only the message has their name.
 _OUT_OF_MEMORY = re.compile(
     r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY|CU[A-Z_]+_ALLOC(ATION)?_FAILED"
-    r"|CUDA out of memory"
+    r"|CUDA out of memory|std::bad_alloc: out_of_memory"
 )
 # JAX says this of the host too.
 _JAX = "RESOURCE_EXHAUSTED: Out of memory"
@@ -46,12 +49,15 @@ def may_be_refusal(error: BaseException) -> bool:
 
 def lack_of_memory(error: BaseException) -> Literal["certain", "possible"] | None:
     """What a GPU library's error says of itself."""
-    is_torchs = type(error) is RuntimeError and "torch" in sys.modules
-    if not (package_of(error) in _GPU_PACKAGES or is_torchs or type(error) is MemoryError):
+    is_plain = _PLAIN_ERRORS.get(type(error)) in sys.modules or type(error) is MemoryError
+    if not (package_of(error) in _GPU_PACKAGES or is_plain):
         return None
     calls = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
     if any(_PINS.search(code.co_name) and not is_user_file(code.co_filename) for code in calls):
         return None
+    # Its words depend on the allocator's backend.
+    if is_a(error, loaded("torch._C", "OutOfMemoryError")):
+        return "certain"
     message = str(error)
     if _TORCH in message:
         return "possible" if devices_in_use() else "certain"

@@ -204,8 +204,10 @@ losses = [model(torch.randn(16, 256, 256, device="cuda")).square().mean() for _ 
 
 
 @needs("torch")
-def test_the_verdict_names_a_local_that_keeps_graphs():
-    torch = start_torch()
+@pytest.mark.parametrize("setting", TORCH_SETTINGS[::2])
+def test_the_verdict_names_a_local_that_keeps_graphs(setting):
+    torch = start_torch(setting)
+    torch.ones(1, device="cuda")
     torch.cuda.set_per_process_memory_fraction(0.01)
 
     def validate():
@@ -264,6 +266,21 @@ on_host = jax.device_put(history[0], jax.devices("cpu")[0]).block_until_ready()
         assert "history: 10 items, 40 MiB" in repr(HolderTable(rows))
         run(shell, *rows["fix"])
         assert jax.devices()[0].memory_stats()["bytes_in_use"] < SIZE
+
+
+@needs("jax")
+def test_the_verdict_names_what_fills_jaxs_pool():
+    jax = start_jax(preallocated=True)
+
+    def simulate():
+        history = []
+        for step in range(200):
+            history.append(jax.numpy.full(64 * MiB, step).block_until_ready())
+
+    with pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as caught, cudaviz.record():
+        simulate()
+    print(type(caught.value), verdict := "\n".join(caught.value.__notes__))
+    assert "history" in verdict.partition("Largest holders")[2].splitlines()[1]
 
 
 @needs("numba_cuda")

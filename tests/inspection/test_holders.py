@@ -114,6 +114,14 @@ def test_stored_traceback(shell, made):
     assert_fix_frees(shell, made, row)
 
 
+def test_a_local_that_a_closure_shares_has_its_name(shell, made):
+    run(shell, "def step():\n    parts = [make()]\n    (lambda: parts)\n    raise ValueError")
+    run_failing(shell, "step()")
+    (row,) = rows()
+    assert row.path.endswith('.f_locals["parts"][0]')
+    assert_fix_frees(shell, made, row)
+
+
 def test_an_exception_that_the_user_kept(shell, made):
     run(shell, FAILING_STEP, "try: step()\nexcept ValueError as e: errors = [e]")
     (row,) = rows()

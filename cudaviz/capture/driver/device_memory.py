@@ -170,9 +170,9 @@ class Place(NamedTuple):
 
 def place_of(address: int) -> Place:
     def attribute(name: str) -> int | None:
-        code = getattr(cuda.driver.CUpointer_attribute, f"CU_POINTER_ATTRIBUTE_{name}")
-        error, value = cuda.driver.cuPointerGetAttribute(code, address)
-        return None if error else int(value)
+        with suppress(cuda.CudaError):
+            return _of_address(address, name)
+        return None
 
     is_on_device = attribute("MEMORY_TYPE") == cuda.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
     return Place(

@@ -51,6 +51,7 @@ class Place(NamedTuple):
     # As in `Step`. A detour anywhere on the way counts.
     is_detour: bool = False
     is_sealed: bool = False
+    is_cell: bool = False
 
 
 class Holding(NamedTuple):
@@ -177,6 +178,8 @@ class Paths:
         return Holding(tuple(places), frozenset(strays.tolist()), has_cycle=True)
 
     def _steps_to(self, child: int, parent: int, start: Place) -> list[Step]:
+        if start.is_cell:
+            return [Step("")]
         if links := self._graph.links.get((parent, child)):
             return [
                 Step(link.suffix, link.drop, link.opening, False, link.is_detour, link.seals)
@@ -236,6 +239,7 @@ class Paths:
             namespace_of=parent if step.is_namespace and inside is None else None,
             is_detour=start.is_detour or step.is_detour,
             is_sealed=step.seals,
+            is_cell=step.is_cell,
         )
 
 

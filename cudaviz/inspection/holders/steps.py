@@ -59,6 +59,8 @@ class Step(NamedTuple):
     is_detour: bool = False
     # The child is a container that a library needs whole.
     seals: bool = False
+    # The child is the cell of a local variable, whose name already stands for its contents.
+    is_cell: bool = False
 
 
 DELETE = "del {path}"
@@ -167,7 +169,7 @@ def _special_fields(parent: Any) -> Iterator[tuple[Any, Step]]:
     if type(parent) is CellType:
         yield from ((value, Step(".cell_contents", BLANK)) for value in gc.get_referents(parent))
     elif type(parent) is FrameType:
-        yield from _local_steps(parent, "")
+        yield from _local_steps(parent, parent, "")
     elif is_a(parent, BaseException):
         traceback = BaseException.__traceback__.__get__(parent)  # type: ignore[union-attr]
         yield traceback, Step(".__traceback__", BLANK)
@@ -179,16 +181,23 @@ def _special_fields(parent: Any) -> Iterator[tuple[Any, Step]]:
         field = _FRAME_OF[type(parent)]
         if (frame := getattr(parent, field)) is not None:
             # It has to go whole: in some releases of Python 3.12, close() keeps the locals.
-            yield from _local_steps(frame, f".{field}")
+            yield from _local_steps(parent, frame, f".{field}")
     elif is_a(parent, *(loaded("cupy.cuda.cufft", plan) for plan in ("Plan1d", "PlanNd"))):
         yield parent.work_area, Step(".work_area")
 
 
-def _local_steps(frame: FrameType, way: str) -> Iterator[tuple[Any, Step]]:
+def _local_steps(owner: Any, frame: FrameType, way: str) -> Iterator[tuple[Any, Step]]:
     # A library's locals would pass for the user's own.
-    if library_of(frame) is None:
-        for name, value in locals_of(frame).items():
-            yield value, Step(f'{way}.f_locals["{name}"]')
+    if library_of(frame) is not None:
+        return
+    cells = [each for each in gc.get_referents(owner) if type(each) is CellType]
+    shared = (*frame.f_code.co_cellvars, *frame.f_code.co_freevars)
+    for name, value in locals_of(frame).items():
+        suffix = f'{way}.f_locals["{name}"]'
+        yield value, Step(suffix)
+        for cell in cells if name in shared else ():
+            if any(each is value for each in gc.get_referents(cell)):
+                yield cell, Step(suffix, is_cell=True)
 
 
 def _slots(parent: Any, cls: type) -> Iterator[tuple[Any, Step]]:

@@ -7,7 +7,7 @@ from cudaviz._util.heap_scan import HeapScan, is_a, loaded
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.sources.cupy import objects
 from cudaviz.capture.sources.cupy.allocators import ROUNDING
-from cudaviz.capture.sources.cupy.objects import memory_name
+from cudaviz.capture.sources.cupy.objects import POOL_OF_TYPE, memory_name
 from cudaviz.inspection.library import (
     CUSTOM,
     Claim,
@@ -19,7 +19,6 @@ from cudaviz.inspection.library import (
     Standing,
 )
 
-_POOL_OF_TYPE = {"PooledMemory": "cupy", "MemoryAsync": "async", "Memory": "unpooled"}
 _OFF_DEVICE = ("ManagedMemory", "SystemMemory")
 
 
@@ -70,7 +69,7 @@ class CuPy(Library):
 def _claims(scan: HeapScan) -> Iterator[Claim]:
     base, pointer = memory_name("BaseMemory"), memory_name("MemoryPointer")
     array = loaded("cupy._core.core", "_ndarray_base")
-    pools = {id(memory_name(name)): pool for name, pool in _POOL_OF_TYPE.items()}
+    pools = {id(memory_name(name)): pool for name, pool in POOL_OF_TYPE.items()}
 
     def claim(memory: Any, node: int, contents: Contents | None = None) -> Claim:
         pool, size = pools.get(id(type(memory)), CUSTOM), base.size.__get__(memory)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 
-_POOL_OF_TYPE = {"PooledMemory": "cupy", "MemoryAsync": "async", "Memory": "unpooled"}
+POOL_OF_TYPE = {"PooledMemory": "cupy", "MemoryAsync": "async", "Memory": "unpooled"}
 
 
 def memory_name(name: str) -> Any:
@@ -34,7 +34,7 @@ class DeviceBlock:
 def device_blocks(memories: Iterable[Any]) -> list[DeviceBlock]:
     """The blocks behind `BaseMemory` objects. One that lies in another adds no bytes."""
     base = memory_name("BaseMemory")
-    pools = {id(memory_name(name)): pool for name, pool in _POOL_OF_TYPE.items()}
+    pools = {id(memory_name(name)): pool for name, pool in POOL_OF_TYPE.items()}
     found = [
         DeviceBlock(
             device=base.device_id.__get__(memory),
