@@ -7,7 +7,7 @@ import keyword
 import math
 from collections import Counter, deque
 from collections.abc import Container, Iterable, Iterator
-from itertools import compress, count
+from itertools import compress, count, product
 from operator import itemgetter
 from types import (
     AsyncGeneratorType,
@@ -57,7 +57,7 @@ class Step(NamedTuple):
     is_namespace: bool = False
     # It names the child only where nothing else does, as an optimiser names a parameter.
     is_detour: bool = False
-    # The child is a container that a library needs whole.
+    # The child is a container whose items cannot be dropped one by one.
     seals: bool = False
     # The child is the cell of a local variable, whose name already stands for its contents.
     is_cell: bool = False
@@ -190,14 +190,17 @@ def _local_steps(owner: Any, frame: FrameType, way: str) -> Iterator[tuple[Any, 
     # A library's locals would pass for the user's own.
     if library_of(frame) is not None:
         return
-    cells = [each for each in gc.get_referents(owner) if type(each) is CellType]
-    shared = (*frame.f_code.co_cellvars, *frame.f_code.co_freevars)
-    for name, value in locals_of(frame).items():
-        suffix = f'{way}.f_locals["{name}"]'
-        yield value, Step(suffix)
-        for cell in cells if name in shared else ():
-            if any(each is value for each in gc.get_referents(cell)):
-                yield cell, Step(suffix, is_cell=True)
+    variables, parts = locals_of(frame), gc.get_referents(owner)
+    for name, value in variables.items():
+        yield value, Step(f'{way}.f_locals["{name}"]')
+    shared = variables.keys() & {*frame.f_code.co_cellvars, *frame.f_code.co_freevars}
+    others = [part for part in parts if all(part is not value for value in variables.values())]
+    for name, part in product(sorted(shared), others):
+        if type(part) is CellType and any(v is variables[name] for v in gc.get_referents(part)):
+            yield part, Step(f'{way}.f_locals["{name}"]', is_cell=True)
+        # Before Python 3.13 a frame may keep a snapshot of its locals, which leads past the cell.
+        elif type(part) is dict and part is not frame.f_globals and name in part:
+            yield part, Step(f"{way}.f_locals", seals=True)
 
 
 def _slots(parent: Any, cls: type) -> Iterator[tuple[Any, Step]]:
