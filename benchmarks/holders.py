@@ -12,9 +12,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from cudaviz.capture.driver.machine import why_no_gpu
 
 import cudaviz
+from cudaviz.capture.driver.gpus import why_no_gpu
 
 
 class Record:
