@@ -299,7 +299,9 @@ parts = [cuda.device_array(2**20, "f4")[:8]]
 cuda.device_array(2**20, "f4");
 """
     with session(), notebook(cell, cuda=cuda) as shell:
+        # The first search makes the objects' `__dict__`s, which the second then meets.
         rows = holders()
+        assert rows.equals(holders())
         assert described(rows, "kind", "path", "pool", "bytes") == [
             ("variable", "grid", pool, SIZE),
             ("view", "parts[0]", pool, SIZE),

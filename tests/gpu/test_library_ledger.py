@@ -82,15 +82,13 @@ def test_cupy_and_pytorch_together(setting, session):
 @needs("torch")
 def test_pytorchs_pinned_memory():
     torch = start_torch()
-    kept = tensor(torch, 1), tensor(torch, 8 * MiB, pin_memory=True)
+    kept = tensor(torch, 1), tensor(torch, 7 * MiB, pin_memory=True), torch.ones(MiB)
     tensor(torch, 32 * MiB, pin_memory=True)
-    print(torch.cuda.host_memory_stats())
     attrs = cudaviz.ledger().attrs
-    assert (attrs["pinned_bytes"], attrs["pinned_cached_bytes"]) == (kept[1].nbytes, 32 * MiB)
+    assert (attrs["pinned_bytes"], attrs["pinned_cached_bytes"]) == (8 * MiB, 32 * MiB), kept
     assert "_host_emptyCache()" in ledger_text()
     assert "Returned 32 MiB of pinned host memory" in release(None)
     attrs = cudaviz.ledger().attrs
-    print(torch.cuda.host_memory_stats())
     assert (attrs["pinned_bytes"], attrs["pinned_cached_bytes"]) == (8 * MiB, 0)
 
 

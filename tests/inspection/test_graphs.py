@@ -112,6 +112,7 @@ CASES = {
     "weight = make(); losses = [Result(weight) for _ in range(9)]": [("variable", "weight")],
     "w = make(); by_name = {str(n): View(w) for n in range(9)}": [("variable", "w")],
     "ring = [Result(make())]; ring.append(ring); del ring": [("cycle", "<list>[0]")],
+    "junk = [make()]; junk.append(junk); loss = Result(junk[0]); del junk": [("graph", "loss")],
     RECURRENT: [("graph", f"losses[{n}]") for n in range(20)],
     "net = [[[make()]]]; adam = Optimizer(net[0][0][0])": [("variable", "net[0][0][0]")],
     "adam = Optimizer(make())": [("variable", "adam.parameters[0]")],

@@ -178,6 +178,14 @@ def test_a_local_is_found_and_not_kept(made):
     assert ref() is None
 
 
+def test_a_local_is_not_kept_by_a_second_search(made):
+    array = np.ones(SIZE // 8)
+    made.append(weakref.ref(array))
+    assert [row.fix for row in rows() + rows() + rows()] == ["del array"] * 3
+    del array
+    assert made[0]() is None
+
+
 def test_a_local_of_another_thread(made):
     ready, done = threading.Event(), threading.Event()
 

@@ -182,6 +182,13 @@ def place_of(address: int) -> Place:
     )
 
 
+def is_pinned(address: int) -> bool:
+    with suppress(cuda.CudaError):
+        host = cuda.driver.CUmemorytype.CU_MEMORYTYPE_HOST
+        return bool(_of_address(address, "MEMORY_TYPE") == host)
+    return False
+
+
 def _is_plain(address: int, device: int) -> bool:
     return place_of(address) == Place(device, is_on_device=True, async_pool=None)
 

@@ -20,7 +20,7 @@ from cudaviz.inspection.holders.explanation import (
 )
 from cudaviz.inspection.holders.graph import Graph, host_blocks
 from cudaviz.inspection.holders.paths import Paths
-from cudaviz.inspection.holders.scopes import find_scopes
+from cudaviz.inspection.holders.scopes import find_scopes, forget_locals
 from cudaviz.inspection.ledger import of_other_allocators
 from cudaviz.inspection.libraries import LIBRARIES
 from cudaviz.trace.columns import Row, conform, to_pandas
@@ -73,7 +73,9 @@ def _array_rows() -> list[Row]:
     with gc_paused(), _native.quiet():
         running = lifecycle.current()
         live = Tables() if running is None else running.live_memory()
-        return _rows(recorded_blocks(live, DEVICE), recorded_blocks(live, HOST))
+        rows = _rows(recorded_blocks(live, DEVICE), recorded_blocks(live, HOST))
+        forget_locals()
+        return rows
 
 
 def _as_frame(rows: list[Row]) -> pd.DataFrame:

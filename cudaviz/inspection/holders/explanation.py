@@ -81,7 +81,9 @@ def _explain_kept(block: Block, keeping: list[int], paths: Paths, keepers: Keepe
     best, *others = map(paths.place, keeping)
     shared = _listed("Also kept by the graph of", [place.path for place in others])
     detail = " ".join(filter(None, [*_remarks(best, []), shared])) or None
-    fix = as_code(keepers.statements(block.nodes))
+    fix = as_code(
+        keepers.statements(block.nodes) + [COLLECT] * keepers.awaits_collection(block.nodes)
+    )
     # What the failed call of a library had made so far is no graph that the user kept.
     kind = "traceback" if best.in_traceback and best.inside else GRAPH
     return Explanation(kind, best.path, fix, detail, not best.scope.library, keeping[0])

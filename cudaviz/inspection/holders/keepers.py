@@ -51,6 +51,14 @@ class Keepers:
         """An unreachable array whose graph keeps any of these."""
         return next((self._garbage[node] for node in nodes if node in self._garbage), None)
 
+    def awaits_collection(self, nodes: Collection[int]) -> bool:
+        """Whether any of these has a holder that neither a scope nor a graph leads to."""
+        return any(
+            not (parent in nodes or parent in self._keepers or self._paths.is_reached(parent))
+            for node in nodes
+            for parent in self._graph.parents(node).tolist()
+        )
+
     def instead(self, keeper: int) -> str | None:
         """What to keep in its place."""
         calls = self._calls_of(keeper)

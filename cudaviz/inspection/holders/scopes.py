@@ -124,6 +124,8 @@ def find_scopes(scan: HeapScan) -> tuple[list[list[Scope]], list[Any]]:
     muted = [*namespaces, *internals, *(each.namespace for each in hidden)]
     # From Python 3.13 an object refers to its attributes directly, also when it has a `__dict__`.
     muted += hiding_objects(shell)
+    # The snapshots of locals that an earlier search left on the frames, and this one has filled.
+    muted += [f.f_locals for f, _ in frames if f.f_code.co_flags & inspect.CO_OPTIMIZED]
     return ranks, muted
 
 
@@ -219,6 +221,12 @@ def _plan_scopes(scan: HeapScan, shell: Any, aliases: Aliases) -> Iterator[Scope
             release = _CLEAR_ALL_PLANS if shell is None else _release_command(shell)
             remark = "The work area of an FFT plan, in the cache of another thread or device."
         yield Scope(plans, "fft_plan", release=release, remark=remark)
+
+
+def forget_locals() -> None:
+    """Empty the running frames' snapshots. One that a heap scan holds passes for shared."""
+    for frame, _ in _running_frames():
+        locals_of(frame)
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:

@@ -11,11 +11,14 @@ from cudaviz.inspection.library import (
     Claim,
     Contents,
     Library,
+    Link,
     Memory,
     PoolFigures,
     References,
     Standing,
 )
+
+_INWARDS = ("gpu_data", "_view", "_owner")
 
 
 class Numba(Library):
@@ -26,7 +29,14 @@ class Numba(Library):
 
     def references(self, scan: HeapScan) -> References:
         # These only list the allocations. The last array's finalizer takes each out.
-        return References(muted=[manager["allocations"] for _, manager in _managers(scan)])
+        found = References(muted=[manager["allocations"] for _, manager in _managers(scan)])
+        # Between an array and its pointer, a `__dict__` would pass for another holder.
+        for value in scan.of_type(*_pointing_types()):
+            found.muted.append(own := attributes_of(value))
+            found.links += [
+                Link(value, own[name]) for name in _INWARDS if own.get(name) is not None
+            ]
+        return found
 
     def memory(self, scan: HeapScan, devices: Sequence[int]) -> Memory:
         found = Memory(list(_pointers(scan)))
@@ -78,10 +88,14 @@ def _managers(scan: HeapScan) -> Iterator[tuple[int, dict[str, Any]]]:
             yield int(context.device.id), manager
 
 
+def _pointing_types() -> list[Any]:
+    array = loaded("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
+    return [array, _driver("OwnedPointer"), _driver("MemoryPointer")]
+
+
 def _pointers(scan: HeapScan) -> Iterator[Claim]:
     """Arrays and pointers do not know whether their memory is Numba's, a plugin's or a tensor's."""
-    array = loaded("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
-    for node, value in scan.items_of(array, _driver("OwnedPointer"), _driver("MemoryPointer")):
+    for node, value in scan.items_of(*_pointing_types()):
         own, contents = attributes_of(value), None
         # The manager's list is all that holds this kind.
         if is_a(value, _driver("AutoFreePointer")):

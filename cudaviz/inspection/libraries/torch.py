@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded, of_class, with_subclasses
+from cudaviz.capture.driver import device_memory
 from cudaviz.inspection.library import (
     CUSTOM,
     Claim,
@@ -83,10 +84,11 @@ class Torch(Library):
     def pinned_bytes(self, scan: HeapScan) -> tuple[int, int]:
         read = _native("_cuda_hostMemoryStats")
         stats = read() if read and _uses_the_gpu() else {}
-        # The names were `allocated_bytes` and `reserved_bytes` before `active_bytes` came.
-        names = ("active", "allocated") if "active_bytes" in stats else ("allocated", "reserved")
-        used, reserved = (stats.get(f"{name}_bytes", {}).get("current", 0) for name in names)
-        return min(used, reserved), max(0, reserved - used)
+        # Older releases have the first name.
+        total = stats.get("reserved_bytes") or stats.get("allocated_bytes") or {"current": 0}
+        # Its own `active_bytes` misses the free of a block that no stream has used.
+        used = total["current"] and min(total["current"], _pinned_tensor_bytes(scan))
+        return used, total["current"] - used
 
     def give_back(self, devices: Iterable[int]) -> None:
         if _uses_the_gpu():
@@ -138,6 +140,10 @@ def _dispatches(cls: type) -> bool:
         if (method := of_class(base, "__dict__").get("__torch_dispatch__")) is not None:
             return method is not _native("_disabled_torch_dispatch_impl")
     return False
+
+
+def _dispatching_types() -> set[int]:
+    return set(map(id, filter(_dispatches, with_subclasses(_native("TensorBase")))))
 
 
 # Memory
@@ -200,7 +206,7 @@ def _claims(scan: HeapScan, pool: str, sizes: dict[int, int]) -> Iterator[Claim]
     base, storages = _native("TensorBase"), _native("StorageBase")
     # `data_ptr()` would copy a lazy clone.
     address_of = _native("_data_address")
-    dispatching = set(map(id, filter(_dispatches, with_subclasses(base))))
+    dispatching = _dispatching_types()
 
     def of_storage(storage: Any, addr: int, node: int, contents: Contents | None) -> Claim:
         # A storage around another library's memory cannot be resized.
@@ -238,6 +244,19 @@ def _claims(scan: HeapScan, pool: str, sizes: dict[int, int]) -> Iterator[Claim]
         with suppress(RuntimeError):
             if storages.device.__get__(storage).type == _DEVICE_TYPE:
                 yield of_storage(storage, storages.data_ptr(storage), node, None)
+
+
+def _pinned_tensor_bytes(scan: HeapScan) -> int:
+    base, address_of, sizes = _native("TensorBase"), _native("_data_address"), {}
+    dispatching = _dispatching_types()
+    with _plain_tensors():
+        for tensor in scan.of_type(base):
+            with suppress(RuntimeError):
+                is_plain = id(type(tensor)) not in dispatching and _get(tensor, "is_cpu")
+                if is_plain and device_memory.is_pinned(addr := address_of(tensor)):
+                    sizes[addr] = _native("StorageBase").nbytes(base.untyped_storage(tensor))
+    # The pool rounds up to a power of two.
+    return sum(1 << (size - 1).bit_length() for size in sizes.values())
 
 
 def _dense_parts(tensor: Any) -> list[Any]:
