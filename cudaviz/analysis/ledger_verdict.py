@@ -56,12 +56,14 @@ def verdict(analysis: Analysis, where: str, library: str | None, is_certain: boo
         (parts.get("other_allocators", 0), advice.own_memory),
         (free, "Ask for less at once: the request was larger than what is free, or met a limit."),
     )
+    inside = ", outside the allocators that cudaviz follows"
     if any(pool.used or pool.cached for pool in own):
+        inside = f" in {own[0].whose} pool"
         # Such a pool has a limit, and nothing tells whether it has reached that.
         fix = advice.own_memory + f" If its pool may still grow: {room}. {remedy}" * bool(spare)
     what = "ran out of GPU memory" if is_certain else "failed with the GPU's memory nearly full"
     lines = [
-        f"cudaviz: A call at {where} {what}, outside the allocators that cudaviz follows.",
+        f"cudaviz: A call at {where} {what}{inside}.",
         f"  Why: GPU {device} now has {format_bytes(free)} of {format_bytes(total)} free. "
         f"The rest is {taken}.",
     ]

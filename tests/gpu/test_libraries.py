@@ -89,6 +89,18 @@ def test_a_pool_that_jax_took_before_the_recording_counts_once():
     assert recording.trace.summary()["peak_used_bytes"] // MiB == 64
 
 
+@needs("jax")
+def test_jax_runs_out_of_its_pool():
+    jax = jax_on_a_shared_card(XLA_PYTHON_CLIENT_MEM_FRACTION="0.01")
+    states = []
+    with pytest.raises(Exception, match="RESOURCE_EXHAUSTED") as caught, cudaviz.record():
+        for _ in range(100):
+            states.append(jax.numpy.ones(16 * MiB).block_until_ready())
+    print(*caught.value.__notes__)
+    verdict = caught.value.__notes__[-1]
+    assert "in JAX's pool" in verdict and "states[" in verdict and "MEM_FRACTION" in verdict
+
+
 @needs("numba")
 def test_numbas_arrays_have_lines_and_shapes(keep):
     cuda = numba_cuda()
