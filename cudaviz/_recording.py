@@ -10,15 +10,18 @@ from typing import Self
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
 from cudaviz._util.files import StrPath
-from cudaviz.analysis import ledger_verdict, oom_verdict
+from cudaviz._util.shadowing import forget_shadowed_modules
+from cudaviz.analysis import fork_verdict, ledger_verdict, oom_verdict
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.capture import _native
-from cudaviz.capture.core import cells, lifecycle
+from cudaviz.capture.core import cells, child, lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
 from cudaviz.capture.sources.cupti import CuptiSource
 from cudaviz.capture.sources.cupy import CupySource
+from cudaviz.capture.sources.forks import ForkSource
+from cudaviz.capture.sources.gpu_children import GpuChildrenSource
 from cudaviz.capture.sources.jax import JaxSource
 from cudaviz.capture.sources.numba import NumbaSource
 from cudaviz.capture.sources.numpy import NumpySource
@@ -38,6 +41,7 @@ from cudaviz.inspection import memory_errors
 from cudaviz.inspection.holders.scopes import explaining
 from cudaviz.live.feed import Feed, Listener
 from cudaviz.live.store import DEFAULT_MAX_BYTES
+from cudaviz.trace.forks import fork_error
 from cudaviz.trace.stacks import place
 from cudaviz.trace.tables import Tables, concat
 
@@ -60,6 +64,8 @@ _SOURCES = (
     CheckSource,
     TimerSource,
     SampleSource,
+    ForkSource,
+    GpuChildrenSource,
 )
 _VERDICT_START = "cudaviz: "
 # A dead context answers at once, so a live one is hardly waited for.
@@ -74,6 +80,7 @@ def record(
     max_bytes: int | str | None = DEFAULT_MAX_BYTES,
     *,
     user_code: StrPath | Iterable[StrPath] = (),
+    children: bool = False,
 ) -> "Recording":
     """Start recording every thread of this process. Use it in a `with`, or call `stop()`.
 
@@ -84,9 +91,19 @@ def record(
     path: also write a .cudaviz file as the events come, which outlives a crash.
     max_bytes: the most host memory to use. Past it the oldest events count only in totals.
     user_code: installed files or folders whose lines count as yours.
+    children: also record the Python processes that start meanwhile, into the same trace.
     """
-    settings = Settings.checked(assertions, checks, host, path, max_bytes, user_code)
-    return Recording(*lifecycle.start(settings, _SOURCES))
+    settings = Settings.checked(assertions, checks, host, path, max_bytes, user_code, children)
+    recording = Recording(*lifecycle.start(settings, _SOURCES))
+    child.follow_forks(_SOURCES)
+    return recording
+
+
+def record_for_parents() -> None:
+    """What a child process calls to join the recordings that follow it."""
+    forget_shadowed_modules()
+    child.join(_SOURCES)
+    child.follow_forks(_SOURCES)
 
 
 class Recording:
@@ -129,6 +146,7 @@ class Recording:
         if self._final is not None:
             return self._final
         if self.active:
+            lifecycle.hear_from_children(self._sink)
             self._tracker.flush()
         trace = Trace(self.feed.snapshot())
         if trace.info.end_ns is not None:
@@ -189,6 +207,10 @@ def set_checks(recording: Recording, checks: bool) -> None:
     lifecycle.change(recording._sink, replace(recording._sink.settings, checks=checks))
 
 
+def set_children(recording: Recording, children: bool) -> None:
+    lifecycle.change(recording._sink, replace(recording._sink.settings, children=children))
+
+
 def with_live_objects(tables: Tables) -> Tables:
     """`tables`, with what `holders()` and `ledger()` say now, or why they say nothing."""
     from cudaviz.inspection.holders import array_holders
@@ -213,6 +235,8 @@ def explain(recording: Recording, error: BaseException) -> str | None:
     # A fault of ours here would hide the user's error.
     with internal_errors.suppressed("explaining an error"):
         errors, sources = memory_errors.chain(error), recording._tracker.sources
+        if any(map(_may_come_of_a_fork, errors)) and (verdict := forks_verdict(recording)):
+            return verdict
         causes = [{source.explain(each) for source in sources} for each in errors]
         refusals = [
             each
@@ -225,6 +249,20 @@ def explain(recording: Recording, error: BaseException) -> str | None:
             return verdict
         return _ledger_verdict(recording, error)
     return None
+
+
+def _may_come_of_a_fork(error: BaseException) -> bool:
+    """A worker that fails outside a task leaves its pool broken, or waiting until a timeout."""
+    is_pools = memory_errors.package_of(error) in ("multiprocessing", "concurrent")
+    # The text of a worker's traceback says no more than the error that it comes with.
+    return bool(fork_error(error)) or (is_pools and "Traceback" not in type(error).__name__)
+
+
+def forks_verdict(recording: Recording, since_ns: int = 0) -> str | None:
+    """Which fork kept a child from using CUDA, if one did."""
+    lifecycle.hear_from_children(recording._sink)
+    recording._tracker.collect()
+    return fork_verdict.verdict(recording._sink.store.lasting(), since_ns)
 
 
 def _refusal_verdict(

@@ -25,7 +25,7 @@ from cudaviz.analysis.time.work import Work
 from cudaviz.trace.gpus import Gpus, common_device
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.memory import Owner
-from cudaviz.trace.merging import by_process
+from cudaviz.trace.merging import before_exits, by_process
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import Unfollowed
@@ -136,13 +136,18 @@ class Analysis(Tables):
             return self.fullest().peak
         return Peak(self.uses, self.line_runs, self.gpu_name)
 
+    def before_exits(self) -> "Analysis":
+        """As if each child process still held what it had when it ended."""
+        tables = before_exits(self.tables)
+        return self if tables is self.tables else Analysis(tables)
+
     def of_each_process(self) -> list["Analysis"]:
         """For what is true of one process alone, such as its own peak."""
         return [self] if self.stored("processes").num_rows <= 1 else self._of_processes
 
     @computed_once
     def _of_processes(self) -> list["Analysis"]:
-        return list(map(Analysis, by_process(self.tables)))
+        return list(map(Analysis, by_process(before_exits(self.tables))))
 
     @computed_once
     def kernel_operands(self) -> pd.DataFrame:

@@ -39,7 +39,7 @@ _TOPIC_OF_KIND = {
     "compile_time": COMPILES,
     "default_stream_barrier": BARRIERS,
     "assertion": ASSERTIONS,
-    "fatal_fault": FAULTS,
+    **dict.fromkeys(("fatal_fault", "forked_cuda"), FAULTS),
     **dict.fromkeys(("bad_argument", "out_of_bounds", "stream_race"), CHECKS),
 }
 OF_MEMORY = (GPU_MEMORY, CACHES, USES)

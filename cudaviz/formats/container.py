@@ -15,6 +15,7 @@ from cudaviz.trace.caveats import UNCLOSED
 from cudaviz.trace.columns import conform
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.intervals import time_span
+from cudaviz.trace.merging import in_time_order
 from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.tables import Tables, join_rows
 
@@ -264,7 +265,7 @@ class _Contents:
             frame: join_rows(frame, pieces) if join else pa.concat_tables(pieces).combine_chunks()
             for frame, pieces in self._pieces.items()
         }
-        return Tables(frames, info)
+        return in_time_order(Tables(frames, info)) if join else Tables(frames, info)
 
 
 def _marked_incomplete(tables: Tables) -> Tables:

@@ -13,8 +13,10 @@ from cudaviz._recording import (
     Recording,
     explain,
     fault_verdict,
+    forks_verdict,
     record,
     set_checks,
+    set_children,
     with_live_objects,
 )
 from cudaviz._trace import Trace, analysis_of
@@ -38,7 +40,8 @@ class NotebookRecorder:
     def __init__(self, shell: Any) -> None:
         # The latest recording, which may have stopped.
         self.recording: Recording | None = None
-        self._has_checks = False
+        self._has_checks = self.has_children = False
+        self._cell_began_ns = 0
         # IPython's releases differ in whether a running cell has been counted yet.
         self.cell_number: int = shell.execution_count
         self._shell = shell
@@ -57,14 +60,15 @@ class NotebookRecorder:
         """Call `callback` whenever a recording starts or stops."""
         self._callbacks.append(callback)
 
-    def start(self, checks: bool = False) -> str | None:
-        """Record from now on. A running recording goes on, with checks turned on or off.
+    def start(self, checks: bool = False, children: bool = False) -> str | None:
+        """Record from now on. A running recording goes on, with these options.
 
         A stopped one makes way, and the sentence that is returned says where it went.
         """
         news = None
         if self.recording is not None and self.recording.active:
             set_checks(self.recording, checks)
+            set_children(self.recording, children)
         else:
             try:
                 news = self._set_aside("The stopped recording")
@@ -74,9 +78,9 @@ class NotebookRecorder:
                     f"saved in the temporary folder: {os.strerror(error.errno or 0)}. Keep it with "
                     "`%cudaviz save FILE` if you need it, then run `%cudaviz clear`."
                 ) from error
-            self.recording = record(checks=checks)
+            self.recording = record(checks=checks, children=children)
             self._tell_of_change()
-        self._has_checks = checks
+        self._has_checks, self.has_children = checks, children
         return news
 
     def description(self) -> str:
@@ -102,7 +106,8 @@ class NotebookRecorder:
     def clear(self) -> None:
         """Forget the events so far. Live blocks keep their lines."""
         old = self.recording
-        self.recording = record(checks=self._has_checks) if self.is_on else None
+        checks, children = self._has_checks, self.has_children
+        self.recording = record(checks=checks, children=children) if self.is_on else None
         self._tell_of_change()
         if old is not None:
             old.stop()
@@ -170,6 +175,7 @@ class NotebookRecorder:
     def _before_cell(self, info: Any = None) -> None:
         # A cell may run another, which has an end of its own.
         self._ranges.append(None)
+        self._cell_began_ns = time.time_ns()
         self._cell_id = getattr(info, "cell_id", None)
         if self._cell_id:
             cells.ids[self.cell_number] = self._cell_id
@@ -216,6 +222,9 @@ class NotebookRecorder:
             self._has_told_of_fault = True
             if not getattr(error, "__notes__", None):
                 verdict = verdict or fault_verdict(self.recording)
+        # A Process prints its own traceback, and the cell goes on.
+        if error is None and tracker and tracker.context.failed_fork_ns >= self._cell_began_ns:
+            verdict = verdict or forks_verdict(self.recording, self._cell_began_ns)
         if verdict:
             print(verdict, file=sys.stderr)
         if is_new_fault:

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata, util
 
+from cudaviz._util.startup._cudaviz_child import OWN_PROCESS
 from cudaviz._util.units import format_bytes
 from cudaviz._version import __version__
 from cudaviz.capture.core import lifecycle
@@ -159,7 +160,7 @@ def _check_cupti() -> Check:
 
 
 def _try_on_the_gpu() -> Check:
-    command = [sys.executable, "-c", _TRIAL]
+    command = [sys.executable, OWN_PROCESS, "-c", _TRIAL]
     try:
         trial = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=_TRIAL_SECONDS

@@ -19,6 +19,7 @@ from cudaviz.trace.gpus import with_dropped_peaks
 from cudaviz.trace.info import Dropped, TraceInfo
 from cudaviz.trace.intervals import busy_ns, time_span, work_totals
 from cudaviz.trace.memory import live_before
+from cudaviz.trace.merging import in_time_order
 from cudaviz.trace.schema import FRAMES, STREAM
 from cudaviz.trace.tables import Tables, concat
 
@@ -85,6 +86,10 @@ class Store(Broadcaster):
         """The bytes held now."""
         return self._chunk_bytes + self._loose_bytes + _size(self._lasting) + self.outside_bytes
 
+    @property
+    def dropped(self) -> Dropped:
+        return self._dropped
+
     def add(self, batch: Tables) -> None:
         with self.lock:
             is_news = bool(batch.filled) or batch.info != self._info
@@ -107,7 +112,7 @@ class Store(Broadcaster):
         with self.lock:
             lasting, chunks, loose = self._lasting, list(self._chunks), list(self._loose)
             info = self._described()
-        return lambda: concat([lasting, *(chunk.open() for chunk in chunks), *loose], info)
+        return lambda: in_time_order(concat([lasting, *map(_Chunk.open, chunks), *loose], info))
 
     def lasting(self) -> Tables:
         """The frames that are never dropped, which is quick however long the recording is."""
@@ -160,6 +165,7 @@ def fold(
     kept_starting_before: Callable[[int], list[Tables]],
 ) -> tuple[Tables, Dropped]:
     """The lasting frames and the totals, once the events in `oldest` are gone."""
+    oldest = in_time_order(oldest, lasting.stored("processes"))
     until_ns = max(dropped.until_ns or 0, time_span(oldest)[1] or 0)
     memory = oldest.replace(baseline=lasting.stored("baseline"), pools=lasting.stored("pools"))
     totals = work_totals(oldest)

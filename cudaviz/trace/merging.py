@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -24,7 +24,7 @@ from cudaviz.trace.info import (
 )
 from cudaviz.trace.lines import with_line_ids
 from cudaviz.trace.pools import with_pools
-from cudaviz.trace.schema import FRAMES, IdKind
+from cudaviz.trace.schema import FRAMES, STACK, IdKind
 from cudaviz.trace.tables import Tables, join_rows
 from cudaviz.trace.unfollowed import with_measured_memory
 
@@ -65,6 +65,18 @@ def interleaved(parts: Sequence[Tables], info: TraceInfo) -> Tables:
     return Tables(frames, info)
 
 
+def in_time_order(tables: Tables, processes: pa.Table | None = None) -> Tables:
+    """For a recording whose children's rows came late. Those of each process keep their order."""
+    if len(tables.stored("processes") if processes is None else processes) <= 1:
+        return tables
+    frames = {}
+    for name, rows in tables.filled.items():
+        if len(FRAMES[name].times) == 1:
+            times = pd.Series(ints(rows, FRAMES[name].times[0])).groupby(ints(rows, "process"))
+            frames[name] = reordered(rows, np.argsort(times.cummax().to_numpy(), kind="stable"))
+    return tables.replace(None, **frames)
+
+
 def in_process(tables: Tables, process: int) -> Tables:
     """`tables` with `process` filled in wherever it is blank."""
     frames = {
@@ -87,6 +99,16 @@ def by_process(tables: Tables) -> list[Tables]:
             for process, own in parts.items():
                 own[name] = rows.take(groups.get(process, owners[:0]))
     return [tables.replace(None, **own) for own in parts.values()]
+
+
+def before_exits(tables: Tables) -> Tables:
+    """Without the frees that stand for the exit of a child process."""
+    processes, events = tables.stored("processes"), tables.stored("allocator")
+    if processes["exit_ns"].null_count == processes.num_rows:
+        return tables
+    exits = processes["exit_ns"].take(pc.index_in(events["process"], processes["id"]))
+    is_exit = pc.and_(pc.equal(events["time_ns"], exits), events["inferred"])
+    return tables.replace(allocator=events.filter(pc.invert(is_exit.fill_null(False))))
 
 
 def merged_info(named: Sequence[tuple[str, TraceInfo]]) -> TraceInfo:
@@ -283,6 +305,34 @@ class Renumbering:
         ids = np.zeros(len(valid), np.int64)
         ids[valid] = (np.array(moved, int)[codes] + kind.first_run) * kind.run_length + positions
         return pa.array(ids, mask=~valid)
+
+
+class RenumberingOfChildren(Renumbering):
+    """Leaves a parent's ids as they are, by giving its children ones that it never reaches.
+
+    Readers make tables as long as the largest stack id, so those alone are shared out in turn.
+    """
+
+    _FIRST_ID, _FIRST_OF_EVENTS, _RUN_OF_EVENTS = 10**9, 10**12, 1000
+
+    def __init__(self, parents_stacks: int) -> None:
+        super().__init__()
+        self._stack = cast(IdKind, STACK.role)
+        runs = range(parents_stacks // self._stack.run_length + 1)
+        self._runs[self._stack] = {(None, run): run for run in runs}
+
+    def of_parent(self, tables: Tables) -> Tables:
+        frames = {}
+        for name, rows in tables.filled.items():
+            columns = FRAMES[name].having(self._stack)
+            ids = {column: self._ids(None, self._stack, rows, column) for column in columns}
+            frames[name] = with_columns(rows, **ids)
+        return Tables(frames, tables.info)
+
+    def _ids(self, source: Hashable, kind: IdKind, table: pa.Table, column: str) -> pa.Array:
+        ids = super()._ids(source, kind, table, column)
+        first = self._FIRST_OF_EVENTS if kind.run_length >= self._RUN_OF_EVENTS else self._FIRST_ID
+        return ids if kind == self._stack else pc.add(ids, first)
 
 
 def _named_by_old_id(frame: str, table: pa.Table) -> pa.Table:

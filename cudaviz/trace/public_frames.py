@@ -20,6 +20,7 @@ class PublicFrames:
     samples: pd.DataFrame
     assertions: pd.DataFrame
     faults: pd.DataFrame
+    failed_forks: pd.DataFrame
     checks: pd.DataFrame
     streams: pd.DataFrame
     contexts: pd.DataFrame

@@ -350,6 +350,16 @@ FRAMES: Mapping[str, FrameSpec] = {
     "faults": FrameSpec(_INSTANT, bounded=False).of(
         time_ns=MOMENT, error=WORD, **_LAUNCH, certain=FLAG, **ORIGIN
     ),
+    # Forks whose child then failed to use CUDA. `older` if it was initialised before the recording.
+    "failed_forks": FrameSpec(_INSTANT, bounded=False, sent=None).of(
+        time_ns=MOMENT,
+        error=WORD,
+        failed_file=FILE,
+        failed_line=SMALL,
+        first_stack_id=STACK,
+        older=FLAG,
+        **ORIGIN,
+    ),
     # What the opt-in checks caught. `related_stack_id` is the other access of a race.
     "checks": FrameSpec(_INSTANT, bounded=False).of(
         time_ns=MOMENT,
@@ -394,6 +404,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         has_operands=Column(FLAG, sent=False),
         # For each of its devices, a number that is the same in every process that has that card.
         gpus=INTS,
+        exit_ns=_unsent(MOMENT),
     ),
     "pools": FrameSpec(bounded=False, key=("process", "name")).of(
         name=_as_text(WORD),

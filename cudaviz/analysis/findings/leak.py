@@ -23,6 +23,7 @@ WARNING_SHARE = 1 / 100
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
+    analysis = analysis.before_exits()
     # The arrays that led to a failed request are often freed as its exception unwinds.
     failed = {owner_of(failure.facts): failure.row for failure in analysis.failed_requests}
     found: dict[object, Finding] = {}

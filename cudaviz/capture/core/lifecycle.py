@@ -5,10 +5,11 @@ import os
 import threading
 import warnings
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 
 from cudaviz._util import internal_errors
+from cudaviz._util.startup._cudaviz_child import FLUSH, STOP
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.source import Source
@@ -20,6 +21,8 @@ BRIEF_PATIENCE_S = 2.0
 
 _changing = threading.RLock()
 _current: Tracker | None = None
+# What each thread that is forking has to do afterwards.
+_forking: dict[int, ExitStack] = {}
 
 
 def current() -> Tracker | None:
@@ -58,6 +61,15 @@ def change(sink: Sink, settings: Settings) -> None:
             tracker.adjust([each.settings for each in tracker.sinks])
             raise
         sink.settings = settings
+        tracker.read(lambda _: sink.invite_children())
+
+
+def hear_from_children(sink: Sink, request: bytes = FLUSH) -> None:
+    """Have the children that a recording follows send all that they have."""
+    if sink.family is not None and (tracker := _current) is not None:
+        # First for those that have only just joined.
+        tracker.collect()
+        sink.family.ask(request)
 
 
 def stop(sink: Sink, patience_s: float = PATIENCE_S) -> bool:
@@ -67,6 +79,7 @@ def stop(sink: Sink, patience_s: float = PATIENCE_S) -> bool:
         return True
     is_settled = False
     try:
+        hear_from_children(sink, STOP)
         is_settled = tracker.settle(patience_s)
     finally:
         with _changing:
@@ -78,6 +91,8 @@ def _release(tracker: Tracker, sink: Sink, is_settled: bool) -> bool:
     global _current
     others = [other.settings for other in tracker.sinks if other is not sink]
     try:
+        if sink.family is not None:
+            sink.family.stop_inviting()
         tracker.adjust(others)
         tracker.leave(sink)
     finally:
@@ -117,7 +132,9 @@ def _stop_unasked(sinks: list[Sink], sentence: str) -> None:
 def _watch_exit_and_fork() -> None:
     """After the sources' modules did. Their hooks then run first in a child, and last at exit."""
     atexit.register(_stop_at_exit)
-    os.register_at_fork(after_in_child=_forget_in_child)
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_forget_in_child
+    )
 
 
 def _stop_at_exit() -> None:
@@ -125,8 +142,21 @@ def _stop_at_exit() -> None:
         stop(sink, BRIEF_PATIENCE_S)
 
 
+def _before_fork() -> None:
+    if (tracker := _current) is not None:
+        _forking[threading.get_ident()] = afterwards = ExitStack()
+        tracker.before_fork(afterwards)
+
+
+def _after_fork() -> None:
+    if afterwards := _forking.pop(threading.get_ident(), None):
+        with internal_errors.suppressed("going on after a fork"):
+            afterwards.close()
+
+
 def _forget_in_child() -> None:
     global _changing, _current
+    _forking.clear()
     tracker, _current, _changing = _current, None, threading.RLock()
     if tracker is not None:
         tracker.abandon()

@@ -20,7 +20,7 @@ _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLU
 class Provenance:
     def __init__(self) -> None:
         self._has_gpu = gpus.why_no_gpu() is None
-        self._title = _program_name()
+        self._title = program_name()
         self._rank, machine = job_rank(), gpus.machine()
         self._versions = dict(
             cudaviz=__version__, python=platform.python_version(), numpy=np.__version__
@@ -63,7 +63,7 @@ class Provenance:
         )
 
 
-def _program_name() -> str | None:
+def program_name() -> str | None:
     if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
         path = os.environ.get("JPY_SESSION_NAME", "")
         path = path if path.endswith(".ipynb") else ""

@@ -30,6 +30,8 @@ class Pump:
         self._requests = queue.SimpleQueue()
         self._accepting = threading.RLock()
         self._stopped = False
+        # Held while the thread works, so that a fork can wait for a quiet moment.
+        self.working = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="cudaviz recorder", daemon=True)
         self._thread.start()
 
@@ -67,13 +69,14 @@ class Pump:
             except queue.Empty:
                 began = time.monotonic()
                 _native.allow_gil_yield(_YIELDING_NS)
-                with _quick_handovers():
+                with self.working, _quick_handovers():
                     due = began + self._tick()
                 _native.allow_gil_yield(0)
                 continue
             if request is None:
                 return
-            _answer(*request)
+            with self.working:
+                _answer(*request)
             del request
 
 

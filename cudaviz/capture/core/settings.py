@@ -1,5 +1,6 @@
 """What one recording was asked for, checked."""
 
+import json
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,8 +11,11 @@ from cudaviz._util.units import parse_bytes
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import ArgumentError
 from cudaviz.live.store import DEFAULT_MAX_BYTES
+from cudaviz.live.uplink import Uplink
 
 Assertions: TypeAlias = Literal["recover", "trap", "off"]
+# A child sends its events on, so it need keep few itself.
+_CHILD_MAX_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,21 @@ class Settings:
     path: StrPath | None
     max_bytes: int
     user_code: tuple[str, ...]
+    children: bool = False
+    # Where a child sends its events.
+    uplink: Uplink | None = None
+
+    @property
+    def follows_forks(self) -> bool:
+        return self.children or self.uplink is not None
+
+    def for_children(self) -> str:
+        bound = min(self.max_bytes, _CHILD_MAX_BYTES)
+        return json.dumps([self.assertions, self.checks, self.host, None, bound, self.user_code])
+
+    @classmethod
+    def of_child(cls, text: str) -> Self:
+        return cls.checked(*json.loads(text))
 
     @classmethod
     def checked(
@@ -32,6 +51,7 @@ class Settings:
         path: Any,
         max_bytes: Any,
         user_code: StrPath | Iterable[StrPath],
+        children: Any = False,
     ) -> Self:
         if assertions not in get_args(Assertions):
             raise ArgumentError(
@@ -39,6 +59,8 @@ class Settings:
             )
         if checks not in (True, False):
             raise ArgumentError(f"checks must be True or False, not {checks!r}.")
+        if children not in (True, False):
+            raise ArgumentError(f"children must be True or False, not {children!r}.")
         if host not in (True, False, None):
             raise ArgumentError(f"host must be True, False or None, not {host!r}.")
         if not isinstance(path, str | os.PathLike | None):
@@ -54,6 +76,7 @@ class Settings:
             path,
             bound,
             tuple(map(_as_prefix, places)),
+            bool(children),
         )
 
 

@@ -12,6 +12,7 @@ from cudaviz._util import internal_errors
 from cudaviz._util.files import WriteError
 from cudaviz._util.units import format_count
 from cudaviz.capture import _native
+from cudaviz.capture.core.family import Family
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import gpus
@@ -22,17 +23,26 @@ from cudaviz.trace.info import (
     DEVICE_MEMORY,
     GPU_ACTIVITY,
     HOST_MEMORY,
+    IN_PART,
     OPERANDS,
     SAMPLES,
     TraceInfo,
 )
 from cudaviz.trace.pools import HOST
-from cudaviz.trace.tables import Tables
+from cudaviz.trace.tables import Tables, concat
 
 _NO_HOST = "NumPy arrays were not recorded. `record(host=True)` adds them."
 _TABLES_FULL = (
     "There were too many distinct stacks, names or shapes for max_bytes, so some later events have "
     "none."
+)
+_NOT_FOLLOWED = (
+    "{} used the GPU, and that work is not in this trace. To follow child processes, use "
+    "`record(children=True)`, `cudaviz run --children` or `%cudaviz on --children`."
+)
+_NOT_JOINED = (
+    "{} used the GPU without joining this recording. A child joins if it is a Python with cudaviz "
+    "that starts during the recording, with the parent's environment and without -I, -E or -S."
 )
 # A stack or name is held by the native recorder, the decoder and the store.
 _COPIES_OF_A_TABLE = 3
@@ -50,6 +60,7 @@ class Sink:
         self._lost = self._untimed = 0
         self.spool = None if settings.path is None else Spool(settings.path, TraceInfo())
         self._is_spooling = self.spool is not None
+        self.family: Family | None = None
         self._switches: dict[str, str] = {}
         instead = ", so NumPy's allocations are recorded" if settings.host else ""
         self._no_gpu = f"There is no GPU ({gpus.why_no_gpu()}){instead}."
@@ -59,6 +70,14 @@ class Sink:
         self._context = context
         self._earlier_notes = context.notes.copy()
         self._earlier_errors = internal_errors.of_process.copy()
+
+    def invite_children(self) -> None:
+        """On the pump's thread. Or stop inviting, as the settings say. Those that joined stay."""
+        if self.settings.children:
+            self.family = self.family or Family(len(self.store.lasting().stored("stacks")))
+            self.family.invite(self.settings.for_children())
+        elif self.family is not None:
+            self.family.stop_inviting()
 
     def begin(self, start_ns: int, state: Tables) -> None:
         self._start_ns = start_ns
@@ -85,6 +104,8 @@ class Sink:
         self.has_ended = True
         if self.spool is not None:
             self.spool.abandon()
+        if self.family is not None:
+            self.family.abandon()
         self.store.lock = threading.RLock()
         self.store.listeners = []
 
@@ -112,13 +133,18 @@ class Sink:
             elif name == "ranges":
                 starts = pc.max_element_wise(rows["start_ns"], self._start_ns)
                 changed[name] = with_columns(rows, start_ns=starts)
-        return batch.replace(None, **changed) if changed else batch
+        batch = batch.replace(None, **changed) if changed else batch
+        return self.family.children.of_parent(batch) if self.family else batch
 
     def _keep(self, batch: Tables, end_ns: int | None = None) -> None:
         self._untimed += batch.stored("launches")["end_ns"].null_count
-        batch = batch.replace(self._info(end_ns))
+        if self.family and (parts := self.family.close() if end_ns else self.family.take()):
+            batch = concat([batch, *parts], batch.info)
+        batch = batch.replace(self._with_children(self._info(end_ns)))
         _native.yield_gil()
         self.store.add(batch)
+        if self.settings.uplink is not None:
+            self.settings.uplink.add(batch)
         if self.spool is None or not self._is_spooling:
             return
         try:
@@ -130,6 +156,20 @@ class Sink:
             self._is_spooling = False
             rest = f" What was written is in {self.spool.path}." * self.spool.has_file
             self._on_full_disk(self, f"{error}{rest}")
+
+    def _with_children(self, info: TraceInfo) -> TraceInfo:
+        unseen = {pid for pid, ns in self._context.gpu_children.items() if ns >= self._start_ns}
+        if self.family is not None:
+            own = info.replace(dropped=self.store.dropped)
+            info = self.family.children.described(own).replace(dropped=info.dropped)
+            unseen -= self.family.children.pids
+        if not unseen or self.settings.uplink is not None:
+            return info
+        some = format_count(len(unseen), "child process", "child processes")
+        if not self.settings.children:
+            return info.replace(notes=(*info.notes, _NOT_FOLLOWED.format(some)))
+        keys = (what + IN_PART for what in (GPU_ACTIVITY, DEVICE_MEMORY))
+        return info.replace(lacks=dict.fromkeys(keys, _NOT_JOINED.format(some)) | info.lacks)
 
     def _info(self, end_ns: int | None) -> TraceInfo:
         errors = internal_errors.of_process.copy() - self._earlier_errors

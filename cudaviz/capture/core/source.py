@@ -39,6 +39,10 @@ class SourceContext:
         self.devices: dict[int, dict[str, Any]] = {}
         self.notes: Counter[str] = Counter()
         self.pools: dict[str | None, Pool] = {}
+        # When each child process was last seen with a CUDA context, by its pid.
+        self.gpu_children: dict[int, int] = {}
+        # The time of the latest fork whose child failed to use CUDA.
+        self.failed_fork_ns = -1
         self._emitted: deque[tuple[str, Row]] = deque()
 
     def emit(self, frame: str, **row: Any) -> None:
@@ -109,6 +113,12 @@ class Source:
 
     def collect(self, drain: Drain) -> None:
         """On the pump's thread."""
+
+    def before_fork(self, afterwards: ExitStack) -> None:
+        """On the thread that forks. `afterwards` is closed in the parent alone."""
+
+    def in_forked_child(self) -> None:
+        """After every source has been detached there."""
 
     def raise_unseen(self, *, may_wait: bool) -> None:
         """At the end of a cell or a recording: raise a failure that the user has not yet met."""

@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from cudaviz._util.internal_errors import suppressed
@@ -28,6 +29,7 @@ _ROWS_OF_A_FLOOD = 50_000
 _SAMPLES_PERIOD_NS = 1_000_000_000
 _TABLES_SHARE_OF_MAX_BYTES = 16
 _MIN_TABLE_BYTES = 1 << 20
+_PATIENCE_FOR_A_FORK_S = 2.0
 
 
 class Tracker:
@@ -77,12 +79,24 @@ class Tracker:
             _native.stop()
         return is_clean
 
+    def before_fork(self, afterwards: ExitStack) -> None:
+        # A child that records must inherit no lock of Arrow's, or of an import, that the pump held.
+        is_followed = any(each.follows_forks for each in self._serving)
+        if is_followed and self._pump.working.acquire(timeout=_PATIENCE_FOR_A_FORK_S):
+            afterwards.callback(self._pump.working.release)
+        for source in self.sources:
+            with suppressed("preparing for a fork"):
+                source.before_fork(afterwards)
+
     def abandon(self) -> None:
         """For a forked child."""
         self._pump.abandon()
         for sink in self.sinks:
             sink.abandon()
         self._detach(is_idle=False)
+        for source in self.sources:
+            with suppressed("watching a forked child"):
+                source.in_forked_child()
 
     def join(self, sink: Sink) -> None:
         self._pump.call(lambda: self._join(sink))
@@ -174,6 +188,7 @@ class Tracker:
         )
         self.sinks = [*self.sinks, sink]
         sink.begin(start_ns, state)
+        sink.invite_children()
 
     def _leave(self, sink: Sink) -> None:
         self._collect(is_last=self.sinks == [sink])

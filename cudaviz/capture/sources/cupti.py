@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
+from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Source
 from cudaviz.capture.driver import gpus
 from cudaviz.capture.driver.cupti import install_command, load, mismatch, rival, version
@@ -45,7 +46,7 @@ _finalizes = 0
 class CuptiSource(Source):
     """Launches, copies and waits, and the memory that any library takes from the driver."""
 
-    _is_attached = _was_shared = _lent = False
+    _is_attached = _was_shared = _lent = _follows_forks = False
     _mismatch: str | None = None
     # The id of the profile that CUPTI is lent to.
     _borrower: int | None = None
@@ -57,6 +58,22 @@ class CuptiSource(Source):
         except (RecordingError, RuntimeError) as error:
             why = f"Launches, copies and waits were not recorded. {error}"
             self.context.lacks[GPU_ACTIVITY] = why
+
+    def adjust(self, running: Sequence[Settings]) -> None:
+        self._follows_forks = any(settings.follows_forks for settings in running)
+
+    def before_fork(self, afterwards: ExitStack) -> None:
+        """Until CUDA starts, CUPTI can be put down for a moment, so that the child can take it."""
+        global _attached_in
+        if not (self._follows_forks and self._is_attached) or _native.cuda_is_initialised():
+            return
+        if self._was_shared or _native.cupti_version() < _FIRST_SAFE_TO_FINALIZE:
+            return
+        self._is_attached, _attached_in = False, None
+        afterwards.callback(self._take_again)
+        _native.disable_activity()
+        _native.unsubscribe()
+        _native.finalize_cupti()
 
     def flush(self) -> None:
         # Here, as a library that brings another CUPTI may be imported at any time.
@@ -105,6 +122,14 @@ class CuptiSource(Source):
         self.context.add_pool(DRIVER)
         self.context.add_pool(Pool("pinned", DRIVER.library, PINNED))
         self.follow(_TORCH_PROFILER, self._share_with_torch, or_lack="torch_profiler")
+
+    def _take_again(self) -> None:
+        global _attached_in
+        if result := _native.start_cupti():
+            why = f"Launches, copies and waits were not recorded. {_why_refused(result)}"
+            self.context.lacks[GPU_ACTIVITY] = why
+        else:
+            _attached_in, self._is_attached = os.getpid(), True
 
     def _share_with_torch(self, undo: ExitStack) -> None:
         """If torch.profiler finds CUPTI taken, it records no GPU work, then or ever after."""

@@ -76,6 +76,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         "record a Python program as it is",
         "cudaviz run train.py --epochs 3",
         "cudaviz run --checks -o solver.cudaviz -m solver.main",
+        "cudaviz run --children -m torch.distributed.run --nproc-per-node 4 train.py",
         "torchrun --nproc-per-node 4 -m cudaviz run -o 'rank{rank}.cudaviz' train.py",
     )
     _add_run_options(run)
@@ -154,6 +155,7 @@ def _add_run_options(command: _Parser) -> None:
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     _add_output(command, "the trace; {pid} and {rank} are filled in (default: NAME.cudaviz)")
     add("--checks", action="store_true", help="check kernel arguments, bounds and stream races")
+    add("--children", action="store_true", help="also record child processes, in the same trace")
     add(
         "--assertions",
         choices=("recover", "trap", "off"),

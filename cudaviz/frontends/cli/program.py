@@ -18,6 +18,7 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from cudaviz._util.shadowing import forget_shadowed_modules
 from cudaviz.errors import ArgumentError
 
 _OWN_FOLDER = str(Path(__file__).parent)
@@ -41,7 +42,7 @@ class Program:
 
     def execute(self) -> None:
         """Run the program as `__main__`, which it stays: threads and pickle may look there."""
-        _forget_shadowed_modules()
+        forget_shadowed_modules()
         main = types.ModuleType("__main__")
         vars(main).update(__file__=self.file, __cached__=None, __builtins__=builtins)
         loader: Any = SourceFileLoader("__main__", self.file)
@@ -154,17 +155,6 @@ def _put_first_on_path(folder: str) -> None:
     """In place of the folder that Python put there for the cudaviz command."""
     if not sys.flags.safe_path:
         sys.path[0] = folder
-
-
-def _forget_shadowed_modules() -> None:
-    """A secrets.py beside the program must win over the standard one, which cudaviz has loaded."""
-    for name in sys.stdlib_module_names & sys.modules.keys():
-        loaded = getattr(sys.modules[name], "__spec__", None)
-        # Built-in and frozen modules have no location, and come before any folder.
-        own = loaded and loaded.has_location and PathFinder.find_spec(name, sys.path[:1])
-        if loaded and own and own.origin not in (None, loaded.origin):
-            for each in [each for each in sys.modules if each.partition(".")[0] == name]:
-                del sys.modules[each]
 
 
 def _compile(file: str) -> types.CodeType:

@@ -38,6 +38,7 @@ def run(options: Namespace, started: float) -> int:
         path=Destination(resolved, started, tell=lambda news: _say(f"cudaviz: {printable(news)}")),
         user_code=list(program.user_code),
         checks=options.checks,
+        children=options.children,
         assertions=options.assertions,
         host=options.host,
         max_bytes=options.max_bytes or DEFAULT_MAX_BYTES,

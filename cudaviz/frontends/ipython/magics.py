@@ -32,7 +32,7 @@ _COMMANDS = {
     "release": "free what only IPython and CuPy's caches hold",
     "report": "write the viewer as one offline HTML FILE [--no-source]",
     "save": "write a .cudaviz FILE",
-    "on": "start recording; --checks finds silent kernel mistakes",
+    "on": "start recording; --checks finds silent kernel mistakes, --children adds child processes",
     "off": "stop recording",
     "clear": "forget the events so far",
     "doctor": "what was found, what is missing, and how to mend it",
@@ -44,7 +44,8 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{self.prog}: {message}.\n{self.format_help().rstrip()}")
 
 
-_PARSER = _Parser("%cudaviz", epilog="%%cudaviz [--checks] runs a cell under a live view.")
+_EPILOG = "%%cudaviz [--checks] [--children] runs a cell under a live view."
+_PARSER = _Parser("%cudaviz", epilog=_EPILOG)
 _add_command = _PARSER.add_subparsers(metavar="COMMAND", title="commands").add_parser
 _PARSERS = {name: _add_command(name, help=it, allow_abbrev=False) for name, it in _COMMANDS.items()}
 _NO_SOURCE_HELP = "leave out source text, folders and hosts, for sharing"
@@ -53,6 +54,7 @@ _PARSERS["save"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("cu
 _PARSERS["report"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("html"))
 _PARSERS["report"].add_argument("--no-source", action="store_true", help=_NO_SOURCE_HELP)
 _PARSERS["on"].add_argument("--checks", action="store_true", help="check each launch")
+_PARSERS["on"].add_argument("--children", action="store_true", help="record child processes too")
 
 
 @magics_class
@@ -68,9 +70,10 @@ class CudavizMagics(Magics):
         __tracebackhide__ = True
         words = _words(line)
         if cell is not None:
-            if words not in ([], ["--checks"]):
-                raise UsageError(f"%%cudaviz takes only --checks, not {line.strip()!r}.")
-            return self._watch(cell, checks=bool(words))
+            if not set(words) <= {"--checks", "--children"}:
+                given = line.strip()
+                raise UsageError(f"%%cudaviz takes only --checks and --children, not {given!r}.")
+            return self._watch(cell, checks="--checks" in words, children="--children" in words)
         command, *rest = words or ["help"]
         parser = _PARSERS.get(command, _PARSER)
         if command == "help" or {"--help", "-h"} & set(words):
@@ -97,7 +100,7 @@ class CudavizMagics(Magics):
         finally:
             self._disconnect_lab()
 
-    def _watch(self, body: str, *, checks: bool) -> Any:
+    def _watch(self, body: str, *, checks: bool, children: bool) -> Any:
         __tracebackhide__ = True
         # A cell that cannot run gets its error, and no empty view.
         codes = compile_body(self._shell, body, self.notebook.cell_number)
@@ -110,14 +113,14 @@ class CudavizMagics(Magics):
                 self.notebook.open_cell_range()
             finish_view = ExitStack()
             at_end.enter_context(finish_view)
-            recording = record(checks=checks)
+            recording = record(checks=checks, children=children or self.notebook.has_children)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
             finish_view.callback(follow(recording))
             return run_body(self._shell, codes)
 
-    def _start(self, checks: bool = False) -> None:
+    def _start(self, checks: bool = False, children: bool = False) -> None:
         try:
-            news = self.notebook.start(checks)
+            news = self.notebook.start(checks, children)
         except RecordingError as error:
             raise UsageError(str(error)) from None
         if news:
@@ -151,9 +154,10 @@ class CudavizMagics(Magics):
     def _do_trace(self) -> Trace:
         return self.notebook.trace()
 
-    def _do_on(self, checks: bool = False) -> None:
-        self._start(checks)
-        print(self.notebook.description() + " Checks are on." * checks)
+    def _do_on(self, checks: bool = False, children: bool = False) -> None:
+        self._start(checks, children)
+        followed = " Child processes that start from now on are recorded too." * children
+        print(self.notebook.description() + " Checks are on." * checks + followed)
 
     def _do_off(self) -> None:
         recording = self.notebook.recording
