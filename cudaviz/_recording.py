@@ -13,6 +13,7 @@ from cudaviz._util.files import StrPath
 from cudaviz._util.shadowing import forget_shadowed_modules
 from cudaviz.analysis import fork_verdict, ledger_verdict, oom_verdict
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.finding import Finding
 from cudaviz.capture import _native
 from cudaviz.capture.core import cells, child, lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
@@ -235,7 +236,7 @@ def explain(recording: Recording, error: BaseException) -> str | None:
     # A fault of ours here would hide the user's error.
     with internal_errors.suppressed("explaining an error"):
         errors, sources = memory_errors.chain(error), recording._tracker.sources
-        if any(map(_may_come_of_a_fork, errors)) and (verdict := forks_verdict(recording)):
+        if verdict := _verdict_of_workers(recording, errors):
             return verdict
         causes = [{source.explain(each) for source in sources} for each in errors]
         refusals = [
@@ -251,18 +252,24 @@ def explain(recording: Recording, error: BaseException) -> str | None:
     return None
 
 
-def _may_come_of_a_fork(error: BaseException) -> bool:
-    """A worker that fails outside a task leaves its pool broken, or waiting until a timeout."""
-    is_pools = memory_errors.package_of(error) in ("multiprocessing", "concurrent")
-    # The text of a worker's traceback says no more than the error that it comes with.
-    return bool(fork_error(error)) or (is_pools and "Traceback" not in type(error).__name__)
+def _verdict_of_workers(recording: Recording, errors: list[BaseException]) -> str | None:
+    if any(map(fork_error, errors)):
+        return forks_verdict(recording, lambda _: True)
+    # A worker that fails outside a task leaves its pool broken, or waiting until a timeout.
+    files = {
+        file
+        for each in errors
+        if memory_errors.package_of(each) in ("multiprocessing", "concurrent")
+        for file, _ in memory_errors.places(each)
+    }
+    return forks_verdict(recording, lambda fork: fork.file in files) if files else None
 
 
-def forks_verdict(recording: Recording, since_ns: int = 0) -> str | None:
+def forks_verdict(recording: Recording, is_cause: Callable[[Finding], bool]) -> str | None:
     """Which fork kept a child from using CUDA, if one did."""
     lifecycle.hear_from_children(recording._sink)
     recording._tracker.collect()
-    return fork_verdict.verdict(recording._sink.store.lasting(), since_ns)
+    return fork_verdict.verdict(recording._sink.store.lasting(), is_cause)
 
 
 def _refusal_verdict(

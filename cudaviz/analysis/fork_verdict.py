@@ -1,6 +1,6 @@
 """Why CUDA failed to start in a forked child."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,9 @@ def forked_cuda(tables: Tables) -> Iterator[Finding]:
         )
 
 
-def verdict(tables: Tables, since_ns: int = 0) -> str | None:
-    """Of the latest such fork, for under a traceback."""
-    found = [each for each in forked_cuda(tables) if (each.end_ns or 0) >= since_ns]
+def verdict(tables: Tables, is_cause: Callable[[Finding], bool]) -> str | None:
+    """Of the latest fork that `is_cause`, for under a traceback."""
+    found = [*filter(is_cause, forked_cuda(tables))]
     return f"cudaviz: {found[-1].message}\n{found[-1].fix}" if found else None
 
 

@@ -223,8 +223,9 @@ class NotebookRecorder:
             if not getattr(error, "__notes__", None):
                 verdict = verdict or fault_verdict(self.recording)
         # A Process prints its own traceback, and the cell goes on.
-        if error is None and tracker and tracker.context.failed_fork_ns >= self._cell_began_ns:
-            verdict = verdict or forks_verdict(self.recording, self._cell_began_ns)
+        has_failed_fork = tracker and tracker.context.failed_fork_ns >= self._cell_began_ns
+        if has_failed_fork and not (verdict or getattr(error, "__notes__", None)):
+            verdict = forks_verdict(self.recording, lambda _: True)
         if verdict:
             print(verdict, file=sys.stderr)
         if is_new_fault:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cudaviz.live.uplink import Delivery, Sender
 from cudaviz.trace.columns import conform, ints, is_label, with_columns
-from cudaviz.trace.info import OPERANDS, SAMPLES, TraceInfo
+from cudaviz.trace.info import OPERANDS, SAMPLES, Dropped, TraceInfo
 from cudaviz.trace.memory import live_before
 from cudaviz.trace.merging import RenumberingOfChildren, merged_info
 from cudaviz.trace.schema import FRAMES
@@ -35,6 +35,8 @@ class _Child:
     # The rows that wait for it to have an id of its own.
     held: Tables = field(default_factory=Tables)
     has_user_line: bool = False
+    # The user's frame that multiprocessing forked it under.
+    inherited_sites: set[int] = field(default_factory=set)
     has_ended: bool = False
     # Enough to tell what is live.
     memory: Tables = field(default_factory=Tables)
@@ -48,6 +50,7 @@ class Children:
         self._running: dict[int, _Child] = {}
         self._shown: list[_Child] = []
         self._ids, self._sampled = {own_id}, 0
+        self._have_memory = False
         self._failures: dict[str, None] = {}
         self._renumbering = RenumberingOfChildren(own_stacks)
         self._described: tuple[TraceInfo, TraceInfo] | None = None
@@ -76,15 +79,18 @@ class Children:
         if batch is None:
             return []
         child.info = batch.info
-        parts = self._rows(key, _with_baseline_as_events(batch))
+        parts = self._rows(key, _with_own_lines(child, _with_baseline_as_events(batch)))
         if child.info.end_ns is not None:
             parts += self._end(key, child.info.end_ns if child.info.ends_with_program else None)
         return parts
 
     def give_up(self) -> list[Tables]:
-        """The last rows of those that have not ended."""
+        """The last rows of those that have not ended, unless they joined only this moment."""
         self._described = None
-        return [part for key in list(self._running) for part in self._lose(key, _SILENT)]
+        silent = [key for key, child in self._running.items() if child.info.start_ns is not None]
+        parts = [part for key in silent for part in self._lose(key, _SILENT)]
+        self._running.clear()
+        return parts
 
     def described(self, own: TraceInfo) -> TraceInfo:
         """`own`, with what the children say."""
@@ -96,7 +102,9 @@ class Children:
         if not self._shown:
             return own.replace(notes=(*own.notes, *self._failures))
         named = [(each.sender.name, _as_it_counts(each, own)) for each in self._shown]
-        joint = merged_info([(own.title or "the parent", own), *named])
+        # Dropped events blur the joint peak only where a child has a share in it.
+        counted = own if self._have_memory else own.replace(dropped=Dropped())
+        joint = merged_info([(own.title or "the parent", counted), *named])
         devices = [joint.devices, own.devices, *(info.devices for _, info in named)]
         return own.replace(
             source="cupy" if "cupy" in joint.sources else own.source,
@@ -150,6 +158,7 @@ class Children:
             if "process" in rows.column_names
         }
         if (events := owned.get("allocator")) is not None:
+            self._have_memory = True
             maps = events.filter(is_label(events, "action", "segment_map"))
             child.mapping_pools.update(maps["pool"].to_pylist())
             child.memory = child.memory.extended({"allocator": events})
@@ -206,6 +215,19 @@ def _as_it_counts(child: _Child, own: TraceInfo) -> TraceInfo:
 
 def _live(memory: Tables) -> pa.Table:
     return live_before(memory, memory.stored("allocator").num_rows)
+
+
+def _with_own_lines(child: _Child, batch: Tables) -> Tables:
+    """A forked worker still has its parent's frames, but waits for tasks on no line of theirs."""
+    if "stacks" not in batch.filled:
+        return batch
+    stacks = batch.stored("stacks")
+    for frame in stacks.filter(is_label(stacks, "function", "_bootstrap")).to_pylist():
+        if frame["file"].endswith("multiprocessing/process.py") and frame["site"]:
+            child.inherited_sites.add(frame["site"])
+    sites = ints(stacks, "site")
+    is_blank = np.isin(sites, [0, *child.inherited_sites]) & (sites != ints(stacks, "id"))
+    return batch.replace(stacks=with_columns(stacks, site=pa.array(sites, mask=is_blank)))
 
 
 def _with_baseline_as_events(batch: Tables) -> Tables:

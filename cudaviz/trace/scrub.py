@@ -30,7 +30,9 @@ _Change: TypeAlias = Callable[[str], str]
 # host and the time, so a trace's name passes only without digits.
 _PROGRAM = re.compile(
     r"((worker|rank) \d+|python[\d.]*|trace|Dask cluster|[\w .-]+\.(py|ipynb)"
-    r"|[A-Za-z_ -]+\.(pickle|pkl|json)(\.gz)?)( \(\d+\))?"
+    r"|[A-Za-z_ -]+\.(pickle|pkl|json)(\.gz)?"
+    r"|DataLoader worker \d+|more workers|(Fork|Spawn|ForkServer)?(PoolWorker|Process)-\d+)"
+    r"( \(\d+\))?"
 )
 _NUMBER = re.compile(r"\d+( \(\d+\))?")
 _NO_NAME = "hidden name"

@@ -338,6 +338,21 @@ def test_magics():
     assert "FAILED test_it.py::test_over_budget" in printed and "1 failed, 1 passed" in printed
 
 
+def test_a_launcher_is_found_on_the_path(folder):
+    launcher = folder / "bin/launch"
+    launcher.parent.mkdir()
+    launcher.write_text(
+        f"#!{sys.executable}\nimport os, subprocess, sys\n"
+        "subprocess.run([sys.executable, sys.argv[1]], env=os.environ | {'RANK': '1'})"
+    )
+    launcher.chmod(0o755)
+    (folder / "train.py").write_text(f"{PRELUDE}\nwork(2)")
+    env = {"PATH": f"{launcher.parent}:{os.environ['PATH']}"}
+    assert command("run", "--children", "launch", "train.py", env=env).returncode == 0
+    trace = cudaviz.load("launch.cudaviz")
+    assert trace.processes.set_index("id").at[arrays(trace)[2], "name"].startswith("rank 1 (")
+
+
 def test_children_must_be_a_flag():
     with pytest.raises(cudaviz.ArgumentError, match="children must be True or False"):
         cudaviz.record(children="all")

@@ -259,4 +259,6 @@ def test_torchrun(tmp_path):
         "rank 0",
         "rank 1",
     ]
-    assert trace.summary()["complete"] and trace.launches["line"].notna().all()
+    assert trace.summary()["complete"] and set(trace.launches["file"]) == {
+        str(tmp_path / "program.py")
+    }

@@ -27,6 +27,8 @@ PATIENCE_S = 5.0
 OWN_PROCESS = "-Xcudaviz"
 
 _SIGTERM = 15
+# A pool ends its workers in turn, and one that keeps the GIL never answers.
+_PATIENCE_TO_TERMINATE_S = 1.0
 # A child that imports none of these has nothing to record, and is spared loading the recorder.
 _LIBRARIES = ("numpy", "cupy", "torch", "jax", "numba", "rmm", "pycuda")
 # The recorder imports these, so it cannot load while one of them is half imported.
@@ -87,11 +89,16 @@ def ask(request: bytes, children: Iterable[tuple[str, int]]) -> None:
                 connection.send(request, _socket.MSG_NOSIGNAL)
             except OSError:
                 pass
-    deadline = time.monotonic() + PATIENCE_S
+    began, to_hear = (
+        time.monotonic(),
+        _PATIENCE_TO_TERMINATE_S if request == TERMINATE else PATIENCE_S,
+    )
     for connection in waiting:
         try:
-            connection.settimeout(max(deadline - time.monotonic(), 0))
-            connection.recv(1)
+            # It sends a byte when it has heard, and hangs up when it has done.
+            for patience_s in (to_hear, PATIENCE_S):
+                connection.settimeout(max(began + patience_s - time.monotonic(), 0))
+                connection.recv(1)
         except OSError:
             pass
         finally:
@@ -103,8 +110,12 @@ def precede(name: str, first: Callable[..., None]) -> Callable[[], None]:
     plain = getattr(os, name)
 
     def preceded(*args: Any, **kwargs: Any) -> Any:
-        first(*args, **kwargs)
-        return plain(*args, **kwargs)
+        try:
+            first(*args, **kwargs)
+        finally:
+            # Also after Ctrl-C, or a fork would run on in its parent's code.
+            result = plain(*args, **kwargs)
+        return result
 
     def swap(old: object, new: object) -> None:
         for module in (os, posix):

@@ -3,6 +3,7 @@
 import atexit
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -16,10 +17,14 @@ from cudaviz._util.startup import _cudaviz_child as startup
 from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.provenance import job_rank, program_name
+from cudaviz.capture.core.pump import quick_handovers
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Source
 from cudaviz.errors import DeviceAssertionError
 from cudaviz.live.uplink import Sender, Socket, Uplink
+
+# For the GPU, whose work is about to be abandoned.
+_PATIENCE_BEFORE_SIGTERM_S = 0.1
 
 _links: dict[str, "_Link"] = {}
 _is_forked = _has_cuda_at_fork = _is_forked_after_cuda = False
@@ -75,13 +80,13 @@ class _Link:
             threading.Thread(target=self._serve, name="cudaviz child", daemon=True).start()
             on_failure.pop_all()
 
-    def stop(self, *, exits: bool) -> None:
+    def stop(self, *, exits: bool, patience_s: float = lifecycle.BRIEF_PATIENCE_S) -> None:
         with self._stopping, internal_errors.suppressed("stopping a child's recording"):
             if self._is_stopped:
                 return
             self._is_stopped, self._sink.ends_with_program = True, exits
             try:
-                lifecycle.stop(self._sink, lifecycle.BRIEF_PATIENCE_S)
+                lifecycle.stop(self._sink, patience_s)
                 self._tracker.raise_unseen(may_wait=False)
             except DeviceAssertionError as unseen:
                 print(f"DeviceAssertionError: {unseen}", file=sys.stderr)
@@ -96,16 +101,19 @@ class _Link:
     def _serve(self) -> None:
         with suppress(OSError):
             while not self._is_stopped:
-                with self._requests.accept() as asker, suppress(OSError):
+                with self._requests.accept() as asker, suppress(OSError), quick_handovers():
                     asker.settimeout(startup.PATIENCE_S)
-                    self._do(asker.recv(1))
+                    request = asker.recv(1)
+                    # If the asker has given up, the moment for its request has passed.
+                    asker.send(request, socket.MSG_NOSIGNAL)
+                    self._do(request)
         self.stop(exits=False)
 
     def _do(self, request: bytes) -> None:
         if request == startup.STOP:
             self.stop(exits=False)
         elif request == startup.TERMINATE and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            self.stop(exits=True)
+            self.stop(exits=True, patience_s=_PATIENCE_BEFORE_SIGTERM_S)
         else:
             with self._stopping, internal_errors.suppressed("sending a child's events"):
                 self._tracker.flush()

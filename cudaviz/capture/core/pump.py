@@ -69,7 +69,7 @@ class Pump:
             except queue.Empty:
                 began = time.monotonic()
                 _native.allow_gil_yield(_YIELDING_NS)
-                with self.working, _quick_handovers():
+                with self.working, quick_handovers():
                     due = began + self._tick()
                 _native.allow_gil_yield(0)
                 continue
@@ -81,7 +81,7 @@ class Pump:
 
 
 @contextmanager
-def _quick_handovers() -> Iterator[None]:
+def quick_handovers() -> Iterator[None]:
     """At Python's usual 5 ms a turn, the pump lags a busy thread and stalls a waking one."""
     usual = sys.getswitchinterval()
     if usual <= _SWITCH_INTERVAL_S:

@@ -100,7 +100,10 @@ class _Witness:
 
     def _making(self, make: Callable[..., None], error: Any, /, *args: Any, **kwargs: Any) -> None:
         make(error, *args, **kwargs)
-        self._tell_of(error)
+        # Above this frame are the wrapper's, and then that of whoever called CUDA.
+        caller = sys._getframe(1).f_back
+        if caller is None or not caller.f_code.co_filename.startswith(PACKAGE):
+            self._tell_of(error)
 
     def _initialising(self, initialise: Callable[[], None]) -> None:
         try:

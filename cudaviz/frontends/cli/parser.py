@@ -76,7 +76,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         "record a Python program as it is",
         "cudaviz run train.py --epochs 3",
         "cudaviz run --checks -o solver.cudaviz -m solver.main",
-        "cudaviz run --children -m torch.distributed.run --nproc-per-node 4 train.py",
+        "cudaviz run --children torchrun --nproc-per-node 4 train.py",
         "torchrun --nproc-per-node 4 -m cudaviz run -o 'rank{rank}.cudaviz' train.py",
     )
     _add_run_options(run)

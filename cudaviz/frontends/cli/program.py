@@ -8,6 +8,7 @@ import io
 import os
 import pkgutil
 import re
+import shutil
 import sys
 import threading
 import types
@@ -27,6 +28,8 @@ _NO_SCRIPTS = {
     ".ipynb": "it is a notebook. Put `%load_ext cudaviz` in its first cell",
     ".cudaviz": "it is a trace. Read it with `cudaviz summary` or `cudaviz report`",
 }
+# They start the user's programs, in which their lines must not pass for the user's.
+_LAUNCHERS = ("torch", "accelerate", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Program:
 
 def find_script(path: str, arguments: list[str]) -> Program:
     """A file, or a folder or archive with a __main__.py. This sets sys.path as Python would."""
+    path = _python_command(path) or path
     file, argv, name = os.path.abspath(path), [path, *arguments], Path(path).resolve().stem
     if (archive := pkgutil.get_importer(file)) is not None:
         spec = archive.find_spec("__main__", None)
@@ -79,6 +83,14 @@ def find_script(path: str, arguments: list[str]) -> Program:
     return Program(name, file, argv)
 
 
+def _python_command(name: str) -> str | None:
+    """Where a command such as torchrun is, if it is a Python script and no file has its name."""
+    if os.path.exists(name) or not (file := shutil.which(name)) or not os.access(file, os.R_OK):
+        return None
+    with open(file, "rb") as script:
+        return file if re.match(rb"#!.*python", script.readline(1024)) else None
+
+
 def find_module(name: str, arguments: list[str]) -> Program:
     """A module, or a package with a __main__ module. This sets sys.path as Python would."""
     _put_first_on_path(os.getcwd())
@@ -92,7 +104,8 @@ def find_module(name: str, arguments: list[str]) -> Program:
         raise ArgumentError(f"Cannot run the module {name}: it was not found. {fix}.")
     package = _find_spec(name.partition(".")[0])
     folders = (package and package.submodule_search_locations) or [spec.origin]
-    return Program(name, spec.origin, [spec.origin, *arguments], spec, tuple(folders))
+    own = () if name.partition(".")[0] in _LAUNCHERS else tuple(folders)
+    return Program(name, spec.origin, [spec.origin, *arguments], spec, own)
 
 
 def exit_status(error: BaseException | None) -> int:
