@@ -43,7 +43,7 @@ def test_every_column_that_holds_an_id_is_renumbered():
     """Fails when the schema gains a whole-number column that nobody has thought about here."""
     kept = {"thread", "device", "line", "addr", "handle", "priority", "creation_flags", "pid"}
     kept |= {"source_device", "target_device", "registers", "argument", "failed_threads"}
-    kept |= {"instruction", "offset"}
+    kept |= {"instruction", "offset", "failed_line"}
     kept |= {
         "line_number",
         "source_line",

@@ -61,6 +61,8 @@ def change(sink: Sink, settings: Settings) -> None:
             tracker.adjust([each.settings for each in tracker.sinks])
             raise
         sink.settings = settings
+        if not settings.children:
+            hear_from_children(sink, STOP)
         tracker.read(lambda _: sink.invite_children())
 
 

@@ -72,7 +72,7 @@ class Sink:
         self._earlier_errors = internal_errors.of_process.copy()
 
     def invite_children(self) -> None:
-        """On the pump's thread. Or stop inviting, as the settings say. Those that joined stay."""
+        """On the pump's thread. Or stop inviting, as the settings say."""
         if self.settings.children:
             self.family = self.family or Family(len(self.store.lasting().stored("stacks")))
             self.family.invite(self.settings.for_children())
