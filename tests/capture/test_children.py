@@ -217,8 +217,9 @@ def test_a_child_starts_as_it_would_have(folder, monkeypatch):
         assert child(source).communicate()[0] == "True 1\n"
         (folder / "secrets.py").unlink()
         # pandas imports NumPy, and the recorder imports pandas.
-        child("import pandas; pandas.Series(range(3 << 17)) + 1").communicate()
-    assert len(recording.trace.processes) == 3
+        source = "import pandas, sitecustomize; pandas.Series(range(9)) + sitecustomize.MINE"
+        child(source, env=os.environ | {"PYTHONPATH": "own"}).communicate()
+    assert recording.trace.allocator["process"].nunique() == 2
 
 
 def test_a_python_without_cudaviz_runs_and_the_trace_says_so(folder):

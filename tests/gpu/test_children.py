@@ -47,8 +47,8 @@ def program(prelude, body):
 
 
 def run(source, folder, *arguments, status=0):
-    (folder / "program.py").write_text(source)
-    done = command("run", "-o", "run.cudaviz", *arguments, "program.py", cwd=folder, gpu=True)
+    (folder / "job.py").write_text(source)
+    done = command("run", "-o", "run.cudaviz", *arguments, "job.py", cwd=folder, gpu=True)
     assert done.returncode == status, done.stderr
     return cudaviz.load(folder / "run.cudaviz"), done.stderr
 
@@ -104,6 +104,14 @@ def test_without_the_option_the_trace_names_it(tmp_path, method):
     assert trace.launches.empty and forks(trace).empty
 
 
+def test_a_child_that_only_counts_the_gpus_causes_no_note(tmp_path):
+    body = """
+        count = "import cupy, time; cupy.cuda.runtime.getDeviceCount(); time.sleep(1)"
+        subprocess.run([sys.executable, "-c", count], check=True)
+    """
+    assert run(program(CUPY, body), tmp_path)[0].summary()["notes"] is None
+
+
 def test_a_child_that_cannot_be_followed_is_a_lack(tmp_path):
     body = """
         subprocess.run([sys.executable, "-E", "-c", f"import sys; sys.path = {sys.path}; "
@@ -131,10 +139,29 @@ def test_a_fork_after_cuda_is_explained(tmp_path, keep, task, options):
         keep(trace, "children_fork_after_cuda")
     (found,) = forks(trace).itertuples()
     assert (found.line, found.severity) == (line_of(source, "cause"), "error")
-    assert f"first used at program.py line {line_of(source, 'first')}" in found.message
-    assert f'InitializationError" at program.py line {line_of(source, "work")}' in found.message
+    assert f"first used at job.py line {line_of(source, 'first')}" in found.message
+    assert f'InitializationError" at job.py line {line_of(source, "work")}' in found.message
     assert (f"cudaviz: {found.message}" in printed) == (task == "work") and "spawn" in found.fix
     assert trace.summary()["notes"] is None
+
+
+def test_a_failed_assertion_in_a_child_is_in_the_trace(tmp_path):
+    body = """
+        def fail():
+            kernel = cp.RawKernel('extern "C" __global__ void no() { assert(threadIdx.x); }', "no")
+            kernel((1,), (2,), ())  # launch
+            cp.cuda.Device().synchronize()
+
+        process = multiprocessing.get_context("fork").Process(target=fail)
+        process.start()
+        process.join()
+    """
+    source = program(CUPY, body)
+    trace, printed = run(source, tmp_path, "--children")
+    assert list(trace.findings().query("kind == 'assertion'")["line"]) == [
+        line_of(source, "launch")
+    ]
+    assert "DeviceAssertionError" in printed
 
 
 def test_the_verdict_in_a_block_and_in_a_notebook(tmp_path):
@@ -233,6 +260,26 @@ def test_a_data_loader_that_uses_the_gpu(tmp_path, load):
 
 
 @needs_torch
+def test_forked_torch_children_have_their_tensors(tmp_path):
+    body = """
+        def train(mib):
+            kept = torch.ones(mib << 20, dtype=torch.uint8, device="cuda")  # train
+            assert kept[-1].item() == 1
+
+        for mib in (30, 40):
+            process = multiprocessing.get_context("fork").Process(target=train, args=[mib])
+            process.start()
+            process.join()
+    """
+    source = program(TORCH, body)
+    trace, _ = run(source, tmp_path, "--children")
+    summary = trace.summary()
+    assert sorted(makers(trace)) == [30, 40] and summary["complete"]
+    assert (summary["peak_used_bytes"], summary["final_reserved_bytes"]) == (40 * MiB, 0)
+    assert set(trace.launches["line"]) == {line_of(source, "train")}
+
+
+@needs_torch
 def test_torchrun(tmp_path):
     body = """
         torch.distributed.init_process_group("gloo")
@@ -259,6 +306,4 @@ def test_torchrun(tmp_path):
         "rank 0",
         "rank 1",
     ]
-    assert trace.summary()["complete"] and set(trace.launches["file"]) == {
-        str(tmp_path / "program.py")
-    }
+    assert trace.summary()["complete"] and set(trace.launches["file"]) == {str(tmp_path / "job.py")}

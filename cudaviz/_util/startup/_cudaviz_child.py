@@ -41,10 +41,13 @@ def recordings() -> dict[str, str]:
     return dict(line.partition(" ")[::2] for line in lines)
 
 
+def other_folders(path: str) -> list[str]:
+    return [folder for folder in path.split(os.pathsep) if path and folder != FOLDER]
+
+
 def announce(settings: dict[str, str]) -> None:
     """Set the environment for these recordings. With none, take out what was put there."""
-    path = os.environ.get("PYTHONPATH", "")
-    others = [folder for folder in path.split(os.pathsep) if path and folder != FOLDER]
+    others = other_folders(os.environ.get("PYTHONPATH", ""))
     for name, value in (
         (VARIABLE, "\n".join(map(" ".join, settings.items()))),
         ("PYTHONPATH", os.pathsep.join([FOLDER] * bool(settings) + others)),

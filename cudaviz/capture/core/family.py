@@ -2,6 +2,7 @@
 
 import multiprocessing.spawn
 import os
+import subprocess
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -82,6 +83,17 @@ def _put_hooks_on() -> None:
     for undo in startup.warn_before_terminating():
         _hooks.callback(undo)
     _hooks.callback(wrap_function(multiprocessing.spawn, "get_preparation_data", _with_invitation))
+    _hooks.callback(wrap_function(subprocess.Popen, "__init__", _with_start_up_first))
+
+
+def _with_start_up_first(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """For a copy of this environment whose PYTHONPATH the program has changed."""
+    __tracebackhide__ = True
+    env = kwargs.get("env")
+    if isinstance(env, dict) and startup.VARIABLE in env:
+        others = startup.other_folders(os.fsdecode(env.get("PYTHONPATH", "")))
+        kwargs["env"] = env | {"PYTHONPATH": os.pathsep.join([startup.FOLDER, *others])}
+    start(*args, **kwargs)
 
 
 def _with_invitation(prepare: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
