@@ -34,6 +34,7 @@ class _Child:
     id: int | None = None
     # The rows that wait for it to have an id of its own.
     held: Tables = field(default_factory=Tables)
+    gpus: list[int] | None = None
     has_user_line: bool = False
     # The user's frame that multiprocessing forked it under.
     inherited_sites: set[int] = field(default_factory=set)
@@ -79,6 +80,8 @@ class Children:
         if batch is None:
             return []
         child.info = batch.info
+        for row in batch.stored("processes").to_pylist():
+            child.gpus = row["gpus"]
         parts = self._rows(key, _with_own_lines(child, _with_baseline_as_events(batch)))
         if child.info.end_ns is not None:
             parts += self._end(key, child.info.end_ns if child.info.ends_with_program else None)
@@ -175,6 +178,7 @@ class Children:
             pid=child.sender.pid,
             complete=child.info.complete if child.has_ended else None,
             has_operands=child.info.switches.get(OPERANDS) == "on",
+            gpus=child.gpus,
             exit_ns=end_ns,
         )
         is_new, child.row = row != child.row, row

@@ -90,6 +90,7 @@ def test_children_of_every_kind_have_their_launches_and_their_memory(tmp_path, k
     summary = trace.summary()
     assert summary["complete"] and summary["notes"] is None and forks(trace).empty
     assert set(trace.info.lacks) == {"host_memory"}
+    assert len(set(map(tuple, trace.processes["gpus"]))) == 1
     assert summary["peak_used_bytes"] == 40 * MiB and summary["peak_reserved_bytes"] == 42 * MiB
 
 
