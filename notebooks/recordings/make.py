@@ -96,16 +96,17 @@ def _publish(
     title: str | None,
 ) -> None:
     tables = trace._tables
+    live = {name: frame.filter(items=FRAMES[name].columns) for name, frame in frames.items()}
+    tables = without_folders(tables.replace(None, **live))
+    # Last, as scrubbing would hide the cells' ids.
     id_of = {f"In[{number}]": cell_id for number, cell_id in enumerate(cell_ids, start=1)}
     files = [
         dict(row, cell_id=id_of.get(row["label"])) for row in tables.stored("files").to_pylist()
     ]
-    tables = tables.replace(
-        tables.info.replace(title=title),
-        files=files,
-        **{name: frame.filter(items=FRAMES[name].columns) for name, frame in frames.items()},
-    )
-    container.save(without_folders(tables), path)
+    own = {"examples.py", "pipeline.py", *(row["file"] for row in files if row["cell_id"])}
+    sources = [row for row in tables.stored("sources").to_pylist() if row["file"] in own]
+    info = tables.info.replace(title=title)
+    container.save(tables.replace(info, files=files, sources=sources), path)
     findings = cudaviz.load(path).findings()[["severity", "kind", "line"]]
     print(f"{path}: {path.stat().st_size:,} bytes\n{findings.to_string(index=False)}")
 

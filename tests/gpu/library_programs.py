@@ -133,7 +133,7 @@ def one_pass_of_each_model():
 
 
 def training_after_a_search(steps=6):
-    """cuDNN tries its algorithms for each layer in the first step, and PyTorch empties its cache."""
+    """cuDNN tries each layer's algorithms in the first step, and PyTorch empties its cache."""
     import torch
 
     torch.backends.cudnn.benchmark = True
