@@ -1,7 +1,7 @@
 """Blocks and segments from allocation to free, and what is live at a moment.
 
-Old Kineto traces have no addresses, a baseline may know only a total, and PyTorch's expandable
-segments are unmapped in parts. Here each is cut into pieces that have one size for life.
+Old Kineto traces have no addresses, a baseline or a counter may know only a total, and PyTorch's
+expandable segments are unmapped in parts. Here each is cut into pieces that have one size for life.
 """
 
 from dataclasses import dataclass, field
@@ -63,6 +63,7 @@ def lifetime_columns(tables: Tables, rows: pa.Table, level: str) -> LifetimeColu
         columns, frees = _cut_by_unmaps(rows, first, columns, np.union1d(frees, closing))
     if not len(frees):
         return columns
+    columns, frees = _cut_by_counters(rows, first, columns, frees)
     frees = _pair_by_size(rows, first, columns, frees)
     older = _whole(rows, frees + first, np.full(len(frees), -1), frees)
     _take_from_totals(rows, columns, older)
@@ -83,6 +84,36 @@ def _whole(rows: pa.Table, source: Ints, allocated: Ints, freed: Ints) -> Lifeti
     nothing = np.zeros(len(source), dtype=np.int64)
     sizes = ints(rows, "bytes")[source]
     return LifetimeColumns(source, allocated, freed, sizes, nothing, nothing.astype(bool))
+
+
+def _cut_by_counters(
+    rows: pa.Table, first: int, columns: LifetimeColumns, frees: Ints
+) -> tuple[LifetimeColumns, Ints]:
+    """A counter that falls ends its latest rises, and a part of one more. Returns other frees."""
+    is_counted = ~known(rows, "addr") & np.asarray(rows["inferred"].fill_null(False))
+    if not (is_fall := is_counted[frees + first]).any():
+        return columns, frees
+    sizes, owner, is_rise = ints(rows, "bytes"), owners(rows), is_counted[columns.source]
+    rises = set(columns.source[is_rise].tolist())
+    standing: dict[int, list[tuple[int, int]]] = {}
+    pieces = []
+    for row in sorted(rises.union((frees[is_fall] + first).tolist())):
+        own, owed = standing.setdefault(owner[row], []), sizes[row]
+        if row in rises:
+            own.append((row, owed))
+            continue
+        while own and owed:
+            source, size = own.pop()
+            pieces.append((source, row - first, taken := min(size, owed)))
+            own += [(source, size - taken)] * int(size > taken)
+            owed -= taken
+    end_row = rows.num_rows - first
+    pieces += [(source, end_row, size) for own in standing.values() for source, size in own]
+    sources, freed, kept = np.array(pieces, np.int64).reshape(-1, 3).T
+    cut = _whole(rows, sources, sources - first, freed)._replace(bytes=kept)
+    joined = [np.append(old[~is_rise], new) for old, new in zip(columns, cut, strict=True)]
+    order = np.argsort(LifetimeColumns(*joined).source, kind="stable")
+    return LifetimeColumns(*(column[order] for column in joined)), frees[~is_fall]
 
 
 def _pair_by_size(rows: pa.Table, first: int, columns: LifetimeColumns, frees: Ints) -> Ints:

@@ -73,8 +73,9 @@ function attribute(trace: Trace, space: Space, paired: number) {
   const placeOfRow = withRoom(holding(new Int8Array(), trace.places.count - OLDER), paired);
   const atStart = new Float64Array(trace.places.count - OLDER);
   const { allocated, freed } = blocks;
-  for (let piece = 0; piece < blocks.length; piece++) {
-    const slot = placeOf(piece) - OLDER;
+  for (let piece = blocks.length - 1; piece >= 0; piece--) {
+    // One fall of a counter can end several pieces, which must then be in one band.
+    const slot = (freed[piece] < paired && placeOfRow[freed[piece]]) || placeOf(piece) - OLDER;
     if (allocated[piece] >= 0) placeOfRow[allocated[piece]] = slot;
     else if (belongs(piece)) atStart[slot] += blocks.sizes()[piece];
     if (freed[piece] < paired) placeOfRow[freed[piece]] = slot;

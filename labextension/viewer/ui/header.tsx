@@ -6,7 +6,7 @@ import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, percent } from "../units.ts";
 
 const SOURCES: Partial<Record<string, string>> = {
-  cupy: "CuPy recording",
+  cupy: "GPU recording",
   numpy: "NumPy recording",
   snapshot: "PyTorch memory snapshot",
   kineto: "PyTorch profiler trace",

@@ -118,3 +118,18 @@ def test_moments_that_cannot_be_answered_say_why():
         Trace(trace(lacks={"times": "No times here."})).live_blocks(50)
     with pytest.raises(ArgumentError, match="nanoseconds"):
         Trace(trace()).live_blocks("noon")
+
+
+def test_the_blocks_of_a_counter_add_up_to_it_at_every_moment():
+    start, counted = 100, dict(pool="jax", inferred=True)
+    changes = [300, 500, -600, 50, -320, 70]
+    rows = [
+        dict(counted, time_ns=start + 10 + step, bytes=abs(change))
+        | dict(action="alloc" if change > 0 else "free_completed")
+        for step, change in enumerate(changes)
+    ]
+    baseline = [dict(counted, level="block", bytes=100)]
+    counter = Trace(trace().replace(allocator=rows, baseline=baseline))
+    live = [counter.live_blocks(start + 10 + step) for step in range(len(changes))]
+    assert [blocks.bytes.sum() for blocks in live] == [400, 900, 300, 350, 30, 100]
+    assert [blocks.bytes[blocks.older].sum() for blocks in live] == [100] * 4 + [30] * 2
