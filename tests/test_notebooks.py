@@ -5,6 +5,7 @@ import shutil
 
 import nbformat
 import pytest
+from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 from support.paths import CHECKOUT
 
@@ -81,7 +82,10 @@ def test_a_lesson_says_that_it_loads_recordings_and_ends_with_the_fix(
 
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_is_of_the_code_that_its_notebook_holds(name):
-    cells = {cell.id: cell.source.splitlines() for cell in read(name.rsplit("_", 1)[0]).cells}
+    as_python = TransformerManager().transform_cell
+    notebook = read(name.rsplit("_", 1)[0])
+    code = (cell for cell in notebook.cells if cell.cell_type == "code")
+    cells = {cell.id: as_python(cell.source).splitlines() for cell in code}
     tables = recording(name)._tables
     cell_of = {row["file"]: row["cell_id"] for row in tables.stored("files").to_pylist()}
     recorded = {
