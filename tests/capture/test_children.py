@@ -357,3 +357,29 @@ def test_a_launcher_is_found_on_the_path(folder):
 def test_children_must_be_a_flag():
     with pytest.raises(cudaviz.ArgumentError, match="children must be True or False"):
         cudaviz.record(children="all")
+
+
+def test_a_threads_grandchild_is_looked_at_also_once_it_is_orphaned(tmp_path):
+    source = """
+import os, subprocess, sys
+from cudaviz.capture.sources.gpu_children import ProcessTree
+
+STARTER = '''
+import subprocess, sys, threading
+def start():
+    quiet = dict(stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    print(subprocess.Popen(["sleep", "60"], **quiet).pid, flush=True)
+    sys.stdin.read()
+threading.Thread(target=start).start()
+'''
+tree = ProcessTree()
+print(tree.descendants() == [])
+pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+child = subprocess.Popen([sys.executable, "-c", STARTER], **pipes)
+grandchild = int(child.stdout.readline())
+print(tree.descendants() == [child.pid, grandchild])
+child.communicate()
+print(tree.descendants() == [grandchild])
+os.kill(grandchild, 9)
+"""
+    assert output_of(source, tmp_path).split() == ["True"] * 3

@@ -8,6 +8,7 @@ import os
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -49,7 +50,7 @@ class _Process:
 
     def _read_threads(self, is_full: bool) -> None:
         folder = f"/proc/{self.pid}"
-        count = _read(f"{folder}/stat").rpartition(b")")[2].split()[17]
+        count = _status(self.pid)[17]
         if count == self._thread_count and not self._new_threads:
             return
         unsettled = set(os.listdir(f"{folder}/task")) - self._old_threads
@@ -70,6 +71,7 @@ class _Process:
 class GpuChildrenSource(Source):
     def __init__(self, context: SourceContext) -> None:
         super().__init__(context)
+        self._tree = ProcessTree()
         self._known: dict[int, _Process] = {}
         self._is_wanted, self._due = False, 0.0
         self._watcher: threading.Thread | None = None
@@ -82,7 +84,8 @@ class GpuChildrenSource(Source):
         earlier = self._known
         if self._is_wanted and (is_final or time.monotonic() >= self._due):
             began = time.thread_time()
-            self._known = {pid: earlier.get(pid) or _Process(pid) for pid in _descendants()}
+            pids = self._tree.descendants()
+            self._known = {pid: earlier.get(pid) or _Process(pid) for pid in pids}
             for process in self._known.values():
                 process.look(is_full=True)
             self._due = time.monotonic() + min((time.thread_time() - began) / _SHARE_OF_A_CORE, 0.5)
@@ -113,25 +116,48 @@ class GpuChildrenSource(Source):
             time.sleep(max(_CLOSE_PERIOD_S, (time.thread_time() - began) / _CLOSE_SHARE_OF_A_CORE))
 
 
-def _descendants() -> list[int]:
-    """Those started by any Python thread here, and below that by main threads."""
+class ProcessTree:
+    """From each process's parent, as many kernels are built without /proc's lists of children."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        # One that is orphaned stays in here.
+        self._found: list[int] = []
+
+    def descendants(self) -> list[int]:
+        if not self._found and not _has_child():
+            return []
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        known = self._parents
+        self._parents = {pid: known[pid] if pid in known else _parent(pid) for pid in pids}
+        children = defaultdict(list)
+        for pid, parent in self._parents.items():
+            children[parent].append(pid)
+        family = [os.getpid(), *self._found]
+        for pid in family:
+            family += children.pop(pid, ())
+        self._found = [pid for pid in dict.fromkeys(family[1:]) if pid in self._parents]
+        return self._found
+
+
+def _has_child() -> bool:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
-        return []
-    own = os.getpid()
-    threads = {own, *(thread.native_id or own for thread in threading.enumerate())}
-    found = list(dict.fromkeys(pid for thread in threads for pid in _children(own, thread)))
-    for pid in found:
-        found += _children(pid, pid)
-    return found
+        return False
+    return True
 
 
-def _children(pid: int, thread: int) -> list[int]:
+def _parent(pid: int) -> int:
     try:
-        return list(map(int, _read(f"/proc/{pid}/task/{thread}/children").split()))
-    except OSError:
-        return []
+        return int(_status(pid)[1])
+    except (OSError, IndexError):
+        return 0
+
+
+def _status(pid: int) -> list[bytes]:
+    """The fields after the name, which may hold anything."""
+    return _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _read(path: str) -> bytes:
