@@ -158,7 +158,8 @@ class Sink:
             self._on_full_disk(self, f"{error}{rest}")
 
     def _with_children(self, info: TraceInfo) -> TraceInfo:
-        unseen = {pid for pid, ns in self._context.gpu_children.items() if ns >= self._start_ns}
+        seen_at = self._context.gpu_children.copy()
+        unseen = {pid for pid, ns in seen_at.items() if ns >= self._start_ns}
         if self.family is not None:
             own = info.replace(dropped=self.store.dropped)
             info = self.family.children.described(own).replace(dropped=info.dropped)

@@ -10,47 +10,51 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from cudaviz._util.startup._cudaviz_child import OWN_PROCESS
+from cudaviz.capture import _native
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Source, SourceContext
 
 _CONTEXT_THREAD = b"cuda-EvtHandlr\n"
 # This one comes with the driver's initialisation, which a mere `is_available()` causes too.
 _DRIVER_THREAD = re.compile(rb"cuda[0-9a-f]+\n")
-_SHARE_OF_A_CORE = 0.01
-# A context takes far longer to make than a short task takes to use it and exit. So a child that
-# has just initialised the driver is looked at closely for a while.
-_CLOSE_LOOKS_S, _CLOSE_PERIOD_S, _CLOSE_SHARE_OF_A_CORE = 10.0, 0.005, 0.1
+_SHARE_OF_A_CORE, _CLOSE_SHARE_OF_A_CORE = 0.01, 0.1
+# A short task initialises the driver, makes a context and exits between two turns of the pump. So
+# a process is watched for a while when it is new, and more closely once it has the driver.
+_WATCH_S, _PERIOD_WHEN_NEW_S, _PERIOD_WITH_DRIVER_S = 10.0, 0.025, 0.005
+_PF_FORKNOEXEC = 0x40
 
 
 class _Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.has_context = False
-        self.is_starting_until = 0.0
+        self.period_s = _PERIOD_WHEN_NEW_S
+        self._watched_until = time.monotonic() + _WATCH_S
         self._thread_count = b""
         # A thread gets its name just after its start, so each is read in two full looks.
         self._new_threads: set[str] = set()
         self._old_threads: set[str] = set()
-        self._looking = threading.Lock()
 
     @property
-    def is_starting(self) -> bool:
-        return not self.has_context and time.monotonic() < self.is_starting_until
+    def is_watched(self) -> bool:
+        return not self.has_context and time.monotonic() < self._watched_until
 
     def look(self, *, is_full: bool) -> None:
-        with self._looking:
-            try:
-                if not self.has_context:
-                    self._read_threads(is_full)
-            except (OSError, IndexError):
-                self.is_starting_until = 0.0
+        try:
+            if not self.has_context:
+                self._read_threads(is_full)
+        except (OSError, IndexError):
+            self._watched_until = 0.0
 
     def _read_threads(self, is_full: bool) -> None:
-        folder = f"/proc/{self.pid}"
-        count = _status(self.pid)[17]
+        folder, status = f"/proc/{self.pid}", _status(self.pid)
+        count, is_fork = status[17], int(status[6]) & _PF_FORKNOEXEC
+        if not self._thread_count and is_fork and _native.cuda_is_initialised():
+            # Most likely a DataLoader's worker, which cannot use the GPU.
+            self._watched_until = 0.0
         if count == self._thread_count and not self._new_threads:
             return
         unsettled = set(os.listdir(f"{folder}/task")) - self._old_threads
@@ -65,7 +69,9 @@ class _Process:
                     command = _read(f"{folder}/cmdline").split(b"\0")
                     self.has_context = OWN_PROCESS.encode() not in command
                 elif _DRIVER_THREAD.fullmatch(name):
-                    self.is_starting_until = time.monotonic() + _CLOSE_LOOKS_S
+                    self._watched_until = time.monotonic() + _WATCH_S
+                    self.period_s = _PERIOD_WITH_DRIVER_S
+                    self._old_threads.add(thread)
 
 
 class GpuChildrenSource(Source):
@@ -73,47 +79,65 @@ class GpuChildrenSource(Source):
         super().__init__(context)
         self._tree = ProcessTree()
         self._known: dict[int, _Process] = {}
-        self._is_wanted, self._due = False, 0.0
+        self._is_wanted = self._has_forked = False
+        self._due = 0.0
+        self._looking = threading.Lock()
         self._watcher: threading.Thread | None = None
 
     def adjust(self, running: Sequence[Settings]) -> None:
         # The parent that follows this process sees its children too.
         self._is_wanted = any(settings.uplink is None for settings in running)
 
+    def before_fork(self, afterwards: ExitStack) -> None:
+        if self._is_wanted and not _native.cuda_is_initialised():
+            afterwards.callback(self._watch_fork)
+
     def before_drain(self, *, is_final: bool) -> None:
-        earlier = self._known
         if self._is_wanted and (is_final or time.monotonic() >= self._due):
             began = time.thread_time()
-            pids = self._tree.descendants()
-            self._known = {pid: earlier.get(pid) or _Process(pid) for pid in pids}
-            for process in self._known.values():
-                process.look(is_full=True)
+            self._look(finds_new=True, is_full=True)
             self._due = time.monotonic() + min((time.thread_time() - began) / _SHARE_OF_A_CORE, 0.5)
-        for pid, process in (earlier | self._known).items():
-            if process.has_context:
-                self.context.gpu_children[pid] = time.time_ns()
-        if self._starting() and not (self._watcher and self._watcher.is_alive()):
+        if self._watched():
+            self._start_watcher()
+
+    def detach(self, *, is_idle: bool) -> bool:
+        self._is_wanted = False
+        if self._watcher is not None:
+            self._watcher.join()
+        return True
+
+    def _look(self, *, finds_new: bool, is_full: bool) -> None:
+        with self._looking:
+            if finds_new:
+                pids, earlier = self._tree.descendants(), self._known
+                self._known = {pid: earlier.get(pid) or _Process(pid) for pid in pids}
+            for process in self._known.values() if is_full else self._watched():
+                process.look(is_full=is_full)
+                if process.has_context:
+                    self.context.gpu_children[process.pid] = time.time_ns()
+
+    def _watched(self) -> list[_Process]:
+        return [process for process in self._known.values() if process.is_watched]
+
+    def _watch_fork(self) -> None:
+        """A fork has nothing to import first."""
+        self._has_forked = True
+        self._start_watcher()
+
+    def _start_watcher(self) -> None:
+        if not (self._watcher and self._watcher.is_alive()):
             # At exit no thread can start.
             with suppress(RuntimeError):
                 watcher = threading.Thread(target=self._watch, name="cudaviz children", daemon=True)
                 watcher.start()
                 self._watcher = watcher
 
-    def detach(self, *, is_idle: bool) -> bool:
-        self._known = {}
-        if self._watcher is not None:
-            self._watcher.join()
-        return True
-
-    def _starting(self) -> list[_Process]:
-        return [process for process in self._known.values() if process.is_starting]
-
     def _watch(self) -> None:
-        while starting := self._starting():
-            began = time.thread_time()
-            for process in starting:
-                process.look(is_full=False)
-            time.sleep(max(_CLOSE_PERIOD_S, (time.thread_time() - began) / _CLOSE_SHARE_OF_A_CORE))
+        while self._is_wanted and (self._has_forked or self._watched()):
+            began, has_forked, self._has_forked = time.thread_time(), self._has_forked, False
+            self._look(finds_new=has_forked, is_full=False)
+            period_s = min((process.period_s for process in self._watched()), default=0.0)
+            time.sleep(max(period_s, (time.thread_time() - began) / _CLOSE_SHARE_OF_A_CORE))
 
 
 class ProcessTree:
