@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from cudaviz.live.uplink import Delivery, Sender
 from cudaviz.trace.columns import conform, ints, is_label, with_columns
-from cudaviz.trace.info import OPERANDS, SAMPLES, Dropped, TraceInfo
+from cudaviz.trace.info import OPERANDS, SAMPLES, TraceInfo
 from cudaviz.trace.memory import live_before
 from cudaviz.trace.merging import RenumberingOfChildren, merged_info
 from cudaviz.trace.schema import FRAMES
@@ -51,7 +51,6 @@ class Children:
         self._running: dict[int, _Child] = {}
         self._shown: list[_Child] = []
         self._ids, self._sampled = {own_id}, 0
-        self._have_memory = False
         self._failures: dict[str, None] = {}
         self._renumbering = RenumberingOfChildren(own_stacks)
         self._described: tuple[TraceInfo, TraceInfo] | None = None
@@ -105,9 +104,7 @@ class Children:
         if not self._shown:
             return own.replace(notes=(*own.notes, *self._failures))
         named = [(each.sender.name, _as_it_counts(each, own)) for each in self._shown]
-        # Dropped events blur the joint peak only where a child has a share in it.
-        counted = own if self._have_memory else own.replace(dropped=Dropped())
-        joint = merged_info([(own.title or "the parent", counted), *named])
+        joint = merged_info([(own.title or "the parent", own), *named])
         devices = [joint.devices, own.devices, *(info.devices for _, info in named)]
         return own.replace(
             source="cupy" if "cupy" in joint.sources else own.source,
@@ -161,7 +158,6 @@ class Children:
             if "process" in rows.column_names
         }
         if (events := owned.get("allocator")) is not None:
-            self._have_memory = True
             maps = events.filter(is_label(events, "action", "segment_map"))
             child.mapping_pools.update(maps["pool"].to_pylist())
             child.memory = child.memory.extended({"allocator": events})

@@ -15,11 +15,12 @@ from cudaviz.live.feed import Broadcaster
 from cudaviz.trace.account import dropped_time
 from cudaviz.trace.arrays import with_last_uses
 from cudaviz.trace.caveats import dropped_note
+from cudaviz.trace.columns import ints
 from cudaviz.trace.gpus import with_dropped_peaks
-from cudaviz.trace.info import Dropped, TraceInfo
+from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY, IN_PART, Dropped, TraceInfo
 from cudaviz.trace.intervals import busy_ns, time_span, work_totals
 from cudaviz.trace.memory import live_before
-from cudaviz.trace.merging import in_time_order
+from cudaviz.trace.merging import in_time_order, rising_times
 from cudaviz.trace.schema import FRAMES, STREAM
 from cudaviz.trace.tables import Tables, concat
 
@@ -31,6 +32,10 @@ _BYTES_A_FRAME = 12_000
 _MIN_CHUNKS = 16
 # The rest is for events on their way here, and for the copies that packing and folding make.
 _SHARE_FOR_EVENTS = 0.5
+_CAME_TOO_LATE = (
+    "A child's events came after others of their time were dropped, so the joint peak may be too "
+    "high or too low. Raise max_bytes."
+)
 
 
 @dataclass(frozen=True)
@@ -80,20 +85,21 @@ class Store(Broadcaster):
         self._chunks: deque[_Chunk] = deque()
         self._loose: list[Tables] = []
         self._chunk_bytes = self._loose_bytes = 0
+        # With several processes: the time of the last change of memory that was folded.
+        self._folded_ns, self._has_missed_its_time = 0, False
 
     @property
     def size(self) -> int:
         """The bytes held now."""
         return self._chunk_bytes + self._loose_bytes + _size(self._lasting) + self.outside_bytes
 
-    @property
-    def dropped(self) -> Dropped:
-        return self._dropped
-
     def add(self, batch: Tables) -> None:
         with self.lock:
             is_news = bool(batch.filled) or batch.info != self._info
             self._info = batch.info
+            if self._folded_ns and "allocator" in batch.filled:
+                first_ns = ints(batch.stored("allocator"), "time_ns").min()
+                self._has_missed_its_time |= bool(first_ns < self._folded_ns)
             if batch.filled:
                 self._loose.append(batch)
                 self._loose_bytes += _size(batch)
@@ -124,7 +130,11 @@ class Store(Broadcaster):
         if not self._dropped.events:
             return self._info
         note = dropped_note(self._dropped.events, format_bytes(self.max_bytes))
-        return self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
+        info = self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
+        if not self._has_missed_its_time:
+            return info
+        keys = (what + IN_PART for what in (DEVICE_MEMORY, HOST_MEMORY))
+        return info.replace(lacks=dict.fromkeys(keys, _CAME_TOO_LATE) | info.lacks)
 
     def _pack_loose(self) -> None:
         loose = concat(self._loose, self._info)
@@ -142,9 +152,28 @@ class Store(Broadcaster):
             self._lasting, self._dropped = fold(
                 self._lasting.replace(self._info),
                 self._dropped,
-                oldest.open(),
+                self._with_late_memory(oldest.open()),
                 self._starting_before,
             )
+
+    def _with_late_memory(self, oldest: Tables) -> Tables:
+        """A child's rows come late, and the joint peak needs them with the others of their time."""
+        if len(self._lasting.stored("processes")) <= 1 or "allocator" not in oldest.filled:
+            return oldest
+        last_ns = int(ints(oldest.stored("allocator"), "time_ns").max())
+        self._folded_ns = until_ns = max(self._folded_ns, last_ns)
+        for number, chunk in enumerate(list(self._chunks)):
+            if (chunk.first_ns or until_ns) >= until_ns:
+                continue
+            later = chunk.open()
+            rows = later.stored("allocator")
+            if (is_due := rising_times(rows, "time_ns") <= until_ns).any():
+                oldest = concat([oldest, Tables({"allocator": rows.filter(is_due)})], self._info)
+                self._chunks[number] = rest = _Chunk.of(
+                    later.replace(allocator=rows.filter(~is_due))
+                )
+                self._chunk_bytes += rest.size - chunk.size
+        return oldest
 
     def _starting_before(self, time_ns: int) -> list[Tables]:
         return [chunk.open() for chunk in self._chunks if (chunk.first_ns or time_ns) < time_ns]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
-from cudaviz.trace.columns import ints, known, reordered, with_columns
+from cudaviz.trace.columns import Ints, ints, known, reordered, with_columns
 from cudaviz.trace.info import (
     DEVICE_MEMORY,
     HOST_MEMORY,
@@ -72,9 +72,14 @@ def in_time_order(tables: Tables, processes: pa.Table | None = None) -> Tables:
     frames = {}
     for name, rows in tables.filled.items():
         if len(FRAMES[name].times) == 1:
-            times = pd.Series(ints(rows, FRAMES[name].times[0])).groupby(ints(rows, "process"))
-            frames[name] = reordered(rows, np.argsort(times.cummax().to_numpy(), kind="stable"))
+            times = rising_times(rows, FRAMES[name].times[0])
+            frames[name] = reordered(rows, np.argsort(times, kind="stable"))
     return tables.replace(None, **frames)
+
+
+def rising_times(rows: pa.Table, column: str) -> Ints:
+    """Times that never fall within a process."""
+    return pd.Series(ints(rows, column)).groupby(ints(rows, "process")).cummax().to_numpy()
 
 
 def in_process(tables: Tables, process: int) -> Tables:

@@ -161,8 +161,7 @@ class Sink:
         seen_at = self._context.gpu_children.copy()
         unseen = {pid for pid, ns in seen_at.items() if ns >= self._start_ns}
         if self.family is not None:
-            own = info.replace(dropped=self.store.dropped)
-            info = self.family.children.described(own).replace(dropped=info.dropped)
+            info = self.family.children.described(info)
             unseen -= self.family.children.pids
         if not unseen or self.settings.uplink is not None:
             return info
