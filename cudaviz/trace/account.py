@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from cudaviz.trace.columns import conform, ints, is_label, labels_from
+from cudaviz.trace.columns import Mask, conform, ints, is_label, known, labels_from
 from cudaviz.trace.host_time import (
     DISPATCH_NS,
     IN_COPY,
@@ -60,7 +60,11 @@ def account(
     if len(threads) > 1:
         time.claim(_of_feeding_threads(threads, launches, copies, span[0]))
     mains = _main_threads(tables)
-    time.claim(Pieces.joined(*(threads[key] for key in threads.keys() & mains)))
+    of_mains = Pieces.joined(*(threads[key] for key in threads.keys() & mains))
+    if len(threads.keys() & mains) > 1:
+        for chosen in _most_telling(tables, of_mains):
+            time.claim(of_mains.take(chosen))
+    time.claim(of_mains)
     time.claim(Pieces.joined(*(threads[key] for key in sorted(threads.keys() - mains))))
     if tables.info.sources == ("kineto",) and len((calls := time.claimed()).start):
         # A profile has every CUDA call, so what lies between them is the host's code.
@@ -146,6 +150,14 @@ def _of_feeding_threads(
         if key in threads
     )
     return Pieces.joined(*turns)
+
+
+def _most_telling(tables: Tables, pieces: Pieces) -> tuple[Mask, Mask]:
+    """A launcher has no line of the user's, and a parent that waits for its workers uses no CPU."""
+    stacks, samples = tables.stored("stacks"), tables.stored("samples")
+    has_line = np.isin(pieces.stack, ints(stacks, "id")[known(stacks, "site")])
+    waited = 2 * ints(samples, "cpu_ns") < ints(samples, "end_ns") - ints(samples, "start_ns")
+    return has_line & ~np.isin(pieces.sample, np.flatnonzero(waited)), has_line
 
 
 def _main_threads(tables: Tables) -> set[Thread]:
