@@ -65,6 +65,13 @@ class Socket:
             raise ConnectionError("The socket is closed.")
         return self._socket
 
+    @property
+    def descriptors(self) -> list[int]:
+        """Its own, until it is closed."""
+        with suppress(OSError):
+            return [self().fileno()]
+        return []
+
     def accept(self) -> socket.socket:
         while not is_own_user(connection := self().accept()[0]):
             connection.close()

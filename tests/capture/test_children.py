@@ -293,8 +293,11 @@ def test_workers_that_have_only_samples_share_a_row(folder):
 def test_a_child_that_closes_every_descriptor_keeps_its_own_files_clean(folder):
     recorded(
         """
+        import contextlib
         if not os.fork():
-            os.closerange(3, 100)
+            for name in os.listdir("/proc/self/fd"):
+                with contextlib.suppress(OSError):
+                    int(name) > 2 and os.close(int(name))
             files = [open(f"{number}.txt", "w") for number in range(20)]
             work(2)
             time.sleep(0.7)
@@ -307,6 +310,71 @@ def test_a_child_that_closes_every_descriptor_keeps_its_own_files_clean(folder):
         folder,
     )
     assert [file.read_text() for file in folder.glob("*.txt")] == ["mine"] * 20
+
+
+def test_a_shell_command_a_failed_exec_and_a_new_path_lose_nothing(folder):
+    (folder / "script.py").write_text(f"{PRELUDE}\nwork(3)")
+    trace = recorded(
+        """
+        import pexpect
+        assert pexpect.run("echo hi").strip() == b"hi"
+        if not os.fork():
+            try:
+                os.execvp("no-such-program", ["x"])
+            except OSError:
+                work(2)
+            os._exit(0)
+        os.wait()
+        os.environ["PYTHONPATH"] = "elsewhere"
+        subprocess.run([sys.executable, "script.py"], check=True)
+        """,
+        folder,
+    )
+    assert sorted(arrays(trace)) == [2, 3]
+    assert trace.summary()["complete"] and trace.summary()["notes"] is None
+
+
+def test_the_file_is_whole_though_memory_dropped_events(folder):
+    recorded(
+        """
+        def churn():
+            work(20)
+            for _ in range(40_000):
+                np.empty(2000)
+
+        for _ in range(2):
+            process = multiprocessing.get_context("fork").Process(target=churn)
+            process.start()
+            process.join()
+        """,
+        folder,
+        "--max-bytes",
+        "200kB",
+    )
+    assert command("summary", "program.cudaviz", "--max-host-memory", "21MiB").returncode == 0
+
+
+def test_the_account_is_of_the_worker_and_not_of_the_parent_that_waits(folder):
+    trace = recorded(
+        """
+        def spin():
+            while time.process_time() < 1: pass
+
+        process = multiprocessing.get_context("fork").Process(target=spin)
+        process.start()
+        process.join()
+        """,
+        folder,
+    )
+    # On a busy machine the worker too waits for a CPU, and the two then share such moments.
+    lines = (folder / "program.py").read_text().splitlines()
+    line = next(number for number, text in enumerate(lines, 1) if "process_time" in text)
+    spinning = trace.samples.query("line == @line")
+    length = spinning["end_ns"] - spinning["start_ns"]
+    running_ns = length[2 * spinning["cpu_ns"] >= length].sum()
+    account = trace.time_account()
+    charged_ns = account.loc[account["line"] == line, "duration_ns"].sum()
+    assert len(spinning) and charged_ns >= 0.9 * running_ns
 
 
 def test_the_magics_and_the_marker(folder):

@@ -7,15 +7,17 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 from cudaviz._util import internal_errors
 from cudaviz._util.startup import _cudaviz_child as startup
 from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
+from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.provenance import job_rank, program_name
 from cudaviz.capture.core.pump import quick_handovers
 from cudaviz.capture.core.settings import Settings
@@ -80,6 +82,10 @@ class _Link:
             threading.Thread(target=self._serve, name="cudaviz child", daemon=True).start()
             on_failure.pop_all()
 
+    @property
+    def descriptors(self) -> list[int]:
+        return [*self._uplink.socket.descriptors, *self._requests.descriptors]
+
     def stop(self, *, exits: bool, patience_s: float = lifecycle.BRIEF_PATIENCE_S) -> None:
         with self._stopping, internal_errors.suppressed("stopping a child's recording"):
             if self._is_stopped:
@@ -128,9 +134,25 @@ def _watch_exits() -> None:
         for link in list(_links.values()):
             link.stop(exits=True)
 
+    def stop_for_program(path: Any, *_: object, **__: object) -> None:
+        # `execvp` tries each folder of PATH, and may find nothing.
+        if isinstance(path, int) or os.access(path, os.X_OK):
+            stop()
+
     atexit.register(stop)
-    for name in ("_exit", "execv", "execve"):
-        startup.precede(name, stop)
+    startup.precede("_exit", stop)
+    for name in ("execv", "execve"):
+        startup.precede(name, stop_for_program)
+    wrap_function(os, "closerange", _close_around_links)
+
+
+def _close_around_links(close: Callable[[int, int], None], low: int, high: int, /) -> None:
+    """As IPython's `!command` does before its exec. A closed link would read as a kill."""
+    for own in sorted(each for link in list(_links.values()) for each in link.descriptors):
+        if low <= own < high:
+            close(low, own)
+            low = own + 1
+    close(low, high)
 
 
 def _describe() -> Sender:

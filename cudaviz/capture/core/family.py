@@ -25,6 +25,9 @@ _cudaviz_child.announce(recordings)
 _cudaviz_child.follow()
 """
 
+# Among the arguments of `Popen.__init__`.
+_PLACE_OF_ENV = 11
+
 # The hooks stay while any of this process's recordings invites children.
 _inviting: set[str] = set()
 _hooks = ExitStack()
@@ -87,12 +90,14 @@ def _put_hooks_on() -> None:
 
 
 def _with_start_up_first(start: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """For a copy of this environment whose PYTHONPATH the program has changed."""
+    """For this environment or a copy, if the program has changed its PYTHONPATH."""
     __tracebackhide__ = True
-    env = kwargs.get("env")
-    if isinstance(env, dict) and startup.VARIABLE in env:
-        others = startup.other_folders(os.fsdecode(env.get("PYTHONPATH", "")))
-        kwargs["env"] = env | {"PYTHONPATH": os.pathsep.join([startup.FOLDER, *others])}
+    env = os.environ if kwargs.get("env") is None else kwargs["env"]
+    if len(args) <= _PLACE_OF_ENV and startup.VARIABLE in env:
+        given = os.fsdecode(env.get("PYTHONPATH", ""))
+        path = os.pathsep.join([startup.FOLDER, *startup.other_folders(given)])
+        if path != given:
+            kwargs["env"] = {**env, "PYTHONPATH": path}
     start(*args, **kwargs)
 
 
