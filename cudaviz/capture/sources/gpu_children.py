@@ -31,47 +31,58 @@ class _Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
         self.has_context = False
-        self.period_s = _PERIOD_WHEN_NEW_S
         self._watched_until = time.monotonic() + _WATCH_S
-        self._thread_count = b""
-        # A thread gets its name just after its start, so each is read in two full looks.
-        self._new_threads: set[str] = set()
-        self._old_threads: set[str] = set()
+        self._driver_thread: str | None = None
+        # At the last two looks, as a thread gets its name just after its start.
+        self._thread_counts = [b"", b""]
 
     @property
     def is_watched(self) -> bool:
         return not self.has_context and time.monotonic() < self._watched_until
 
-    def look(self, *, is_full: bool) -> None:
+    @property
+    def period_s(self) -> float:
+        return _PERIOD_WITH_DRIVER_S if self._driver_thread else _PERIOD_WHEN_NEW_S
+
+    def look(self) -> None:
         try:
-            if not self.has_context:
-                self._read_threads(is_full)
+            if not self._driver_thread:
+                self._look_for_driver()
+            if self._driver_thread and not self.has_context:
+                self._look_for_context(self._driver_thread)
         except (OSError, IndexError):
             self._watched_until = 0.0
 
-    def _read_threads(self, is_full: bool) -> None:
-        folder, status = f"/proc/{self.pid}", _status(self.pid)
+    def _look_for_driver(self) -> None:
+        status = _status(self.pid)
         count, is_fork = status[17], int(status[6]) & _PF_FORKNOEXEC
-        if not self._thread_count and is_fork and _native.cuda_is_initialised():
+        if is_fork and not any(self._thread_counts) and _native.cuda_is_initialised():
             # Most likely a DataLoader's worker, which cannot use the GPU.
             self._watched_until = 0.0
-        if count == self._thread_count and not self._new_threads:
-            return
-        unsettled = set(os.listdir(f"{folder}/task")) - self._old_threads
-        self._thread_count = count
-        if is_full:
-            self._old_threads |= self._new_threads
-        self._new_threads = unsettled - self._old_threads
-        for thread in unsettled:
-            with suppress(OSError):
-                name = _read(f"{folder}/task/{thread}/comm")
-                if name == _CONTEXT_THREAD:
-                    command = _read(f"{folder}/cmdline").split(b"\0")
-                    self.has_context = OWN_PROCESS.encode() not in command
-                elif _DRIVER_THREAD.fullmatch(name):
-                    self._watched_until = time.monotonic() + _WATCH_S
-                    self.period_s = _PERIOD_WITH_DRIVER_S
-                    self._old_threads.add(thread)
+        earlier, self._thread_counts = self._thread_counts, [self._thread_counts[1], count]
+        if earlier != [count, count]:
+            found = (each for each in self._threads() if _DRIVER_THREAD.fullmatch(self._name(each)))
+            if thread := next(found, None):
+                self._driver_thread, self._watched_until = thread, time.monotonic() + _WATCH_S
+
+    def _look_for_context(self, driver_thread: str) -> None:
+        """Its thread starts early, but is named only when the context is ready."""
+        threads = self._threads()
+        if driver_thread not in threads:
+            self._driver_thread = None
+        elif _CONTEXT_THREAD in map(self._name, threads[threads.index(driver_thread) + 1 :]):
+            command = _read(f"/proc/{self.pid}/cmdline").split(b"\0")
+            self.has_context = OWN_PROCESS.encode() not in command
+
+    def _threads(self) -> list[str]:
+        """The oldest first."""
+        return os.listdir(f"/proc/{self.pid}/task")
+
+    def _name(self, thread: str) -> bytes:
+        try:
+            return _read(f"/proc/{self.pid}/task/{thread}/comm")
+        except OSError:
+            return b""
 
 
 class GpuChildrenSource(Source):
@@ -112,7 +123,7 @@ class GpuChildrenSource(Source):
                 pids, earlier = self._tree.descendants(), self._known
                 self._known = {pid: earlier.get(pid) or _Process(pid) for pid in pids}
             for process in self._known.values() if is_full else self._watched():
-                process.look(is_full=is_full)
+                process.look()
                 if process.has_context:
                     self.context.gpu_children[process.pid] = time.time_ns()
 
