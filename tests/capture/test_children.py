@@ -83,6 +83,7 @@ def test_every_way_to_start_a_python(folder):
     assert names[1:4] == ["ForkPoolWorker-1", "SpawnPoolWorker-2", "ForkServerPoolWorker-3"]
     # Not the resource tracker, the fork server, the shell, or the Python that only started it.
     assert sorted(processes.index) == sorted(makers.values())
+    assert set(trace.threads.query("id == process")["name"]) == {"MainThread"}
     made = trace.allocator.query("action == 'alloc' and bytes >= @MiB")
     assert set(made["line"]) == {6} and made["time_ns"].is_monotonic_increasing
     summary = trace.summary()

@@ -72,6 +72,8 @@ class Decoder:
         if not (new := threads - self._thread_names.keys()):
             return []
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
+        # After a fork, Python may still give it the id that it had in the parent.
+        names[self._process] = threading.main_thread().name
         self._thread_names |= {thread: names.get(thread) for thread in new}
         return [dict(id=thread, process=self._process, name=names.get(thread)) for thread in new]
 
