@@ -7,6 +7,7 @@ from dataclasses import asdict
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from cudaviz.capture import _native
 from cudaviz.frontends.lab.cell_runs import CellRun, CellRuns
 from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables, concat
@@ -48,10 +49,12 @@ class Follower:
 
     def _run(self) -> None:
         try:
-            while (order := self._next_order()) is not None:
-                order()
-                if self._followed is not None:
-                    self._followed.catch_up(self._shown)
+            # This thread's own arrays are not the notebook's.
+            with _native.quiet():
+                while (order := self._next_order()) is not None:
+                    order()
+                    if self._followed is not None:
+                        self._followed.catch_up(self._shown)
         except Exception as error:
             report_stopped("JupyterLab's panel", error)
         finally:

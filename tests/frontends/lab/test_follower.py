@@ -1,10 +1,12 @@
 import json
+import threading
 from queue import SimpleQueue
 
 import pytest
 from support.samples import churn, refuse_a_terabyte
 from support.sketch import EPOCH, MS, MiB, Sketch
 
+import cudaviz
 from cudaviz.frontends.lab import follower as following
 from cudaviz.live.store import Store
 from cudaviz.trace.info import TraceInfo
@@ -46,6 +48,14 @@ def test_a_cell_gets_its_figures_and_then_its_warnings(following_a_store):
     (first,), (second,) = (browser.wait_for(type="cells")["cells"] for _ in range(2))
     assert (first["peak_used_bytes"], first["warnings"]) == (3 * MiB, [])
     assert [warning["kind"] for warning in second["warnings"]] == ["oom_too_large"]
+
+
+def test_its_own_arrays_are_not_recorded(following_a_store):
+    _, store, browser = following_a_store
+    with cudaviz.record(host=True) as recording:
+        store.add(Sketch(unit=MiB).begin_cell("a").alloc(None, 1, 3).end_cell().batch(lacks=LACKS))
+        browser.wait_for(type="cells")
+    assert set(recording.trace.allocator["thread"]) <= {threading.get_native_id()}
 
 
 def test_a_hidden_panel_is_fed_only_so_far_and_catches_up_when_shown(
