@@ -30,6 +30,13 @@ def three():
     return cudaviz.Trace(several.three_gpus())
 
 
+@pytest.fixture(autouse=True, scope="module")
+def forget_three():
+    """Or later tests would find its arrays among their holders."""
+    yield
+    three.cache_clear()
+
+
 def peaks(trace):
     return {gpu.name: gpu.peak_used_bytes // MiB for gpu in trace._tables.gpu_figures}
 

@@ -48,9 +48,8 @@ def test_each_cell_is_a_range_around_its_events(shell):
         trace.ranges.itertuples(), big_allocations(trace).itertuples(), strict=True
     ):
         assert cell.start_ns < event.time_ns < cell.end_ns
-    # pytest and the modules of other tests hold arrays too.
-    others = ("__loader__.session.", '__import__("sys").modules["tests.')
-    paths = [path for path in trace.holders.path if not path.startswith(others)]
+    # pytest holds the arrays among other tests' parameters.
+    paths = [path for path in trace.holders.path if not path.startswith("__loader__.session.")]
     assert paths == ["y", "x"]
 
 
