@@ -25,6 +25,8 @@ from cudaviz.trace.schema import FRAMES, STREAM
 from cudaviz.trace.tables import Tables, concat
 
 DEFAULT_MAX_BYTES = 256_000_000
+# A child or a worker sends its events on, so it need keep few itself.
+SENDERS_MAX_BYTES = 64_000_000
 
 _MAX_LOOSE_BYTES = 8 << 20
 # Arrow's own objects for a frame of a batch, which `nbytes` leaves out.

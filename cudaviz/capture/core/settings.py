@@ -10,12 +10,10 @@ from cudaviz._util.files import StrPath
 from cudaviz._util.units import parse_bytes
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import ArgumentError
-from cudaviz.live.store import DEFAULT_MAX_BYTES
+from cudaviz.live.store import DEFAULT_MAX_BYTES, SENDERS_MAX_BYTES
 from cudaviz.live.uplink import Uplink
 
 Assertions: TypeAlias = Literal["recover", "trap", "off"]
-# A child sends its events on, so it need keep few itself.
-_CHILD_MAX_BYTES = 64_000_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Settings:
         return self.children or self.uplink is not None
 
     def for_children(self) -> str:
-        bound = min(self.max_bytes, _CHILD_MAX_BYTES)
+        bound = min(self.max_bytes, SENDERS_MAX_BYTES)
         return json.dumps([self.assertions, self.checks, self.host, None, bound, self.user_code])
 
     @classmethod

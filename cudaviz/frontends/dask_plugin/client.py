@@ -26,7 +26,7 @@ from cudaviz.frontends.dask_plugin.worker import Message, RecorderPlugin
 from cudaviz.live import clocks
 from cudaviz.live.feed import Feed
 from cudaviz.live.joint_feed import JointFeed
-from cudaviz.live.store import DEFAULT_MAX_BYTES
+from cudaviz.live.store import DEFAULT_MAX_BYTES, SENDERS_MAX_BYTES
 from cudaviz.trace.tables import Tables, concat
 
 _NAMELESS = "<dynamic-code>"
@@ -41,8 +41,6 @@ _READS_BETWEEN_ROLL_CALLS = 10
 _QUEUED_MESSAGES = 1000
 # How long `stop` waits for a worker that is still listed and has not sent its last batch.
 _PATIENCE_SECONDS = 30
-# A worker sends its events on, so it need keep few itself.
-_WORKER_MAX_BYTES = 64_000_000
 _DIED = (
     "This worker died. What it had sent is kept, its last moments are missing, and the memory "
     "that it held counts to the end."
@@ -126,7 +124,7 @@ def record(
         raise ArgumentError("This Client is closed or asynchronous. Give a running, blocking one.")
     bound = parse_bytes(max_bytes)
     settings = dict(assertions=assertions, checks=checks, host=host)
-    return ClusterRecording(client, {**settings, "max_bytes": min(bound, _WORKER_MAX_BYTES)}, bound)
+    return ClusterRecording(client, {**settings, "max_bytes": min(bound, SENDERS_MAX_BYTES)}, bound)
 
 
 class ClusterRecording:
