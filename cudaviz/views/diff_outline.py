@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -12,6 +13,7 @@ from cudaviz.analysis.comparability import BlindSpots
 from cudaviz.analysis.coverage import examined
 from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.analysis.gpu_figures import failures
+from cudaviz.analysis.kernels.names import KernelNames
 from cudaviz.trace import caveats
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.stacks import place
@@ -143,8 +145,10 @@ def outline(comparison: Comparison, before: Analysis, after: Analysis, most_rows
         _section(title.format(gpu=fullest), comparison.by_line, figure, name_line, most_rows)
         for figure, title in _LINE_SECTIONS.items()
     ]
+    # Over both traces, as a name may have a namesake only on the other side.
+    name_kernel = partial(_name_kernel, KernelNames(comparison.by_kernel["kernel"]))
     kernels = _section(
-        "GPU time, by kernel", comparison.by_kernel, "gpu_ns", _name_kernel, most_rows
+        "GPU time, by kernel", comparison.by_kernel, "gpu_ns", name_kernel, most_rows
     )
     sections.insert(1, kernels)
     found: list[Any] = list(comparison.findings.itertuples())
@@ -208,10 +212,10 @@ def _section(
     return Section(title, changes, len(matters) - len(changes))
 
 
-def _name_kernel(row: Any) -> tuple[str, str]:
+def _name_kernel(names: KernelNames, row: Any) -> tuple[str, str]:
     counts = dict.fromkeys(f"{count:,}" for count in (row.launches_before, row.launches_after))
     noun = "launch" if list(counts) == ["1"] else "launches"
-    return f"{' to '.join(counts)} {noun}", row.kernel
+    return f"{' to '.join(counts)} {noun}", names(row.kernel)
 
 
 def _where(row: Any, before: Tables, after: Tables) -> str:

@@ -3,7 +3,9 @@ import { test } from "node:test";
 import { carried } from "../viewer/data/picks.ts";
 import { Receiver } from "../viewer/data/receiver.ts";
 import type { Finding } from "../viewer/data/rows.ts";
+import { Search } from "../viewer/data/search.ts";
 import { Trace } from "../viewer/data/trace.ts";
+import { fullName, titleOf } from "../viewer/describe.ts";
 import { encoded, packet } from "./packets.ts";
 
 const launches = (...kernel: string[]) => ({
@@ -33,6 +35,25 @@ test("batches append, each with labels of its own, and a whole trace replaces th
   await send(3, true, "d");
   assert.deepEqual(kernels(), ["d"]);
   assert.equal(asked.length, 0);
+});
+
+test("kernels go by Python's short names, which a batch may change", () => {
+  const [first, second] = ["void k<Add, float>(float*)", "void k<Add, long>(long*)"];
+  const trace = new Trace({
+    ...packet(launches(first, "constructor"), {}),
+    short_names: { [first]: "k<Add>" },
+  });
+  const item = (row: number) => ({ frame: "launches", row });
+  const titles = (...rows: number[]) => rows.map((row) => titleOf(trace, item(row)));
+  assert.deepEqual(titles(0, 1), ["k<Add>", "constructor"]);
+  assert.deepEqual([fullName(trace, item(0)), fullName(trace, item(1))], [first, undefined]);
+  trace.append({
+    ...packet(launches(second)),
+    short_names: { [first]: "k #1", [second]: "k #2" },
+  });
+  assert.deepEqual(titles(0, 2), ["k #1", "k #2"]);
+  const found = (query: string) => new Search(trace, query).launches();
+  assert.deepEqual(["k #2", "float*", "k<add"].map(found), [1, 1, 2]);
 });
 
 test("a missed batch is admitted, and asked for once", async () => {

@@ -1,6 +1,5 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { shortName } from "../viewer/describe.ts";
 import { timeTicks } from "../viewer/units.ts";
 
 test("ticks are round, and count from a base when zoomed far in", () => {
@@ -10,12 +9,4 @@ test("ticks are round, and count from a base when zoomed far in", () => {
   };
   assert.deepEqual(labels(0, 25e6), [undefined, "0", "10 ms", "20 ms"]);
   assert.deepEqual(labels(61e9 + 500, 61e9 + 3000), ["61 s", "+1 µs", "+2 µs", "+3 µs"]);
-});
-
-test("only a long kernel name is shortened", () => {
-  assert.equal(shortName("k<b>"), "k<b>");
-  assert.equal(
-    shortName("void at::native::(anonymous namespace)::reduce<128, 4>(float*, int)"),
-    "reduce",
-  );
 });

@@ -33,13 +33,13 @@ export function titleOf(trace: Trace, { frame: name, row }: Item): string {
   const kind = frame.text("kind", row) ?? "unknown";
   switch (name) {
     case "launches":
-      return frame.text("kernel", row) ?? "unknown kernel";
+      return trace.kernelName(frame.text("kernel", row)) ?? "unknown kernel";
     case "copies":
       return kind === "memset" ? kind : `copy ${kind === "unknown" ? "" : words(kind)}`.trim();
     case "syncs":
       return WAITS[kind] ?? "wait";
     case "compiles":
-      return `${frame.value("cached", row) ? "load" : "compile"} ${frame.text("name", row) ?? "a kernel"}`;
+      return `${frame.value("cached", row) ? "load" : "compile"} ${trace.kernelName(frame.text("name", row)) ?? "a kernel"}`;
     case "driver_calls":
       return words(kind);
     case "samples": {
@@ -62,7 +62,7 @@ export function describe(model: Model, item: Item): Description {
   if (isFailure(item.frame)) {
     const failure = trace.rows[item.frame][item.row];
     const span = model.lanes.culprits.spanOf(failure);
-    return { title, facts: failureFacts(failure), origin: failure, span };
+    return { title, facts: failureFacts(trace, failure), origin: failure, span };
   }
   const frame = trace.frame(item.frame);
   const value = (name: string) => frame.value(name, item.row);
@@ -161,6 +161,14 @@ export function furtherFacts(trace: Trace, { frame: name, row }: Item): Fact[] {
   ];
 }
 
+/** The full name of an event's kernel, where the views show a shorter one. */
+export function fullName(trace: Trace, { frame, row }: Item): string | undefined {
+  let kernel: string | undefined;
+  if (frame === "launches") kernel = trace.frame(frame).text("kernel", row);
+  else if (isFailure(frame) && frame !== "ooms") kernel = trace.rows[frame][row].kernel;
+  return trace.kernelName(kernel) === kernel ? undefined : kernel;
+}
+
 /** Other events that explain this one. */
 export function related(model: Model, item: Item): [label: string, item: Item][] {
   const { trace } = model;
@@ -192,10 +200,10 @@ function failureTitle(frame: FailureFrame, failure: Assertion & Fault & Check): 
   }
 }
 
-export function failureFacts(failure: Assertion & Oom): Fact[] {
+export function failureFacts(trace: Trace, failure: Assertion & Oom): Fact[] {
   const index = (xyz: number[]) => `(${xyz.join(", ")})`;
   return [
-    ["Kernel", failure.kernel],
+    ["Kernel", trace.kernelName(failure.kernel)],
     ["Site", shown(failure.line_number, () => assertionSite(failure))],
     ["Failed", shown(failure.failed_threads, (threads) => count(threads, "thread"))],
     ["First block", shown(failure.block_id, index)],
@@ -206,11 +214,4 @@ export function failureFacts(failure: Assertion & Oom): Fact[] {
     ["Pool limit", shown(failure.limit_bytes || undefined, bytes)],
     ["Free on the GPU", shown(failure.device_free_bytes, bytes)],
   ];
-}
-
-/** A kernel's name without its return type, namespaces, template arguments and parameters. */
-export function shortName(kernel: string): string {
-  const head =
-    /^(?:void |std::enable_if<.*?>::type )?((?:\(anonymous namespace\)|[\w:])+)[<(]/.exec(kernel);
-  return head && kernel.length > 40 ? (head[1].split("::").at(-1) ?? kernel) : kernel;
 }

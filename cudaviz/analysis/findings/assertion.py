@@ -6,6 +6,7 @@ from typing import Any
 from cudaviz._util.units import format_count
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels.fault_verdict import RESTART
+from cudaviz.analysis.kernels.names import KernelNames, kernel_names
 from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.tables import Tables
 
@@ -30,7 +31,7 @@ def find(tables: Tables) -> Iterator[Finding]:
             file=first["file"],
             line=first["line"],
             occurrences=len(rows),
-            message=_message(rows),
+            message=_message(rows, kernel_names(tables)),
             fix=f"{_FIX} {RESTART}" if _is_dead(tables, rows) else _FIX,
             start_ns=min(times, default=None),
             end_ns=max(times, default=None),
@@ -44,11 +45,12 @@ def _is_dead(tables: Tables, rows: list[dict[str, Any]]) -> bool:
     return any(row["trapped"] or faulted & {row["process"], None} for row in rows)
 
 
-def _message(rows: list[dict[str, Any]]) -> str:
+def _message(rows: list[dict[str, Any]], names: KernelNames) -> str:
     first = rows[0]
-    message = f"`{first['assertion_msg']}` failed in {first['function_name']}"
-    if first["kernel"] not in (None, first["function_name"]):
-        message += f" (kernel {first['kernel']})"
+    function = names(first["function_name"])
+    message = f"`{first['assertion_msg']}` failed in {function}"
+    if first["kernel"] and names(first["kernel"]) != function:
+        message += f" (kernel {names(first['kernel'])})"
     message += f", at line {first['line_number']} of its source"
     if all(row["failed_threads"] for row in rows):
         message += f", in {format_count(sum(row['failed_threads'] for row in rows), 'thread')}"

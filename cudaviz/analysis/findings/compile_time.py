@@ -15,6 +15,8 @@ import pyarrow as pa
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.kernels.name_parts import name_parts
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.libraries import library_of_kernel
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
@@ -77,7 +79,7 @@ def _of_recorded_compiles(analysis: Analysis) -> Iterator[Finding]:
     warning = costs.matters(costs["again"] + costs["for_each_shape"]) | dominates
     for cause in costs.causes(warning, info=costs.matters(costs["unasked"])):
         kernels = dict.fromkeys(names[code] for code in pd.unique(codes[cause.events]))
-        message, fix = _advice(cause, list(filter(None, kernels)))
+        message, fix = _advice(cause, list(map(kernel_names(analysis), filter(None, kernels))))
         # One compile stays.
         repeated = (cause["again"] + cause["for_each_shape"]) * (1 - 1 / cause["occurrences"])
         is_fault = cause.severity == "warning"
@@ -110,7 +112,8 @@ def _of_sampled_compiles(analysis: Analysis) -> Iterator[Finding]:
         following=("following", "last"),
     )
     gaps = gaps[(gaps["duration"] >= MATTERS_NS) & (gaps["following"] >= 0)]
-    stems = [_stem(timeline.kernel_name(item)) for item in gaps["following"]]
+    kernels = map(timeline.full_kernel_name, gaps["following"])
+    stems = [_stem(name_parts(kernel).function) for kernel in kernels]
     repeats = gaps.assign(stem=stems).groupby(["cell", "place", "stem"])["gap"].transform("size")
     gaps = gaps[repeats >= RECOMPILES]
     if gaps.empty:
@@ -193,7 +196,7 @@ def _shape_advice(cause: Cause, kernel: str) -> tuple[str, str]:
 
 def _advice(cause: Cause, names: list[str]) -> tuple[str, str]:
     count, took = cause["occurrences"], format_duration(cause["duration"])
-    kernels = f"`{names[0][:80]}`" if names else "a kernel"
+    kernels = f"`{names[0]}`" if names else "a kernel"
     if cause.severity == "warning" and cause["for_each_shape"] > cause["again"]:
         return _shape_advice(cause, kernels)
     if cause.severity == "warning" and cause["again"]:

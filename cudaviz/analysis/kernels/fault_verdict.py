@@ -5,6 +5,7 @@ from typing import Any
 
 from cudaviz._util.units import format_count
 from cudaviz.analysis.advice import advice_for
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.trace.gpus import Gpus, owner_of
 from cudaviz.trace.memory import Owner
@@ -109,7 +110,9 @@ class Fault:
         if self.is_certain:
             row = self.suspects[0]
             where = place(tables, row["file"], row["line"])
-            return f"Kernel {row['kernel']}, launched at {where}, caused {what}."
+            return (
+                f"Kernel {kernel_names(tables)(row['kernel'])}, launched at {where}, caused {what}."
+            )
         if not self.suspects:
             return f"The GPU met {what}, in work that was not recorded."
         return f"One of {format_count(len(self.suspects), 'suspect')} caused {what}."
@@ -120,10 +123,10 @@ class Fault:
         for row in self.suspects:
             key = row["kernel"], row["file"], row["line"], row["stream"]
             counts[key] = counts.get(key, 0) + 1
-        sources = source_lines(tables)
+        sources, names = source_lines(tables), kernel_names(tables)
         named = [
             (
-                f"{kernel} at {place(tables, file, line)}, on stream {stream}"
+                f"{names(kernel)} at {place(tables, file, line)}, on stream {stream}"
                 + (f" ({count} launches)" if count > 1 else ""),
                 sources.get((file, line)),
             )

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.summary import memory_figures, recorded_span
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within
@@ -58,6 +59,10 @@ def by_kernel(tables: Tables, waits: Waits) -> pd.DataFrame:
     places = rows.groupby(["kernel", *_PLACE], observed=True, dropna=False)["gpu_ns"].sum()
     busiest = places.sort_values(ascending=False).reset_index().drop_duplicates("kernel")
     table = totals.reset_index().merge(busiest[["kernel", *_PLACE]], on="kernel", how="left")
+    names = kernel_names(tables)
+    table["short_name"] = pd.array(
+        [None if pd.isna(kernel) else names(kernel) for kernel in table["kernel"]], "string"
+    )
     return table.sort_values(["gpu_ns", "launches"], ascending=False, ignore_index=True)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import (
@@ -36,12 +37,6 @@ LONGEST_PAUSE_NS = 50_000_000
 
 _SHORTEST_COMPILE_NS = 100_000
 _LINE_BITS = 32
-_RETURN_TYPE = re.compile(r"^(void |std::enable_if<.*?>::type )")
-
-
-def short_name(kernel: str | None) -> str:
-    """A template's arguments can fill a screen."""
-    return _RETURN_TYPE.sub("", kernel or "unnamed").split("<")[0][:80]
 
 
 class GpuTimeline:
@@ -99,7 +94,10 @@ class GpuTimeline:
         return self.work.column("stack_id")
 
     def kernel_name(self, item: int) -> str:
-        return short_name(self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py())
+        return kernel_names(self.tables)(self.full_kernel_name(item))
+
+    def full_kernel_name(self, item: int) -> str:
+        return self.launches["kernel"][int(self.work.rows(np.array([item]))[0])].as_py() or ""
 
     def kernels_like(self, patterns: Iterable[str | None]) -> Mask:
         """Which items are kernels whose name has any of these patterns."""

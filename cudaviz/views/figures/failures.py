@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_count
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.time.lookups import largest
 from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import Canvas, hover
@@ -25,10 +26,11 @@ def failures(tables: Tables) -> pd.DataFrame:
         if row.get("severity") != "info"
     ]
     launches = _launches(tables, [row["generation"] for row in rows])
-    marks = []
+    marks, names = [], kernel_names(tables)
     for row in rows:
         launch = launches.get((row["process"], row["generation"]), {})
         facts = row | {name: value for name, value in launch.items() if row.get(name) is None}
+        facts |= {key: names(facts[key]) for key in ("kernel", "function_name") if facts.get(key)}
         # A failure is noticed long after it happened, so its launch's time is the better one.
         times = (facts.get("start_ns"), facts.get("launch_ns"), facts["time_ns"])
         marks.append((row["frame"], facts["stream"], next(filter(None, times), None), facts))
@@ -111,5 +113,4 @@ def _site(facts: dict[str, Any]) -> tuple[str, int | None, str]:
 
 
 def _label(function: str, line: int | None, condition: str) -> str:
-    name = function.removeprefix("void ").split("(")[0]
-    return f"{name}: {condition}" if line is None else f"{name}:{line} {condition}"
+    return f"{function}: {condition}" if line is None else f"{function}:{line} {condition}"

@@ -6,6 +6,7 @@ from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.time.lookups import largest, sums
 from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints
@@ -87,9 +88,9 @@ def _opacity(bars: pd.DataFrame) -> list[float]:
 
 def _describe(canvas: Canvas, tables: Tables, bars: pd.DataFrame, kind: int) -> list[str]:
     frame = tables.arrow(("launches", "copies")[kind]).take(bars["longest_row"].to_numpy())
-    texts = []
+    texts, names = [], kernel_names(tables)
     for row, items, busy in zip(frame.to_pylist(), bars["items"], bars["busy"], strict=True):
-        name = row.get("kernel") or (row.get("kind") or "unnamed").replace("_", " ")
+        name = (row["kind"] or "unnamed").replace("_", " ") if kind else names(row["kernel"])
         cost = format_duration(row["end_ns"] - row["start_ns"])
         if row.get("bytes"):
             cost += f", {format_bytes(row['bytes'])}"

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.kernels.names import KernelNames, kernel_names, kernels_in
 from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
@@ -125,7 +126,7 @@ class Publisher:
                 rest = (time.thread_time() - began) / _SHARE_FOR_RESYNCS
                 self._resync_due = time.monotonic() + max(rest, _SECONDS_BETWEEN_RESYNCS)
                 self._publish(packet, whole=True, live=True)
-                fresh.pass_on(partial(self._push, self._feed))
+                fresh.pass_on(partial(self._push, self._feed, _SentNames(kernel_names(tables))))
             except Exception as error:
                 if fresh is not None:
                     fresh.close()
@@ -138,11 +139,11 @@ class Publisher:
             self._on_analysis(analysis, final)
         return encode_trace(analysis, self.origin_ns)
 
-    def _push(self, feed: Feed, batch: Tables) -> None:
+    def _push(self, feed: Feed, names: "_SentNames", batch: Tables) -> None:
         live = batch.info.end_ns is None
         if live and not batch.filled:
             return
-        packet = encode_batch(batch, self.origin_ns or 0, feed.yield_gil)
+        packet = encode_batch(batch, self.origin_ns or 0, feed.yield_gil, names.changed_by(batch))
         self._publish(packet, whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
         due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or time.monotonic() > self._resync_due
@@ -158,6 +159,19 @@ class Publisher:
             for part, start in enumerate(starts):
                 message = dict(about, type="packet", part=part, parts=len(starts))
                 self._send(message, [packet[start : start + _MESSAGE_BYTES]])
+
+
+class _SentNames:
+    """The short names that a viewer has. A new kernel may also rename its namesakes."""
+
+    def __init__(self, names: KernelNames) -> None:
+        self._names = names
+
+    def changed_by(self, batch: Tables) -> dict[str, str]:
+        sent, self._names = self._names, self._names.joined(kernels_in(batch))
+        if sent is self._names:
+            return {}
+        return dict(self._names.shortened.items() - sent.shortened.items())
 
 
 class _Subscription:

@@ -4,7 +4,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.time.gpu_timeline import short_name
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, table
 
@@ -64,7 +64,7 @@ def costliest_kernels(analysis: Analysis) -> str:
             format_duration(row["gpu_ns"]),
             format_count(row["launches"], "launch", "launches"),
             "" if pd.isna(row["file"]) else place(analysis, row["file"], row["line"]),
-            short_name(None if pd.isna(row["kernel"]) else row["kernel"]),
+            kernel_names(analysis)(row["kernel"]),
         )
         for row in kernels.to_dict("records")
     ]

@@ -1,6 +1,6 @@
 """A trace or a batch as the viewer takes it, with what the browser cannot work out by summing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import pyarrow as pa
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import is_all_clear, no_findings
 from cudaviz.analysis.findings import findings, owners_of_findings
+from cudaviz.analysis.kernels.names import kernel_names
 from cudaviz.analysis.libraries import LIBRARY_NAMES
 from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.time.waits import Waits, host_waits
@@ -85,6 +86,7 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
             "rows": rows,
             "host_libraries": analysis.pools.host_libraries,
             "library_names": LIBRARY_NAMES,
+            "short_names": kernel_names(analysis).shortened,
             "gpus": _gpus(analysis),
             "no_findings": no_findings(analysis),
             "all_clear": is_all_clear(analysis),
@@ -95,13 +97,19 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
     )
 
 
-def encode_batch(batch: Tables, origin_ns: int, pause: Callable[[], None] = lambda: None) -> bytes:
-    """New rows of a recording. The viewer appends them."""
+def encode_batch(
+    batch: Tables,
+    origin_ns: int,
+    pause: Callable[[], None] = lambda: None,
+    short_names: Mapping[str, str] | None = None,
+) -> bytes:
+    """New rows of a recording, and the short names that are new with them. The viewer adds both."""
     encoder = ColumnEncoder(origin_ns, pause)
     return encoder.finish(
         {
             "info": _info(batch.info, origin_ns),
             "rows": _rows_of(batch, origin_ns),
+            "short_names": short_names or {},
             "frames": {n: encoder.plain(rows, FRAMES[n]) for n, rows in _columns_of(batch).items()},
         }
     )

@@ -54,6 +54,8 @@ export interface Packet {
   peak?: Shares | null;
   host_libraries?: string;
   library_names?: Partial<Record<string, string>>;
+  /** By full name, where that differs. A batch has those that are new or have changed. */
+  short_names?: Record<string, string>;
   gpus?: Gpu[];
   /** What to say in the place of findings, and whether that is an assurance. */
   no_findings?: string;

@@ -30,6 +30,11 @@ export class Search {
     return text?.toLowerCase().includes(this.#query) ?? false;
   }
 
+  /** By its short name or its full one. */
+  matchesKernel(kernel: string | undefined): boolean {
+    return this.matchesText(kernel) || this.matchesText(this.#trace.kernelName(kernel));
+  }
+
   matchesPlace(place: Place | undefined): boolean {
     if (!place) return false;
     // "line 4" must not find line 40.
@@ -57,7 +62,7 @@ export class Search {
     const frame = this.#trace.frame(name);
     const [codes, lines] = [frame.small(column), places.column(frame)];
     const byLabel = Uint8Array.from([undefined, ...frame.labels(column)], (label) =>
-      Number(this.matchesText(label) || this.matchesText(label?.replaceAll("_", " "))),
+      Number(this.matchesKernel(label) || this.matchesText(label?.replaceAll("_", " "))),
     );
     const byLine = Uint8Array.from({ length: places.count + 1 }, (_, slot) =>
       Number(this.matchesPlace(places.byId(slot - 1))),

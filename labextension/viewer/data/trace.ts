@@ -29,6 +29,7 @@ export class Trace {
   #last = Number.NEGATIVE_INFINITY;
   readonly #whole?: Packet;
   readonly #frames = new Map<string, Frame>();
+  readonly #shortNames = new Map<string, string>();
 
   constructor(packet: Packet) {
     this.info = packet.info;
@@ -43,6 +44,8 @@ export class Trace {
     const earlier = packet.summary ? [] : (this.#whole?.info.caveats ?? []);
     const kept = earlier.filter(({ kind }) => kind === "unfollowed");
     this.info = { ...packet.info, caveats: [...kept, ...packet.info.caveats] };
+    for (const [kernel, name] of Object.entries(packet.short_names ?? {}))
+      this.#shortNames.set(kernel, name);
     for (const [name, rows] of Object.entries(packet.rows)) {
       const all: object[] = this.rows[name as keyof Rows];
       for (const row of rows) {
@@ -103,6 +106,11 @@ export class Trace {
 
   get libraryNames(): Partial<Record<string, string>> {
     return this.#whole?.library_names ?? {};
+  }
+
+  /** What Python calls a kernel, given its full name. */
+  kernelName<Name extends string | undefined>(kernel: Name): Name | string {
+    return this.#shortNames.get(kernel ?? "") ?? kernel;
   }
 
   /** Whose arrays the host's are. */

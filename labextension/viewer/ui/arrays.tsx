@@ -4,7 +4,7 @@ import { useMemo } from "preact/hooks";
 import { type Block, Lifetimes } from "../data/blocks.ts";
 import type { Item } from "../data/trace.ts";
 import { operandsOf, type Use, usesOf } from "../data/uses.ts";
-import { shortName, titleOf } from "../describe.ts";
+import { titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, integer, moment } from "../units.ts";
 import { holderName, SourceLine } from "./parts.tsx";
@@ -76,9 +76,7 @@ export function BlockUses({ session, block }: { session: Session; block: Block }
   if (!rows.length) return null;
   const placeOf = ({ stack }: Use) => trace.places.of({ stack_id: stack });
   const name = ({ call, kind }: Use) =>
-    call
-      ? shortName(titleOf(trace, call))
-      : (WITHOUT_A_CALL[kind] ?? "a call that is not in the trace");
+    call ? titleOf(trace, call) : (WITHOUT_A_CALL[kind] ?? "a call that is not in the trace");
   return (
     <Table<(typeof rows)[number]>
       rows={rows}

@@ -1,7 +1,7 @@
 /** The event that the user picked: its facts, what explains it, and its stack. */
 
 import { Lifetimes } from "../data/blocks.ts";
-import { describe, furtherFacts, related, shortName, titleOf } from "../describe.ts";
+import { describe, fullName, furtherFacts, related, titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { BlockUses, Operands } from "./arrays.tsx";
 import { Facts, PlaceName, SourceLine, useFirst } from "./parts.tsx";
@@ -11,6 +11,7 @@ export function Details({ session }: { session: Session }) {
   const { item } = session.state;
   if (!item) return null;
   const { title, facts, origin, span } = describe(model, item);
+  const kernel = fullName(trace, item);
   return (
     <section class="card details" aria-label="Details">
       <div class="card-head">
@@ -22,13 +23,14 @@ export function Details({ session }: { session: Session }) {
           ×
         </button>
       </div>
+      {kernel && <code class="full-name muted">{kernel}</code>}
       <Facts facts={[...facts, ...furtherFacts(trace, item)]}>
         {related(model, item).map(([label, other]) => (
           <div key={label}>
             <dt>{label}</dt>
             <dd>
               <button type="button" class="link" onClick={() => session.set({ item: other })}>
-                {shortName(titleOf(trace, other))}
+                {titleOf(trace, other)}
               </button>{" "}
               from{" "}
               <PlaceName session={session} place={trace.places.of(describe(model, other).origin)} />

@@ -49,7 +49,7 @@ function Site({ session, rows }: { session: Session; rows: number[] }) {
           Zoom to it
         </button>
       </div>
-      <Facts facts={failureFacts(assertion)} />
+      <Facts facts={failureFacts(trace, assertion)} />
       <div class="columns">
         <div>
           {assertion.source && (
@@ -141,7 +141,7 @@ function Suspects({ session, faults }: { session: Session; faults: Fault[] }) {
         rows={faults}
         onPick={(fault) => session.set({ item: { frame: "faults", row: faults.indexOf(fault) } })}
         columns={[
-          { title: "Kernel", value: (fault) => fault.kernel, wide: true },
+          { title: "Kernel", value: (fault) => trace.kernelName(fault.kernel), wide: true },
           {
             title: "Launched at",
             value: (fault) => trace.places.of(fault)?.label,

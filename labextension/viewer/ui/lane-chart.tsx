@@ -3,7 +3,7 @@
 import { useMemo } from "preact/hooks";
 import type { Lane } from "../data/lanes.ts";
 import { Pixels, type Run } from "../data/track.ts";
-import { shortName, titleOf } from "../describe.ts";
+import { titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { mix, type Palette } from "../theme.ts";
 import { Plot, type PlotData } from "./plot.tsx";
@@ -163,7 +163,7 @@ export function LaneChart({ session, drawn, total, scale, onScroll }: Props) {
                       class={`bar ${faded ? "faded" : run.track.role} ${chosen ? "chosen" : ""}`}
                       style={{ left: `${run.left}px`, width: `${width}px` }}
                     >
-                      {width >= LABEL_PIXELS && shortName(titleOf(session.trace, run))}
+                      {width >= LABEL_PIXELS && titleOf(session.trace, run)}
                     </span>
                   );
                 })}

@@ -36,11 +36,11 @@ export function Kernels({ session }: { session: Session }) {
   const columns: Column<KernelTotal>[] = [
     {
       title: "Kernel",
-      value: (row) => row.kernel,
+      value: (row) => trace.kernelName(row.kernel),
       cell: (row) => (
         <>
           <Swatch colour={session.palette.kernels[kernelHue(session, row.longest.row)]} />
-          {row.kernel}
+          {trace.kernelName(row.kernel)}
         </>
       ),
       wide: true,
@@ -62,7 +62,7 @@ export function Kernels({ session }: { session: Session }) {
         rows={rows}
         columns={trace.frame("stacks").length ? columns : columns.slice(0, -1)}
         sortBy="GPU time"
-        matches={search && ((row) => search.matchesText(row.kernel))}
+        matches={search && ((row) => search.matchesKernel(row.kernel))}
         onPick={(row) => session.set({ item: row.longest })}
       />
     </>

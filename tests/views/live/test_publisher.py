@@ -62,6 +62,19 @@ def live():
     sender.close()
 
 
+def test_a_batch_brings_the_short_names_that_are_new_or_have_changed(live):
+    store, page, _ = live
+    single, double = "void axpy<float>(float*)", "void axpy<double>(double*)"
+
+    def sent_with(kernel):
+        store.add(Tables({"launches": [dict(kernel=kernel)]}, RUNNING))
+        return header(page.messages.get(timeout=60)[1])["short_names"]
+
+    assert sent_with(single) == {single: "axpy"}
+    assert sent_with(single) == sent_with("scale") == {}
+    assert sent_with(double) == {single: "axpy<float>", double: "axpy<double>"}
+
+
 def test_everything_so_far_then_batches_then_everything_again(live):
     store, page, sender = live
     store.add(launches(3))
