@@ -8,12 +8,25 @@ import type { Model } from "./data/model.ts";
 import { originOf } from "./data/places.ts";
 import type { Assertion, Check, Fault, Finding, Oom, Origin } from "./data/rows.ts";
 import type { Item, Span, Trace } from "./data/trace.ts";
-import { address, bytes, count, duration, integer, moment, percent, words } from "./units.ts";
+import {
+  address,
+  bytes,
+  count,
+  duration,
+  integer,
+  kindTitle,
+  moment,
+  percent,
+  words,
+} from "./units.ts";
 
 export type Fact = [label: string, value: string | undefined];
 
 export interface Description {
   title: string;
+  /** Python's sentences about a failed check. */
+  message?: string;
+  fix?: string;
   /** The first few go into the tooltip. */
   facts: Fact[];
   origin: Origin;
@@ -60,9 +73,10 @@ export function describe(model: Model, item: Item): Description {
   if (item.frame === "blocks") return describeBlock(trace, item.row);
   const title = titleOf(trace, item);
   if (isFailure(item.frame)) {
-    const failure = trace.rows[item.frame][item.row];
+    const failure: Check = trace.rows[item.frame][item.row];
+    const { message, fix } = failure;
     const span = model.lanes.culprits.spanOf(failure);
-    return { title, facts: failureFacts(trace, failure), origin: failure, span };
+    return { title, message, fix, facts: failureFacts(trace, failure), origin: failure, span };
   }
   const frame = trace.frame(item.frame);
   const value = (name: string) => frame.value(name, item.row);
@@ -194,7 +208,7 @@ function failureTitle(frame: FailureFrame, failure: Assertion & Fault & Check): 
     case "faults":
       return `${failure.certain ? "cause" : "suspect"} of ${failure.error ?? "a fatal fault"}`;
     case "checks":
-      return failure.message ?? words(failure.kind ?? "check");
+      return kindTitle(failure.kind ?? "check");
     case "ooms":
       return "out of memory";
   }

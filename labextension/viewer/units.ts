@@ -51,6 +51,11 @@ export function words(name: string): string {
   return name.replaceAll("_", " ");
 }
 
+/** The kind of a finding or a check, as a title. */
+export function kindTitle(kind: string): string {
+  return kind === "nan" ? "NaN or infinity" : words(kind.replace(/^oom_/, "out of memory: "));
+}
+
 /** A moment, with the digits that tell it from one `resolution` away. */
 export function moment(time: number, resolution: number, timed = true): string {
   if (!timed) return `event ${integer(Math.max(time, 0))}`;

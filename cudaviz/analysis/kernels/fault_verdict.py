@@ -109,10 +109,9 @@ class Fault:
         what = f"{_ERRORS.get(self.error, _OTHER_ERROR)[0]} ({self.error})"
         if self.is_certain:
             row = self.suspects[0]
+            kernel = kernel_names(tables)(row["kernel"])
             where = place(tables, row["file"], row["line"])
-            return (
-                f"Kernel {kernel_names(tables)(row['kernel'])}, launched at {where}, caused {what}."
-            )
+            return f"Kernel {kernel}, launched at {where}, caused {what}."
         if not self.suspects:
             return f"The GPU met {what}, in work that was not recorded."
         return f"One of {format_count(len(self.suspects), 'suspect')} caused {what}."

@@ -73,10 +73,7 @@ def _first_difference(kernels: list[NameParts]) -> tuple[str, ...] | None:
 def _spelled(parts: NameParts, words: list[str]) -> str:
     words = [_cut(word, _LONGEST_WORD) for word in filter(None, [parts.operation, *words])]
     while True:
-        if parts.is_cut:
-            ending = f"…{'_'.join(words)}"
-        else:
-            ending = f"<{', '.join(words)}>" if words else ""
+        ending = f"…{'_'.join(words)}" if parts.is_cut else f"<{', '.join(words)}>" * bool(words)
         room = LONGEST - len(ending)
         if room >= min(len(parts.function), _SHORTEST_FUNCTION):
             break

@@ -1,6 +1,7 @@
 /** Reads what cudaviz/views/viewer/column_codec.py writes. */
 
 import type { Numbers } from "./arrays.ts";
+import type { KernelFigures, Listing } from "./kernels.ts";
 import type { Gpu, Info, Rows, Summary } from "./rows.ts";
 
 interface ColumnBase {
@@ -56,6 +57,9 @@ export interface Packet {
   library_names?: Partial<Record<string, string>>;
   /** By full name, where that differs. A batch has those that are new or have changed. */
   short_names?: Record<string, string>;
+  kernel_figures?: KernelFigures[];
+  /** The costliest first. */
+  listings?: Listing[];
   gpus?: Gpu[];
   /** What to say in the place of findings, and whether that is an assurance. */
   no_findings?: string;

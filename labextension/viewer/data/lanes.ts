@@ -1,5 +1,6 @@
 /** Which lane each event is drawn in, and how the lanes are grouped. */
 
+import { kindTitle } from "../units.ts";
 import { entry } from "./arrays.ts";
 import { Culprits, FAILURE_FRAMES, type FailureFrame } from "./failures.ts";
 import { gpuName } from "./gpus.ts";
@@ -200,7 +201,7 @@ export function assertionSite({ function_name, filename, line_number }: Assertio
 
 function failureLabel(frame: FailureFrame, failure: Assertion & Check): string {
   if (frame === "assertions") return assertionSite(failure);
-  if (frame === "checks") return failure.kind?.replaceAll("_", " ") ?? "check";
+  if (frame === "checks") return kindTitle(failure.kind ?? "check");
   return frame === "ooms" ? "out of memory" : "fatal fault";
 }
 

@@ -3,6 +3,7 @@
 import { countWhile, entry } from "./arrays.ts";
 import type { Packet } from "./column-codec.ts";
 import { Frame } from "./frame.ts";
+import type { KernelFigures, Listing } from "./kernels.ts";
 import { Places } from "./places.ts";
 import { type Gpu, type Info, type Named, noRows, type Rows, type Summary } from "./rows.ts";
 import { type ColumnOf, TIMES } from "./schema.generated.ts";
@@ -30,11 +31,13 @@ export class Trace {
   readonly #whole?: Packet;
   readonly #frames = new Map<string, Frame>();
   readonly #shortNames = new Map<string, string>();
+  readonly #figures: Map<string, KernelFigures>;
 
   constructor(packet: Packet) {
     this.info = packet.info;
     this.summary = packet.summary;
     this.#whole = packet.summary && packet;
+    this.#figures = new Map(packet.kernel_figures?.map((figures) => [figures.kernel, figures]));
     this.places = new Places(this.frame("stacks"), this.rows);
     this.append(packet);
   }
@@ -111,6 +114,16 @@ export class Trace {
   /** What Python calls a kernel, given its full name. */
   kernelName<Name extends string | undefined>(kernel: Name): Name | string {
     return this.#shortNames.get(kernel ?? "") ?? kernel;
+  }
+
+  /** Over all launches of a kernel in the latest whole trace. */
+  figuresOf(kernel: string | undefined): KernelFigures | undefined {
+    return this.#figures.get(kernel ?? "");
+  }
+
+  /** Those of the latest whole trace. */
+  get listings(): Listing[] {
+    return this.#whole?.listings ?? [];
   }
 
   /** Whose arrays the host's are. */

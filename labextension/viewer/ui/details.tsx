@@ -4,13 +4,14 @@ import { Lifetimes } from "../data/blocks.ts";
 import { describe, fullName, furtherFacts, related, titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { BlockUses, Operands } from "./arrays.tsx";
-import { Facts, PlaceName, SourceLine, useFirst } from "./parts.tsx";
+import { LaunchFigures } from "./kernel-figures.tsx";
+import { Facts, PlaceName, Prose, SourceLine, useFirst } from "./parts.tsx";
 
 export function Details({ session }: { session: Session }) {
   const { model, trace } = session;
   const { item } = session.state;
   if (!item) return null;
-  const { title, facts, origin, span } = describe(model, item);
+  const { title, message, fix, facts, origin, span } = describe(model, item);
   const kernel = fullName(trace, item);
   return (
     <section class="card details" aria-label="Details">
@@ -24,6 +25,16 @@ export function Details({ session }: { session: Session }) {
         </button>
       </div>
       {kernel && <code class="full-name muted">{kernel}</code>}
+      {message && (
+        <p class="name">
+          <Prose text={message} />
+        </p>
+      )}
+      {fix && (
+        <p class="name">
+          <b>Fix</b> <Prose text={fix} />
+        </p>
+      )}
       <Facts facts={[...facts, ...furtherFacts(trace, item)]}>
         {related(model, item).map(([label, other]) => (
           <div key={label}>
@@ -38,6 +49,7 @@ export function Details({ session }: { session: Session }) {
           </div>
         ))}
       </Facts>
+      {item.frame === "launches" && <LaunchFigures session={session} row={item.row} />}
       {item.frame === "blocks" ? (
         <BlockUses session={session} block={new Lifetimes(trace, "blocks").block(item.row)} />
       ) : (

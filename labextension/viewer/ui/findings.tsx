@@ -1,7 +1,7 @@
 import type { Finding } from "../data/rows.ts";
 import { evidenceOf } from "../describe.ts";
 import type { Session } from "../session.ts";
-import { bytes, count, duration, integer, words } from "../units.ts";
+import { bytes, count, duration, integer, kindTitle } from "../units.ts";
 import { Prose, SourceLine, useFirst } from "./parts.tsx";
 
 /** The tab that shows a finding's evidence, at the moment when that evidence ends. */
@@ -12,6 +12,12 @@ const MEMORY_EVIDENCE: Partial<Record<string, string>> = {
   oom_fragmentation: "addresses",
   split_segment: "addresses",
   stream_cache: "addresses",
+};
+
+/** Where no lines were sampled, the first tab opens instead, which is that of the kernels. */
+const KERNEL_EVIDENCE: Record<string, string> = {
+  small_grid: "kernels",
+  slow_kernel: "kernel lines",
 };
 
 export function Findings({ session }: { session: Session }) {
@@ -56,6 +62,7 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
     const tab = MEMORY_EVIDENCE[finding.kind] ?? (finding.kind.startsWith("oom_") && "blocks");
     const moment = session.trace.allocatorRowsUntil(span?.[1] ?? Number.POSITIVE_INFINITY);
     if (tab) session.set({ tab, moment });
+    else if (finding.kind in KERNEL_EVIDENCE) session.set({ tab: KERNEL_EVIDENCE[finding.kind] });
   };
   const { saves_ns: time, saves_bytes: size } = finding;
   const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
@@ -71,7 +78,7 @@ function Row({ session, finding }: { session: Session; finding: Finding }) {
       <button type="button" aria-expanded={open} onClick={toggle}>
         <span class="heading">
           <span class="severity">{finding.severity}</span>
-          <b>{words(finding.kind.replace(/^oom_/, "out of memory: "))}</b>
+          <b>{kindTitle(finding.kind)}</b>
           {place && <span class="place">{place.label}</span>}
           <span class="cost">{cost.filter(Boolean).join(" · ")}</span>
         </span>

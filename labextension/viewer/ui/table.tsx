@@ -15,6 +15,10 @@ export interface Column<T> {
   bar?: boolean;
   /** Left out where the viewer is narrow. */
   spare?: boolean;
+  /** Left out where the viewer has fewer pixels than this, for a table of many columns. */
+  needs?: 1000 | 1200;
+  /** Says what the column means, to whoever points at its title. */
+  hint?: string;
 }
 
 interface Props<T> {
@@ -53,7 +57,7 @@ export function Table<T>({ rows, columns, sortBy, onPick, matches }: Props<T>) {
       sign: column.title === title ? -sign : column.format ? -1 : 1,
     });
   const kind = (column: Column<T>) =>
-    `${column.format ? "number" : column.wide ? "wide" : ""} ${column.spare ? "spare" : ""}`;
+    `${column.format ? "number" : column.wide ? "wide" : ""} ${column.spare ? "spare" : column.needs ? `needs-${column.needs}` : ""}`;
   return (
     <div class="table">
       <table>
@@ -65,7 +69,7 @@ export function Table<T>({ rows, columns, sortBy, onPick, matches }: Props<T>) {
                 class={kind(column)}
                 aria-sort={column.title !== title ? "none" : sign > 0 ? "ascending" : "descending"}
               >
-                <button type="button" onClick={() => sort(column)}>
+                <button type="button" title={column.hint} onClick={() => sort(column)}>
                   {column.title}
                 </button>
               </th>

@@ -6,6 +6,7 @@ import { About } from "./about.tsx";
 import { AddressMap } from "./address-map.tsx";
 import { FlameGraph } from "./flame-graph.tsx";
 import { Holders, Ledger } from "./holdings.tsx";
+import { KernelLines } from "./kernel-lines.tsx";
 import { atMoment, BlockTable } from "./live-blocks.tsx";
 import { TimeGraph } from "./time-graph.tsx";
 import { Kernels, Lines } from "./totals.tsx";
@@ -24,6 +25,12 @@ const TABS: Tab[] = [
     title: "Kernels",
     Panel: Kernels,
     offered: (s) => s.trace.frame("launches").length,
+  },
+  {
+    key: "kernel lines",
+    title: "Kernel lines",
+    Panel: KernelLines,
+    offered: (s) => s.trace.listings.length,
   },
   { key: "lines", title: "Lines", Panel: Lines, offered: (s) => !s.trace.empty },
   { key: "time", title: "Time", Panel: TimeGraph, offered: (s) => s.trace.headline },

@@ -9,7 +9,7 @@ import { count, moment, timeTicks } from "../units.ts";
 import { useGestures } from "./gestures.ts";
 import { LANE_HEIGHT, LaneChart, lanesInSight, reduceLanes, runNear } from "./lane-chart.tsx";
 import { MemoryChart, MemoryLegend, MemoryTip, reduceMemory } from "./memory-chart.tsx";
-import { Facts, SourceLine, Swatch, useWidth } from "./parts.tsx";
+import { Facts, Prose, SourceLine, Swatch, useWidth } from "./parts.tsx";
 import { type Cursor, MEMORY, Scale } from "./scale.ts";
 import { Toolbar } from "./toolbar.tsx";
 
@@ -178,10 +178,15 @@ function Tip({
 }
 
 function EventTip({ session, item }: { session: Session; item: Item }) {
-  const { title, facts, origin } = describe(session.model, item);
+  const { title, message, facts, origin } = describe(session.model, item);
   return (
     <>
       <b class="name">{title}</b>
+      {message && (
+        <p class="name">
+          <Prose text={message} />
+        </p>
+      )}
       <Facts facts={facts.filter(([, value]) => value).slice(0, 4)} />
       <SourceLine session={session} place={session.trace.places.of(origin)} />
     </>

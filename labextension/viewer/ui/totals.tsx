@@ -5,6 +5,7 @@ import { byKernel, byLine, bytesAtPeak, type KernelTotal, type LineTotal } from 
 import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration, integer, moment } from "../units.ts";
+import { figureColumns } from "./kernel-figures.tsx";
 import { kernelHue } from "./lane-chart.tsx";
 import { PlaceName, SourceLine, Swatch } from "./parts.tsx";
 import { type Column, Table } from "./table.tsx";
@@ -33,26 +34,42 @@ export function Kernels({ session }: { session: Session }) {
   const placeOf = ({ longest }: KernelTotal) => trace.places.of(describe(model, longest).origin);
   const ifTimed = (value: (row: KernelTotal) => number) => (row: KernelTotal) =>
     row.timed ? value(row) : undefined;
+  const known = figureColumns(trace, rows);
+  // They are not sums, so the browser cannot work them out for a selection.
+  const figures = selection ? [] : known;
+  const crowded = (width: 1000 | 1200) => (figures.length ? width : undefined);
   const columns: Column<KernelTotal>[] = [
     {
       title: "Kernel",
       value: (row) => trace.kernelName(row.kernel),
       cell: (row) => (
-        <>
+        <span class="kernel-name">
           <Swatch colour={session.palette.kernels[kernelHue(session, row.longest.row)]} />
           {trace.kernelName(row.kernel)}
-        </>
+        </span>
       ),
       wide: true,
     },
     { title: "Launches", value: (row) => row.launches, format: integer },
     { title: "GPU time", value: ifTimed((row) => row.gpuNs), format: duration, bar: true },
-    { title: "Mean", value: ifTimed((row) => row.gpuNs / row.timed), format: duration },
-    { title: "Longest", value: ifTimed((row) => row.maxNs), format: duration },
+    {
+      title: "Mean",
+      value: ifTimed((row) => row.gpuNs / row.timed),
+      format: duration,
+      needs: crowded(1200),
+    },
+    {
+      title: "Longest",
+      value: ifTimed((row) => row.maxNs),
+      format: duration,
+      needs: crowded(1200),
+    },
+    ...figures,
     {
       title: "Longest from",
       value: (row) => placeOf(row)?.label,
       cell: (row) => placeOf(row) && <PlaceName session={session} place={placeOf(row)} />,
+      needs: crowded(1000),
     },
   ];
   return (
@@ -65,6 +82,12 @@ export function Kernels({ session }: { session: Session }) {
         matches={search && ((row) => search.matchesKernel(row.kernel))}
         onPick={(row) => session.set({ item: row.longest })}
       />
+      {selection && known.length > 0 && (
+        <p class="scope">
+          Clear the selection to see how each kernel uses the GPU, which is known only for the whole
+          trace.
+        </p>
+      )}
     </>
   );
 }
