@@ -13,7 +13,7 @@ from cudaviz.analysis.comparability import BlindSpots
 from cudaviz.analysis.coverage import examined
 from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.analysis.gpu_figures import failures
-from cudaviz.analysis.kernels.names import KernelNames
+from cudaviz.analysis.kernel_names import KernelNames
 from cudaviz.trace import caveats
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.stacks import place

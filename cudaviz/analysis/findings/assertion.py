@@ -5,8 +5,8 @@ from typing import Any
 
 from cudaviz._util.units import format_count
 from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.kernel_names import KernelNames, kernel_names
 from cudaviz.analysis.kernels.fault_verdict import RESTART
-from cudaviz.analysis.kernels.names import KernelNames, kernel_names
 from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.tables import Tables
 

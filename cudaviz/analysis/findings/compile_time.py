@@ -15,8 +15,8 @@ import pyarrow as pa
 from cudaviz._util.units import format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.kernels.name_parts import name_parts
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_name_parts import name_parts
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.libraries import library_of_kernel
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, subject, times
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline

@@ -5,7 +5,7 @@ from typing import Any
 
 from cudaviz._util.units import format_count
 from cudaviz.analysis.advice import advice_for
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.trace.gpus import Gpus, owner_of
 from cudaviz.trace.memory import Owner

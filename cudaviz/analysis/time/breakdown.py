@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.summary import memory_figures, recorded_span
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.lookups import Coverage, TimeIndex, reach_in_order, sums, within

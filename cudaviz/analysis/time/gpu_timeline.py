@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.libraries import LAUNCHERS, Libraries, library_of_kernel
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.lookups import (

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_count
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.time.lookups import largest
 from cudaviz.trace.tables import Tables
 from cudaviz.views.figures.canvas import Canvas, hover

@@ -6,7 +6,7 @@ from plotly.graph_objects import Figure
 
 from cudaviz._util.units import format_bytes, format_count, format_duration
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.time.lookups import largest, sums
 from cudaviz.analysis.time.work import UNKNOWN, Work
 from cudaviz.trace.columns import Ints

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.kernels.names import KernelNames, kernel_names, kernels_in
+from cudaviz.analysis.kernel_names import KernelNames, kernel_names, kernels_in
 from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of

@@ -9,9 +9,9 @@ from support.sketch import MS, Sketch
 
 import cudaviz
 from cudaviz.analysis.analysis import Analysis
+from cudaviz.analysis.kernel_name_parts import LONGEST
+from cudaviz.analysis.kernel_names import short_names
 from cudaviz.analysis.kernels.fault_verdict import verdict
-from cudaviz.analysis.kernels.name_parts import LONGEST
-from cudaviz.analysis.kernels.names import short_names
 from cudaviz.views.text.summary import summary_text
 from cudaviz.views.viewer.messages import encode_trace
 
