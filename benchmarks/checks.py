@@ -1,6 +1,7 @@
 """A RawKernel over 256 MiB: plain, with cudaviz's checks, and under compute-sanitizer.
 
-Run `python benchmarks/checks.py` on a GPU. It fails if the checks are not 5 times as fast.
+Run `python benchmarks/checks.py` on a GPU. It fails if the checks are not 5 times as fast, or
+if they add as much to a tiny launch as compute-sanitizer does.
 """
 
 import json
@@ -85,6 +86,8 @@ def main():
         )
     if ratios["RawKernel, 256 MiB"] < TARGET:
         sys.exit(f"Missed: the target for 256 MiB is {TARGET}×.")
+    if ratios["RawKernel, 4 KiB"] <= 1:
+        sys.exit("Missed: on 4 KiB the checks cost as much as compute-sanitizer.")
 
 
 if __name__ == "__main__":

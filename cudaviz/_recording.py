@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
@@ -14,6 +14,7 @@ from cudaviz._util.shadowing import forget_shadowed_modules
 from cudaviz.analysis import fork_verdict, ledger_verdict, oom_verdict
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.kernels import refused_launches
 from cudaviz.capture import _native
 from cudaviz.capture.core import cells, child, lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
@@ -36,6 +37,7 @@ from cudaviz.cuda_api import NameSource
 from cudaviz.debugging.assertions.source import AssertionSource
 from cudaviz.debugging.checks import CheckSource
 from cudaviz.debugging.faults import FaultSource
+from cudaviz.debugging.kernels import KernelSource
 from cudaviz.debugging.launch_log import LaunchLogSource
 from cudaviz.errors import CudavizError, CudavizWarning, DeviceAssertionError, RecordingError
 from cudaviz.inspection import memory_errors
@@ -63,6 +65,7 @@ _SOURCES = (
     # After the other libraries, as CuPy's older arrays may lie in their blocks.
     CupySource,
     CheckSource,
+    KernelSource,
     TimerSource,
     SampleSource,
     ForkSource,
@@ -82,19 +85,26 @@ def record(
     *,
     user_code: StrPath | Iterable[StrPath] = (),
     children: bool = False,
+    nans: bool = False,
+    kernel_lines: bool = False,
 ) -> "Recording":
     """Start recording every thread of this process. Use it in a `with`, or call `stop()`.
 
     assertions: "recover" raises DeviceAssertionError and spares the context where that is safe,
         "trap" raises it and ends the context as CUDA does, and "off" leaves kernels as they are.
-    checks: look for bad kernel arguments, writes out of bounds and races between streams.
+    checks: look for bad kernel arguments, writes out of bounds, indices that wrap around, outputs
+        that overlap inputs, and races.
     host: record NumPy's arrays too. None does so only where there is no GPU.
     path: also write a .cudaviz file as the events come, which outlives a crash.
     max_bytes: the most host memory to use. Past it the oldest events count only in totals.
     user_code: installed files or folders whose lines count as yours.
     children: also record the Python processes that start meanwhile, into the same trace.
+    nans: name the operation and line that first make a NaN or an infinity.
+    kernel_lines: sample the lines inside your own kernels, for `trace.by_kernel_line()`.
     """
-    settings = Settings.checked(assertions, checks, host, path, max_bytes, user_code, children)
+    settings = Settings.checked(
+        assertions, checks, host, path, max_bytes, user_code, children, nans, kernel_lines
+    )
     recording = Recording(*lifecycle.start(settings, _SOURCES))
     child.follow_forks(_SOURCES)
     return recording
@@ -204,12 +214,9 @@ def stop_after(recording: Recording, error: BaseException | None) -> str | None:
     return None
 
 
-def set_checks(recording: Recording, checks: bool) -> None:
-    lifecycle.change(recording._sink, replace(recording._sink.settings, checks=checks))
-
-
-def set_children(recording: Recording, children: bool) -> None:
-    lifecycle.change(recording._sink, replace(recording._sink.settings, children=children))
+def set_modes(recording: Recording, **modes: Any) -> None:
+    """Turn any of `settings.MODES` on or off in mid-run."""
+    lifecycle.change(recording._sink, replace(recording._sink.settings, **modes))
 
 
 def with_live_objects(tables: Tables) -> Tables:
@@ -245,6 +252,8 @@ def explain(recording: Recording, error: BaseException) -> str | None:
             if "out_of_memory" in cause or memory_errors.may_be_refusal(each)
         ]
         if refusals and (verdict := _refusal_verdict(recording, error, refusals)):
+            return verdict
+        if verdict := _launch_verdict(recording, errors):
             return verdict
         if any("fault" in cause for cause in causes) and (verdict := fault_verdict(recording)):
             return verdict
@@ -286,6 +295,14 @@ def _refusal_verdict(
     )
     failure = next(own, None)
     return None if failure is None else oom_verdict.verdict(_after(error, tables), failure)
+
+
+def _launch_verdict(recording: Recording, errors: list[BaseException]) -> str | None:
+    if not (refused := [each for each in errors if refused_launches.may_be_cause_of(each)]):
+        return None
+    recording._tracker.collect()
+    places = [at for each in refused for at in memory_errors.places(each)]
+    return refused_launches.verdict(recording._sink.store.lasting(), places)
 
 
 def _ledger_verdict(recording: Recording, error: BaseException) -> str | None:

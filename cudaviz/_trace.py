@@ -93,8 +93,12 @@ class Trace(PublicFrames):
         return live_blocks(analysis.uses, analysis.peak, at_ns)
 
     def by_kernel(self) -> pd.DataFrame:
-        """Launches and GPU time for each kernel."""
+        """Launches, GPU time, occupancy and estimated bandwidth for each kernel."""
         return self._analysis.by_kernel.copy()
+
+    def by_kernel_line(self) -> pd.DataFrame:
+        """Each line's share of its kernel and why it stalls. It needs `kernel_lines=True`."""
+        return self._analysis.by_kernel_line.copy()
 
     def by_line(self) -> pd.DataFrame:
         """Launches, GPU time, host time, waits and bytes for each line of the user's code."""

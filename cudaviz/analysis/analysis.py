@@ -5,6 +5,9 @@ from typing import Any
 import pandas as pd
 
 from cudaviz.analysis.gpu_figures import GpuFigures, gpu_figures
+from cudaviz.analysis.kernels.figures import with_figures
+from cudaviz.analysis.kernels.lines import by_kernel_line, listings, with_ncu_command
+from cudaviz.analysis.kernels.traffic import long_launches, traffic
 from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.memory.dataflow import kernel_operands
 from cudaviz.analysis.memory.lifetimes import Lifetimes
@@ -49,7 +52,7 @@ class Analysis(Tables):
 
     @computed_once
     def info(self) -> TraceInfo:
-        return self.unfollowed.described()
+        return with_ncu_command(self.unfollowed.described(), self.tables)
 
     @computed_once
     def unfollowed(self) -> Unfollowed:
@@ -187,7 +190,24 @@ class Analysis(Tables):
 
     @computed_once
     def by_kernel(self) -> pd.DataFrame:
-        return breakdown.by_kernel(self.tables, self.waits)
+        times = breakdown.by_kernel(self.tables, self.waits)
+        return with_figures(times, self.timeline, self.traffic)
+
+    @computed_once
+    def long_launches(self) -> pd.DataFrame:
+        return long_launches(self.timeline)
+
+    @computed_once
+    def traffic(self) -> pd.DataFrame:
+        return traffic(self.long_launches, self.timeline, lambda: (self.uses, self.kernel_operands))
+
+    @computed_once
+    def kernel_listings(self) -> pd.DataFrame:
+        return listings(self.tables)
+
+    @computed_once
+    def by_kernel_line(self) -> pd.DataFrame:
+        return by_kernel_line(self.tables)
 
     @computed_once
     def by_line(self) -> pd.DataFrame:

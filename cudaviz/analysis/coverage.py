@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.analysis.kernels.cards import has_limits
 from cudaviz.trace.columns import is_label, known
 from cudaviz.trace.info import (
     BLOCKS_OF,
@@ -26,7 +27,8 @@ from cudaviz.trace.unfollowed import WHOSE
 GPU_MEMORY, HOST_ARRAYS, CACHES = "GPU memory", "host memory", "cached memory"
 USES = "uses of arrays"
 TIME, HOST_TIME, COMPILES, BARRIERS = "GPU time", "host time", "compiles", "stream barriers"
-ASSERTIONS, FAULTS, CHECKS = "assertions", "faults", "kernel checks"
+KERNELS = "the speed of kernels"
+ASSERTIONS, FAULTS, CHECKS, NANS = "assertions", "faults", "kernel checks", "NaNs"
 
 _TOPIC_OF_KIND = {
     **dict.fromkeys(("leak", "temporaries"), GPU_MEMORY),
@@ -36,16 +38,19 @@ _TOPIC_OF_KIND = {
     **dict.fromkeys(("shared_stream", "launch_bound"), TIME),
     **dict.fromkeys(("scalar_work", "round_trip"), TIME),
     **dict.fromkeys(("host_bound", "pool_churn"), HOST_TIME),
+    **dict.fromkeys(("small_grid", "slow_kernel"), KERNELS),
     "compile_time": COMPILES,
     "default_stream_barrier": BARRIERS,
     "assertion": ASSERTIONS,
-    **dict.fromkeys(("fatal_fault", "forked_cuda"), FAULTS),
+    **dict.fromkeys(("fatal_fault", "forked_cuda", "bad_launch"), FAULTS),
     **dict.fromkeys(("bad_argument", "out_of_bounds", "stream_race"), CHECKS),
+    **dict.fromkeys(("wrapped_index", "aliased_output", "host_race"), CHECKS),
+    "nan": NANS,
 }
 OF_MEMORY = (GPU_MEMORY, CACHES, USES)
-_OF_WORK = (TIME, HOST_TIME, BARRIERS)
+_OF_WORK = (TIME, KERNELS, HOST_TIME, BARRIERS)
 # Failures are never dropped.
-_OF_FAILURES = (ASSERTIONS, FAULTS, CHECKS)
+_OF_FAILURES = (ASSERTIONS, FAULTS, CHECKS, NANS)
 TOPICS = (*OF_MEMORY, HOST_ARRAYS, *_OF_WORK, COMPILES, *_OF_FAILURES)
 _ON_A_GPU = tuple(topic for topic in TOPICS if topic != HOST_ARRAYS)
 _NOT_IN_SOURCE = {
@@ -111,7 +116,7 @@ def topic_of(kind: str) -> str | None:
 def rule_of(kind: str) -> str:
     if kind.startswith("oom_"):
         return "out_of_memory"
-    return "checks" if topic_of(kind) == CHECKS else kind
+    return "checks" if topic_of(kind) in (CHECKS, NANS) else kind
 
 
 def gaps(analysis: Analysis) -> list[Gap]:
@@ -222,13 +227,15 @@ def _of_switches(analysis: Analysis) -> Iterator[Gap]:
     info = analysis.info
     # Where a file does not say, assertions were on and checks off unless it shows otherwise.
     assumed = dict(assertions="on", checks="on" if analysis.stored("checks").num_rows else "")
-    for name, topic in (("assertions", ASSERTIONS), ("checks", CHECKS)):
+    for name, topic in (("assertions", ASSERTIONS), ("checks", CHECKS), ("nans", NANS)):
         yield from _lacking(info, name, "cudaviz could not attach them", [topic])
-        state = info.switches.get(name, assumed[name])
+        state = info.switches.get(name, assumed.get(name, "off"))
         if state == "in part":
             yield Gap("they were not on throughout", [topic], False)
         elif state != "on":
             yield Gap("they were off" if state else "the file does not say they were on", [topic])
+    if analysis.stored("launches").num_rows and not any(map(has_limits, info.devices)):
+        yield Gap("the trace does not have the card's limits", [KERNELS])
     if not analysis.account.is_sampled:
         yield Gap("the trace has no samples", [HOST_TIME], True, info.lacks.get(SAMPLES))
     elif info.switches.get(SAMPLES) == "in part":
@@ -297,5 +304,5 @@ def no_findings(analysis: Analysis) -> str:
 
 def is_all_clear(analysis: Analysis) -> bool:
     """Whether all that is on by default was examined in full, on a GPU."""
-    optional = {CHECKS, HOST_ARRAYS}
+    optional = {CHECKS, NANS, HOST_ARRAYS}
     return not failed_rules(analysis) and all(optional >= {*gap.topics} for gap in gaps(analysis))

@@ -19,6 +19,8 @@ _OF_TIME = (
     "shared_stream",
     "pageable_copy",
     "hidden_sync",
+    "small_grid",
+    "slow_kernel",
     "unfused",
     "launch_bound",
     "waiting_for_kernel",

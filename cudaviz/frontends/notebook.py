@@ -15,14 +15,14 @@ from cudaviz._recording import (
     fault_verdict,
     forks_verdict,
     record,
-    set_checks,
-    set_children,
+    set_modes,
     with_live_objects,
 )
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util import internal_errors
 from cudaviz.capture.core import cells, lifecycle
 from cudaviz.capture.core.ranges import Range
+from cudaviz.capture.core.settings import MODES
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import DeviceAssertionError, RecordingError
 from cudaviz.trace.columns import is_label
@@ -40,7 +40,7 @@ class NotebookRecorder:
     def __init__(self, shell: Any) -> None:
         # The latest recording, which may have stopped.
         self.recording: Recording | None = None
-        self._has_checks = self.has_children = False
+        self.modes: dict[str, Any] = dict.fromkeys(MODES, False)
         self._cell_began_ns = 0
         # IPython's releases differ in whether a running cell has been counted yet.
         self.cell_number: int = shell.execution_count
@@ -60,15 +60,15 @@ class NotebookRecorder:
         """Call `callback` whenever a recording starts or stops."""
         self._callbacks.append(callback)
 
-    def start(self, checks: bool = False, children: bool = False) -> str | None:
-        """Record from now on. A running recording goes on, with these options.
+    def start(self, **chosen: bool) -> str | None:
+        """Record from now on. A running recording goes on, with these modes.
 
         A stopped one makes way, and the sentence that is returned says where it went.
         """
         news = None
+        modes: dict[str, Any] = dict.fromkeys(MODES, False) | chosen
         if self.recording is not None and self.recording.active:
-            set_checks(self.recording, checks)
-            set_children(self.recording, children)
+            set_modes(self.recording, **modes)
         else:
             try:
                 news = self._set_aside("The stopped recording")
@@ -78,9 +78,9 @@ class NotebookRecorder:
                     f"saved in the temporary folder: {os.strerror(error.errno or 0)}. Keep it with "
                     "`%cudaviz save FILE` if you need it, then run `%cudaviz clear`."
                 ) from error
-            self.recording = record(checks=checks, children=children)
+            self.recording = record(**modes)
             self._tell_of_change()
-        self._has_checks, self.has_children = checks, children
+        self.modes = modes
         return news
 
     def description(self) -> str:
@@ -106,8 +106,7 @@ class NotebookRecorder:
     def clear(self) -> None:
         """Forget the events so far. Live blocks keep their lines."""
         old = self.recording
-        checks, children = self._has_checks, self.has_children
-        self.recording = record(checks=checks, children=children) if self.is_on else None
+        self.recording = record(**self.modes) if self.is_on else None
         self._tell_of_change()
         if old is not None:
             old.stop()

@@ -17,20 +17,25 @@ from cudaviz._util.units import format_bytes
 from cudaviz._version import __version__
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.driver import cupti, gpus
+from cudaviz.debugging.kernels.counters import NOT_SAMPLED
 from cudaviz.errors import RecordingError
 from cudaviz.inspection.libraries import LIBRARIES
-from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY
+from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, KERNEL_LINES
 
 # Before 13.4, CuPy's pools have no `malloc` that the recorder can stand in for.
 _OLDEST_CUPY, _NEWEST_CUPY = (13, 4), 14
 _OLDEST_CUDA = 12
 _TRIAL_SECONDS = 120
+_ALLOWED = "allowed, so `kernel_lines=True` works"
 _TRIAL = f"""
 import sys
 import cupy, cudaviz
 with cudaviz.record() as recording:
     (cupy.arange(4) + 1).get()
 lacks = recording.trace.info.lacks
+with cudaviz.record(kernel_lines=True) as sampling:
+    pass
+print(sampling.trace._tables.tables.info.lacks.get({KERNEL_LINES!r}, {_ALLOWED!r}))
 sys.exit(
     lacks.get({DEVICE_MEMORY!r})
     or lacks.get({GPU_ACTIVITY!r})
@@ -59,7 +64,7 @@ def diagnosis() -> str:
         _check_cupti(),
     ]
     if not any(check.fix for check in checks):
-        checks.append(_try_on_the_gpu())
+        checks += _try_on_the_gpu()
     return _as_text([*checks, *_check_running_recording(no_gpu)], no_gpu)
 
 
@@ -159,7 +164,7 @@ def _check_cupti() -> Check:
     return Check("CUPTI", found)
 
 
-def _try_on_the_gpu() -> Check:
+def _try_on_the_gpu() -> list[Check]:
     command = [sys.executable, OWN_PROCESS, "-c", _TRIAL]
     try:
         trial = subprocess.run(
@@ -167,9 +172,10 @@ def _try_on_the_gpu() -> Check:
         )
     except subprocess.TimeoutExpired:
         found = f"a new process did not finish one kernel in {_TRIAL_SECONDS} s"
-        return Check("Trial", found, "Run `nvidia-smi` to see what the GPU is doing.")
+        return [Check("Trial", found, "Run `nvidia-smi` to see what the GPU is doing.")]
     if not trial.returncode:
-        return Check("Trial", "a new process ran a kernel and recorded it")
+        ran = Check("Trial", "a new process ran a kernel and recorded it")
+        return [ran, check_counters(trial.stdout.strip().rpartition("\n")[2])]
     if trial.returncode < 0:
         cause = f"a new process died: {signal.strsignal(-trial.returncode)}"
     else:
@@ -178,7 +184,15 @@ def _try_on_the_gpu() -> Check:
         "Unless that names the fix, see whether CuPy works alone: "
         '`python -c "import cupy; print(cupy.arange(4) + 1)"`.'
     )
-    return Check("Trial", cause, fix)
+    return [Check("Trial", cause, fix)]
+
+
+def check_counters(answer: str) -> Check:
+    """From what a recording with kernel lines said that it lacked."""
+    if answer == _ALLOWED:
+        return Check("Counters", answer)
+    fix = answer.removeprefix(NOT_SAMPLED).strip()
+    return Check("Counters", "refused, so `kernel_lines=True` gives no lines", fix)
 
 
 def _check_running_recording(no_gpu: str | None) -> list[Check]:
@@ -204,6 +218,8 @@ def _as_text(checks: list[Check], no_gpu: str | None) -> str:
         outcome = "Here cudaviz records NumPy arrays, and opens saved traces. It records no GPU."
     elif failed == {"CUPTI"}:
         outcome = "Here cudaviz records GPU memory, but no kernels, copies or waits."
+    elif failed == {"Counters"}:
+        outcome = "Everything that cudaviz needs is here, except for the lines inside kernels."
     elif failed:
         outcome = "Recording may be incomplete until the lines marked -- are mended."
     else:

@@ -12,6 +12,7 @@ TIMES = "times"
 # Also keys of `switches`.
 SAMPLES = "samples"
 OPERANDS = "operands"
+KERNEL_LINES = "kernel_lines"
 # Never saved: an `Analysis` works it out from the rows, so that older files have it too.
 UNFOLLOWED_MEMORY = "unfollowed_memory"
 # Begins a key, before a library's name, where its segments are known and its bytes in use are not.
@@ -56,12 +57,12 @@ class TraceInfo(msgspec.Struct, frozen=True):
     # Events that never reached the recorder, and so are in no total.
     lost_events: int = 0
     dropped: Dropped = Dropped()
-    # One for each GPU, with at least `name` and `total_bytes` where known.
+    # One for each GPU, with `name`, `total_bytes` and its limits where known.
     devices: tuple[dict[str, Any], ...] = ()
     versions: dict[str, str] = {}
     rank: int | None = None
-    # "assertions", "checks", "samples" and "operands" were "on", "off" or on "in part". Older files
-    # do not say.
+    # "assertions", "checks", "nans", "kernel_lines", "samples" and "operands" were "on", "off" or
+    # on "in part". Older files do not say.
     switches: dict[str, str] = {}
     # Whether an exception or a failing exit ended the recorded code. Older files do not say.
     ended_in_error: bool = False

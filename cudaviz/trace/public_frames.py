@@ -11,6 +11,9 @@ class PublicFrames:
     operands: pd.DataFrame
     ooms: pd.DataFrame
     launches: pd.DataFrame
+    functions: pd.DataFrame
+    kernel_samples: pd.DataFrame
+    refused_launches: pd.DataFrame
     copies: pd.DataFrame
     graph_launches: pd.DataFrame
     syncs: pd.DataFrame

@@ -35,6 +35,9 @@ ACTIONS = (
 # After one of these a block can be reached out of the recorder's sight.
 EXPOSURES = ("capture", "table", "address", "ipc", "texture")
 OPERAND_KINDS = ("launch", "copy", "graph", *EXPOSURES)
+# How a thread goes through a kernel: once, once for each of its elements, by other loops, as the
+# data decide, or until a clock says so.
+FLOWS = ("straight", "grid_stride", "looping", "data_dependent", "timed")
 # Of the account of time. The GPU works in the first two, and is idle in the others.
 PARTS = (
     "kernel",
@@ -233,6 +236,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         bytes=SIZE,
         offset=SIZE,
         **ORIGIN,
+        elements=SIZE,
     ),
     "ooms": FrameSpec(_INSTANT, bounded=False).of(
         time_ns=MOMENT,
@@ -263,6 +267,50 @@ FRAMES: Mapping[str, FrameSpec] = {
         correlation=CORRELATION,
         shared_bytes=SMALL,
         registers=SMALL,
+        **ORIGIN,
+        function=Column(SMALL, sent=False),
+    ),
+    # Each compiled kernel. From `made_by` on, the columns are read from the user's own code.
+    "functions": FrameSpec(bounded=False, key=("process", "id"), sent=None).of(
+        id=SMALL,
+        process=PROCESS,
+        kernel=WORD,
+        local_bytes=SMALL,
+        carveout=Column(SMALL, limits=(0, 100)),
+        made_by=WORD,
+        flow=_one_of(*FLOWS),
+        instructions=SIZE,
+        double_instructions=SIZE,
+        read_bytes=INTS,
+        written_bytes=INTS,
+        strided_arguments=INTS,
+        atomics=FLAG,
+    ),
+    # How often the GPU was seen at a line of a kernel, since the row before.
+    "kernel_samples": FrameSpec(_INSTANT, bounded=True, sent=None).of(
+        time_ns=MOMENT,
+        process=PROCESS,
+        function=SMALL,
+        part=WORD,
+        line_number=SMALL,
+        stall=WORD,
+        samples=SIZE,
+    ),
+    "kernel_sources": FrameSpec(
+        bounded=False, key=("process", "function", "part", "line_number"), public=False, sent=None
+    ).of(process=PROCESS, function=SMALL, part=WORD, line_number=SMALL, source=SOURCE),
+    # What each asked for, and what its kernel allows.
+    "refused_launches": FrameSpec(_INSTANT, bounded=False, sent=None).of(
+        time_ns=MOMENT,
+        error=WORD,
+        kernel=WORD,
+        **{f"{part}_{axis}": SIZE for part in ("grid", "block") for axis in "xyz"},
+        dynamic_shared_bytes=SIZE,
+        static_shared_bytes=SIZE,
+        registers=SMALL,
+        max_threads=SMALL,
+        max_dynamic_shared_bytes=SIZE,
+        cooperative=FLAG,
         **ORIGIN,
     ),
     "copies": FrameSpec(_GPU_TIMES, bounded=True, sent="columns").of(
@@ -376,6 +424,8 @@ FRAMES: Mapping[str, FrameSpec] = {
         allocation_stack_id=STACK,
         related_stack_id=STACK,
         **ORIGIN,
+        elements=SIZE,
+        index=INTS,
     ),
     # `kind` is "legacy" (the default stream), "per_thread", "created", "graph" or null.
     "streams": FrameSpec(bounded=False, key=("id",)).of(

@@ -123,8 +123,8 @@ def test_a_source_hears_of_each_change_of_settings(use):
 
     use(Listening)
     with cudaviz.record() as outer:
-        _recording.set_checks(outer, True)
-        _recording.set_checks(outer, False)
+        _recording.set_modes(outer, checks=True)
+        _recording.set_modes(outer, checks=False)
         with cudaviz.record() as inner:
             pass
     assert heard == [[False], [True], [False], [False, False], [False], []]
@@ -145,7 +145,7 @@ def test_settings_that_a_source_refuses_are_taken_back(use):
     use(Refusing)
     with cudaviz.record() as recording:
         with pytest.raises(cudaviz.RecordingError, match="No checks"):
-            _recording.set_checks(recording, True)
+            _recording.set_modes(recording, checks=True)
         assert heard == [False, True, False] and recording.active
 
 

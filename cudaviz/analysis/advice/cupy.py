@@ -26,6 +26,14 @@ class CuPy(Advice):
     fusable_kernels = r"^cupy_(?!copy__)\w+__\w+$|^cupy_(where|clip|sum|prod|max|min)$"
     placing_kernels = r"^cupy_(copy__|fill$|concatenate)"
     wide_number_kernels = r"^cupy_\w+__(\w+_)?(float|complex|int|[a-z]+(64|128))_"
+    reduction_kernels = (
+        r"^cupy_(cub_)?(nan_?)?(sum|prod|mean|var|min|max|arg(min|max)|any|all|count_nonzero)"
+        r"(?!\w*__)(_\w+)?$|^void cub::.*Device(Segmented)?ReduceKernel<"
+    )
+    light_kernels = (
+        r"^cupy_((copy|add|subtract|multiply|true_divide|negative|absolute|square|where|m\w\wimum)__"
+        r"|(fill|sum|mean|min|max)$)"
+    )
     fusable_calls = "|where|clip|sum|prod|a?max|a?min|around|round|angle|real|imag|dot|matmul"
 
     where = "cp.where"
@@ -57,6 +65,20 @@ class CuPy(Advice):
         "CuPy caches compiled kernels on disk. If every run compiles, keep the source the same and "
         "CUPY_CACHE_DIR on a disk that lasts."
     )
+    wider_reduction = (
+        "CuPy gives each result of a reduction one block at most. For a sum or a mean, use a "
+        "matrix product with a vector of ones or of weights, such as `cp.ones(len(x), x.dtype) @ "
+        "x`. Else reduce in two steps, as in `x.reshape(1000, -1, *x.shape[1:]).max(1).max(0)`, "
+        "with any number near 1,000 that divides the long axis."
+    )
+    variance_kernels = "^cupy_(nan)?var"
+    wider_variance = (
+        "CuPy works out each variance in one block. `(abs(x - x.mean()) ** 2).mean()` uses the "
+        "whole card, and its root is the standard deviation. Along an axis, take each mean as a "
+        "matrix product with a vector of ones."
+    )
+    more_shared_memory = "set `kernel.max_dynamic_shared_size_bytes = {size}` before the launch"
+    fewer_registers = 'compile it with `options=("--maxrregcount={registers}",)`'
     on_stream = "inside `with stream:`"
     new_stream = "with `cp.cuda.Stream(non_blocking=True)`"
     wait_for_stream = "`stream.wait_event(other.record())`"

@@ -20,6 +20,11 @@ class Advice:
     placing_kernels: str | None = None
     # A pattern in the names of kernels that may have been given a number of 64 bits.
     wide_number_kernels: str | None = None
+    # Patterns in the names of kernels that reduce an array, that do too little arithmetic to be
+    # bound by it, and that are given bare addresses and write one new array from whole others.
+    reduction_kernels: str | None = None
+    light_kernels: str | None = None
+    mapping_kernels: str | None = None
     # The library's Python functions that fusing reaches into, and the one that empties its cache.
     fusable_calls = ".*"
     emptying_function: str | None = None
@@ -57,6 +62,18 @@ class Advice:
         "Keep to a few shapes and settings: pad or round the sizes up to one of a few, and cut the "
         "result down."
     )
+    # For a reduction of the library's that has too few results to fill the card.
+    wider_reduction = (
+        "Reduce in two steps: split the long axis into about 1,000 rows, reduce each row, and then "
+        "reduce those results."
+    )
+    # In its place, for the kernels with a pattern in their names.
+    variance_kernels, wider_variance = "$^", ""
+    more_shared_memory = (
+        "raise the kernel's limit before the launch, by setting its attribute "
+        "`MAX_DYNAMIC_SHARED_SIZE_BYTES` to {size}"
+    )
+    fewer_registers = "compile it with `--maxrregcount={registers}`"
     on_stream = "on a stream of its own"
     new_stream = "as non-blocking"
     wait_for_stream = "an event"

@@ -10,6 +10,8 @@ class PyTorch(Advice):
     packages = ("torch",)
     kernels = r"\b(at|at_cuda_detail|c10|torch)::|^triton_(poi|red|per|tem|for)_"
     placing_kernels = "direct_copy_kernel|FillFunctor|CatArrayBatchedCopy"
+    reduction_kernels = r"at::native::reduce_kernel<"
+    mapping_kernels = r"at::native::vectorized_elementwise_kernel<"
     emptying_function = "empty_cache"
     slow_calls: Mapping[str, str] = {
         r"torch\.utils\.data\._(try_)?get_data": (

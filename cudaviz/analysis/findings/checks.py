@@ -1,8 +1,9 @@
-"""bad_argument, out_of_bounds and stream_race: what the opt-in checks caught while recording."""
+"""What the opt-in checks and the search for NaNs caught while recording."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.trace.gpus import owner_of
 from cudaviz.trace.stacks import place
@@ -12,7 +13,7 @@ from cudaviz.trace.tables import Tables
 def find(tables: Tables) -> Iterator[Finding]:
     if not tables.stored("checks").num_rows:
         return
-    rows = tables.arrow("checks").to_pylist()
+    rows = _without_garbage(tables, tables.arrow("checks").to_pylist())
     sites = _sites(tables)
 
     def name(stack_id: int | None) -> str:
@@ -39,7 +40,9 @@ def find(tables: Tables) -> Iterator[Finding]:
             message += f" The first to be queued is at {earlier}, the second at {later}."
         if worst["allocation_stack_id"] in sites:
             message += f" The array was allocated at {name(worst['allocation_stack_id'])}."
-        elif worst["kind"] != "bad_argument":
+        elif worst["kind"] == "host_race" and worst["related_stack_id"] in sites:
+            message += f" It was freed at {name(worst['related_stack_id'])}."
+        elif worst["kind"] in ("out_of_bounds", "stream_race"):
             message += " Where the array was allocated was not recorded."
         yield Finding(
             kind=worst["kind"],
@@ -57,6 +60,30 @@ def find(tables: Tables) -> Iterator[Finding]:
             # Files hold this fact in no other way.
             actionable=not (worst["fix"] or "").startswith("Nothing"),
         )
+
+
+def _without_garbage(tables: Tables, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Whatever lies in memory that was never written may overflow, which is no one's fault.
+
+    For a NaN in the result of one of CuPy's ufuncs, `argument` is that result's position.
+    """
+    results = {
+        row["generation"]: row["argument"]
+        for row in rows
+        if row["kind"] == "nan" and row["generation"] and row["argument"]
+    }
+    if not results:
+        return rows
+    analysis = tables if isinstance(tables, Analysis) else Analysis(tables)
+    first_uses = analysis.kernel_operands.query("is_new")["row"].to_numpy()
+    unwritten = {
+        use["generation"]
+        for use in analysis.uses.operands.select(["generation", "argument"])
+        .take(first_uses)
+        .to_pylist()
+        if use["argument"] is not None and use["argument"] < results.get(use["generation"], 0)
+    }
+    return [row for row in rows if row["kind"] != "nan" or row["generation"] not in unwritten]
 
 
 def _sites(tables: Tables) -> dict[int | None, tuple[str, int]]:

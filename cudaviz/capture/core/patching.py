@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import wraps
+from functools import partial, reduce, wraps
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -15,6 +15,9 @@ from cudaviz.capture import _native
 Undo: TypeAlias = Callable[[], None]
 # handler(proceed, instance, args, kwargs), where proceed(instance, args, kwargs) is the real call.
 Handler: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_handlers: dict[object, list[Callable[..., Any]]] = {}
+_unwrap: dict[object, Undo] = {}
 
 
 def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
@@ -37,14 +40,54 @@ def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo
 
 def redirect_call(kind: type, handler: Handler) -> Undo:
     """Send every call of an instance of an extension type to `handler`."""
-    _native.set_call_handler(kind, handler)
-    return lambda: _native.set_call_handler(kind, None)
+    return _add_handler(kind, handler, partial(_native.set_call_handler, kind))
 
 
 def redirect_method(function: object, handler: Handler) -> Undo:
     """Send every call of a compiled function or method to `handler`, under any name it has."""
-    _native.set_method_handler(function, handler)
-    return lambda: _native.set_method_handler(function, None)
+    return _add_handler(function, handler, partial(_native.set_method_handler, function))
+
+
+def redirect_attribute(owner: object, name: str, handler: Handler) -> Undo:
+    """The same for a function of a Python class or module. CuPy's own C code honours overrides."""
+
+    def install(handlers: Handler | None) -> None:
+        _unwrap.pop((owner, name), lambda: None)()
+
+        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not (args and handlers):
+                return original(*args, **kwargs)
+            return handlers(
+                lambda one, rest, named: original(one, *rest, **named), args[0], args[1:], kwargs
+            )
+
+        if handlers:
+            _unwrap[owner, name] = wrap_function(owner, name, call)
+
+    return _add_handler((owner, name), handler, install)
+
+
+def redirect_allocations(handler: Callable[[Callable[[int], Any], int], Any]) -> Undo:
+    """Send every request to CuPy's pools to `handler(allocate, size)`."""
+    return _add_handler("allocations", handler, _native.set_padding_handler)
+
+
+def _add_handler(
+    target: object, handler: Callable[..., Any], install: Callable[[Any], None]
+) -> Undo:
+    """The native side has one handler for each target. Later ones lie around earlier ones."""
+    handlers = _handlers.setdefault(target, [])
+
+    def around(inner: Callable[..., Any], outer: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda proceed, *call: outer(partial(inner, proceed), *call)
+
+    def undo() -> None:
+        handlers.remove(handler)
+        install(reduce(around, handlers) if handlers else None)
+
+    install(reduce(around, [*handlers, handler]))
+    handlers.append(handler)
+    return undo
 
 
 def when_imported(name: str, callback: Callable[[], None]) -> Undo:

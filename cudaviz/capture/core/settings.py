@@ -14,6 +14,17 @@ from cudaviz.live.store import DEFAULT_MAX_BYTES, SENDERS_MAX_BYTES
 from cudaviz.live.uplink import Uplink
 
 Assertions: TypeAlias = Literal["recover", "trap", "off"]
+# What is off unless it is asked for, each with what the help says of its flag.
+MODES = {
+    "checks": "check kernel arguments, bounds, indices and races",
+    "nans": "name the line that first makes a NaN or an infinity",
+    "kernel_lines": "sample the lines inside your own kernels",
+    "children": "also record child processes, in the same trace",
+}
+
+
+def flag_of(mode: str) -> str:
+    return f"--{mode.replace('_', '-')}"
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,8 @@ class Settings:
     max_bytes: int
     user_code: tuple[str, ...]
     children: bool = False
+    nans: bool = False
+    kernel_lines: bool = False
     # Where a child sends its events.
     uplink: Uplink | None = None
 
@@ -34,7 +47,8 @@ class Settings:
 
     def for_children(self) -> str:
         bound = min(self.max_bytes, SENDERS_MAX_BYTES)
-        return json.dumps([self.assertions, self.checks, self.host, None, bound, self.user_code])
+        shared = [self.assertions, self.checks, self.host, None, bound, self.user_code]
+        return json.dumps([*shared, False, self.nans, self.kernel_lines])
 
     @classmethod
     def of_child(cls, text: str) -> Self:
@@ -50,15 +64,16 @@ class Settings:
         max_bytes: Any,
         user_code: StrPath | Iterable[StrPath],
         children: Any = False,
+        nans: Any = False,
+        kernel_lines: Any = False,
     ) -> Self:
         if assertions not in get_args(Assertions):
             raise ArgumentError(
                 f"assertions must be 'recover', 'trap' or 'off', not {assertions!r}."
             )
-        if checks not in (True, False):
-            raise ArgumentError(f"checks must be True or False, not {checks!r}.")
-        if children not in (True, False):
-            raise ArgumentError(f"children must be True or False, not {children!r}.")
+        for name, value in zip(MODES, (checks, nans, kernel_lines, children), strict=True):
+            if value not in (True, False):
+                raise ArgumentError(f"{name} must be True or False, not {value!r}.")
         if host not in (True, False, None):
             raise ArgumentError(f"host must be True, False or None, not {host!r}.")
         if not isinstance(path, str | os.PathLike | None):
@@ -75,6 +90,8 @@ class Settings:
             bound,
             tuple(map(_as_prefix, places)),
             bool(children),
+            bool(nans),
+            bool(kernel_lines),
         )
 
 

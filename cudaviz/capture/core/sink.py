@@ -24,6 +24,7 @@ from cudaviz.trace.info import (
     GPU_ACTIVITY,
     HOST_MEMORY,
     IN_PART,
+    KERNEL_LINES,
     OPERANDS,
     SAMPLES,
     TraceInfo,
@@ -179,9 +180,12 @@ class Sink:
             launches = format_count(self._untimed, "launch", "launches")
             notes.append(f"The GPU gave no times for {launches}, which GPU time leaves out.")
         lacks = self._shared_info.lacks | ({} if self.settings.host else {HOST_MEMORY: _NO_HOST})
+        if not self.settings.kernel_lines and self._switches.get(KERNEL_LINES) != "in part":
+            lacks.pop(KERNEL_LINES, None)
         if self._shared_info.source == "numpy":
             lacks |= dict.fromkeys((DEVICE_MEMORY, GPU_ACTIVITY), self._no_gpu)
         now = dict(assertions=self.settings.assertions != "off", checks=self.settings.checks)
+        now |= dict(nans=self.settings.nans, kernel_lines=self.settings.kernel_lines)
         now[SAMPLES] = SAMPLES not in lacks
         now[OPERANDS] = _native.records_operands() and OPERANDS not in lacks
         for name, is_on in now.items():

@@ -77,6 +77,8 @@ class Drain:
     calls: Records
     memory: Records
     refusals: Records
+    # Those that were launched for the first time.
+    functions: Records
     # Those that have ended.
     kernels: Records
     # Whether no more will be heard of the work so far.

@@ -251,8 +251,8 @@ class Tracker:
         if with_samples:
             self._sampled_ns = self._drained_ns
         frames, kernels, earliest_call_ns = decoder.decode(drained, self._drained_ns)
-        records = drained["calls"], drained["memory"], drained["refusals"], kernels
-        drain = Drain(decoder, *records, is_settled or is_over, new_fault, rows)
+        records = drained["calls"], drained["memory"], drained["refusals"], drained["functions"]
+        drain = Drain(decoder, *records, kernels, is_settled or is_over, new_fault, rows)
         for source in self.sources:
             source.collect(drain)
         rows["threads"] += decoder.new_threads(

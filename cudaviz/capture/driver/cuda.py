@@ -12,6 +12,20 @@ from cudaviz.capture import _native
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import CudavizError
 
+_LIMITS = dict(
+    major="COMPUTE_CAPABILITY_MAJOR",
+    minor="COMPUTE_CAPABILITY_MINOR",
+    multiprocessors="MULTIPROCESSOR_COUNT",
+    threads_per_multiprocessor="MAX_THREADS_PER_MULTIPROCESSOR",
+    registers_per_multiprocessor="MAX_REGISTERS_PER_MULTIPROCESSOR",
+    blocks_per_multiprocessor="MAX_BLOCKS_PER_MULTIPROCESSOR",
+    shared_bytes_per_multiprocessor="MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
+    shared_bytes_per_block="MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+    reserved_shared_bytes="RESERVED_SHARED_MEMORY_PER_BLOCK",
+    cache_bytes="L2_CACHE_SIZE",
+    double_slowdown="SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO",
+)
+
 
 class CudaError(CudavizError):
     """A driver call failed."""
@@ -141,6 +155,26 @@ def describe_devices() -> tuple[dict[str, Any], ...]:
             {
                 "name": checked(driver.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
                 "total_bytes": checked(driver.cuDeviceTotalMem(device)),
+                **_limits(device),
             }
             for device in range(checked(driver.cuDeviceGetCount()))
         )
+
+
+def device_attribute(device: int, name: str) -> int:
+    attribute = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(ask(driver.cuDeviceGetAttribute, attribute, device))
+
+
+def compute_capability(device: int) -> str:
+    """As compilers spell it, such as "90"."""
+    return "".join(str(device_attribute(device, _LIMITS[part])) for part in ("major", "minor"))
+
+
+def _limits(device: int) -> dict[str, int]:
+    # Memory moves data twice in each cycle. Clock rates are in kHz, and the bus's width in bits.
+    transfers_per_s = 2000 * device_attribute(device, "MEMORY_CLOCK_RATE")
+    return {key: device_attribute(device, name) for key, name in _LIMITS.items()} | dict(
+        bytes_per_s=transfers_per_s * device_attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") // 8,
+        cycles_per_s=1000 * device_attribute(device, "CLOCK_RATE"),
+    )

@@ -13,7 +13,7 @@ import pynvml
 
 from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
-from cudaviz.capture.driver.cuda import ask, visiting
+from cudaviz.capture.driver.cuda import ask, device_attribute, visiting
 
 # The driver maps device memory in pages of this size, and aligns small allocations inside them.
 _PAGE = 2 * 2**20
@@ -195,11 +195,6 @@ def _is_plain(address: int, device: int) -> bool:
 
 def _round_up(address: int, unit: int) -> int:
     return -(-address // unit) * unit
-
-
-def device_attribute(device: int, name: str) -> int:
-    code = getattr(cuda.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return int(ask(cuda.driver.cuDeviceGetAttribute, code, device))
 
 
 def _has_primary_context(device: int) -> bool:

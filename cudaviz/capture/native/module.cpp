@@ -17,6 +17,7 @@
 #include "cuda/operands.h"
 #include "cuda/orders.h"
 #include "debugging/pending_assertions.h"
+#include "debugging/probes.h"
 #include "debugging/progress_markers.h"
 #include "decoding/columns.h"
 #include "decoding/pairing.h"
@@ -27,6 +28,8 @@
 #include "hooks/rmm_hooks.h"
 #include "hooks/torch_hooks.h"
 #include "inspection/heap.h"
+#include "kernels/functions.h"
+#include "kernels/pc_sampling.h"
 #include "sampling/sampler.h"
 
 namespace py = pybind11;
@@ -86,6 +89,8 @@ py::dict drain(bool with_live, bool with_samples) {
   taken["samples"] = as_array(with_samples ? sampler::take() : std::vector<SampleRecord>{});
   taken["activities"] = as_array(activities.take());
   taken["calls"] = as_array(calls.take());
+  taken["functions"] = as_array(new_functions.take());
+  taken["refused_launches"] = as_array(refused_launches.take());
   taken["ranges"] = as_array(ranges.take());
   taken["open_ranges"] = as_array(nvtx::open_ranges());
   taken["refusals"] = as_array(refusals.take());
@@ -111,6 +116,9 @@ void clear() {
   calls.take();
   ranges.take();
   refusals.take();
+  new_functions.take();
+  refused_launches.take();
+  functions::reset();
   resources.take();
   activity::take_lost_count();
   live_memory::reset();
@@ -229,15 +237,19 @@ void bind_types(py::module_& module) {
                        stack, instruction, thread, device, action, pool, inferred);
   PYBIND11_NUMPY_DTYPE(RefusalRecord, time_ns, bytes, stream, used_bytes, reserved_bytes,
                        device_free_bytes, device_total_bytes, stack, thread, device, pool);
-  PYBIND11_NUMPY_DTYPE(OperandRecord, time_ns, generation, block, addr, bytes, offset, correlation,
-                       stack, thread, device, argument, kind);
+  PYBIND11_NUMPY_DTYPE(OperandRecord, time_ns, generation, block, addr, bytes, offset, elements,
+                       correlation, stack, thread, device, argument, kind);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
-                       source_context, target_context, correlation, stack, name, thread, device,
-                       returning, kind, failed, marker_before, marker_after);
+                       source_context, target_context, correlation, stack, name, function, thread,
+                       device, returning, kind, failed, marker_before, marker_after);
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
                        target_device, target_context, kind, copy_kind, pageable);
+  PYBIND11_NUMPY_DTYPE(FunctionRecord, users_module, id, name, local_bytes, carveout);
+  PYBIND11_NUMPY_DTYPE(RefusedLaunchRecord, time_ns, grid_x, grid_y, grid_z, block_x, block_y,
+                       block_z, dynamic_shared_bytes, static_shared_bytes, registers, max_threads,
+                       max_dynamic_shared_bytes, status, thread, stack, name, device, cooperative);
   PYBIND11_NUMPY_DTYPE(WorkRecord, call, activity, generation, is_unplaced);
   PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
                        creation_flags, priority, name, device, kind);
@@ -363,6 +375,22 @@ void bind_cuda(py::module_& module) {
   module.def("take_failed_wait", pending_assertions::take_failed_wait);
 }
 
+void bind_kernels(py::module_& module) {
+  module.def("want_pc_samples", pc_sampling::want, WithoutGil());
+  module.def(
+      "sample_context",
+      [](uintptr_t context) { pc_sampling::cover(reinterpret_cast<CUcontext>(context)); },
+      WithoutGil());
+  module.def("pc_sampling_refusal", pc_sampling::refusal);
+  module.def("take_pc_samples", pc_sampling::take, WithoutGil());
+  module.def("take_pc_sampling_losses", pc_sampling::take_losses, WithoutGil());
+  module.def("cubin_checksum", pc_sampling::checksum);
+  module.def("launch_probe", probes::launch, WithoutGil());
+  module.def("record_probe_event", probes::record, WithoutGil());
+  module.def("stream_and_context", probes::stream_and_context);
+  module.def("fingerprint", probes::fingerprint);
+}
+
 void bind_memory(py::module_& module) {
   module.def("pool_id", live_memory::pool_id);
   module.def("pool_name", live_memory::pool_name);
@@ -439,6 +467,7 @@ PYBIND11_MODULE(_native, module) {
   bind_recorder(module);
   bind_decoding(module);
   bind_cuda(module);
+  bind_kernels(module);
   bind_memory(module);
   bind_other_libraries(module);
 }

@@ -2,8 +2,8 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from cudaviz.capture import _native
@@ -14,6 +14,7 @@ from cudaviz.errors import RecordingError
 
 if TYPE_CHECKING:
     from cudaviz.debugging.checks.interception import Checks
+    from cudaviz.debugging.checks.nans import NanSearch
     from cudaviz.debugging.checks.numba_kernels import NumbaChecks
 
 _SOURCES_KEPT = 64
@@ -22,7 +23,8 @@ _SOURCES_KEPT = 64
 class CheckSource(Source):
     _checks: "Checks | None" = None
     _numba: "NumbaChecks | None" = None
-    _is_wanted = _has_numba = False
+    _nans: "NanSearch | None" = None
+    _is_wanted = _wants_nans = _has_numba = False
     # The source of each module that CuPy compiled lately, by handle. None until CuPy is imported.
     _kernel_sources: OrderedDict[int, str] | None = None
 
@@ -33,18 +35,20 @@ class CheckSource(Source):
 
     def adjust(self, running: Sequence[Settings]) -> None:
         self._is_wanted = any(settings.checks for settings in running)
+        self._wants_nans = any(settings.nans for settings in running)
         _native.single_out_all_launches(self._is_wanted)
         self._switch()
 
     def flush(self) -> None:
-        for checks in (self._checks, self._numba):
+        for checks in (self._checks, self._numba, self._nans):
             if checks:
                 checks.flush()
 
     def collect(self, drain: Drain) -> None:
         # Else the waits of other libraries would pile up while CuPy is not called.
-        if checks := self._checks:
-            checks.catch_up()
+        for checks in (self._checks, self._nans):
+            if checks:
+                checks.catch_up()
 
     def _hook(self, undo: ExitStack) -> None:
         sources = self._kernel_sources = OrderedDict()
@@ -78,16 +82,30 @@ class CheckSource(Source):
             numba, self._numba = self._numba, None
             numba.remove()
         if self._is_wanted and self._kernel_sources is not None and self._checks is None:
-            try:
+            with _fitting_cupy("The checks"):
                 # Imported late, as it imports CuPy, which only the user may do.
                 from cudaviz.debugging.checks.interception import Checks
 
                 self._checks = Checks(self.context, self._kernel_sources)
-            except (AttributeError, ImportError, KeyError, ValueError) as error:
-                raise RecordingError(
-                    f"The checks do not fit CuPy {sys.modules['cupy'].__version__} ({error!r}). "
-                    "Record without them, or install a CuPy that `cudaviz doctor` accepts."
-                ) from error
         elif not self._is_wanted and self._checks is not None:
             installed, self._checks = self._checks, None
             installed.remove()
+        if self._wants_nans and self._kernel_sources is not None and self._nans is None:
+            with _fitting_cupy("The scans for NaNs"):
+                from cudaviz.debugging.checks.nans import NanSearch
+
+                self._nans = NanSearch(self.context, self._kernel_sources)
+        elif not self._wants_nans and self._nans is not None:
+            search, self._nans = self._nans, None
+            search.remove()
+
+
+@contextmanager
+def _fitting_cupy(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, ValueError) as error:
+        raise RecordingError(
+            f"{subject} do not fit CuPy {sys.modules['cupy'].__version__} ({error!r}). "
+            "Record without them, or install a CuPy that `cudaviz doctor` accepts."
+        ) from error

@@ -11,8 +11,10 @@ from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import checked, driver
 from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
-from cudaviz.debugging.checks.guards import Guards, Watch
-from cudaviz.debugging.checks.operations import LEGACY_STREAM, Operation, Touch, handle_of
+from cudaviz.debugging.checks.guards import Watch
+from cudaviz.debugging.checks.host_races import Uploads, is_pinned
+from cudaviz.debugging.checks.operations import Operation, Touch, resolved
+from cudaviz.debugging.checks.probes import LEGACY_STREAM, Job, ProbesOfContexts
 from cudaviz.debugging.checks.races import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Reports
 
@@ -25,25 +27,24 @@ _UNGUARDED = (
 class Checker:
     def __init__(self, context: SourceContext) -> None:
         self.reports = Reports(context.emit)
+        self.probes, self.uploads = ProbesOfContexts("checks"), Uploads(self.reports)
         self.sees_ordering = True
         self._note = context.note
         # Reentrant, as a finaliser may use CUDA in the middle of anything.
         self._lock = threading.RLock()
         self._ordering = StreamOrder()
         self._blocks = Blocks()
-        self._guards: dict[int, Guards] = {}
         self._orders: deque[tuple[str, int, int, str, int]] = deque()
 
     def stream(self, handle: int | None) -> Stream | None:
         """The stream with a handle, or the current one. None while it captures a graph."""
-        handle = _resolve(handle)
-        if handle != LEGACY_STREAM and checked(driver.cuStreamIsCapturing(handle)):
+        handle = resolved(handle)
+        stream_id, context = _native.stream_and_context(handle)
+        if stream_id == _native.UNKNOWN:
             return None
-        stream_id = int(checked(driver.cuStreamGetId(handle)))
         with self._lock:
             if stream := self._ordering.known(stream_id):
                 return stream
-            context = int(checked(driver.cuCtxGetId(checked(driver.cuStreamGetCtx(handle)))))
             if handle == LEGACY_STREAM:
                 return self._ordering.add(stream_id, context, "legacy")
             apart = checked(driver.cuStreamGetFlags(handle)) & 1
@@ -57,6 +58,9 @@ class Checker:
         finally:
             with self._lock:
                 block = self._blocks.add(pointer, size, padded, stream.id if stream else None)
+        # Loading the probes waits for the GPU, which would hide a race if it came any later.
+        if stream and not self.probes.are_loaded(stream.context):
+            self.job(None)
         return block
 
     def tick(self) -> int:
@@ -90,6 +94,8 @@ class Checker:
 
     def queued(self, operation: Operation, tick: int, generation: int | None = None) -> None:
         """Look for races with an operation that began at `tick`."""
+        if operation.upload and (job := self.job(operation.stream)):
+            self.uploads.queued(job, operation.name, operation.upload)
         if not (self.sees_ordering and operation.touches):
             return
         if (stream := self.stream(operation.stream)) is None:
@@ -113,7 +119,7 @@ class Checker:
                     )
                     self._check(touch, access, generation)
             # CUDA finishes a copy to pageable memory before it returns, whatever was asked.
-            if operation.host_address and not _is_pinned(operation.host_address):
+            if operation.host_address and not is_pinned(operation.host_address):
                 self._ordering.stream_finished(stream)
 
     def _check(self, touch: Touch, access: races.Access, generation: int | None) -> None:
@@ -135,45 +141,30 @@ class Checker:
             )
         block.history.add(access)
 
+    def job(self, handle: int | None) -> Job | None:
+        """For probes on a stream, or the current one, unless that is capturing a graph."""
+        return self.probes.begin(resolved(handle))
+
     def watch(self, kernel: str, handle: int | None) -> Watch | None:
-        """Guards for a launch on a stream, unless that is capturing a graph."""
-        if (stream := self.stream(handle)) is None:
-            return None
-        with self._lock:
-            if stream.context not in self._guards:
-                self._guards[stream.context] = Guards()
-        guards = self._guards[stream.context]
-        return Watch(guards, self.reports, kernel, _resolve(handle), stream.id)
+        job = self.job(handle)
+        return Watch(job, self.reports, kernel) if job else None
 
     def guard(self, watch: Watch, argument: Any, position: int, name: str | None) -> None:
         """Guard an array or a MemoryPointer, as far as that is safe."""
         is_array = isinstance(argument, cupy.ndarray)
-        rounding = rounding_of(argument) if is_array else None
         pointer = argument.data if is_array else argument
-        if not pointer.ptr or pointer.device_id != cupy.cuda.runtime.getDevice():
+        if not pointer.ptr or pointer.device_id != watch.device:
             return
         with self._lock:
             block = self._blocks.find(pointer)
+        # `rounding_of` counts the references to it.
+        del pointer
         if not (block and block.extent):
             self._note(_UNGUARDED)
         if block:
-            watch.add(block.extent or rounding, block.stack_id, position, name)
+            extent = block.extent or (rounding_of(argument) if is_array else None)
+            watch.add(extent, block.stack_id, position, name)
 
     def flush(self) -> None:
-        for guards in list(self._guards.values()):
-            guards.flush()
+        self.probes.flush()
         self.reports.flush()
-
-    def close(self) -> None:
-        while self._guards:
-            self._guards.popitem()[1].close()
-
-
-def _resolve(handle: int | None) -> int:
-    return handle or handle_of(cupy.cuda.get_current_stream()) or LEGACY_STREAM
-
-
-def _is_pinned(address: int) -> bool:
-    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    status, _ = driver.cuPointerGetAttribute(attribute, address)
-    return not status

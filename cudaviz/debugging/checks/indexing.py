@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from cudaviz.debugging.addresses import Addresses
 from cudaviz.debugging.ptx import Instruction
 
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]")
@@ -61,6 +62,10 @@ class Indexing:
     def steps(self, position: int, numbers: tuple[int | None, ...]) -> frozenset[int] | None:
         """In bytes, for one pointer, given each integer argument. None if one cannot be known."""
         return _steps(self, position, numbers)
+
+    @cached_property
+    def addresses(self) -> Addresses:
+        return Addresses(self.parameters, self.body)
 
     @cached_property
     def divides(self) -> bool:

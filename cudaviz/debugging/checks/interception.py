@@ -1,35 +1,43 @@
 """Puts the checks between the user's code and CuPy, and takes them out again."""
 
 import functools
-import sys
+import math
 import threading
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from types import FrameType
-from typing import Any, TypeAlias
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import cupy
 from cupy._core import _reduction
 
-from cudaviz._util import internal_errors
 from cudaviz.capture import _native
-from cudaviz.capture.core.patching import Handler, redirect_call, redirect_method, wrap_function
+from cudaviz.capture.core.patching import (
+    Handler,
+    redirect_allocations,
+    redirect_attribute,
+    redirect_call,
+    redirect_method,
+)
 from cudaviz.capture.core.source import SourceContext
-from cudaviz.capture.driver.cuda import CudaError, checked, driver
-from cudaviz.debugging.checks import kernels, operations
+from cudaviz.debugging.checks import aliasing, kernels, operations, overlaps, wrapped_indices
 from cudaviz.debugging.checks.arguments import judge
 from cudaviz.debugging.checks.blocks import Block, allocate_padded
 from cudaviz.debugging.checks.checker import Checker
+from cudaviz.debugging.checks.cupy_calls import (
+    NEWEST_KNOWN_CUPY,
+    Harmless,
+    Proceed,
+    caller_package,
+    ensure_context,
+    is_cupy_newer,
+)
 from cudaviz.debugging.checks.guards import Watch
-from cudaviz.debugging.checks.operations import Describe, Operation, argument, handle_of
+from cudaviz.debugging.checks.operations import Describe, Operation, argument, handle_of, resolved
+from cudaviz.debugging.checks.reports import name_argument
 from cudaviz.debugging.checks.signature import Parameter
-from cudaviz.errors import ArgumentError, CudavizWarning, DeviceAssertionError
+from cudaviz.errors import ArgumentError
 
-Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
-
-# A release can take a new path past every hook, as 14.3 did for FFTs, and nothing would fail.
-_NEWEST_KNOWN_CUPY = (14, 3)
+_POINTERS, _WARP = (cupy.ndarray, cupy.cuda.MemoryPointer), 32
 # These reach CUB, Thrust, cuBLAS or a plain copy, and so pass by CuPy's kernel classes.
 _METHODS_WITH_RESULT = (
     *("sum", "prod", "min", "max", "argmin", "argmax", "mean", "cumsum", "cumprod"),
@@ -50,38 +58,14 @@ class _Thread(threading.local):
     on_allocation: Callable[[Block], None] | None = None
 
 
-class _Harmless:
-    """Keeps a failure of the checks from reaching the user's program."""
-
-    def __init__(self) -> None:
-        self._warned = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
-        # A failed assertion is raised wherever Python happens to be, here too.
-        if not isinstance(error, Exception) or isinstance(error, DeviceAssertionError):
-            return False
-        # With the context dead every CUDA call fails, and the user's next one will say why.
-        if isinstance(error, CudaError | cupy.cuda.runtime.CUDARuntimeError):
-            return True
-        internal_errors.report("checking a call", error)
-        if not self._warned:
-            self._warned = True
-            message = f"cudaviz could not check a call, which ran unchecked: {error!r}"
-            warnings.warn(message, CudavizWarning, stacklevel=2)
-        return True
-
-
 class Checks:
     """The installed checks."""
 
     def __init__(self, context: SourceContext, kernel_sources: Mapping[int, str]) -> None:
-        self._context, self._kernel_sources = context, kernel_sources
+        self._context, self._plans = context, kernels.Plans(kernel_sources)
         self._checker = Checker(context)
         self._thread = _Thread()
-        self._harmless = _Harmless()
+        self._harmless = Harmless()
         self._undo = ExitStack()
         try:
             self._intercept()
@@ -97,6 +81,7 @@ class Checks:
     def catch_up(self) -> None:
         with self._harmless:
             self._checker.catch_up()
+            self._checker.probes.collect()
 
     def guard(self, watch: Watch, value: Any, position: int, name: str | None) -> bool:
         """For another library's launch. Returns whether the argument is CuPy's."""
@@ -108,20 +93,19 @@ class Checks:
         self._undo.close()
         self.flush()
         with self._harmless:
-            self._checker.close()
+            self._checker.probes.close()
 
     def _intercept(self) -> None:
         undo = self._undo.callback
-        undo(_native.set_padding_handler, None)
-        _native.set_padding_handler(self._allocate)
+        undo(redirect_allocations(self._allocate))
         undo(_native.keep_orders, False)
         _native.keep_orders(True)
         if not _native.hears_driver_calls():
             self._checker.sees_ordering = False
             self._context.note("Races between streams were not checked, which needs CUPTI.")
-        if tuple(map(int, cupy.__version__.split(".")[:2])) > _NEWEST_KNOWN_CUPY:
+        if is_cupy_newer():
             self._context.note(
-                "The checks know CuPy up to {}.{}. ".format(*_NEWEST_KNOWN_CUPY)
+                "The checks know CuPy up to {}.{}. ".format(*NEWEST_KNOWN_CUPY)
                 + f"What CuPy {cupy.__version__} runs in a new way is not checked for races."
             )
 
@@ -138,30 +122,27 @@ class Checks:
         for name, label in _CORE_FUNCTIONS.items():
             handler = self._observer(operations.function(label))
             undo(redirect_method(getattr(cupy._core, name), handler))
-        handler = self._observer(operations.function("array", may_return_input=True))
-        undo(redirect_method(cupy._core.array, handler))
+        undo(redirect_method(cupy._core.array, self._observer(operations.new_array)))
+        for name in ("free", "__del__"):
+            undo(
+                redirect_attribute(
+                    cupy.cuda.pinned_memory.PooledPinnedMemory, name, self._free_pinned
+                )
+            )
 
         methods = {name: operations.function(name.strip("_")) for name in _METHODS_WITH_RESULT}
         methods |= {name: operations.in_place(name) for name in _METHODS_IN_PLACE}
         for name, describe in (methods | dict(get=operations.get, set=operations.set_)).items():
-            self._replace(cupy.ndarray, name, self._observer(describe))
-        self._replace(cupy.ndarray, "__setitem__", self._assignment)
+            undo(redirect_attribute(cupy.ndarray, name, self._observer(describe)))
+        undo(redirect_attribute(cupy.ndarray, "__setitem__", self._assignment))
         for name in ("_exec_fft", "_exec_fftn"):
-            self._replace(cupy.fft._fft, name, self._observer(operations.function("fft")))
+            undo(
+                redirect_attribute(cupy.fft._fft, name, self._observer(operations.function("fft")))
+            )
         # CuPy 14.3 first offers each transform to nvmath, which passes by those two.
         if hasattr(cupy.fft._fft, "_maybe_nvmath"):
             handler = self._observer(operations.function("fft", may_return_input=True))
-            self._replace(cupy.fft._fft, "_maybe_nvmath", handler)
-
-    def _replace(self, owner: Any, name: str, handler: Handler) -> None:
-        """Wrap an attribute of a Python class or module. CuPy's own C code honours overrides."""
-
-        def call(original: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return handler(
-                lambda one, rest, named: original(one, *rest, **named), first, args, kwargs
-            )
-
-        self._undo.callback(wrap_function(owner, name, call))
+            undo(redirect_attribute(cupy.fft._fft, "_maybe_nvmath", handler))
 
     def _allocate(self, allocate: Callable[[int], Any], size: int) -> Any:
         thread = self._thread
@@ -207,29 +188,38 @@ class Checks:
 
     def _assignment(self, proceed: Proceed, array: Any, args: Any, kwargs: Any) -> Any:
         if operations.is_plain_assignment(*args):
+            with self._harmless, suppress(IndexError):
+                self._report_overlaps("assignment", overlaps.of_copy(args[1], array[args[0]]))
             return self._observe(operations.assignment, proceed, array, args, kwargs)
         return proceed(array, args, kwargs)
 
     def _custom_kernel(self, proceed: Proceed, kernel: Any, args: Any, kwargs: Any) -> Any:
         thread, watch = self._thread, None
-        if not thread.inside and not kernel.name.startswith("cupy"):
-            with self._harmless:
+        if thread.inside:
+            return proceed(kernel, args, kwargs)
+        with self._harmless:
+            if not kernel.name.startswith("cupy"):
                 watch = self._watch_raw_outputs(kernel, args, kwargs)
-        if watch is None:
-            return self._observe(operations.custom_kernel, proceed, kernel, args, kwargs)
+            elif wrapped_indices.are_the_users(kernel.name) and (job := self._checker.job(None)):
+                wrapped_indices.check(job, self._checker.reports, kernel.name, args)
         try:
             result = self._observe(operations.custom_kernel, proceed, kernel, args, kwargs)
         finally:
             thread.on_allocation = None
         with self._harmless:
-            watch.finish(_native.last_generation())
+            if watch:
+                watch.finish(_native.last_generation())
+            if len(args) > kernel.nin and isinstance(kernel, cupy.ElementwiseKernel):
+                self._report_overlaps(
+                    kernel.name, overlaps.of_elementwise_kernel(kernel, args, kwargs)
+                )
         return result
 
     def _watch_raw_outputs(self, kernel: Any, args: Any, kwargs: dict[str, Any]) -> Watch | None:
         parameters = kernel.in_params + kernel.out_params
         if not any(parameter.raw and not parameter.is_const for parameter in parameters):
             return None
-        _ensure_context()
+        ensure_context()
         if (watch := self._checker.watch(kernel.name, handle_of(kwargs.get("stream")))) is None:
             return None
         given = operations.custom_kernel_arguments(kernel, args, kwargs)
@@ -251,7 +241,9 @@ class Checks:
 
     def _raw_kernel(self, proceed: Proceed, kernel: Any, args: Any, kwargs: Any) -> Any:
         """Only tells `_function` whose launch is next, so that CuPy compiles as it always does."""
-        if _caller_package() in ("cupy", "cupyx"):
+        if caller_package() in ("cupy", "cupyx"):
+            with self._harmless:
+                self._report_overlaps(kernel.name, self._overlaps_in_cupy(kernel, args, kwargs))
             return self._unseen(proceed, kernel, args, kwargs)
         self._thread.raw_kernel = kernel
         try:
@@ -259,19 +251,36 @@ class Checks:
         finally:
             self._thread.raw_kernel = None
 
+    def _overlaps_in_cupy(self, kernel: Any, args: Any, kwargs: Any) -> overlaps.Overlaps:
+        """CuPy's own kernels are compiled again only if their arrays overlap."""
+        grid, block, values = (
+            argument(args, kwargs, *at) for at in enumerate(("grid", "block", "args"))
+        )
+
+        def parameters() -> Sequence[Parameter]:
+            return self._plans.of(kernel.kernel, kernel, len(values)).parameters
+
+        found = overlaps.of_raw_kernel(kernel.name, parameters, grid, block, values)
+        return (each for each in found if each[1].severity != "info")
+
     def _function(self, proceed: Proceed, function: Any, args: Any, kwargs: Any) -> Any:
         values = argument(args, kwargs, 2, "args")
         if self._thread.inside or not isinstance(values, tuple | list):
             return proceed(function, args, kwargs)
-        name, watch, stream = "", None, None
-        parameters: Sequence[Parameter] = ()
+        plan, watch, stream = kernels.Plan(), None, None
         with self._harmless:
-            _ensure_context()
-            stream = handle_of(argument(args, kwargs, 4, "stream"))
-            name, parameters = self._judge(function, values, stream)
-            watch = self._watch_written(name, parameters, values, stream)
-        if len(values) < len(parameters):
-            values = _completed(name, parameters, values)
+            ensure_context()
+            stream = resolved(handle_of(argument(args, kwargs, 4, "stream")))
+            plan = self._plans.of(function, self._thread.raw_kernel, len(values))
+            if plan.unchecked:
+                self._context.note(plan.unchecked)
+            if not plan.surely_takes(values):
+                self._judge(plan, values, stream)
+            shape = argument(args, kwargs, 0, "grid"), argument(args, kwargs, 1, "block")
+            self._report_overlaps(plan.name, _overlaps(plan, *shape, values))
+            watch = self._watch_written(plan, values, stream)
+        if len(values) < len(plan.parameters):
+            values = _completed(plan.name, plan.parameters, values)
             if len(args) > 2:
                 args = (*args[:2], values, *args[3:])
             else:
@@ -282,65 +291,63 @@ class Checks:
             generation = _native.last_generation()
             if watch:
                 watch.finish(generation)
-            touches = operations.raw_kernel_touches(parameters, values)
-            self._checker.queued(Operation(name, touches, stream), tick, generation)
+            touches = operations.raw_kernel_touches(plan.parameters, values)
+            self._checker.queued(Operation(plan.name, touches, stream), tick, generation)
         return result
 
-    def _judge(
-        self, function: Any, values: Sequence[Any], handle: int | None
-    ) -> tuple[str, Sequence[Parameter]]:
-        """Report a launch's bad arguments. Returns the kernel's name and parameters."""
-        if kernel := self._thread.raw_kernel:
-            symbol, source, options = kernel.name, kernel.code, kernel.options
-        else:
-            # Of bare functions only cupyx.jit's are the user's for sure, and worth compiling.
-            jit = _caller_package() == "cupyx"
-            source = (
-                self._kernel_sources.get(getattr(function, "module", function).ptr) if jit else None
-            )
-            symbol, options = kernels.function_name(function), ()
-        name = kernels.readable_name(function, symbol)
-        parameters = kernels.parameters_of(function, symbol, source, options)
-        if (kernel or source) and (unchecked := kernels.what_is_unchecked(name, parameters)):
-            self._context.note(unchecked)
+    def _judge(self, plan: kernels.Plan, values: Sequence[Any], handle: int) -> None:
         device = cupy.cuda.runtime.getDevice()
         described = [kernels.describe_argument(value, device) for value in values]
-        for position, problem in judge(name, parameters, described):
+        for position, problem in judge(plan.name, plan.parameters, described):
             stream = self._checker.stream(handle)
             self._checker.reports.add(
                 "bad_argument",
                 problem,
-                kernel=name,
+                kernel=plan.name,
                 argument=position,
-                parameter=parameters[position].name
-                if parameters and position is not None
-                else None,
+                parameter=None if position is None else plan.parameters[position].name,
                 stream=stream and stream.id,
                 device=device,
                 stack_id=_native.current_stack(),
             )
-        return name, [Parameter()] * len(values) if parameters is None else parameters
+
+    def _report_overlaps(self, name: str, found: overlaps.Overlaps) -> None:
+        for position, problem in found:
+            self._checker.reports.add(
+                "aliased_output",
+                problem,
+                kernel=name,
+                argument=position,
+                device=cupy.cuda.runtime.getDevice(),
+                stack_id=_native.current_stack(),
+            )
 
     def _watch_written(
-        self, name: str, parameters: Sequence[Parameter], values: Sequence[Any], stream: int | None
+        self, plan: kernels.Plan, values: Sequence[Any], stream: int
     ) -> Watch | None:
-        written = [
-            (position, parameter.name, value)
-            for position, (parameter, value) in enumerate(zip(parameters, values, strict=False))
-            if isinstance(value, cupy.ndarray | cupy.cuda.MemoryPointer) and _may_write(parameter)
-        ]
-        watch = self._checker.watch(name, stream) if written else None
-        for position, parameter_name, value in written:
-            if watch:
-                self._checker.guard(watch, value, position, parameter_name)
+        watch = self._checker.watch(plan.name, stream) if plan.written else None
+        for position in plan.written:
+            if watch and position < len(values) and isinstance(values[position], _POINTERS):
+                self._checker.guard(
+                    watch, values[position], position, plan.parameters[position].name
+                )
         return watch
 
+    def _free_pinned(self, proceed: Proceed, memory: Any, args: Any, kwargs: Any) -> Any:
+        with self._harmless:
+            self._checker.uploads.freed(memory.ptr, memory.size)
+        return proceed(memory, args, kwargs)
 
-def _may_write(parameter: Parameter) -> bool:
-    use = parameter.use
-    if use and use.mode in ("write", "atomic"):
-        return True
-    return not parameter.const and (use is None or use.escapes)
+
+def _overlaps(
+    plan: kernels.Plan, grid: Any, block: Any, values: Sequence[Any]
+) -> overlaps.Overlaps:
+    yield from overlaps.of_raw_kernel(plan.name, lambda: plan.parameters, grid, block, values)
+    # The threads of one warp read before any of them writes.
+    if plan.stencils and math.prod(grid) * math.prod(block) > _WARP:
+        for position in plan.stencils:
+            written = name_argument(position, plan.parameters[position].name)
+            yield position, aliasing.problem(plan.name, written, None)
 
 
 def _completed(
@@ -354,19 +361,3 @@ def _completed(
             "would crash the process or the context. Pass one for each parameter."
         )
     return (*values, *(0 for _ in missing))
-
-
-def _ensure_context() -> None:
-    """On a new thread, do what CuPy is about to do for the launch."""
-    if not int(checked(driver.cuCtxGetCurrent())):
-        cupy.cuda.runtime.free(0)
-
-
-def _caller_package() -> str:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package != "cudaviz":
-            return package
-        frame = frame.f_back
-    return ""

@@ -1,18 +1,118 @@
 """The parameters of CuPy's raw kernels, and their arguments as the checks describe them."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
+import numpy as np
 
 from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import checked, driver
+from cudaviz.debugging.checks import aliasing
 from cudaviz.debugging.checks.arguments import DeviceArray
+from cudaviz.debugging.checks.cupy_calls import caller_package
 from cudaviz.debugging.checks.signature import Parameter, Program
 
 _MAX_PARAMETERS = 4096
+_PLANS_KEPT = 256
+
+
+class Plan(NamedTuple):
+    """What holds for every launch of one function."""
+
+    name: str = ""
+    parameters: Sequence[Parameter] = ()
+    unchecked: str | None = None
+    # The positions of those that it may write, and of those that it updates from their neighbours.
+    written: Sequence[int] = ()
+    stencils: Sequence[int] = ()
+    # The positions of the pointers that it surely never reads through.
+    unread: Sequence[int] = ()
+    # The dtype of each plain pointer and the class of each plain number, or else None.
+    types: Sequence[Any] = ()
+
+    def surely_takes(self, values: Sequence[Any]) -> bool:
+        """A quick answer for arguments that have just the right types."""
+        device = cupy.cuda.runtime.getDevice()
+        if len(values) != len(self.types):
+            return False
+        for wanted, value in zip(self.types, values, strict=True):
+            if type(value) is not wanted and not (
+                isinstance(wanted, np.dtype)
+                and type(value) is cupy.ndarray
+                and value.dtype == wanted
+                and value._c_contiguous
+                and value.data.device_id == device
+            ):
+                return False
+        return True
+
+
+class Plans:
+    """`sources` has that of each module that CuPy compiled lately, by its handle."""
+
+    def __init__(self, sources: Mapping[int, str]) -> None:
+        self._sources = sources
+        self._plans: dict[object, Plan] = {}
+
+    def of(self, function: Any, raw_kernel: Any, given: int) -> Plan:
+        """`given` arguments stand in for parameters of which not even the count is known."""
+        key = function, given, raw_kernel is None
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            plan = self._plans[key] = self._make(function, raw_kernel, given)
+        return plan
+
+    def _make(self, function: Any, kernel: Any, given: int) -> Plan:
+        if kernel:
+            symbol, source, options = kernel.name, kernel.code, kernel.options
+        else:
+            # Of bare functions only cupyx.jit's are the user's for sure, and worth compiling.
+            is_jit = caller_package() == "cupyx"
+            source = (
+                self._sources.get(getattr(function, "module", function).ptr) if is_jit else None
+            )
+            symbol, options = function_name(function), ()
+        name, known = (
+            readable_name(function, symbol),
+            parameters_of(function, symbol, source, options),
+        )
+        parameters = [Parameter()] * given if known is None else known
+        indexing = parameters[0].indexing if parameters else None
+        return Plan(
+            name,
+            parameters,
+            what_is_unchecked(name, known) if kernel or source else None,
+            [position for position, each in enumerate(parameters) if _may_write(each)],
+            aliasing.stencils(indexing.addresses) if indexing else (),
+            [position for position, each in enumerate(parameters) if _is_unread(position, each)],
+            list(map(_plain_type, parameters)),
+        )
+
+
+def _may_write(parameter: Parameter) -> bool:
+    use = parameter.use
+    if use and use.mode in ("write", "atomic"):
+        return True
+    return not parameter.const and (use is None or use.escapes)
+
+
+def _is_unread(position: int, parameter: Parameter) -> bool:
+    use, indexing = parameter.use, parameter.indexing
+    if not (use and indexing) or use.escapes:
+        return False
+    modes = {each.mode for each in indexing.addresses.accesses if each.position == position}
+    return modes == {"write"} or use.mode is None
+
+
+def _plain_type(parameter: Parameter) -> Any:
+    if parameter.type is None or parameter.type.lanes > 1:
+        return None
+    dtype = np.dtype(f"{parameter.type.kind}{parameter.type.size}")
+    return dtype if parameter.pointer else dtype.type
 
 
 def function_name(function: Any) -> str:

@@ -1,6 +1,5 @@
 """Guards around the arrays that Numba's kernels are given. It needs no CuPy."""
 
-import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from itertools import repeat
@@ -12,12 +11,12 @@ from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.source import SourceContext
-from cudaviz.capture.driver.cuda import CudaError, checked, driver
-from cudaviz.debugging.checks.guards import GUARD_BYTES, Extent, Guards, Watch
+from cudaviz.capture.driver.cuda import CudaError
+from cudaviz.debugging.checks.guards import GUARD_BYTES, Extent, Watch
+from cudaviz.debugging.checks.probes import LEGACY_STREAM, ProbesOfContexts
 from cudaviz.debugging.checks.reports import Reports
 
 DRIVER, KERNELS = "numba.cuda.cudadrv.driver", "numba.cuda.dispatcher"
-_LEGACY_STREAM = 1
 _UNGUARDED = (
     "Numba's kernels were given arrays that have no guards, since they are older than the checks, "
     "the host's or another library's. Writes out of their bounds can be missed."
@@ -30,8 +29,7 @@ GuardOther = Callable[[Watch, Any, int, str | None], bool]
 class NumbaChecks:
     def __init__(self, context: SourceContext, guard_other: GuardOther) -> None:
         self._note, self._guard_other = context.note, guard_other
-        self._reports, self._lock = Reports(context.emit), threading.RLock()
-        self._guards: dict[int, Guards] = {}
+        self._reports, self._probes = Reports(context.emit), ProbesOfContexts("checks")
         # By Numba's memory object, with the stack that made it.
         self._extents = WeakKeyDictionary[Any, tuple[Extent, int]]()
         self._undo = ExitStack()
@@ -40,16 +38,14 @@ class NumbaChecks:
 
     def flush(self) -> None:
         with suppressed("reading guards"), suppress(CudaError):
-            for guards in list(self._guards.values()):
-                guards.flush()
+            self._probes.flush()
         self._reports.flush()
 
     def remove(self) -> None:
         self._undo.close()
         self.flush()
         with suppressed("removing guards"), suppress(CudaError):
-            while self._guards:
-                self._guards.popitem()[1].close()
+            self._probes.close()
 
     def _allocate(self, plain: Callable[..., Any], context: Any, bytesize: int) -> Any:
         try:
@@ -86,15 +82,11 @@ class NumbaChecks:
 
     def _watch(self, kernel: Any, args: Any, stream: Any) -> Watch | None:
         handle = getattr(stream, "handle", stream)
-        handle = int(getattr(handle, "value", handle) or 0) or _LEGACY_STREAM
-        if handle != _LEGACY_STREAM and checked(driver.cuStreamIsCapturing(handle)):
+        job = self._probes.begin(int(getattr(handle, "value", handle) or 0) or LEGACY_STREAM)
+        if job is None:
             return None
-        context = int(checked(driver.cuCtxGetId(checked(driver.cuCtxGetCurrent()))))
-        with self._lock:
-            if context not in self._guards:
-                self._guards[context] = Guards()
-        (title, names), stream_id = _names_of(kernel), int(checked(driver.cuStreamGetId(handle)))
-        watch = Watch(self._guards[context], self._reports, title, handle, stream_id)
+        title, names = _names_of(kernel)
+        watch = Watch(job, self._reports, title)
         arrays = loaded("numba.cuda.cudadrv.devicearray", "DeviceNDArrayBase")
         for position, (name, value) in enumerate(zip(names, args, strict=False)):
             owner = getattr(value.gpu_data, "owner", None) if isinstance(value, arrays) else None

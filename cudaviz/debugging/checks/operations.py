@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import cupy
 import numpy as np
 
+from cudaviz.debugging.checks.host_races import Upload
+from cudaviz.debugging.checks.probes import LEGACY_STREAM
 from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Footprint
 from cudaviz.debugging.checks.signature import Parameter
-
-LEGACY_STREAM = 1
 
 
 class Touch(NamedTuple):
@@ -30,6 +30,7 @@ class Operation(NamedTuple):
     stream: int | None = None
     # Where an asynchronous copy to the host goes.
     host_address: int | None = None
+    upload: Upload | None = None
 
 
 # From a call's instance, arguments, keyword arguments and result.
@@ -44,28 +45,42 @@ def handle_of(stream: Any) -> int | None:
     return None if stream is None else int(stream.ptr) or LEGACY_STREAM
 
 
-def _touch(array: Any, mode: Mode, offsets: tuple[int, ...] = ()) -> Touch:
-    pointer = array.data
+def resolved(handle: int | None) -> int:
+    """That stream's handle, or the current one's."""
+    return handle or cupy.cuda.get_current_stream().ptr or LEGACY_STREAM
+
+
+def footprint_of(array: Any) -> Footprint:
     if array._c_contiguous or array._f_contiguous:
-        return Touch(pointer, Footprint(pointer.ptr, array.nbytes), mode, offsets)
-    footprint = Footprint(pointer.ptr, array.itemsize, array.shape, array.strides)
-    return Touch(pointer, footprint, mode, offsets)
+        return Footprint(array.data.ptr, array.nbytes)
+    return Footprint(array.data.ptr, array.itemsize, array.shape, array.strides)
 
 
-def _arrays(values: Iterable[object]) -> Iterator[Any]:
+def overlap(one: Any, other: Any) -> bool:
+    """Whether two arrays share an element."""
+    if one.data.mem.ptr != other.data.mem.ptr or not (one.size and other.size):
+        return False
+    return footprint_of(one).overlaps(footprint_of(other))
+
+
+def _touch(array: Any, mode: Mode, offsets: tuple[int, ...] = ()) -> Touch:
+    return Touch(array.data, footprint_of(array), mode, offsets)
+
+
+def arrays_in(values: Iterable[object]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, cupy.ndarray):
             if value.size:
                 yield value
         # A long list of numbers is not worth a search.
         elif isinstance(value, list | tuple) and value and isinstance(value[0], cupy.ndarray):
-            yield from _arrays(value)
+            yield from arrays_in(value)
 
 
 def _from_inputs(inputs: Iterable[object], outputs: Iterable[object]) -> list[Touch]:
-    written = list(_arrays(outputs))
+    written = list(arrays_in(outputs))
     touches = [_touch(array, "write") for array in written]
-    for array in _arrays(inputs):
+    for array in arrays_in(inputs):
         if all(array is not output for output in written):
             touches.append(_touch(array, "read"))
     return touches
@@ -76,9 +91,11 @@ def function(name: str | None = None, *, may_return_input: bool = False) -> Desc
 
     def describe(instance: Any, args: Any, kwargs: Any, result: Any) -> Operation | None:
         inputs = (instance, *args, *kwargs.values())
-        if not any(True for _ in _arrays([result])):
+        if not any(True for _ in arrays_in([result])):
             return None
-        if may_return_input and any(array.data.mem is result.data.mem for array in _arrays(inputs)):
+        if may_return_input and any(
+            array.data.mem is result.data.mem for array in arrays_in(inputs)
+        ):
             return None
         label = name or instance.name.removeprefix("cupy_")
         return Operation(label, _from_inputs(inputs, [result]))
@@ -100,7 +117,28 @@ def get(array: Any, args: Any, kwargs: Any, result: Any) -> Operation:
 
 def set_(array: Any, args: Any, kwargs: Any, _: Any) -> Operation:
     stream = handle_of(argument(args, kwargs, 1, "stream"))
-    return Operation("set", _from_inputs([], [array]), stream)
+    upload = _upload(argument(args, kwargs, 0, "arr"), array, is_held=False)
+    return Operation("set", _from_inputs([], [array]), stream, upload=upload)
+
+
+def new_array(instance: Any, args: Any, kwargs: Any, result: Any) -> Operation | None:
+    operation = function("array", may_return_input=True)(instance, args, kwargs, result)
+    upload = _upload(argument(args, kwargs, 0, "obj"), result, is_held=True)
+    return operation and operation._replace(upload=upload)
+
+
+def _upload(source: Any, target: Any, *, is_held: bool) -> Upload | None:
+    """Unless CuPy had to make a copy on the host first."""
+    if not isinstance(source, np.ndarray) or source.dtype != target.dtype:
+        return None
+    flags = source.flags
+    if (flags.c_contiguous and target._c_contiguous) or (
+        flags.f_contiguous and target._f_contiguous
+    ):
+        return Upload(
+            source.ctypes.data, target.data.ptr, target.nbytes, target.data.device_id, is_held
+        )
+    return None
 
 
 def is_plain_assignment(key: object, value: object) -> bool:
@@ -132,8 +170,12 @@ def pointer_method(name: str) -> Describe:
         if not name.endswith("_async"):
             return Operation(name, touches, LEGACY_STREAM)
         stream = handle_of(argument(args, kwargs, 2, "stream"))
-        host_address = getattr(other, "value", other) if to_host else None
-        return Operation(name.removesuffix("_async"), touches, stream, host_address)
+        label, address = name.removesuffix("_async"), getattr(other, "value", other)
+        if to_host:
+            return Operation(label, touches, stream, address)
+        is_upload = name.startswith("copy_from") and isinstance(address, int)
+        upload = Upload(address, pointer.ptr, size, pointer.device_id, False) if is_upload else None
+        return Operation(label, touches, stream, upload=upload)
 
     return describe
 
@@ -186,8 +228,10 @@ def raw_kernel_touches(parameters: Sequence[Parameter], arguments: Sequence[Any]
             # Where the code cannot be read, a write is not claimed.
             use = parameter.use
             mode = "read" if use is None else use.mode or ("read" if use.escapes else None)
-            shifts = (arguments[at] for at in sorted(use.offsets if use else ()))
-            offsets = tuple(int(shift) for shift in shifts if isinstance(shift, int | np.integer))
+            offsets: tuple[int, ...] = ()
+            if use and use.offsets:
+                shifts = (arguments[at] for at in sorted(use.offsets))
+                offsets = tuple(int(each) for each in shifts if isinstance(each, int | np.integer))
             if mode:
                 touches.append(_touch(array, mode, offsets))
     return touches

@@ -1,51 +1,18 @@
-"""Compiling a source to PTX, and reading there what a kernel does through each pointer.
+"""What a kernel does through each pointer, read from its PTX.
 
 `const` cannot tell: many kernels declare their inputs as plain `float*`.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple, TypeAlias
 
-from cuda.bindings import nvrtc
-
 from cudaviz.debugging.ptx import Instruction, functions, names_in
-from cudaviz.errors import CudavizError
 
 Mode: TypeAlias = Literal["read", "write", "atomic"]
 
 _THREAD_REGISTERS = {"%tid", "%ctaid", "%laneid", "%warpid", "%clusterid"}
 _CARRY_POINTERS = {"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or", "min", "max"}
-
-
-class CompileError(CudavizError):
-    """NVRTC refused a source."""
-
-
-def compile_source(
-    source: str, options: Iterable[str], expressions: Iterable[str] = (), *, cubin: bool = False
-) -> bytes:
-    """The PTX or the cubin, unseen by CuPy's cache and the trace. `expressions` name templates."""
-    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    if status:
-        raise CompileError(status.name)
-    try:
-        for expression in expressions:
-            nvrtc.nvrtcAddNameExpression(program, expression.encode())
-        encoded = [option.encode() for option in options]
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(encoded), encoded)
-        if status:
-            raise CompileError(_output(program, "ProgramLog").decode(errors="replace"))
-        return _output(program, "CUBIN" if cubin else "PTX")
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-
-
-def _output(program: object, name: str) -> bytes:
-    _, size = getattr(nvrtc, f"nvrtcGet{name}Size")(program)
-    output = bytearray(size)
-    getattr(nvrtc, f"nvrtcGet{name}")(program, output)
-    return bytes(output)
 
 
 class Use(NamedTuple):

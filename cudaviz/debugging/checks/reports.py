@@ -27,12 +27,14 @@ class Reports:
     def __init__(self, emit: Callable[..., object]) -> None:
         self._emit = emit
         self._lock = threading.RLock()
+        self._reported: set[tuple[str, object]] = set()
         self._repeats: dict[tuple[Any, ...], dict[str, Any] | None] = {}
 
     def add(self, kind: str, problem: Problem, **columns: Any) -> None:
         row = dict(kind=kind, occurrences=1, **problem._asdict(), **columns)
         key = tuple(row.get(column) for column in _CAUSE)
         with self._lock:
+            self._reported.add((kind, row.get("kernel")))
             if key not in self._repeats:
                 self._repeats[key] = None
                 self._emit("checks", **row)
@@ -43,6 +45,9 @@ class Reports:
                 row = max(worst, row, key=lambda repeat: repeat.get("bytes") or 0)
                 row["occurrences"] = occurrences
             self._repeats[key] = row
+
+    def has(self, kind: str, kernel: str) -> bool:
+        return (kind, kernel) in self._reported
 
     def flush(self) -> None:
         with self._lock:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cudaviz.capture import _native
 from cudaviz.debugging.checks import ptx
 from cudaviz.debugging.checks.indexing import Indexing
-from cudaviz.debugging.checks.ptx import CompileError, compile_source
+from cudaviz.debugging.nvrtc import CompileError, compile_source, for_ptx
 
 # NumPy's letters for kinds of number, then "?" for a struct, void or anything else.
 _KINDS = "biufc?"
@@ -65,10 +65,6 @@ template<int Kernel, class... T_> struct Signature<Kernel, void (*)(T_...)> {
 }
 """
 _NOTE = re.compile(r"// cudaviz (\d+) (\d) (\d) (\d+) (\d);")
-# These would leave no PTX, or PTX in which nothing is inlined.
-_UNWANTED_OPTIONS = re.compile(
-    r"-(G|-device-debug|-?dlto|-dlink-time-opt|arch|-gpu-architecture|Xptxas|-ptxas-options)\b"
-)
 _PARAMETERS = re.compile(r"\([^()]*\)$")
 _COMMENTS = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _NESTED = re.compile(r"<[^<>]*>|\[[^\[\]]*\]|\((?!\s*\*)[^()]*\)")
@@ -106,8 +102,7 @@ class Program:
     ) -> None:
         self._source = source
         self._expressions = {symbol: text.lstrip("& ") for text, symbol in expressions.items()}
-        self._options = [option for option in options if not _UNWANTED_OPTIONS.match(option)]
-        self._options.append(f"-arch=compute_{arch}")
+        self._options = for_ptx(options, arch)
         self._entries = ptx.entries(self._compile(source, list(expressions)))
         self._types = self._probe(list(self._entries))
 

@@ -154,7 +154,9 @@ def _add_run_options(command: _Parser) -> None:
     add = command.add_argument
     add("-m", dest="module", action="store_true", help="run a module, as python -m does")
     _add_output(command, "the trace; {pid} and {rank} are filled in (default: NAME.cudaviz)")
-    add("--checks", action="store_true", help="check kernel arguments, bounds and stream races")
+    add("--checks", action="store_true", help="check kernel arguments, bounds, indices and races")
+    add("--nans", action="store_true", help="name the line that first makes a NaN or an infinity")
+    add("--kernel-lines", action="store_true", help="sample the lines inside your own kernels")
     add("--children", action="store_true", help="also record child processes, in the same trace")
     add(
         "--assertions",

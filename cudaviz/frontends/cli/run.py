@@ -38,6 +38,8 @@ def run(options: Namespace, started: float) -> int:
         path=Destination(resolved, started, tell=lambda news: _say(f"cudaviz: {printable(news)}")),
         user_code=list(program.user_code),
         checks=options.checks,
+        nans=options.nans,
+        kernel_lines=options.kernel_lines,
         children=options.children,
         assertions=options.assertions,
         host=options.host,

@@ -112,6 +112,8 @@ def record(
     checks: bool = False,
     host: bool | None = None,
     max_bytes: int | str = DEFAULT_MAX_BYTES,
+    nans: bool = False,
+    kernel_lines: bool = False,
 ) -> "ClusterRecording":
     """Start recording on every worker, and on those that join later.
 
@@ -123,7 +125,9 @@ def record(
     if client.status != "running" or client.asynchronous:
         raise ArgumentError("This Client is closed or asynchronous. Give a running, blocking one.")
     bound = parse_bytes(max_bytes)
-    settings = dict(assertions=assertions, checks=checks, host=host)
+    settings = dict(
+        assertions=assertions, checks=checks, host=host, nans=nans, kernel_lines=kernel_lines
+    )
     return ClusterRecording(client, {**settings, "max_bytes": min(bound, SENDERS_MAX_BYTES)}, bound)
 
 

@@ -14,6 +14,7 @@ from IPython.display import display
 from cudaviz._recording import Recording, record, stop_after
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util.files import writable
+from cudaviz.capture.core.settings import MODES, flag_of
 from cudaviz.errors import CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.frontends import lab
 from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
@@ -24,6 +25,13 @@ _LEFT_OVERHEAD = (
     "CUPTI cannot be unloaded safely while another thread or profiler may use it, or time and "
     "again, so each CUDA call stays a few µs slower until Python restarts."
 )
+_FLAGS = " ".join(f"[{flag_of(mode)}]" for mode in MODES)
+_MODE_IS_ON = {
+    "checks": "Checks are on.",
+    "nans": "Results are scanned for NaNs.",
+    "kernel_lines": "The lines of your kernels are sampled.",
+    "children": "Child processes that start from now on are recorded too.",
+}
 _COMMANDS = {
     "show": "the viewer, for everything recorded so far",
     "trace": "the same events as a Trace: `trace = %%cudaviz trace`",
@@ -32,7 +40,7 @@ _COMMANDS = {
     "release": "free what only IPython and CuPy's caches hold",
     "report": "write the viewer as one offline HTML FILE [--no-source]",
     "save": "write a .cudaviz FILE",
-    "on": "start recording; --checks finds silent kernel mistakes, --children adds child processes",
+    "on": f"start recording, or change its modes {_FLAGS}",
     "off": "stop recording",
     "clear": "forget the events so far",
     "doctor": "what was found, what is missing, and how to mend it",
@@ -44,7 +52,7 @@ class _Parser(ArgumentParser):
         raise UsageError(f"{self.prog}: {message}.\n{self.format_help().rstrip()}")
 
 
-_EPILOG = "%%cudaviz [--checks] [--children] runs a cell under a live view."
+_EPILOG = f"%%cudaviz {_FLAGS} runs a cell under a live view."
 _PARSER = _Parser("%cudaviz", epilog=_EPILOG)
 _add_command = _PARSER.add_subparsers(metavar="COMMAND", title="commands").add_parser
 _PARSERS = {name: _add_command(name, help=it, allow_abbrev=False) for name, it in _COMMANDS.items()}
@@ -53,8 +61,8 @@ _FILE_HELP = "such as run.{}. Quote a name that has spaces"
 _PARSERS["save"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("cudaviz"))
 _PARSERS["report"].add_argument("path", metavar="FILE", help=_FILE_HELP.format("html"))
 _PARSERS["report"].add_argument("--no-source", action="store_true", help=_NO_SOURCE_HELP)
-_PARSERS["on"].add_argument("--checks", action="store_true", help="check each launch")
-_PARSERS["on"].add_argument("--children", action="store_true", help="record child processes too")
+for _mode, _help in MODES.items():
+    _PARSERS["on"].add_argument(flag_of(_mode), action="store_true", help=_help)
 
 
 @magics_class
@@ -70,10 +78,11 @@ class CudavizMagics(Magics):
         __tracebackhide__ = True
         words = _words(line)
         if cell is not None:
-            if not set(words) <= {"--checks", "--children"}:
-                given = line.strip()
-                raise UsageError(f"%%cudaviz takes only --checks and --children, not {given!r}.")
-            return self._watch(cell, checks="--checks" in words, children="--children" in words)
+            *flags, last = map(flag_of, MODES)
+            if not set(words) <= {*flags, last}:
+                known = f"{', '.join(flags)} and {last}"
+                raise UsageError(f"%%cudaviz takes only {known}, not {line.strip()!r}.")
+            return self._watch(cell, {mode: flag_of(mode) in words for mode in MODES})
         command, *rest = words or ["help"]
         parser = _PARSERS.get(command, _PARSER)
         if command == "help" or {"--help", "-h"} & set(words):
@@ -100,7 +109,7 @@ class CudavizMagics(Magics):
         finally:
             self._disconnect_lab()
 
-    def _watch(self, body: str, *, checks: bool, children: bool) -> Any:
+    def _watch(self, body: str, modes: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         # A cell that cannot run gets its error, and no empty view.
         codes = compile_body(self._shell, body, self.notebook.cell_number)
@@ -113,14 +122,15 @@ class CudavizMagics(Magics):
                 self.notebook.open_cell_range()
             finish_view = ExitStack()
             at_end.enter_context(finish_view)
-            recording = record(checks=checks, children=children or self.notebook.has_children)
+            modes["children"] |= self.notebook.modes["children"]
+            recording = record(**modes)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
             finish_view.callback(follow(recording))
             return run_body(self._shell, codes)
 
-    def _start(self, checks: bool = False, children: bool = False) -> None:
+    def _start(self, **modes: bool) -> None:
         try:
-            news = self.notebook.start(checks, children)
+            news = self.notebook.start(**modes)
         except RecordingError as error:
             raise UsageError(str(error)) from None
         if news:
@@ -154,10 +164,9 @@ class CudavizMagics(Magics):
     def _do_trace(self) -> Trace:
         return self.notebook.trace()
 
-    def _do_on(self, checks: bool = False, children: bool = False) -> None:
-        self._start(checks, children)
-        followed = " Child processes that start from now on are recorded too." * children
-        print(self.notebook.description() + " Checks are on." * checks + followed)
+    def _do_on(self, **modes: bool) -> None:
+        self._start(**modes)
+        print(self.notebook.description(), *(_MODE_IS_ON[mode] for mode in MODES if modes[mode]))
 
     def _do_off(self) -> None:
         recording = self.notebook.recording

@@ -21,7 +21,7 @@ from cudaviz.trace.pools import HOST
 from cudaviz.views.text.summary import verdicts_text
 
 # The marker passes these on to `cudaviz.record`. Its other keywords are budgets.
-_SETTINGS = ("assertions", "checks", "children", "host", "max_bytes")
+_SETTINGS = ("assertions", "checks", "nans", "kernel_lines", "children", "host", "max_bytes")
 _LONGEST_FILE_NAME = 120
 _MODULE_LOOKUP = re.compile(r'^__import__\("sys"\)\.modules\["([\w.]+)"\]')
 

@@ -83,6 +83,8 @@ export interface RowOf {
     stack_id?: number;
     file?: string;
     line?: number;
+    elements?: number;
+    index?: number[];
   };
   streams: {
     id?: number;

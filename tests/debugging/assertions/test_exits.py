@@ -9,7 +9,7 @@ from support.dependent_kernels import GROUPS, KERNELS, MINE, OWN, WRITE, kernel,
 import cudaviz
 from cudaviz.debugging.assertions import prelude
 from cudaviz.debugging.assertions.exits import Exit, plan
-from cudaviz.debugging.checks.ptx import compile_source
+from cudaviz.debugging.nvrtc import compile_source
 from cudaviz.debugging.ptx import functions
 
 CUPY = Path(cupy.__file__).parent

@@ -8,7 +8,7 @@ import pytest
 
 import cudaviz
 from cudaviz.debugging.assertions import mailbox, prelude
-from cudaviz.debugging.checks.ptx import compile_source
+from cudaviz.debugging.nvrtc import compile_source
 
 OPTIONS = ["-arch=sm_80", "--std=c++17", "--device-as-default-execution-space"]
 CUPY_HEADERS = f"-I{Path(cupy.__file__).parent / '_core' / 'include'}"

@@ -1,6 +1,7 @@
 """Turns each drain of the native journals into one batch of frames."""
 
 import threading
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from cudaviz.capture import _native
@@ -8,8 +9,8 @@ from cudaviz.capture.core.decoding.records import NO_WORK, Records
 from cudaviz.capture.core.decoding.resources import ResourceBook
 from cudaviz.capture.core.decoding.rows import RowMaker
 from cudaviz.capture.core.stack_table import StackTable
-from cudaviz.trace.columns import Rows
-from cudaviz.trace.tables import Tables
+from cudaviz.trace.columns import Row, Rows, conform
+from cudaviz.trace.tables import Tables, join_rows
 
 
 class Decoded(NamedTuple):
@@ -27,6 +28,8 @@ class Decoder:
         self.pairing = _native.Pairing(start_ns)
         # The threads that have called the driver.
         self.cuda_threads: set[int] = set()
+        # Rows about kernels that are written once, and that a later recording needs too.
+        self._of_kernels: defaultdict[str, list[Row]] = defaultdict(list)
         self._thread_names: dict[int, str | None] = {}
         self._open_ranges = NO_WORK
         self._process = process
@@ -42,6 +45,8 @@ class Decoder:
         kernels, copies, earliest_call_ns = self.pairing.add(calls, drained["activities"], now_ns)
         frames |= self._frames(launches=kernels, copies=copies, allocator=memory, ranges=ranges)
         frames |= self._frames(samples=drained["samples"], operands=drained["operands"])
+        frames |= self._frames(refused_launches=drained["refused_launches"])
+        frames["functions"] = self.lasting("functions", self.rows.functions(drained["functions"]))
         frames |= self.rows.host_calls(calls)
         frames |= self.resources.take_changes()
 
@@ -50,6 +55,11 @@ class Decoder:
         frames["threads"] = self.new_threads(callers.union(*others))
         filled = {name: rows for name, rows in frames.items() if len(rows)}
         return Decoded(filled, kernels, earliest_call_ns)
+
+    def lasting(self, frame: str, rows: list[Row]) -> list[Row]:
+        """`rows`, which from now on are among the standing ones."""
+        self._of_kernels[frame] += rows
+        return rows
 
     def queued_kernels(self) -> Records:
         return self.pairing.outstanding()[0]
@@ -60,10 +70,15 @@ class Decoder:
         return Tables(self._frames(launches=kernels, copies=copies, ranges=self._open_ranges))
 
     def standing_rows(self) -> dict[str, Rows]:
-        """The streams, contexts and threads that a recording which starts now would not hear of."""
+        """The streams, contexts, threads and kernels that a new recording would not hear of."""
         names = self._thread_names.items()
         return {
             **{frame: list(rows.values()) for frame, rows in self.resources.live.items()},
+            **{
+                frame: join_rows(frame, [conform(frame, rows)])
+                for frame, rows in self._of_kernels.items()
+                if rows
+            },
             "threads": [dict(id=id, process=self._process, name=name) for id, name in names],
         }
 

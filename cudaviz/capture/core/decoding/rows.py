@@ -6,7 +6,9 @@ import pyarrow as pa
 from cudaviz.capture import _native
 from cudaviz.capture.core.decoding.records import Column, Labels, Numbers, Records, table, where
 from cudaviz.capture.core.decoding.resources import ResourceBook
-from cudaviz.trace.schema import ACTIONS, OPERAND_KINDS
+from cudaviz.capture.driver.cuda import error_name
+from cudaviz.trace.columns import Row
+from cudaviz.trace.schema import ACTIONS, FRAMES, OPERAND_KINDS
 
 _CALL_KINDS = [kind.name for kind in _native.CallKind]
 # By CUpti_ActivityMemcpyKind. A CUDA array is device memory.
@@ -79,6 +81,7 @@ class RowMaker:
             "addr",
             "bytes",
             "offset",
+            "elements",
             "device",
         )
         return table(
@@ -96,9 +99,33 @@ class RowMaker:
             "launches",
             len(work),
             generation=Numbers(work["generation"]),
+            function=Numbers(work["call"]["function"]),
             kernel=Labels(activities["name"], self.names.__getitem__),
             **{column: Numbers(activities[column]) for column in _SHAPE},
             **self._work(work),
+        )
+
+    def functions(self, records: Records) -> list[Row]:
+        return [
+            dict(
+                id=id,
+                process=self._process,
+                kernel=self.names[name],
+                local_bytes=None if local_bytes < 0 else local_bytes,
+                carveout=None if carveout < 0 else carveout,
+            )
+            for _, id, name, local_bytes, carveout in records.tolist()
+        ]
+
+    def refused_launches(self, records: Records) -> pa.Table:
+        numbers = FRAMES["refused_launches"].columns.keys() & set(records.dtype.names or ())
+        columns: dict[str, Column] = {column: Numbers(records[column]) for column in numbers}
+        return table(
+            "refused_launches",
+            len(records),
+            error=Labels(records["status"], error_name),
+            kernel=Labels(records["name"], self.names.__getitem__),
+            **columns | self._origin(records),
         )
 
     def copies(self, work: Records) -> pa.Table:

@@ -11,6 +11,8 @@ Journal<ActivityRecord>& activities = *new Journal<ActivityRecord>;
 Journal<ResourceRecord>& resources = *new Journal<ResourceRecord>;
 Journal<RangeRecord>& ranges = *new Journal<RangeRecord>;
 Journal<RefusalRecord>& refusals = *new Journal<RefusalRecord>;
+Journal<FunctionRecord>& new_functions = *new Journal<FunctionRecord>;
+Journal<RefusedLaunchRecord>& refused_launches = *new Journal<RefusedLaunchRecord>;
 
 std::atomic<size_t> table_limit_bytes{SIZE_MAX};
 std::atomic<bool> tables_overflowed{false};

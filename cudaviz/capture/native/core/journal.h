@@ -80,6 +80,8 @@ extern Journal<ActivityRecord>& activities;
 extern Journal<ResourceRecord>& resources;
 extern Journal<RangeRecord>& ranges;
 extern Journal<RefusalRecord>& refusals;
+extern Journal<FunctionRecord>& new_functions;
+extern Journal<RefusedLaunchRecord>& refused_launches;
 
 // Kernel, range and stream names, and the shapes of arrays.
 namespace names {

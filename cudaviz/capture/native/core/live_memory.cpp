@@ -260,7 +260,7 @@ void note_operands(const Addresses& addresses, OperandRecord use) {
   std::lock_guard lock(mutex);
   size_t earlier = books.operands.size();
   bool has_large = false;
-  for (auto [address, argument] : addresses) {
+  for (auto [address, argument, elements] : addresses) {
     const MemoryRecord* block = block_around(address);
     if (!block || (block->block == use.block && argument == use.argument)) continue;
     has_large |= block->bytes >= kSmallestOperandBytes;
@@ -270,6 +270,7 @@ void note_operands(const Addresses& addresses, OperandRecord use) {
     use.device = block->device;
     use.offset = address - block->addr;
     use.argument = argument;
+    use.elements = elements;
     books.operands.push_back(use);
   }
   if (!has_large) books.operands.resize(earlier);

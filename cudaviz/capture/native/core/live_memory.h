@@ -46,6 +46,7 @@ std::optional<MemoryRecord> block_at(int64_t address);
 struct Address {
   int64_t value;
   int16_t argument;
+  int64_t elements = kUnknown;
 };
 using Addresses = std::vector<Address>;
 

@@ -77,6 +77,7 @@ struct OperandRecord {
   int64_t addr = kUnknown;
   int64_t bytes = 0;
   int64_t offset = 0;
+  int64_t elements = kUnknown;  // The distinct ones of a CuPy view that a kernel was given whole.
   uint32_t correlation = 0;
   uint32_t stack = 0;
   int32_t thread = kUnknown;
@@ -129,6 +130,7 @@ struct CallRecord {
   uint32_t correlation = 0;
   uint32_t stack = 0;
   uint32_t name = 0;
+  int32_t function = kUnknown;
   int32_t thread = kUnknown;
   int16_t device = kUnknown;
   int16_t returning = kUnknown;  // Of an upload: whether it sends back what a download brought.
@@ -136,6 +138,24 @@ struct CallRecord {
   bool failed = false;
   bool marker_before = false;
   bool marker_after = false;
+};
+
+// A kernel as it was at its first launch.
+struct FunctionRecord {
+  int64_t users_module = 0;  // Its handle, for a kernel that the user wrote.
+  int32_t id = 0;
+  uint32_t name = 0;
+  int32_t local_bytes = kUnknown;
+  int32_t carveout = kUnknown;
+};
+
+// What a launch asked for, and what its kernel allows.
+struct RefusedLaunchRecord {
+  int64_t time_ns, grid_x, grid_y, grid_z, block_x, block_y, block_z, dynamic_shared_bytes;
+  int32_t static_shared_bytes, registers, max_threads, max_dynamic_shared_bytes, status, thread;
+  uint32_t stack, name;
+  int16_t device;
+  bool cooperative;
 };
 
 enum class ActivityKind : uint8_t { kernel, copy };

@@ -17,6 +17,8 @@
 #include "cuda/round_trips.h"
 #include "debugging/pending_assertions.h"
 #include "debugging/progress_markers.h"
+#include "kernels/functions.h"
+#include "kernels/pc_sampling.h"
 #include "sampling/cuda_calls.h"
 
 namespace cudaviz::callbacks {
@@ -41,7 +43,7 @@ struct Entered {
   int64_t start_ns;
   CUcontext context;
   handles::Identity subject;
-  bool captured, single_out, marker_before;
+  bool captured, is_users, single_out, marker_before;
   bool made_context, loaded_module, is_runtime_call, is_timed;
   int64_t end_ns;
 };
@@ -116,6 +118,8 @@ void enter_stream_call(const Call& call, Entered& entry) {
   entry.captured = handles::is_capturing(call.stream());
 }
 
+void start_sampling(const Call& call);
+
 void enter(const Call& call) {
   Entered& entry = entered = {};
   entry.correlation = call.data.correlationId;
@@ -125,7 +129,9 @@ void enter(const Call& call) {
     case Role::launch_with_config:
     case Role::graph_launch:
       enter_stream_call(call, entry);
-      entry.single_out = single_out_all || is_users_kernel(call);
+      entry.is_users = is_users_kernel(call);
+      if (entry.is_users && !entry.captured) start_sampling(call);
+      entry.single_out = single_out_all || entry.is_users;
       entry.marker_before = !entry.captured && progress_markers::before_launch(
                                                    call.stream(), entry.subject, entry.single_out);
       break;
@@ -146,6 +152,7 @@ void enter(const Call& call) {
       break;
     case Role::context_destroy:
       handles::context(call.argument<CUcontext>());
+      pc_sampling::forget_context(call.argument<CUcontext>());
       break;
     case Role::primary_release:
     case Role::primary_reset:
@@ -167,6 +174,9 @@ void enter(const Call& call) {
       break;
     case Role::load_module:
       operands::forget_functions();
+      break;
+    case Role::unload_module:
+      functions::forget_module(call.argument<CUmodule>());
       break;
     case Role::unmap:
       live_memory::unmap(call.argument<uintptr_t>(), call.argument<int64_t>(sizeof(uintptr_t)));
@@ -193,6 +203,15 @@ CallRecord new_record(CallKind kind, handles::Identity subject) {
   record.thread = this_thread().id;
   record.stack = stacks::current().id;
   return record;
+}
+
+// It takes a good part of a second, which the account of time counts as start-up.
+void start_sampling(const Call& call) {
+  int64_t start_ns = pc_sampling::is_wanted() ? now_ns() : 0;
+  if (!start_ns || handles::any_capture() || !pc_sampling::cover(call.data.context)) return;
+  entered.start_ns = start_ns;
+  entered.end_ns = now_ns();
+  calls.add(new_record(CallKind::create_context, entered.subject));
 }
 
 CallRecord stream_record(const Call& call, CallKind kind) {
@@ -253,12 +272,21 @@ void note_graph(const Call& call, CUgraphExec executable) {
 void leave_launch(const Call& call) {
   ThreadState& thread = this_thread();
   int64_t announced = std::exchange(thread.announced_generation, 0);
-  if (call.result()) return;
-  if (entered.captured) return note_exposure(call, OperandKind::capture);
   bool is_graph = call.facts.role == Role::graph_launch;
+  if (call.result()) {
+    if (is_graph) return;
+    CallRecord refused = new_record(CallKind::launch, handles::context(call.data.context));
+    if (call.data.symbolName) refused.name = names::intern(call.data.symbolName);
+    return functions::note_refusal(call.facts, call.data.functionParams, refused, call.result());
+  }
+  if (entered.captured) return note_exposure(call, OperandKind::capture);
   CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
-  if (!is_graph && call.data.symbolName) record.name = names::intern(call.data.symbolName);
+  if (!is_graph && call.data.symbolName) {
+    record.name = names::intern(call.data.symbolName);
+    record.function =
+        functions::note_launch(call.facts, call.data.functionParams, record.name, entered.is_users);
+  }
   record.marker_before = entered.marker_before;
   record.marker_after = progress_markers::after_launch(call.stream(), entered.subject,
                                                        record.generation, entered.single_out);
@@ -474,6 +502,8 @@ void on_resource(CUpti_CallbackId id, CUcontext handle) {
     entered.made_context = true;
     return;
   }
+  pc_sampling::forget_context(handle);
+  functions::forget_handles();
   CallRecord record = new_record(CallKind::destroy, handles::destroy_context(handle));
   record.start_ns = record.end_ns = now_ns();
   if (record.context != kUnknown) calls.add(record);
@@ -539,6 +569,8 @@ CUptiResult subscribe() {
 }
 
 void unsubscribe() {
+  pc_sampling::want(false);
+  functions::forget_handles();
   if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
   handles::reset(false);
   cuda_calls::forget();

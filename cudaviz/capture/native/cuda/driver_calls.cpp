@@ -22,6 +22,7 @@ const std::vector<DriverCall>& driver_calls() {
       BOTH_FORMS(cuLaunchKernelEx, _ptsz, launch_with_config, kAbsent, kAbsent,
                  Given::configured_kernel),
       ON_STREAM(cuGraphLaunch, graph_launch, Given::graph),
+      CALL(cuModuleUnload, unload_module),
 
       ON_STREAM(cuMemcpyAsync, async_copy, Given::target_and_source),
       ON_STREAM(cuMemcpyPeerAsync, peer_copy, Given::target_and_source),

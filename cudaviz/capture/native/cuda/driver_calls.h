@@ -47,6 +47,7 @@ enum class Role : uint8_t {
   graph_instantiate,
   graph_update,
   graph_destroy,
+  unload_module,
   export_memory,
   texture_create,
   // Only their time is recorded.

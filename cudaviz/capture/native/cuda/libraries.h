@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cupti.h>
+#include <cupti_pcsampling.h>
 
 #include <string>
 
@@ -18,12 +19,17 @@ namespace cudaviz {
   X(cuDevicePrimaryCtxGetState)     \
   X(cuDevicePrimaryCtxRelease_v2)   \
   X(cuDevicePrimaryCtxRetain)       \
+  X(cuEventRecord)                  \
+  X(cuFuncGetAttribute)             \
+  X(cuFuncGetModule)                \
   X(cuGraphChildGraphNodeGetGraph)  \
   X(cuGraphGetNodes)                \
   X(cuGraphKernelNodeGetParams_v2)  \
   X(cuGraphMemcpyNodeGetParams)     \
   X(cuGraphMemsetNodeGetParams)     \
   X(cuGraphNodeGetType)             \
+  X(cuKernelGetAttribute)           \
+  X(cuLaunchKernel)                 \
   X(cuMemGetInfo_v2)                \
   X(cuMemHostGetDevicePointer_v2)   \
   X(cuMemHostRegister_v2)           \
@@ -38,21 +44,30 @@ namespace cudaviz {
 // Null before the driver for CUDA 12.4.
 #define CUDAVIZ_NEWER_DRIVER_FUNCTIONS(X) X(cuFuncGetParamInfo) X(cuKernelGetParamInfo)
 
-#define CUDAVIZ_CUPTI_FUNCTIONS(X)          \
-  X(cuptiActivityDisable)                   \
-  X(cuptiActivityEnable)                    \
-  X(cuptiActivityFlushAll)                  \
-  X(cuptiActivityGetNextRecord)             \
-  X(cuptiActivityGetNumDroppedRecords)      \
-  X(cuptiActivityRegisterCallbacks)         \
-  X(cuptiActivityRegisterTimestampCallback) \
-  X(cuptiEnableCallback)                    \
-  X(cuptiFinalize)                          \
-  X(cuptiGetContextId)                      \
-  X(cuptiGetResultString)                   \
-  X(cuptiGetStreamIdEx)                     \
-  X(cuptiGetVersion)                        \
-  X(cuptiSubscribe)                         \
+#define CUDAVIZ_CUPTI_FUNCTIONS(X)            \
+  X(cuptiActivityDisable)                     \
+  X(cuptiActivityEnable)                      \
+  X(cuptiActivityFlushAll)                    \
+  X(cuptiActivityGetNextRecord)               \
+  X(cuptiActivityGetNumDroppedRecords)        \
+  X(cuptiActivityRegisterCallbacks)           \
+  X(cuptiActivityRegisterTimestampCallback)   \
+  X(cuptiEnableCallback)                      \
+  X(cuptiFinalize)                            \
+  X(cuptiGetContextId)                        \
+  X(cuptiGetCubinCrc)                         \
+  X(cuptiGetResultString)                     \
+  X(cuptiGetStreamIdEx)                       \
+  X(cuptiGetVersion)                          \
+  X(cuptiPCSamplingDisable)                   \
+  X(cuptiPCSamplingEnable)                    \
+  X(cuptiPCSamplingGetData)                   \
+  X(cuptiPCSamplingGetNumStallReasons)        \
+  X(cuptiPCSamplingGetStallReasons)           \
+  X(cuptiPCSamplingSetConfigurationAttribute) \
+  X(cuptiPCSamplingStart)                     \
+  X(cuptiPCSamplingStop)                      \
+  X(cuptiSubscribe)                           \
   X(cuptiUnsubscribe)
 
 #define CUDAVIZ_POINTER(name) decltype(&::name) name = nullptr;

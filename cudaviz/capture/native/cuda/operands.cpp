@@ -42,6 +42,20 @@ void add_words(Addresses& found, const void* bytes, size_t size, int16_t argumen
   }
 }
 
+// CuPy passes an array as its address, its size, its shape and its strides. A broadcast axis has a
+// stride of 0, and adds no elements.
+int64_t distinct_elements(const void* parameter, size_t size) {
+  if (size < 4 * kWord || size % (2 * kWord)) return kUnknown;
+  const auto* words = static_cast<const uint64_t*>(parameter);
+  size_t axes = size / (2 * kWord) - 1;
+  uint64_t all = 1, distinct = 1;
+  for (size_t axis = 0; axis < axes; ++axis) {
+    all *= words[2 + axis];
+    if (words[2 + axes + axis]) distinct *= words[2 + axis];
+  }
+  return all && all == words[1] && distinct <= all ? static_cast<int64_t>(distinct) : kUnknown;
+}
+
 // A launch takes either kind of handle, and each has a question of its own.
 Sizes ask_for_sizes(CUfunction function) {
   Sizes sizes;
@@ -63,7 +77,9 @@ void add_parameters(Addresses& found, CUfunction function, void** parameters) {
     entry = known.functions.insert_or_assign(function, std::move(sizes)).first;
   }
   for (size_t index = 0; index < entry->second.size(); ++index) {
-    add_words(found, parameters[index], entry->second[index], static_cast<int16_t>(index));
+    size_t first = found.size(), size = entry->second[index];
+    add_words(found, parameters[index], size, static_cast<int16_t>(index));
+    if (found.size() > first) found[first].elements = distinct_elements(parameters[index], size);
   }
 }
 

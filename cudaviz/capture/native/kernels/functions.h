@@ -1,0 +1,22 @@
+// The kernels that were launched, each written to the journal once, and the launches that failed.
+#pragma once
+
+#include "core/records.h"
+#include "cuda/driver_calls.h"
+
+namespace cudaviz::functions {
+
+// Each takes a launch's parameter struct, after the call. `name` is from names::intern.
+
+// The function's id, which counts up from 1 in each recording.
+int32_t note_launch(const DriverCall& call, const void* parameters, uint32_t name, bool is_users);
+// Only if `status` is one with which the driver refuses a launch's shape.
+void note_refusal(const DriverCall& call, const void* parameters, const CallRecord& launch,
+                  CUresult status);
+
+// A new function may get the handle of one that is gone.
+void forget_module(CUmodule module);
+void forget_handles();
+void reset();
+
+}  // namespace cudaviz::functions

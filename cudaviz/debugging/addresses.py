@@ -1,0 +1,221 @@
+"""The addresses that a kernel's threads touch, as polynomials that are read from its PTX.
+
+`y[i + n]` is `p1 + 4*%tid.x + 4*%ctaid.x*%ntid.x + 4*p2`. A value that is no sum or product, such
+as a remainder, is a variable of its own, and is named by how it was made.
+"""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Literal, NamedTuple, TypeAlias
+
+from cudaviz.debugging.ptx import Instruction, names_in
+
+# The factor of each product of variables.
+Polynomial: TypeAlias = dict[tuple[str, ...], int]
+
+THREAD = "%tid.x"
+# Begins the variable that stands for a loop's progress, or for a choice between values.
+VARYING = "varying"
+_ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]")
+_INTEGER_TYPE = re.compile(r"[bsu](8|16|32|64)")
+_MOST_TERMS = 64
+
+
+class Access(NamedTuple):
+    """A load, store or atomic update through a parameter. `offset` is in bytes."""
+
+    position: int
+    mode: Literal["read", "write", "atomic"]
+    offset: Polynomial
+    width: int
+    # How far apart neighbouring threads are. It is infinite where a variable multiplies it.
+    pace: float
+
+
+def added(one: Polynomial, other: Polynomial, sign: int = 1) -> Polynomial:
+    total = {key: one.get(key, 0) + sign * other.get(key, 0) for key in one | other}
+    return {key: factor for key, factor in total.items() if factor}
+
+
+def multiplied(one: Polynomial, other: Polynomial) -> Polynomial:
+    total = Counter[tuple[str, ...]]()
+    for variables, factor in one.items():
+        for others, scale in other.items():
+            total[tuple(sorted(variables + others))] += factor * scale
+    return added(total, {})
+
+
+def with_values(polynomial: Polynomial, values: Mapping[str, int]) -> Polynomial:
+    total = Counter[tuple[str, ...]]()
+    for variables, factor in polynomial.items():
+        left = tuple(name for name in variables if name not in values)
+        total[left] += factor * math.prod(values.get(name, 1) for name in variables)
+    return added(total, {})
+
+
+def constant(polynomial: Polynomial) -> int | None:
+    return polynomial.get((), 0) if polynomial.keys() <= {()} else None
+
+
+class Addresses:
+    """Of one kernel. Parameter number n is the variable `pn`."""
+
+    def __init__(self, parameters: list[str], body: list[Instruction]) -> None:
+        self.body = [each for each in body if each.operands or each.labels or each.guard]
+        self._variables = {name: f"p{position}" for position, name in enumerate(parameters)}
+        self._positions = {f"p{position}": position for position in range(len(parameters))}
+        self._definitions: defaultdict[str, list[Instruction]] = defaultdict(list)
+        for instruction in self.body:
+            for target in _targets(instruction):
+                self._definitions[target].append(instruction)
+        self._values: dict[str, Polynomial] = {}
+        self._paces: dict[str, float] = {THREAD: 1}
+        self._made: dict[str, str] = {}
+        # A register's later values are known only in the second round.
+        for _ in range(2):
+            for instruction in self.body:
+                self._evaluate(instruction)
+        self.accesses = list(self._accesses())
+
+    def value(self, operand: str) -> Polynomial:
+        if re.fullmatch(r"-?\d+", operand):
+            return added({(): int(operand)}, {})
+        return self._values.get(operand, {(operand,): 1})
+
+    def strides_by_the_grid(self, instruction: Instruction) -> bool:
+        """Whether it moves an index on by all the launch's threads."""
+        steps = map(self.value, instruction.operands[1:]) if instruction.opcode[0] == "add" else ()
+        return any(map(_is_of_the_grid, steps))
+
+    def _pace(self, polynomial: Polynomial) -> float:
+        total = 0.0
+        for variables, factor in polynomial.items():
+            if paces := [self._paces[name] for name in variables if self._paces.get(name)]:
+                total += (
+                    factor * paces[0] if len(variables) == 1 and paces[0] < math.inf else math.inf
+                )
+        return abs(total)
+
+    def _evaluate(self, instruction: Instruction) -> None:
+        for index, target in enumerate(_targets(instruction)):
+            first, *later = self._definitions[target]
+            if instruction is not first:
+                continue
+            value = self._result(instruction, index)
+            for other in later:
+                value = added(value, self._change(target, other, value))
+            self._values[target] = value
+
+    def _change(self, target: str, later: Instruction, first: Polynomial) -> Polynomial:
+        """What a later assignment may add. Counters with one step are one variable."""
+        sources = [name for name in later.operands[1:] if name != target]
+        if later.opcode[0] == "mov" and len(making := self._definitions[sources[0]]) == 1:
+            later = making[0]
+            sources = [name for name in later.operands[1:] if name != target]
+        if later.opcode[0] == "add" and target in later.operands[1:] and sources:
+            step = self.value(sources[0])
+            if _is_of_the_grid(step):
+                return {}
+            return (
+                multiplied(step, {(VARYING,): 1})
+                if not self._pace(step)
+                else {(f"{VARYING} {target}",): 1}
+            )
+        name = f"{VARYING} {target}"
+        paces = (self._pace(self.value(each)) for each in names_in(*sources))
+        self._paces[name] = (
+            max(max(paces, default=0) - self._pace(first), 0) if self._pace(first) < math.inf else 0
+        )
+        return {(name,): 1}
+
+    def _result(self, instruction: Instruction, index: int) -> Polynomial:
+        opcode, (target, *operands) = instruction.opcode, instruction.operands
+        if address := _ADDRESS.search(" ".join(operands)):
+            base, offset = (
+                self.value(self._variables.get(address[1], address[1])),
+                int(address[2] or 0),
+            )
+            if opcode[:2] != ("ld", "param") or len(base) != 1:
+                return {(f"loaded {target} {index}",): 1}
+            # The fields of two views of one array are equal.
+            return {(f"field {offset} {index}",): 1} if offset or index else base
+        values = [self.value(self._variables.get(each, each)) for each in operands]
+        if _INTEGER_TYPE.fullmatch(opcode[-1]) and "hi" not in opcode:
+            value = _arithmetic(opcode[0], values)
+            if value is not None and len(value) <= _MOST_TERMS:
+                return value
+        recipe = f"{opcode[0]} {index} {[sorted(each.items()) for each in values]}"
+        name = self._made.setdefault(recipe, f"{opcode[0]} {len(self._made)}")
+        self._paces[name] = self._pace_of_result(opcode, values)
+        return {(name,): 1}
+
+    def _pace_of_result(self, opcode: tuple[str, ...], values: list[Polynomial]) -> float:
+        paces = [self._pace(each) for each in values]
+        if opcode[0] == "setp" or not paces:
+            return 0
+        if opcode[0] in ("div", "shr") or "hi" in opcode:
+            # A quotient changes only now and then. Dividing by a constant ends in a shift.
+            return 0
+        return max(paces)
+
+    def _accesses(self) -> Iterator[Access]:
+        for opcode, operands, *_ in self.body:
+            address = _ADDRESS.search(" ".join(operands))
+            if (
+                not address
+                or opcode[0] not in ("ld", "ldu", "st", "atom", "red")
+                or "param" in opcode
+            ):
+                continue
+            value = added(self.value(address[1]), {(): int(address[2] or 0)})
+            bases = [key for key, factor in value.items() if factor == 1 and key and len(key) == 1]
+            # An offset in bytes may be a parameter too, and comes after its pointer.
+            if positions := [self._positions[key[0]] for key in bases if key[0] in self._positions]:
+                offset = added(value, {(f"p{min(positions)}",): 1}, -1)
+                mode: Literal["read", "write", "atomic"]
+                mode = (
+                    "read"
+                    if opcode[0].startswith("ld")
+                    else "write"
+                    if opcode[0] == "st"
+                    else "atomic"
+                )
+                yield Access(min(positions), mode, offset, _width(opcode), self._pace(offset))
+
+
+def _targets(instruction: Instruction) -> list[str]:
+    first = "".join(instruction.operands[:1])
+    writes = not first.startswith("[") and instruction.opcode[0] not in (
+        "bra",
+        "bar",
+        "barrier",
+        "call",
+    )
+    return names_in(first) if writes else []
+
+
+def _arithmetic(operation: str, values: list[Polynomial]) -> Polynomial | None:
+    match operation, values:
+        case (("mov" | "cvt" | "cvta"), [value]):
+            return value
+        case "neg", [value]:
+            return added({}, value, -1)
+        case (("add" | "sub"), [one, other]):
+            return added(one, other, 1 if operation == "add" else -1)
+        case (("mul" | "mad"), [one, other, *rest]):
+            return added(multiplied(one, other), rest[0] if rest else {})
+        case "shl", [value, bits] if (count := constant(bits)) is not None:
+            return multiplied(value, {(): 2 ** min(abs(count), 64)})
+    return None
+
+
+def _is_of_the_grid(step: Polynomial) -> bool:
+    return bool(step) and all(any(name.startswith("%nctaid") for name in key) for key in step)
+
+
+def _width(opcode: tuple[str, ...]) -> int:
+    lanes = next((int(part[1:]) for part in opcode if re.fullmatch(r"v\d", part)), 1)
+    bits = re.search(r"(\d+)(x2)?$", opcode[-1])
+    return lanes * int(bits[1]) // 8 * (2 if bits[2] else 1) if bits else lanes

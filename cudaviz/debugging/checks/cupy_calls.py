@@ -1,0 +1,64 @@
+"""What the checks and the search for NaNs share, as both stand between the user and CuPy."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, TypeAlias
+
+import cupy
+
+from cudaviz._util import internal_errors
+from cudaviz.capture import _native
+from cudaviz.capture.driver.cuda import CudaError
+from cudaviz.debugging.checks.probes import LEGACY_STREAM
+from cudaviz.errors import CudavizWarning, DeviceAssertionError
+
+Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
+
+# A release can take a new path past every hook, as 14.3 did for FFTs, and nothing would fail.
+NEWEST_KNOWN_CUPY = (14, 3)
+
+
+class Harmless:
+    """Keeps a failure of the checks from reaching the user's program."""
+
+    def __init__(self) -> None:
+        self._warned = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        # A failed assertion is raised wherever Python happens to be, here too.
+        if not isinstance(error, Exception) or isinstance(error, DeviceAssertionError):
+            return False
+        # With the context dead every CUDA call fails, and the user's next one will say why.
+        if isinstance(error, CudaError | cupy.cuda.runtime.CUDARuntimeError):
+            return True
+        internal_errors.report("checking a call", error)
+        if not self._warned:
+            self._warned = True
+            message = f"cudaviz could not check a call, which ran unchecked: {error!r}"
+            warnings.warn(message, CudavizWarning, stacklevel=2)
+        return True
+
+
+def is_cupy_newer() -> bool:
+    return tuple(map(int, cupy.__version__.split(".")[:2])) > NEWEST_KNOWN_CUPY
+
+
+def ensure_context() -> None:
+    """On a new thread, do what CuPy is about to do for the launch."""
+    if _native.stream_and_context(LEGACY_STREAM)[0] == _native.UNKNOWN:
+        cupy.cuda.runtime.free(0)
+
+
+def caller_package() -> str:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package != "cudaviz":
+            return package
+        frame = frame.f_back
+    return ""

@@ -1,0 +1,102 @@
+"""Pinned memory that is changed or freed while a copy from it is still queued.
+
+The host takes a fingerprint of the source as the copy is queued, and a probe behind the copy takes
+one of what arrived.
+"""
+
+import struct
+import threading
+from collections import deque
+from typing import Any, NamedTuple
+
+from cudaviz._util.units import format_bytes
+from cudaviz.capture import _native
+from cudaviz.capture.driver.cuda import driver
+from cudaviz.debugging.checks.probes import Job, origin
+from cudaviz.debugging.checks.reports import Problem, Reports
+
+_WORD = 4
+# The host reads about 10 GB a second. Of a larger copy it reads words from all over.
+_MOST_WORDS, _SAMPLED_WORDS = 1 << 22, 1 << 16
+_UPLOADED = struct.Struct("4Q")
+_WAIT = "record an event after the copy, as `done = cp.cuda.get_current_stream().record()`"
+
+
+class Upload(NamedTuple):
+    source: int
+    target: int
+    size: int
+    device: int
+    # Whether CuPy keeps the source alive until the copy has run.
+    is_held: bool
+
+
+class Uploads:
+    def __init__(self, reports: Reports) -> None:
+        self._reports = reports
+        self._lock = threading.RLock()
+        self._queued: deque[tuple[Upload, Job, dict[str, Any]]] = deque()
+
+    def queued(self, job: Job, name: str, upload: Upload) -> None:
+        words = upload.size // _WORD
+        if (
+            not words
+            or (upload.source | upload.target) % _WORD
+            or upload.device != job.probes.device
+        ):
+            return
+        if not is_pinned(upload.source):
+            return
+        step = 1 if words <= _MOST_WORDS else words // _SAMPLED_WORDS | 1
+        expected = _native.fingerprint(upload.source, words, step)
+        job.ask(
+            "fingerprint", _UPLOADED.pack(upload.target, words, step, expected), upload.size // step
+        )
+        columns = dict(origin(job), kernel=name, bytes=upload.size)
+        job.finish(lambda _: self._reports.add("host_race", _changed(upload), **columns))
+        with self._lock:
+            while self._queued and _has_run(self._queued[0][1]):
+                self._queued.popleft()
+            if not upload.is_held:
+                self._queued.append((upload, job, columns))
+
+    def freed(self, address: int, size: int) -> None:
+        """A block of pinned memory is going back to its pool."""
+        with self._lock:
+            for upload, job, columns in list(self._queued):
+                if address <= upload.source < address + size and not _has_run(job):
+                    problem, here = _freed(upload), _native.current_stack()
+                    self._reports.add("host_race", problem, related_stack_id=here, **columns)
+
+
+def _has_run(job: Job) -> bool:
+    return job.probes.has_arrived(job)
+
+
+def _changed(upload: Upload) -> Problem:
+    return Problem(
+        "changed",
+        "error",
+        f"This line only queues a copy of {format_bytes(upload.size)} from pinned memory. The host "
+        "changed that memory before the copy ran, so the GPU got the later data.",
+        f"Wait for the copy before you refill its source: {_WAIT}, and call `done.synchronize()` "
+        "first. Or pass `blocking=True` to `cp.asarray`.",
+    )
+
+
+def _freed(upload: Upload) -> Problem:
+    return Problem(
+        "freed",
+        "warning",
+        f"This line only queues a copy of {format_bytes(upload.size)} from pinned memory. That "
+        "memory went back to its pool before the copy ran, so the next pinned array may "
+        "overwrite it.",
+        f"Keep the host's array until the copy has run: {_WAIT}, and call `done.synchronize()` "
+        "before you drop it. `cp.asarray` keeps it by itself.",
+    )
+
+
+def is_pinned(address: int) -> bool:
+    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, kind = driver.cuPointerGetAttribute(attribute, address)
+    return not status and kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST

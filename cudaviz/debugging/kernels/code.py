@@ -1,0 +1,105 @@
+"""What a kernel's PTX says of the work that each thread does, as columns of `functions`."""
+
+from collections import defaultdict
+from typing import Any
+
+from cudaviz.debugging.addresses import Addresses
+from cudaviz.debugging.ptx import Function, Instruction, names_in
+
+# The card fetches memory in pieces of this size.
+_SECTOR_BYTES = 32
+_CLOCKS = ("%clock", "%globaltimer")
+# About how many plain instructions each of these takes the time of.
+_COSTS = dict(div=20, rem=20, sqrt=12, rcp=12) | dict.fromkeys(
+    ("rsqrt", "sin", "cos", "ex2", "lg2", "tanh"), 8
+)
+_ARITHMETIC = {*_COSTS, "add", "sub", "mul", "fma", "min", "max", "setp", "cvt"}
+_MATRIX_UNITS = ("mma", "wmma", "wgmma", "tcgen05")
+
+
+def facts(function: Function) -> dict[str, Any]:
+    addresses, body = Addresses(function.parameters, function.instructions), function.instructions
+    count = len(function.parameters)
+    read, written = [0] * count, [0] * count
+    for access in addresses.accesses:
+        (read if access.mode == "read" else written)[access.position] += access.width
+    strided = {
+        each.position for each in addresses.accesses if each.pace > max(_SECTOR_BYTES, each.width)
+    }
+    costs = [(each.opcode, _COSTS.get(each.opcode[0], 1)) for each in body]
+    return dict(
+        flow=_flow(addresses),
+        instructions=sum(cost for _, cost in costs),
+        double_instructions=sum(cost for op, cost in costs if "f64" in op and op[0] in _ARITHMETIC),
+        read_bytes=read,
+        written_bytes=written,
+        strided_arguments=sorted(strided),
+        atomics=any(access.mode == "atomic" for access in addresses.accesses),
+    )
+
+
+def _flow(addresses: Addresses) -> str:
+    body = addresses.body
+    if any(
+        each.opcode[0] == "nanosleep" or "".join(each.operands[1:]).startswith(_CLOCKS)
+        for each in body
+    ):
+        return "timed"
+    loops = _loops(body)
+    is_nested = any(
+        one.start < other.start and other.stop <= one.stop for one in loops for other in loops
+    )
+    strides = (any(addresses.strides_by_the_grid(body[at]) for at in loop) for loop in loops)
+    if (
+        is_nested
+        or not all(strides)
+        or any(each.opcode[0] in ("call", *_MATRIX_UNITS) for each in body)
+    ):
+        return "looping"
+    if _follows_its_data(body):
+        return "data_dependent"
+    return "grid_stride" if loops else "straight"
+
+
+def _loops(body: list[Instruction]) -> list[range]:
+    labels = {label: at for at, each in enumerate(body) for label in each.labels}
+    jumps = (
+        (labels.get(each.operands[0]), at)
+        for at, each in enumerate(body)
+        if each.opcode[0] == "bra"
+    )
+    return [range(target, at + 1) for target, at in jumps if target is not None and target <= at]
+
+
+def _follows_its_data(body: list[Instruction]) -> bool:
+    """Whether a value from memory decides an address, or whether memory is touched at all."""
+    readers: defaultdict[str, list[str]] = defaultdict(list)
+    loaded: set[str] = set()
+    for opcode, operands, *_ in body:
+        if operands and not operands[0].startswith("["):
+            if opcode[0] in ("ld", "ldu", "atom") and "param" not in opcode:
+                loaded.update(names_in(operands[0]))
+            for source in names_in(*operands[1:]):
+                readers[source] += names_in(operands[0])
+    waiting = list(loaded)
+    while waiting:
+        new = set(readers[waiting.pop()]) - loaded
+        loaded |= new
+        waiting += new
+    labels = {label: at for at, each in enumerate(body) for label in each.labels}
+    for at, (opcode, operands, guard, _) in enumerate(body):
+        if _is_global(body[at]) and loaded.intersection(
+            [guard, *names_in(*(each for each in operands if each.startswith("[")))]
+        ):
+            return True
+        if (
+            opcode[0] == "bra"
+            and guard in loaded
+            and any(map(_is_global, body[at : labels.get(operands[0], at)]))
+        ):
+            return True
+    return False
+
+
+def _is_global(instruction: Instruction) -> bool:
+    return "global" in instruction.opcode and instruction.opcode[0] != "cvta"

@@ -1,0 +1,98 @@
+"""Kernels of the kinds that people write, for tests with a GPU and without."""
+
+KERNELS = r"""
+#define I (blockIdx.x * blockDim.x + threadIdx.x)
+extern "C" {
+__global__ void scale(const float* x, float* y, int n) {
+    int i = I;
+    if (i < n) y[i] = 2 * x[i];
+}
+__global__ void saxpy(const float* x, float* y, int n) {
+    for (int i = I; i < n; i += gridDim.x * blockDim.x) y[i] += 2 * x[i];
+}
+__global__ void scale_fours(const float4* x, float4* y, int n) {
+    float4 v = x[I];
+    y[I] = make_float4(2 * v.x, 2 * v.y, 2 * v.z, 2 * v.w);
+}
+__global__ void by_column(const float* x, float* y, int side) {
+    long i = (long)I * side + blockIdx.y;
+    y[i] = 2 * x[i];
+}
+__global__ void by_row(const float* x, float* y, int side) {
+    int row = I / side, column = I % side;
+    y[row * side + column] = 2 * x[row * side + column];
+}
+__global__ void row_sums(const float* x, float* y, int side) {
+    float sum = 0;
+    for (int column = 0; column < side; column++) sum += x[(long)I * side + column];
+    y[I] = sum;
+}
+__global__ void product(const float* x, float* y, int side) {
+    int row = blockIdx.y, column = I;
+    float sum = 0;
+    for (int k = 0; k < side; k++) sum += x[row * side + k] * x[k * side + column];
+    y[row * side + column] = sum;
+}
+__global__ void iterate(const float* x, float* y, int n) {
+    float v = x[I];
+    for (int step = 0; step < 600; step++) v = v * v * 0.5f + 0.1f;
+    y[I] = v;
+}
+__global__ void unrolled(const float* x, float* y, int n) {
+    float v = x[I];
+#pragma unroll
+    for (int step = 0; step < 300; step++) v = v * v * 0.5f + 0.1f;
+    y[I] = v;
+}
+__global__ void gather(const float* x, float* y, int n) { y[I] = x[(int)x[I]]; }
+__global__ void threshold(const float* x, float* y, int n) {
+    if (x[I] > 2) y[I] = 1;
+}
+__global__ void total(const float* x, float* y, int n) { atomicAdd(y, x[I]); }
+__global__ void one_block(const float* x, float* y, int n) {
+    for (int i = threadIdx.x; i < n; i += blockDim.x) y[i] = 2 * x[i];
+}
+__global__ void delay(const float* x, float* y, int cycles) {
+    long long start = clock64();
+    for (int turn = 0; turn < 1 << 26 && clock64() - start < cycles; turn++) {}
+}
+__global__ void sorts(const float* x, float* y, int n) {
+    float own[64];
+    for (int k = 0; k < 64; k++) own[k] = x[(I + k) % n];
+    for (int k = 0; k < 64; k++) own[(int)own[k] & 63] += k;
+    y[I] = own[(int)x[I] & 63];
+}
+
+__global__ void smooth(const float* x, float* y, int n) {
+    int i = I;
+    if (i > 0 && i < n - 1) y[i] = (x[i - 1] + x[i + 1]) / 2;
+}
+__global__ void reverse(const float* x, float* y, int n) { y[I] = x[n - 1 - I]; }
+__global__ void upper_half(const float* x, float* y, int n) { y[I] = x[I + n]; }
+__global__ void evens_from_odds(const float* x, float* y, int n) { y[2 * I] = x[2 * I + 1]; }
+__global__ void flip_tiles(const float* x, float* y, int n) {
+    float v = x[blockIdx.x * blockDim.x + blockDim.x - 1 - threadIdx.x];
+    __syncthreads();
+    y[I] = v;
+}
+__global__ void smooth_in_place(float* x, int n) {
+    int i = I;
+    if (i > 0 && i < n - 1) x[i] = (x[i - 1] + x[i + 1]) / 2;
+}
+__global__ void red_black(float* x, int n, int colour) {
+    int i = I;
+    if (i > 0 && i < n - 1 && i % 2 == colour) x[i] = (x[i - 1] + x[i + 1]) / 2;
+}
+__global__ void tree_step(float* x, int half) {
+    if (I < half) x[I] += x[I + half];
+}
+__global__ void swap_pairs(float* x) {
+    float even = x[2 * I];
+    x[2 * I] = x[2 * I + 1];
+    x[2 * I + 1] = even;
+}
+__global__ void running_sums(float* x, int side) {
+    for (int k = 1; k < side; k++) x[k * side + I] += x[(k - 1) * side + I];
+}
+}
+"""
