@@ -19,8 +19,10 @@ from cudaviz.trace.info import TIMES
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
+from cudaviz.views import kernel_lines
 from cudaviz.views.reduction import Axis, stream_lanes
 from cudaviz.views.text.summary import folded_remarks
+from cudaviz.views.text.time import costliest_kernel_lines
 from cudaviz.views.viewer.messages import in_event_order
 
 _LEFT, _COLUMNS, _MEMORY_HEIGHT, _LANE_HEIGHT = 160, 600, 100, 16
@@ -43,8 +45,9 @@ _PART_COLOURS = dict(
 def static_text(analysis: Analysis) -> str:
     found = [" ".join(parts) for parts in _findings(analysis)] or [no_findings(analysis)]
     account = [each.sentence for each in (analysis.headline, analysis.peak.explanation) if each]
+    lines = costliest_kernel_lines(analysis).splitlines()
     return "\n".join(
-        [_key_figures(analysis), *_gpus(analysis), *account, *found, *_notes(analysis)]
+        [_key_figures(analysis), *_gpus(analysis), *account, *found, *lines, *_notes(analysis)]
     )
 
 
@@ -59,9 +62,20 @@ def static_html(analysis: Analysis) -> str:
         f"{_account(analysis)}{f'<p>{escape(peak.sentence)}</p>' if peak else ''}"
         f"<p><b>{escape(_key_figures(analysis))}</b>{gpus}</p>"
         f"{f'<ul>{items}</ul>' if items else f'<p>{escape(no_findings(analysis))}</p>'}"
-        f"{_picture(in_event_order(analysis))}"
+        f"{_kernel_lines(analysis)}{_picture(in_event_order(analysis))}"
         f"<p><small>A static picture. {escape(notes)}</small></p>"
     )
+
+
+def _kernel_lines(analysis: Analysis) -> str:
+    items = []
+    for line in kernel_lines.costliest(analysis):
+        facts = ", ".join(filter(None, (line.where, line.time, line.stall)))
+        source = line.source and f": <code>{escape(line.source)}</code>"
+        items.append(
+            f"<li><b>{line.share} of {escape(line.kernel)}</b>, {escape(facts)}{source}</li>"
+        )
+    return f"<p>{kernel_lines.TITLE}:</p><ul>{''.join(items)}</ul>" if items else ""
 
 
 def _gpus(analysis: Analysis) -> list[str]:
@@ -240,9 +254,12 @@ def _lanes(analysis: Analysis, axis: Axis) -> list[tuple[str, list[tuple[str, In
     for lane, label in enumerate(labels):
         kinds = ((_BLUE, is_kernel & (lane_of == lane)), (_ORANGE, ~is_kernel & (lane_of == lane)))
         lanes.append((label, [(fill, _covered(starts[own], ends[own])) for fill, own in kinds]))
-    if (failures := analysis.stored("assertions")).num_rows:
-        failed = _columns(axis, ints(failures, "time_ns"))
-        lanes.append(("assertions", [(_RED, _covered(failed - 2, failed))]))
+    checks = analysis.stored("checks")
+    checks = checks.filter(~is_label(checks, "severity", "info"))
+    for label, failures in (("assertions", analysis.stored("assertions")), ("checks", checks)):
+        if failures.num_rows:
+            failed = _columns(axis, ints(failures, "time_ns"))
+            lanes.append((label, [(_RED, _covered(failed - 2, failed))]))
     return lanes
 
 

@@ -17,7 +17,12 @@ from cudaviz.analysis.gpu_figures import sentence_start
 from cudaviz.trace import caveats
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views.text.layout import paragraph, table
-from cudaviz.views.text.time import account_text, costliest_kernels, costliest_lines
+from cudaviz.views.text.time import (
+    account_text,
+    costliest_kernel_lines,
+    costliest_kernels,
+    costliest_lines,
+)
 
 _MOST_CULPRITS = 5
 _MOST_PEAK_LINES = 3
@@ -73,6 +78,7 @@ def summary_text(analysis: Analysis, most_findings: int | None = None) -> str:
         notes_text(caveats.sentences(analysis.info)),
         costliest_lines(analysis),
         costliest_kernels(analysis),
+        costliest_kernel_lines(analysis),
         _peak(analysis),
         found,
     )

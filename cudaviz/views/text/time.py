@@ -4,8 +4,9 @@ import pandas as pd
 
 from cudaviz._util.units import format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.trace.stacks import place, source_lines
+from cudaviz.views import kernel_lines
 from cudaviz.views.text.layout import paragraph, table
 
 _MARKS = dict(
@@ -69,3 +70,11 @@ def costliest_kernels(analysis: Analysis) -> str:
         for row in kernels.to_dict("records")
     ]
     return f"Costliest kernels\n{table(cells, '>><<')}" if cells else ""
+
+
+def costliest_kernel_lines(analysis: Analysis) -> str:
+    cells = []
+    for line in kernel_lines.costliest(analysis):
+        cells.append((line.time, line.share, f"of {line.kernel}, {line.where}: {line.stall}"))
+        cells += [("", "", f"| {line.source}")] if line.source else []
+    return f"{kernel_lines.TITLE}\n{table(cells, '>><')}" if cells else ""

@@ -9,7 +9,7 @@ import pyarrow as pa
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import is_all_clear, no_findings
 from cudaviz.analysis.findings import findings, owners_of_findings
-from cudaviz.analysis.kernels.names import kernel_names
+from cudaviz.analysis.kernel_names import kernel_names
 from cudaviz.analysis.libraries import LIBRARY_NAMES
 from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.time.waits import Waits, host_waits
@@ -21,6 +21,7 @@ from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.column_codec import ColumnEncoder
+from cudaviz.views.viewer.kernel_rows import kernel_figures, listings
 from cudaviz.views.viewer.time_rows import TIME, time_rows
 from cudaviz.views.viewer.use_rows import USES, use_rows
 
@@ -87,6 +88,8 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
             "host_libraries": analysis.pools.host_libraries,
             "library_names": LIBRARY_NAMES,
             "short_names": kernel_names(analysis).shortened,
+            "kernel_figures": kernel_figures(analysis),
+            "listings": listings(analysis),
             "gpus": _gpus(analysis),
             "no_findings": no_findings(analysis),
             "all_clear": is_all_clear(analysis),
