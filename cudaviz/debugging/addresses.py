@@ -16,7 +16,7 @@ from cudaviz.debugging.ptx import Instruction, names_in
 Polynomial: TypeAlias = dict[tuple[str, ...], int]
 
 THREAD = "%tid.x"
-# Begins the variable that stands for a loop's progress, or for a choice between values.
+# Begins the variable that stands for a loop's progress.
 VARYING = "varying"
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]")
 _INTEGER_TYPE = re.compile(r"[bsu](8|16|32|64)")
@@ -73,10 +73,10 @@ class Addresses:
         self._values: dict[str, Polynomial] = {}
         self._paces: dict[str, float] = {THREAD: 1}
         self._made: dict[str, str] = {}
-        # A register's later values are known only in the second round.
-        for _ in range(2):
-            for instruction in self.body:
-                self._evaluate(instruction)
+        self.loops = _loops(self.body)
+        self._repeated = {id(self.body[at]) for loop in self.loops for at in self._carried(loop)}
+        self._evaluate({})
+        self._evaluate({target: self._change(target) for target in self._definitions})
         self.accesses = list(self._accesses())
 
     def value(self, operand: str) -> Polynomial:
@@ -89,6 +89,11 @@ class Addresses:
         steps = map(self.value, instruction.operands[1:]) if instruction.opcode[0] == "add" else ()
         return any(map(_is_of_the_grid, steps))
 
+    def _carried(self, loop: range) -> Iterator[int]:
+        """The places in a loop that assign to a register which also has a value before the loop."""
+        before = {target for each in self.body[: loop.start] for target in _targets(each)}
+        return (at for at in loop if before.intersection(_targets(self.body[at])))
+
     def _pace(self, polynomial: Polynomial) -> float:
         total = 0.0
         for variables, factor in polynomial.items():
@@ -98,37 +103,30 @@ class Addresses:
                 )
         return abs(total)
 
-    def _evaluate(self, instruction: Instruction) -> None:
-        for index, target in enumerate(_targets(instruction)):
-            first, *later = self._definitions[target]
-            if instruction is not first:
-                continue
-            value = self._result(instruction, index)
-            for other in later:
-                value = added(value, self._change(target, other, value))
-            self._values[target] = value
+    def _evaluate(self, changes: Mapping[str, Polynomial]) -> None:
+        """Each register has its first value, and what `changes` says is added to it later."""
+        for instruction in self.body:
+            for index, target in enumerate(_targets(instruction)):
+                if instruction is self._definitions[target][0]:
+                    value = self._result(instruction, index)
+                    self._values[target] = added(value, changes.get(target, {}))
 
-    def _change(self, target: str, later: Instruction, first: Polynomial) -> Polynomial:
-        """What a later assignment may add. Counters with one step are one variable."""
-        sources = [name for name in later.operands[1:] if name != target]
-        if later.opcode[0] == "mov" and len(making := self._definitions[sources[0]]) == 1:
-            later = making[0]
-            sources = [name for name in later.operands[1:] if name != target]
-        if later.opcode[0] == "add" and target in later.operands[1:] and sources:
-            step = self.value(sources[0])
-            if _is_of_the_grid(step):
-                return {}
-            return (
-                multiplied(step, {(VARYING,): 1})
-                if not self._pace(step)
-                else {(f"{VARYING} {target}",): 1}
-            )
-        name = f"{VARYING} {target}"
-        paces = (self._pace(self.value(each)) for each in names_in(*sources))
-        self._paces[name] = (
-            max(max(paces, default=0) - self._pace(first), 0) if self._pace(first) < math.inf else 0
-        )
-        return {(name,): 1}
+    def _change(self, target: str) -> Polynomial:
+        """What its later assignments may add. Counters with one step move as one variable."""
+        first, change = self._values[target], Polynomial()
+        for later in self._definitions[target][1:]:
+            value = self._result(later, _targets(later).index(target))
+            step, is_repeated = added(value, first, -1), id(later) in self._repeated
+            if not step or _is_of_the_grid(step):
+                continue
+            if is_repeated and not self._pace(step):
+                change |= multiplied(step, {(VARYING,): 1})
+                continue
+            name = f"{VARYING if is_repeated else 'choice'} {target}"
+            if self._pace(value) > self._pace(first):
+                self._paces[name] = self._pace(value) - self._pace(first)
+            change[(name,)] = 1
+        return change
 
     def _result(self, instruction: Instruction, index: int) -> Polynomial:
         opcode, (target, *operands) = instruction.opcode, instruction.operands
@@ -185,6 +183,16 @@ class Addresses:
                 yield Access(min(positions), mode, offset, _width(opcode), self._pace(offset))
 
 
+def _loops(body: list[Instruction]) -> list[range]:
+    labels = {label: at for at, each in enumerate(body) for label in each.labels}
+    jumps = (
+        (labels.get(each.operands[0]), at)
+        for at, each in enumerate(body)
+        if each.opcode[0] == "bra"
+    )
+    return [range(target, at + 1) for target, at in jumps if target is not None and target <= at]
+
+
 def _targets(instruction: Instruction) -> list[str]:
     first = "".join(instruction.operands[:1])
     writes = not first.startswith("[") and instruction.opcode[0] not in (
@@ -206,6 +214,15 @@ def _arithmetic(operation: str, values: list[Polynomial]) -> Polynomial | None:
             return added(one, other, 1 if operation == "add" else -1)
         case (("mul" | "mad"), [one, other, *rest]):
             return added(multiplied(one, other), rest[0] if rest else {})
+        # The compiler narrows an index to 32 bits by shifting it up and down again.
+        case "shr", [value, bits] if (count := constant(bits)) and not any(
+            factor % 2 ** min(abs(count), 64) for factor in value.values()
+        ):
+            return {key: factor >> abs(count) for key, factor in value.items()}
+        case "bfe", [value, start, bits] if not start and constant(bits) == 32:
+            return value
+        case "and", [value, mask] if (constant(mask) or 0) > 0 and mask[()].bit_count() >= 31:
+            return value
         case "shl", [value, bits] if (count := constant(bits)) is not None:
             return multiplied(value, {(): 2 ** min(abs(count), 64)})
     return None

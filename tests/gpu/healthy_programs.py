@@ -58,7 +58,7 @@ def k_means():
     for _ in range(15):
         nearest = ((centres**2).sum(axis=1) - 2 * points @ centres.T).argmin(axis=1)
         members = (nearest[:, None] == labels).astype(cp.float32)
-        moved = members.T @ points / members.sum(axis=0)[:, None]
+        moved = members.T @ points / (cp.ones(len(points), cp.float32) @ members)[:, None]
         if cp.allclose(moved, centres):
             break
         centres = moved

@@ -55,7 +55,7 @@ def own_reduction(fixed=False):
 
 def transposing(fixed=False):
     index = "i" if fixed else "(i % side) * side + i / side"
-    move = cp.ElementwiseKernel("raw T x, int32 side", "T y", f"T v = x[{index}];\ny = v;", "move")
+    move = cp.ElementwiseKernel("T x, int32 side", "raw T y", f"y[{index}] = x", "move")
     x, y = cp.ones((SIDE, SIDE), np.float32), cp.empty((SIDE, SIDE), np.float32)
     for _ in range(40):
         move(x, SIDE, y)  # <- cause

@@ -71,6 +71,24 @@ def found(recording, severities=("error", "warning")):
     return list(frame[frame["severity"].isin(severities)].itertuples())
 
 
+def test_a_launch_that_is_repeated_is_checked_each_time():
+    fill, stream = kernel("fill"), side()
+    with checked() as recording:
+        for size in (256, 200):
+            out = ones(size)
+            for n in (size, size, size, size + 1):
+                fill((2,), (256,), (out, f32(1), i32(n)))
+            if size == 200:
+                with stream:
+                    fill((2,), (256,), (out, f32(1), i32(size)))
+            del out
+    checks = recording.trace.checks
+    assert sorted(checks["kind"]) == ["out_of_bounds", "out_of_bounds", "stream_race"]
+    assert [size in " ".join(checks["message"]) for size in ("1,024-byte", "800-byte")] == [
+        True
+    ] * 2
+
+
 def run(case, *args, **kwargs):
     with checked() as recording:
         result = case(*args, **kwargs)

@@ -2,8 +2,12 @@
 
 import os
 import re
+import subprocess
+import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
+from subprocess import PIPE
 
 import cupy as cp
 import numpy as np
@@ -13,11 +17,13 @@ from gpu.kernel_programs import SLOW
 from support.kernel_sources import KERNELS
 
 import cudaviz
+from cudaviz.debugging.nvrtc import compile_source
 from cudaviz.inspection.doctor import diagnosis
 
 # One process at a time can have the counters.
 pytestmark = pytest.mark.exclusive
 
+NOBODY = 65534
 BY_COLUMN = SLOW["by_column"][0]
 GUILTY = KERNELS.split("\n").index("    y[i] = 2 * x[i];") + 1
 
@@ -133,41 +139,51 @@ def test_graphs_and_a_context_that_is_destroyed():
             for _ in range(10):
                 graph.launch()
         stream.synchronize()
-        with cudaviz.Context() as context:
-            function = cp.cuda.function.Module()
-            function.load(
-                cp.cuda.compiler.compile_using_nvrtc('extern "C" __global__ void f() {}')[0]
-            )
-            function.get_function("f")((1,), (1,), ())
-            context.synchronize()
-            del function
+        with cudaviz.Context.create() as context:
+            module = cp.cuda.function.Module()
+            module.load(compile_source('extern "C" __global__ void idle() {}', []))
+            module.get_function("idle")((1,), (1,), ())
+            del module
+        context.destroy()
 
     assert "step < 600" in top(sampled(program))["source"]
 
 
-def become_an_ordinary_user():
-    settings = Path("/proc/driver/nvidia/params")
-    if settings.exists() and "RmProfilingAdminOnly: 0" in settings.read_text():
-        pytest.skip("this machine allows its counters to all users")
-    if os.geteuid() == 0:
-        os.setgid(65534)
-        os.setuid(65534)
-    os.chdir(home := tempfile.mkdtemp())
-    os.environ.update(HOME=home, CUPY_CACHE_IN_MEMORY="1")
+HOLDER = """
+import sys, cupy, cudaviz
+cupy.zeros(1)
+with cudaviz.record(kernel_lines=True):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@contextmanager
+def counters_refused():
+    """For want of privileges where the driver asks for them, and else because they are taken."""
+    if "RmProfilingAdminOnly: 1" in Path("/proc/driver/nvidia/params").read_text():
+        if os.geteuid() == 0:
+            os.setuid(NOBODY)
+        os.environ.update(HOME=tempfile.mkdtemp(), CUPY_CACHE_IN_MEMORY="1")
+        yield
+        return
+    with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=PIPE, stdout=PIPE) as holder:
+        holder.stdout.readline()
+        yield
 
 
 def test_the_recording_goes_on_where_counters_are_refused(keep):
-    become_an_ordinary_user()
-    with cudaviz.record(kernel_lines=True) as recording:
-        programs.launch(*BY_COLUMN)
-    trace = recording.trace
-    print(notes := trace.summary()["notes"], report := diagnosis())
+    with counters_refused():
+        with cudaviz.record(kernel_lines=True) as recording:
+            programs.launch(*BY_COLUMN)
+        report = diagnosis()
+    trace = keep(recording.trace, "kernels_lines_refused")
+    print(notes := trace.summary()["notes"], report)
     assert trace.by_kernel_line().empty
     assert trace.by_kernel()["launches"][0] == 30
     assert "NVreg_RestrictProfilingToAdminUsers=0" in notes
     assert "ncu --set full -k by_column -c 1 python" in notes
     assert re.search(r"--  Counters +refused.*\n.*NVreg_Restrict", report)
-    keep(trace, "kernels_lines_refused")
 
 
 def test_the_doctor_says_that_counters_are_allowed():

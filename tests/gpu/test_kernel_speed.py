@@ -193,15 +193,11 @@ def test_launch_bounds():
     assert "256 threads, and this kernel may have 128, as its `__launch_bounds__` say" in said
 
 
-def test_an_empty_grid_of_numbas():
-    np.row_stack = np.vstack
-    cuda = pytest.importorskip("numba.cuda")
-
-    @cuda.jit
-    def nothing(x):
-        x[0] = 1
-
-    _, said = refusal(lambda: nothing[100 // 256, 256](cuda.device_array(100)))
+def test_an_empty_grid():
+    """A RawKernel makes it one block, and Numba refuses it by itself."""
+    function = cp.RawKernel('extern "C" __global__ void nothing() {}', "nothing").kernel
+    launch = cp.cuda.driver.launchKernel
+    _, said = refusal(lambda: launch(function.ptr, 100 // 256, 1, 1, 256, 1, 1, 0, 0, 0, 0))
     assert "grid (0, 1, 1) is empty" in said
 
 

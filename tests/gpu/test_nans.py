@@ -56,13 +56,9 @@ def test_a_softmax_that_overflows(checks, keep):
         weights, line = cp.exp(logits), here()
         shares = weights / (weights.sum(axis=1, keepdims=True) + 1e-30)
         loss = float((shares * 2 + 1)[:, 0].mean())
-    overflow, total, invalid = found(recording)
+    overflow, invalid = found(recording)
     first = np.unravel_index(int(cp.isinf(weights).argmax()), weights.shape)
-    assert np.isnan(loss) and (overflow.line, total.line, invalid.line) == (
-        line,
-        line + 1,
-        line + 1,
-    )
+    assert np.isnan(loss) and (overflow.line, invalid.line) == (line, line + 1)
     assert f"`exp` made {int(cp.isinf(weights).sum()):,} infinities" in overflow.message
     assert f"index {tuple(map(int, first))}, where the input is 88.7" in overflow.message
     assert f"made {int(cp.isnan(shares).sum()):,} NaNs" in invalid.message

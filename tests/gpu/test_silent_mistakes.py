@@ -105,8 +105,8 @@ def test_outputs_that_overlap_what_other_threads_read(keep):
 
 
 def test_updates_in_place_that_are_safe():
-    x, image = cp.ones(2 * N, np.float32), cp.ones((256, 256), np.float32)
-    half, matrix = x[:N], sparse.random(200, 200, 0.1, format="csr")
+    x = cp.ones(2 * N, np.float32)
+    half = x[:N]
     programs = dict(
         operator=lambda: x.__iadd__(x),
         ufunc_on_views=lambda: cp.add(x[1:], x[:-1], out=x[1:]),
@@ -124,6 +124,14 @@ def test_updates_in_place_that_are_safe():
         red_black=lambda: cp.RawKernel(KERNELS, "red_black")(
             (256,), (256,), (x, np.int32(N), np.int32(0))
         ),
+    )
+    assert not failures(programs, None)
+
+
+@pytest.mark.parametrize("name", ["filters", "arrays", "signals", "sparse"])
+def test_what_cupy_does_in_place_is_safe(name):
+    x, image = cp.ones(2 * N, np.float32), cp.ones((256, 256), np.float32)
+    programs = dict(
         filters=lambda: [
             ndimage.gaussian_filter(image, 2, output=image),
             ndimage.uniform_filter(image, 3, output=image),
@@ -132,7 +140,7 @@ def test_updates_in_place_that_are_safe():
             ndimage.label(image > 0),
             ndimage.binary_erosion(image > 0, iterations=2, brute_force=True),
         ],
-        library=lambda: [
+        arrays=lambda: [
             cp.cumsum(x, out=x),
             cp.cumsum(image, axis=0, out=image),
             cp.unique(x),
@@ -142,11 +150,11 @@ def test_updates_in_place_that_are_safe():
             cp.histogram(x),
             cp.pad(image, 2, "reflect"),
             cp.median(image, axis=0),
-            signal.lfilter(cp.ones(2), cp.asarray([1, 0.5]), x),
-            (matrix @ matrix.T)[3:9].sum(axis=0),
         ],
+        signals=lambda: signal.lfilter(cp.ones(2), cp.asarray([1, 0.5]), x),
+        sparse=lambda: (sparse.csr_matrix(image) @ sparse.eye(256).tocsr())[3:9].sum(axis=0),
     )
-    assert not failures(programs, None)
+    assert not checked(programs[name])[1]
 
 
 def staged(upload, size=2**18, refill=lambda staging, step: staging.fill(step)):

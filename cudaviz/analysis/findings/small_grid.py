@@ -33,7 +33,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         is_own=timeline.own_kernel[launches.index],
         saves=launches["duration"] * (1 - launches["blocks"] / launches["multiprocessors"]),
     )
-    launches["is_sure"] = launches["is_reduction"] | launches["is_own"]
+    # Code that could not be read, and that has no large array, may be waiting on purpose.
+    has_work = launches["flow"].notna() | launches["array_bytes"].notna()
+    launches["is_sure"] = launches["is_reduction"] | (launches["is_own"] & has_work)
     for cause, launch in causes(timeline, launches):
         given = (
             f" for {format_bytes(launch['array_bytes'])} of arrays"

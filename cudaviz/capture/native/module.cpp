@@ -292,6 +292,7 @@ void bind_recorder(py::module_& module) {
   module.def("start_sampler", sampler::start);
   module.def("stop_sampler", sampler::stop);
   module.def("sample", sampler::watch);
+  module.def("thread_id", [] { return this_thread().id; });
   module.def("stacks_taken", [] { return this_thread().stacks_taken; });
   module.def("demangle", names::demangled);
   module.def("limit_tables", [](size_t bytes) { table_limit_bytes = bytes; });

@@ -1,7 +1,7 @@
 """The pools' blocks: their padding, and what is known about each. Addresses only, never arrays."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +64,10 @@ class Blocks:
             return block
         stack = _native.block_origin(mem.ptr)[0]
         return self._keep(mem.ptr, Block(id(mem), mem.size, stack, born=born))
+
+    def are_current(self, blocks: Iterable[tuple[int, Block]]) -> bool:
+        """Whether no address has been allocated again."""
+        return all(self._blocks.get(address) is block for address, block in blocks)
 
     def _keep(self, address: int, block: Block) -> Block:
         if len(self._blocks) >= self._next_sweep:

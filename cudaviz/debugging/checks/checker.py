@@ -2,7 +2,8 @@
 
 import threading
 from collections import deque
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import cupy
 
@@ -15,13 +16,24 @@ from cudaviz.debugging.checks.guards import Watch
 from cudaviz.debugging.checks.host_races import Uploads, is_pinned
 from cudaviz.debugging.checks.operations import Operation, Touch, resolved
 from cudaviz.debugging.checks.probes import LEGACY_STREAM, Job, ProbesOfContexts
+from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Stream, StreamOrder
-from cudaviz.debugging.checks.reports import Reports
+from cudaviz.debugging.checks.reports import Problem, Reports
 
 _UNGUARDED = (
     "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
     "from outside CuPy's pools. Writes out of their bounds can be missed: allocate them again."
 )
+
+
+class Use(NamedTuple):
+    """A `Touch` with its block, which holds nothing of the user's."""
+
+    block: Block
+    device: int
+    mode: Mode
+    footprint: races.Footprint
+    offsets: tuple[int, ...]
 
 
 class Checker:
@@ -33,15 +45,18 @@ class Checker:
         # Reentrant, as a finaliser may use CUDA in the middle of anything.
         self._lock = threading.RLock()
         self._ordering = StreamOrder()
-        self._blocks = Blocks()
+        self.blocks = Blocks()
         self._orders: deque[tuple[str, int, int, str, int]] = deque()
 
     def stream(self, handle: int | None) -> Stream | None:
         """The stream with a handle, or the current one. None while it captures a graph."""
         handle = resolved(handle)
         stream_id, context = _native.stream_and_context(handle)
-        if stream_id == _native.UNKNOWN:
-            return None
+        return (
+            None if stream_id == _native.UNKNOWN else self.known_stream(handle, stream_id, context)
+        )
+
+    def known_stream(self, handle: int, stream_id: int, context: int) -> Stream:
         with self._lock:
             if stream := self._ordering.known(stream_id):
                 return stream
@@ -57,7 +72,7 @@ class Checker:
             stream = self.stream(None)
         finally:
             with self._lock:
-                block = self._blocks.add(pointer, size, padded, stream.id if stream else None)
+                block = self.blocks.add(pointer, size, padded, stream.id if stream else None)
         # Loading the probes waits for the GPU, which would hide a race if it came any later.
         if stream and not self.probes.are_loaded(stream.context):
             self.job(None)
@@ -100,46 +115,52 @@ class Checker:
             return
         if (stream := self.stream(operation.stream)) is None:
             return
-        device = cupy.cuda.runtime.getDevice()
-        stack = _native.current_stack()
+        uses = self.uses(operation.touches)
         with self._lock:
-            self.catch_up()
-            self._ordering.enqueue(stream)
-            for touch in operation.touches:
-                # CuPy switches device for some calls on such arrays, so the stream is unsure.
-                if touch.pointer.device_id == device:
-                    access = races.Access(
-                        stream,
-                        tick,
-                        touch.mode,
-                        touch.footprint,
-                        operation.name,
-                        stack,
-                        touch.offsets,
-                    )
-                    self._check(touch, access, generation)
+            self.used(operation.name, uses, stream, tick, generation, _native.current_stack())
             # CUDA finishes a copy to pageable memory before it returns, whatever was asked.
             if operation.host_address and not is_pinned(operation.host_address):
                 self._ordering.stream_finished(stream)
 
-    def _check(self, touch: Touch, access: races.Access, generation: int | None) -> None:
-        if (block := self._blocks.find(touch.pointer)) is None:
-            return
-        for earlier in block.history.races(access):
-            size = block.extent.size if block.extent else touch.pointer.mem.size
-            self.reports.add(
-                "stream_race",
-                races.describe(earlier, access, size),
-                kernel=access.operation,
-                generation=generation,
-                stream=access.stream.id,
-                device=touch.pointer.device_id,
-                bytes=size,
-                stack_id=access.stack_id,
-                related_stack_id=earlier.stack_id,
-                allocation_stack_id=block.stack_id,
-            )
-        block.history.add(access)
+    def uses(self, touches: Sequence[Touch]) -> list[Use]:
+        """CuPy switches device for some calls on other devices' arrays, so those are left out."""
+        device = cupy.cuda.runtime.getDevice()
+        with self._lock:
+            return [
+                Use(block, device, mode, footprint, offsets)
+                for pointer, footprint, mode, offsets in touches
+                if pointer.device_id == device and (block := self.blocks.find(pointer))
+            ]
+
+    def used(
+        self,
+        name: str,
+        uses: Sequence[Use],
+        stream: Stream,
+        tick: int,
+        generation: int | None,
+        stack_id: int,
+    ) -> None:
+        with self._lock:
+            self.catch_up()
+            self._ordering.enqueue(stream)
+            for block, device, mode, footprint, offsets in uses:
+                access = races.Access(stream, tick, mode, footprint, name, stack_id, offsets)
+                for earlier in block.history.races(access):
+                    size = block.extent.size if block.extent else block.size
+                    self.reports.add(
+                        "stream_race",
+                        races.describe(earlier, access, size),
+                        kernel=name,
+                        generation=generation,
+                        stream=stream.id,
+                        device=device,
+                        bytes=size,
+                        stack_id=stack_id,
+                        related_stack_id=earlier.stack_id,
+                        allocation_stack_id=block.stack_id,
+                    )
+                block.history.add(access)
 
     def job(self, handle: int | None) -> Job | None:
         """For probes on a stream, or the current one, unless that is capturing a graph."""
@@ -153,10 +174,10 @@ class Checker:
         """Guard an array or a MemoryPointer, as far as that is safe."""
         is_array = isinstance(argument, cupy.ndarray)
         pointer = argument.data if is_array else argument
-        if not pointer.ptr or pointer.device_id != watch.device:
+        if not pointer.ptr or pointer.device_id != watch.job.probes.device:
             return
         with self._lock:
-            block = self._blocks.find(pointer)
+            block = self.blocks.find(pointer)
         # `rounding_of` counts the references to it.
         del pointer
         if not (block and block.extent):
@@ -165,6 +186,18 @@ class Checker:
             extent = block.extent or (rounding_of(argument) if is_array else None)
             watch.add(extent, block.stack_id, position, name)
 
+    def padded_blocks(self, values: Iterable[Any]) -> dict[int, Block]:
+        """Those of the arrays among `values`, by their addresses, if a MemoryPool has them."""
+        pointers = (each.data for each in values if isinstance(each, cupy.ndarray))
+        with self._lock:
+            blocks = {pointer.mem.ptr: self.blocks.find(pointer) for pointer in pointers}
+        return {at: each for at, each in blocks.items() if each and each.extent and not each.born}
+
     def flush(self) -> None:
         self.probes.flush()
         self.reports.flush()
+
+    def report_overlaps(self, name: str, found: Iterable[tuple[int, Problem]]) -> None:
+        for position, problem in found:
+            where = dict(device=cupy.cuda.runtime.getDevice(), stack_id=_native.current_stack())
+            self.reports.add("aliased_output", problem, kernel=name, argument=position, **where)

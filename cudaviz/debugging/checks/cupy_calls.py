@@ -57,8 +57,8 @@ def ensure_context() -> None:
 def caller_package() -> str:
     frame: FrameType | None = sys._getframe(1)
     while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package != "cudaviz":
-            return package
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith("cudaviz."):
+            return name.partition(".")[0]
         frame = frame.f_back
     return ""

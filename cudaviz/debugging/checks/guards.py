@@ -1,7 +1,8 @@
 """The bytes on each side of an array: filled before a launch, and compared after it."""
 
 import struct
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from cudaviz.debugging.checks.probes import Job, Verdict, origin
 from cudaviz.debugging.checks.reports import Problem, Reports, name_argument
@@ -30,7 +31,7 @@ class Damage(NamedTuple):
     after: int
 
 
-class _Guarded(NamedTuple):
+class Guarded(NamedTuple):
     extent: Extent
     argument: int
     parameter: str | None
@@ -40,33 +41,36 @@ class _Guarded(NamedTuple):
 class Watch:
     """`add` each array before the launch, then `finish` after it."""
 
-    def __init__(self, job: Job, reports: Reports, kernel: str) -> None:
-        self._job, self._reports, self._kernel = job, reports, kernel
-        self._guarded: list[_Guarded] = []
-        self._columns: dict[str, Any] = {}
+    __slots__ = ("_columns", "_generation", "_kernel", "_reports", "guarded", "job")
 
-    @property
-    def device(self) -> int:
-        return self._job.probes.device
+    def __init__(
+        self, job: Job, reports: Reports, kernel: str, guarded: Sequence[Guarded] = ()
+    ) -> None:
+        """`guarded` are those of an earlier launch on the same arrays."""
+        self.job, self._reports, self._kernel, self.guarded = job, reports, kernel, list(guarded)
+        for each in guarded:
+            job.run("fill_guards", _EXTENT.pack(*each.extent), _THREADS)
 
     def add(
         self, extent: Extent | None, stack_id: int | None, argument: int, parameter: str | None
     ) -> None:
-        if extent and extent not in [guarded.extent for guarded in self._guarded]:
-            self._job.run("fill_guards", _EXTENT.pack(*extent), _THREADS)
-            self._guarded.append(_Guarded(extent, argument, parameter, stack_id))
+        if extent and extent not in [guarded.extent for guarded in self.guarded]:
+            self.job.run("fill_guards", _EXTENT.pack(*extent), _THREADS)
+            self.guarded.append(Guarded(extent, argument, parameter, stack_id))
 
-    def finish(self, generation: int | None) -> None:
-        if self._guarded:
-            self._columns = dict(origin(self._job), kernel=self._kernel, generation=generation)
-            for guarded in self._guarded:
-                self._job.ask("read_guards", _EXTENT.pack(*guarded.extent), threads=_THREADS)
-            self._job.finish(self._report)
+    def finish(self, generation: int | None) -> int:
+        """Returns the launch's stack."""
+        self._columns, self._generation = origin(self.job), generation
+        for guarded in self.guarded:
+            self.job.ask("read_guards", _EXTENT.pack(*guarded.extent), 0, _THREADS)
+        self.job.finish(self._report)
+        stack_id: int = self._columns["stack_id"]
+        return stack_id
 
     def _report(self, verdicts: list[Verdict]) -> None:
         damages = [Damage(*verdict.counts) for verdict in verdicts]
         spilling = False
-        for guarded, damage in sorted(zip(self._guarded, damages, strict=True)):
+        for guarded, damage in sorted(zip(self.guarded, damages, strict=True)):
             extent = guarded.extent
             # An overrun that outruns its guard enters the next array's from the far side.
             if damage.before and not (spilling and damage.before > extent.before - _NEARLY):
@@ -75,7 +79,7 @@ class Watch:
                 self._add(guarded, "past the end", damage.after, extent.after)
             spilling = spilling or damage.after > max(0, extent.after - _NEARLY)
 
-    def _add(self, guarded: _Guarded, side: str, reach: int, width: int) -> None:
+    def _add(self, guarded: Guarded, side: str, reach: int, width: int) -> None:
         argument = name_argument(guarded.argument, guarded.parameter)
         message = (
             f"`{self._kernel}` wrote at least {reach:,} bytes {side} of a "
@@ -93,6 +97,8 @@ class Watch:
         self._reports.add(
             "out_of_bounds",
             Problem("overrun" if overrun else "underrun", "error", message, fix),
+            kernel=self._kernel,
+            generation=self._generation,
             bytes=reach,
             argument=guarded.argument,
             parameter=guarded.parameter,

@@ -1,9 +1,8 @@
 """Puts the checks between the user's code and CuPy, and takes them out again."""
 
 import functools
-import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -19,8 +18,7 @@ from cudaviz.capture.core.patching import (
     redirect_method,
 )
 from cudaviz.capture.core.source import SourceContext
-from cudaviz.debugging.checks import aliasing, kernels, operations, overlaps, wrapped_indices
-from cudaviz.debugging.checks.arguments import judge
+from cudaviz.debugging.checks import operations, overlaps, wrapped_indices
 from cudaviz.debugging.checks.blocks import Block, allocate_padded
 from cudaviz.debugging.checks.checker import Checker
 from cudaviz.debugging.checks.cupy_calls import (
@@ -32,12 +30,9 @@ from cudaviz.debugging.checks.cupy_calls import (
     is_cupy_newer,
 )
 from cudaviz.debugging.checks.guards import Watch
-from cudaviz.debugging.checks.operations import Describe, Operation, argument, handle_of, resolved
-from cudaviz.debugging.checks.reports import name_argument
-from cudaviz.debugging.checks.signature import Parameter
-from cudaviz.errors import ArgumentError
+from cudaviz.debugging.checks.operations import Describe, handle_of
+from cudaviz.debugging.checks.raw_launches import RawLaunches
 
-_POINTERS, _WARP = (cupy.ndarray, cupy.cuda.MemoryPointer), 32
 # These reach CUB, Thrust, cuBLAS or a plain copy, and so pass by CuPy's kernel classes.
 _METHODS_WITH_RESULT = (
     *("sum", "prod", "min", "max", "argmin", "argmax", "mean", "cumsum", "cumprod"),
@@ -62,10 +57,11 @@ class Checks:
     """The installed checks."""
 
     def __init__(self, context: SourceContext, kernel_sources: Mapping[int, str]) -> None:
-        self._context, self._plans = context, kernels.Plans(kernel_sources)
+        self._context = context
         self._checker = Checker(context)
         self._thread = _Thread()
         self._harmless = Harmless()
+        self._raw = RawLaunches(self._checker, self._harmless, context.note, kernel_sources)
         self._undo = ExitStack()
         try:
             self._intercept()
@@ -189,7 +185,9 @@ class Checks:
     def _assignment(self, proceed: Proceed, array: Any, args: Any, kwargs: Any) -> Any:
         if operations.is_plain_assignment(*args):
             with self._harmless, suppress(IndexError):
-                self._report_overlaps("assignment", overlaps.of_copy(args[1], array[args[0]]))
+                self._checker.report_overlaps(
+                    "assignment", overlaps.of_copy(args[1], array[args[0]])
+                )
             return self._observe(operations.assignment, proceed, array, args, kwargs)
         return proceed(array, args, kwargs)
 
@@ -210,7 +208,7 @@ class Checks:
             if watch:
                 watch.finish(_native.last_generation())
             if len(args) > kernel.nin and isinstance(kernel, cupy.ElementwiseKernel):
-                self._report_overlaps(
+                self._checker.report_overlaps(
                     kernel.name, overlaps.of_elementwise_kernel(kernel, args, kwargs)
                 )
         return result
@@ -243,7 +241,7 @@ class Checks:
         """Only tells `_function` whose launch is next, so that CuPy compiles as it always does."""
         if caller_package() in ("cupy", "cupyx"):
             with self._harmless:
-                self._report_overlaps(kernel.name, self._overlaps_in_cupy(kernel, args, kwargs))
+                self._raw.check_cupys_own(kernel, args, kwargs)
             return self._unseen(proceed, kernel, args, kwargs)
         self._thread.raw_kernel = kernel
         try:
@@ -251,113 +249,12 @@ class Checks:
         finally:
             self._thread.raw_kernel = None
 
-    def _overlaps_in_cupy(self, kernel: Any, args: Any, kwargs: Any) -> overlaps.Overlaps:
-        """CuPy's own kernels are compiled again only if their arrays overlap."""
-        grid, block, values = (
-            argument(args, kwargs, *at) for at in enumerate(("grid", "block", "args"))
-        )
-
-        def parameters() -> Sequence[Parameter]:
-            return self._plans.of(kernel.kernel, kernel, len(values)).parameters
-
-        found = overlaps.of_raw_kernel(kernel.name, parameters, grid, block, values)
-        return (each for each in found if each[1].severity != "info")
-
     def _function(self, proceed: Proceed, function: Any, args: Any, kwargs: Any) -> Any:
-        values = argument(args, kwargs, 2, "args")
-        if self._thread.inside or not isinstance(values, tuple | list):
+        if self._thread.inside:
             return proceed(function, args, kwargs)
-        plan, watch, stream = kernels.Plan(), None, None
-        with self._harmless:
-            ensure_context()
-            stream = resolved(handle_of(argument(args, kwargs, 4, "stream")))
-            plan = self._plans.of(function, self._thread.raw_kernel, len(values))
-            if plan.unchecked:
-                self._context.note(plan.unchecked)
-            if not plan.surely_takes(values):
-                self._judge(plan, values, stream)
-            shape = argument(args, kwargs, 0, "grid"), argument(args, kwargs, 1, "block")
-            self._report_overlaps(plan.name, _overlaps(plan, *shape, values))
-            watch = self._watch_written(plan, values, stream)
-        if len(values) < len(plan.parameters):
-            values = _completed(plan.name, plan.parameters, values)
-            if len(args) > 2:
-                args = (*args[:2], values, *args[3:])
-            else:
-                kwargs = {**kwargs, "args": values}
-        tick = self._checker.tick()
-        result = proceed(function, args, kwargs)
-        with self._harmless:
-            generation = _native.last_generation()
-            if watch:
-                watch.finish(generation)
-            touches = operations.raw_kernel_touches(plan.parameters, values)
-            self._checker.queued(Operation(plan.name, touches, stream), tick, generation)
-        return result
-
-    def _judge(self, plan: kernels.Plan, values: Sequence[Any], handle: int) -> None:
-        device = cupy.cuda.runtime.getDevice()
-        described = [kernels.describe_argument(value, device) for value in values]
-        for position, problem in judge(plan.name, plan.parameters, described):
-            stream = self._checker.stream(handle)
-            self._checker.reports.add(
-                "bad_argument",
-                problem,
-                kernel=plan.name,
-                argument=position,
-                parameter=None if position is None else plan.parameters[position].name,
-                stream=stream and stream.id,
-                device=device,
-                stack_id=_native.current_stack(),
-            )
-
-    def _report_overlaps(self, name: str, found: overlaps.Overlaps) -> None:
-        for position, problem in found:
-            self._checker.reports.add(
-                "aliased_output",
-                problem,
-                kernel=name,
-                argument=position,
-                device=cupy.cuda.runtime.getDevice(),
-                stack_id=_native.current_stack(),
-            )
-
-    def _watch_written(
-        self, plan: kernels.Plan, values: Sequence[Any], stream: int
-    ) -> Watch | None:
-        watch = self._checker.watch(plan.name, stream) if plan.written else None
-        for position in plan.written:
-            if watch and position < len(values) and isinstance(values[position], _POINTERS):
-                self._checker.guard(
-                    watch, values[position], position, plan.parameters[position].name
-                )
-        return watch
+        return self._raw.launch(proceed, function, self._thread.raw_kernel, args, kwargs)
 
     def _free_pinned(self, proceed: Proceed, memory: Any, args: Any, kwargs: Any) -> Any:
         with self._harmless:
             self._checker.uploads.freed(memory.ptr, memory.size)
         return proceed(memory, args, kwargs)
-
-
-def _overlaps(
-    plan: kernels.Plan, grid: Any, block: Any, values: Sequence[Any]
-) -> overlaps.Overlaps:
-    yield from overlaps.of_raw_kernel(plan.name, lambda: plan.parameters, grid, block, values)
-    # The threads of one warp read before any of them writes.
-    if plan.stencils and math.prod(grid) * math.prod(block) > _WARP:
-        for position in plan.stencils:
-            written = name_argument(position, plan.parameters[position].name)
-            yield position, aliasing.problem(plan.name, written, None)
-
-
-def _completed(
-    name: str, parameters: Sequence[Parameter], values: Sequence[Any]
-) -> tuple[Any, ...]:
-    """Zeros for the missing arguments, which the driver would read from beyond CuPy's list."""
-    missing = parameters[len(values) :]
-    if any(parameter.pointer or (parameter.size or 9) > 8 for parameter in missing):
-        raise ArgumentError(
-            f"`{name}` takes {len(parameters)} arguments but got {len(values)}, and the launch "
-            "would crash the process or the context. Pass one for each parameter."
-        )
-    return (*values, *(0 for _ in missing))

@@ -18,7 +18,8 @@ from cudaviz.debugging.checks.probes import MOST_INPUTS, Job, Verdict, origin
 from cudaviz.debugging.checks.reports import Reports
 from cudaviz.debugging.checks.views import VIEW_BYTES, Views, float_bytes, views_of
 
-_RAISES_ALARM, _ONLY_ON_ALARM, _SKIPS_CONSTANTS = 1, 2, 4
+# One NaN among the inputs settles the matter, so their scans may stop at it.
+_RAISES_ALARM, _ONLY_ON_ALARM, _SKIPS_CONSTANTS, _STOPS_AT_NAN = 1, 2, 4, 8
 _HEAD = struct.Struct("QII")
 # An input up to this size is saved before it is overwritten, so that its values can be shown.
 _SAVED_BYTES, _SAVING_STREAMS = 4 << 20, 8
@@ -91,7 +92,9 @@ class Scans:
         outputs = [self._output(each, operands if by_element else None) for each in arrays.values()]
         if outputs and not by_element:
             for value in {id(each): each for each in operands if has_floats(each)}.values():
-                self._given.append(self._scan(value, views_of(value), _ONLY_ON_ALARM))
+                self._given.append(
+                    self._scan(value, views_of(value), _ONLY_ON_ALARM | _STOPS_AT_NAN)
+                )
         if self._is_blind:
             return job.finish(None)
         generation = _native.last_generation()
@@ -129,7 +132,7 @@ class Scans:
             self._saved[id(value)] = address
         else:
             self._lost.add(id(value))
-            self._given.append(self._scan(value, views_of(value), 0))
+            self._given.append(self._scan(value, views_of(value), _STOPS_AT_NAN))
 
     def _output(self, array: Any, operands: list[Any] | None) -> _Output:
         addresses = [self._saved.get(id(each), each.data.ptr) for each in operands or ()]

@@ -25,6 +25,8 @@ LEGACY_STREAM = 1
 MOST_INPUTS = 5
 _SLOTS, _SLOT_BYTES, _VALUE_BYTES = 4096, 256, 16
 _NEWS = 2
+# The recorder's own thread picks up the verdicts of fewer.
+_JOBS_A_COLLECTION = 64
 _ANSWER, _FIGURES = struct.Struct("QQ"), struct.Struct("5Q")
 # By their source in the folder cuda.
 _KERNELS = dict(
@@ -49,10 +51,10 @@ class Verdict(NamedTuple):
 class Job:
     """The probes around one operation. It must be finished, also if that operation fails."""
 
-    __slots__ = ("event", "probes", "report", "slots", "stream", "stream_id")
+    __slots__ = ("context", "event", "probes", "report", "slots", "stream", "stream_id")
 
-    def __init__(self, probes: "Probes", stream: int, stream_id: int) -> None:
-        self.probes, self.stream, self.stream_id = probes, stream, stream_id
+    def __init__(self, probes: "Probes", stream: int, stream_id: int, context: int) -> None:
+        self.probes, self.stream, self.stream_id, self.context = probes, stream, stream_id, context
         self.slots: list[int] = []
         self.event = 0
         self.report: Callable[[list[Verdict]], None] | None = None
@@ -130,7 +132,8 @@ class Probes:
 
     def expect(self, job: Job) -> None:
         with self._lock:
-            self.collect()
+            if len(self._pending) >= _JOBS_A_COLLECTION:
+                self.collect()
             if not self._free_events:
                 flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING
                 self._free_events.append(int(cuda.ask(driver.cuEventCreate, flags)))
@@ -225,7 +228,7 @@ class ProbesOfContexts:
         if context not in self._probes:
             with self._lock:
                 self._probes[context] = self._probes.get(context) or Probes(self._source)
-        return Job(self._probes[context], stream, stream_id)
+        return Job(self._probes[context], stream, stream_id, context)
 
     def are_loaded(self, context: int) -> bool:
         return context in self._probes
@@ -245,13 +248,13 @@ class ProbesOfContexts:
 
 def origin(job: Job) -> dict[str, Any]:
     """Columns of `checks`, as the verdict may be picked up much later and on another thread."""
-    return dict(
-        stream=job.stream_id,
-        device=job.probes.device,
-        time_ns=time.time_ns(),
-        thread=threading.get_native_id(),
-        stack_id=_native.current_stack(),
-    )
+    return {
+        "stream": job.stream_id,
+        "device": job.probes.device,
+        "time_ns": time.time_ns(),
+        "thread": _native.thread_id(),
+        "stack_id": _native.current_stack(),
+    }
 
 
 @cache

@@ -37,29 +37,23 @@ def views_of(array: Any, inputs: Sequence[Any] = (), addresses: Sequence[int] = 
     """None if too many axes are left. `addresses` stand in for those of the inputs."""
     shape, arrays = array.shape, [array, *inputs]
     starts = [array.data.ptr, *(addresses or [each.data.ptr for each in inputs])]
-    if all(each._c_contiguous and each.shape == shape for each in arrays):
-        order, lengths = tuple(range(len(shape))), [array.size]
-        strides = [[each.itemsize] for each in arrays]
-    else:
-        steps = [_broadcast_strides(each, len(shape)) for each in arrays]
-        order = tuple(
-            sorted(
-                (at for at, step in enumerate(steps[0]) if step), key=lambda at: -abs(steps[0][at])
-            )
-        )
-        lengths, strides = _merged(
-            [shape[at] for at in order], [[each[at] for at in order] for each in steps]
-        )
-    if len(lengths) > _MOST_AXES:
-        return None
-    padding, size = [0] * (_MOST_AXES - len(lengths)), math.prod(lengths)
-    packed = [
-        _VIEW.pack(
-            *(start, size, min(each.itemsize, 16), float_bytes(each.dtype), each.dtype.kind == "i"),
-            *(len(lengths), *lengths, *padding, *own, *padding),
-        )
-        for each, start, own in zip(arrays, starts, strides, strict=True)
-    ]
+    order = tuple(range(len(shape)))
+    if not array._c_contiguous:
+        steps = _broadcast_strides(array, len(shape))
+        order = tuple(sorted(filter(steps.__getitem__, order), key=lambda at: -abs(steps[at])))
+    packed = []
+    for each, start in zip(arrays, starts, strict=True):
+        if each._c_contiguous and array._c_contiguous and each.shape == shape:
+            lengths, strides = [each.size], [each.itemsize]
+        else:
+            steps = _broadcast_strides(each, len(shape))
+            lengths, strides = _merged([(shape[at], steps[at]) for at in order])
+        if len(lengths) > _MOST_AXES:
+            return None
+        dtype, padding = each.dtype, [0] * (_MOST_AXES - len(lengths))
+        kind = min(dtype.itemsize, 16), float_bytes(dtype), dtype.kind == "i"
+        axes = len(lengths), *lengths, *padding, *strides, *padding
+        packed.append(_VIEW.pack(start, math.prod(lengths), *kind, *axes))
     return Views(packed, shape, order)
 
 
@@ -68,14 +62,15 @@ def _broadcast_strides(array: Any, axes: int) -> list[int]:
     return ([0] * axes + own)[len(own) :]
 
 
-def _merged(lengths: list[int], strides: list[list[int]]) -> tuple[list[int], list[list[int]]]:
-    if not lengths:
-        return [1], [[0] for _ in strides]
-    for at in reversed(range(1, len(lengths))):
-        if all(each[at - 1] == each[at] * lengths[at] for each in strides):
-            lengths[at - 1] *= lengths.pop(at)
-            for each in strides:
-                del each[at - 1]
+def _merged(axes: list[tuple[int, int]]) -> tuple[list[int], list[int]]:
+    """The lengths and strides of as few axes as reach the same elements in the same order."""
+    lengths, strides = [1], [0]
+    for length, stride in axes:
+        if lengths[-1] == 1 or strides[-1] == stride * length:
+            lengths[-1], strides[-1] = lengths[-1] * length, stride
+        elif length > 1:
+            lengths.append(length)
+            strides.append(stride)
     return lengths, strides
 
 

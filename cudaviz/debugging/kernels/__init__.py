@@ -11,6 +11,7 @@ import numpy as np
 
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
+from cudaviz.capture.core.patching import Undo
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Drain, Source, SourceContext
 from cudaviz.capture.driver import cuda
@@ -43,14 +44,23 @@ class KernelSource(Source):
         self._functions: dict[int, _UsersFunction] = {}
         self._unread: set[int] = set()
         self._samples_lines = self._is_hooked = False
+        self._stop_noting: Undo | None = None
 
     def attach(self) -> None:
         self.follow("cupy", self._hook, or_lack=KERNEL_LINES)
-        self.undo.callback(_native.want_pc_samples, False)
+        self.undo.callback(self.adjust, [])
 
     def _hook(self, undo: ExitStack) -> None:
         recipes.install(undo)
         self._is_hooked = True
+        self._note_reductions()
+
+    def _note_reductions(self) -> None:
+        if self._samples_lines and self._is_hooked:
+            self._stop_noting = self._stop_noting or recipes.note_reductions()
+        elif self._stop_noting:
+            self._stop_noting()
+            self._stop_noting = None
 
     def adjust(self, running: Sequence[Settings]) -> None:
         is_wanted = any(settings.kernel_lines for settings in running)
@@ -58,6 +68,7 @@ class KernelSource(Source):
             self.context.note(f"{counters.NOT_SAMPLED} That needs CUPTI.")
         self._samples_lines = is_wanted and _native.hears_driver_calls()
         _native.want_pc_samples(self._samples_lines)
+        self._note_reductions()
         # Else it starts at the first launch, which then takes long.
         if self._samples_lines and not _native.any_capture():
             status, context = cuda.driver.cuCtxGetCurrent()

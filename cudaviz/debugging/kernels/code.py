@@ -45,7 +45,7 @@ def _flow(addresses: Addresses) -> str:
         for each in body
     ):
         return "timed"
-    loops = _loops(body)
+    loops = addresses.loops
     is_nested = any(
         one.start < other.start and other.stop <= one.stop for one in loops for other in loops
     )
@@ -59,16 +59,6 @@ def _flow(addresses: Addresses) -> str:
     if _follows_its_data(body):
         return "data_dependent"
     return "grid_stride" if loops else "straight"
-
-
-def _loops(body: list[Instruction]) -> list[range]:
-    labels = {label: at for at, each in enumerate(body) for label in each.labels}
-    jumps = (
-        (labels.get(each.operands[0]), at)
-        for at, each in enumerate(body)
-        if each.opcode[0] == "bra"
-    )
-    return [range(target, at + 1) for target, at in jumps if target is not None and target <= at]
 
 
 def _follows_its_data(body: list[Instruction]) -> bool:

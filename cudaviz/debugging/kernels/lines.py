@@ -63,7 +63,10 @@ def line_map(recipe: Recipe, checksum: int) -> LineMap | None:
         None, (prelude.instrumented(recipe.source, recipe.options), recipe.source)
     ):
         image = image_of(recipe, source)
-        if image.startswith(_ELF) and _native.cubin_checksum(image) == checksum:
+        # CuPy takes the last byte of NVRTC's cubin for the end of a string, and drops it.
+        if image.startswith(_ELF) and checksum in map(
+            _native.cubin_checksum, (image + b"\0", image)
+        ):
             twin = image_of(recipe, source, "--generate-line-info")
             return LineMap(recipe, Cubin(twin), Cubin(image))
     return None

@@ -10,10 +10,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from cudaviz.capture.core.patching import wrap_function
+from cudaviz.capture.core.patching import Undo, redirect_call, wrap_function
 from cudaviz.capture.driver.cuda import compute_capability
 from cudaviz.debugging import ptx
 from cudaviz.debugging.nvrtc import compile_source, for_ptx
@@ -51,6 +52,7 @@ class _AtTheCompiler(Exception):
 
 
 _thread = threading.local()
+_as_written: dict[str, str] = {}
 
 
 def install(undo: ExitStack) -> None:
@@ -63,6 +65,22 @@ def install(undo: ExitStack) -> None:
     undo.callback(wrap_function(compiler, "_compile_module_with_cache", stop_a_repeat))
 
 
+def note_reductions() -> Undo:
+    """CuPy renames a ReductionKernel's variables for CUB, and remembers only the new texts."""
+
+    def note(proceed: Any, kernel: Any, args: Any, kwargs: Any) -> Any:
+        if kernel.in_params and kernel.out_params:
+            pairs = (
+                (kernel.map_expr, kernel.in_params, "in0"),
+                (kernel.post_map_expr, kernel.out_params, "out0"),
+            )
+            for text, parameters, name in pairs:
+                _as_written[text.replace(parameters[0].name, name)] = text
+        return proceed(kernel, args, kwargs)
+
+    return redirect_call(sys.modules["cupy"].ReductionKernel, note)
+
+
 def recipe_of(module: int) -> Recipe | None:
     """By the module's handle. None unless one of CuPy's kernel classes made it from source."""
     for (owner, name), (kind, places) in _MAKERS.items():
@@ -72,6 +90,8 @@ def recipe_of(module: int) -> Recipe | None:
                 texts = {part: args[at] for part, at in places.items()}
                 if not all(isinstance(text, str) for text in texts.values()):
                     return None
+                if owner == "_cub_reduction":
+                    texts = {part: _as_written.get(text, text) for part, text in texts.items()}
                 (source, options, *_), keywords = _repeat(maker, args, dict(*named))
                 return Recipe(
                     kind, texts, _arch_of(device), source, options, keywords | {"log_stream": None}
@@ -118,8 +138,8 @@ def kernels_of(recipe: Recipe) -> dict[str, ptx.Function]:
 def image_of(recipe: Recipe, source: str, *options: str) -> bytes:
     """What CuPy would load for `source`. From its disk cache, these are the very bytes that ran."""
     images: list[bytes] = []
-    module = SimpleNamespace(load=images.append, mapping={})
-    module._set_mapping = module.mapping.update
+    module = SimpleNamespace(load=images.append)
+    module._set_mapping = partial(setattr, module, "mapping")
     # Copies of CuPy's functions that see this module, so that other threads are not affected.
     names: dict[str, Any] = vars(sys.modules["cupy.cuda.compiler"]) | {
         "function": SimpleNamespace(Module=lambda: module)

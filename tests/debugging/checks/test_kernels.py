@@ -11,7 +11,7 @@ import cudaviz
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.sources.cupy import CupySource
-from cudaviz.debugging.checks import CheckSource, interception, kernels
+from cudaviz.debugging.checks import CheckSource, cupy_calls, kernels
 from cudaviz.debugging.checks.signature import CType
 
 KERNEL = 'extern "C" __global__ void k(float* out) { out[0] = 1; }'
@@ -63,7 +63,7 @@ def test_checks_that_do_not_fit_say_so_and_leave_nothing(source, monkeypatch):
 
 
 def test_a_cupy_newer_than_the_checks_is_noted(source, monkeypatch):
-    monkeypatch.setattr(interception, "_NEWEST_KNOWN_CUPY", (13, 0))
+    monkeypatch.setattr(cupy_calls, "NEWEST_KNOWN_CUPY", (13, 0))
     source.adjust([CHECKED])
     assert any(
         f"CuPy {cupy.__version__} runs in a new way" in note for note in source.context.notes

@@ -1,6 +1,6 @@
 // The scans for NaNs and infinities.
 
-enum { kRaisesAlarm = 1, kOnlyOnAlarm = 2, kSkipsConstants = 4 };
+enum { kRaisesAlarm = 1, kOnlyOnAlarm = 2, kSkipsConstants = 4, kStopsAtNan = 8 };
 
 struct Floats {
   Answer answer;
@@ -137,6 +137,7 @@ __device__ void scan_floats(const Floats& scan) {
     uint4 one = chunks[at], other = at + step < count ? chunks[at + step] : uint4{};
     if (may_have_any<Bytes>(one)) look_at_chunk<Bytes>(scan, at, one, found);
     if (may_have_any<Bytes>(other)) look_at_chunk<Bytes>(scan, at + step, other, found);
+    if (found.count[kNan] && scan.flags & kStopsAtNan) break;
   }
   u64 rest = count * 16 / scan.array.bytes;
   for (u64 index = rest + first_thread(); index < scan.array.size; index += all_threads()) {
