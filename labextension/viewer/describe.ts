@@ -40,6 +40,9 @@ const WAITS: Partial<Record<string, string>> = {
   stream_wait_event: "stream told to wait for an event",
 };
 
+/** These name what the user called, which may be several kernels or a copy. */
+const CHECKS_OF_OPERATIONS = ["nan", "wrapped_index", "host_race"];
+
 export function titleOf(trace: Trace, { frame: name, row }: Item): string {
   if (isFailure(name)) return failureTitle(name, trace.rows[name][row]);
   const frame = trace.frame(name);
@@ -214,10 +217,11 @@ function failureTitle(frame: FailureFrame, failure: Assertion & Fault & Check): 
   }
 }
 
-export function failureFacts(trace: Trace, failure: Assertion & Oom): Fact[] {
+export function failureFacts(trace: Trace, failure: Assertion & Oom & Check): Fact[] {
+  const isOfOperation = CHECKS_OF_OPERATIONS.includes(failure.kind ?? "");
   const index = (xyz: number[]) => `(${xyz.join(", ")})`;
   return [
-    ["Kernel", trace.kernelName(failure.kernel)],
+    [isOfOperation ? "Operation" : "Kernel", trace.kernelName(failure.kernel)],
     ["Site", shown(failure.line_number, () => assertionSite(failure))],
     ["Failed", shown(failure.failed_threads, (threads) => count(threads, "thread"))],
     ["First block", shown(failure.block_id, index)],

@@ -3,8 +3,11 @@
 import pytest
 from playwright.sync_api import expect
 from support import samples
+from support.paths import DATA
 from support.sampled_kernels import ADD, HOT_LINE, sampled_kernels
 from support.sketch import MS, Sketch
+
+import cudaviz
 
 pytestmark = pytest.mark.slow
 
@@ -89,6 +92,17 @@ def test_nothing_is_cut_at_any_width(viewer, width):
     for tab in ("Kernels", "Kernel lines"):
         viewer.tab(tab)
         assert viewer.clipped() == []
+
+
+def test_a_recorded_slow_kernel_leads_to_its_lines_and_has_an_estimated_bandwidth(open_report):
+    trace = cudaviz.load(DATA / "gpu" / "kernels_lines_by_column.cudaviz")
+    viewer = open_report(trace._tables)
+    rate, share = viewer.table("Kernels")[0]["Bandwidth (estimate)"].split("\n")
+    assert rate.startswith("≈ ")
+    assert share == f"{trace.by_kernel()['bandwidth_share'][0]:.0%} of the card's"
+    viewer.root.get_by_text("slow kernel").click()
+    listing = viewer.root.get_by_role("region", name="Lines of by_column")
+    expect(listing.locator(".line", has_text="2 * x[i]")).to_contain_text("waiting for memory")
 
 
 def test_a_check_has_its_kind_as_its_title_and_its_sentences_in_the_details(open_report):

@@ -4,6 +4,7 @@ import { useMemo } from "preact/hooks";
 import { keyFigures } from "../data/figures.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, percent } from "../units.ts";
+import { Prose } from "./parts.tsx";
 
 const SOURCES: Partial<Record<string, string>> = {
   cupy: "GPU recording",
@@ -114,7 +115,7 @@ export function Notes({ session }: { session: Session }) {
     <div class="notes">
       {session.trace.info.caveats.map(({ kind, sentence }) => (
         <p key={sentence} class={`note ${kind}`}>
-          {sentence}
+          <Prose text={sentence} />
         </p>
       ))}
       {session.receiver.gap && (

@@ -120,7 +120,9 @@ function Line({ line, isFound }: { line: ListedLine; isFound?: boolean }) {
   ];
   return (
     <div class={`line ${kinds.filter(Boolean).join(" ")}`}>
-      <span class="stall">{stall}</span>
+      <span class="stall" title={stall ?? undefined}>
+        {stall}
+      </span>
       <span class="line-share" style={{ "--share": `${100 * share}%` }}>
         {share > 0 && percent(share)}
       </span>
