@@ -4,6 +4,7 @@ Run `python benchmarks/checks.py` on a GPU. It fails if the checks are not 5 tim
 if they add as much to a tiny launch as compute-sanitizer does.
 """
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -44,13 +45,15 @@ def measure(mode):
         shift = cp.RawKernel(SOURCE, "shift")
         x, y = cp.zeros(LARGE, np.float32), cp.empty(LARGE, np.float32)
 
-        def launch(n):
-            shift((-(-n // 256),), (256,), (x, y, np.float32(1), np.int32(n)))
+        def launch(n, start=0):
+            source = x[start:] if start else x
+            shift((-(-n // 256),), (256,), (source, y, np.float32(1), np.int32(n)))
 
-        small = x[:1024]
+        small, starts = x[:1024], itertools.count(1)
         times = {
             "RawKernel, 256 MiB": best(lambda: launch(LARGE), 20),
             "RawKernel, 4 KiB": best(lambda: launch(1024), 300),
+            "RawKernel, 4 KiB, new views": best(lambda: launch(1024, next(starts)), 300),
             "x + 1, 4 KiB": best(lambda: small + 1, 300),
         }
         if recording:

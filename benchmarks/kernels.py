@@ -103,12 +103,15 @@ def best(call):
 
 def lines(kernels):
     plain = {name: best(call) for name, call in kernels.items()}
+    with cudaviz.record():
+        recorded = {name: best(call) for name, call in kernels.items()}
     start = time.perf_counter()
     with cudaviz.record(kernel_lines=True) as recording:
         print(f"Starting to sample took {time.perf_counter() - start:.2f} s")
-        slowdowns = {name: best(call) / plain[name] - 1 for name, call in kernels.items()}
+        slowdowns = {name: best(call) / recorded[name] - 1 for name, call in kernels.items()}
     for name, slowdown in slowdowns.items():
-        print(f"{name:<20}{plain[name]:7.0f} µs, with kernel lines {slowdown:+.1%}")
+        recording_adds = f"recording {recorded[name] / plain[name] - 1:+.1%}"
+        print(f"{name:<20}{plain[name]:7.0f} µs, {recording_adds}, then lines {slowdown:+.1%}")
     if set(recording.trace.by_kernel_line()["kernel"]) != set(kernels):
         sys.exit(f"Not every kernel has lines. {recording.trace.summary()['notes']}")
     return max(slowdowns.values()) < MOST_SLOWDOWN

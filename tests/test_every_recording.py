@@ -66,6 +66,7 @@ def test_a_recording_gives_all_its_results(path, tmp_path, capsys, caplog):
         "memory_timeline",
         "live_blocks",
         "by_kernel",
+        "by_kernel_line",
         "by_line",
         "by_function",
         "by_stream",

@@ -27,7 +27,7 @@ from cudaviz.trace.unfollowed import WHOSE
 GPU_MEMORY, HOST_ARRAYS, CACHES = "GPU memory", "host memory", "cached memory"
 USES = "uses of arrays"
 TIME, HOST_TIME, COMPILES, BARRIERS = "GPU time", "host time", "compiles", "stream barriers"
-KERNELS = "the speed of kernels"
+KERNELS = "slow kernels"
 ASSERTIONS, FAULTS, CHECKS, NANS = "assertions", "faults", "kernel checks", "NaNs"
 
 _TOPIC_OF_KIND = {
@@ -282,13 +282,15 @@ def examined(analysis: Analysis) -> str:
 
 def _take(whole_gaps: list[Gap], left: list[str]) -> list[str]:
     """Each gap in words, for those of `left` that no earlier one has taken out of it."""
-    said = []
+    taken: dict[str, list[str]] = {}
     for gap in whole_gaps:
         if topics := [topic for topic in left if topic in gap.topics]:
-            what = "anything on a GPU" if tuple(topics) == _ON_A_GPU else _listed(topics)
-            said.append(f"{what} ({gap.why})")
+            taken.setdefault(gap.why, []).extend(topics)
             left[:] = [topic for topic in left if topic not in topics]
-    return said
+    return [
+        f"{'anything on a GPU' if tuple(topics) == _ON_A_GPU else _listed(topics)} ({why})"
+        for why, topics in taken.items()
+    ]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -55,6 +55,11 @@ def with_values(polynomial: Polynomial, values: Mapping[str, int]) -> Polynomial
     return added(total, {})
 
 
+def field(offset: int, lane: int = 0) -> str:
+    """The variable for a field of a parameter. Those of two views of one array are equal."""
+    return f"field {offset} {lane}"
+
+
 def constant(polynomial: Polynomial) -> int | None:
     return polynomial.get((), 0) if polynomial.keys() <= {()} else None
 
@@ -137,8 +142,7 @@ class Addresses:
             )
             if opcode[:2] != ("ld", "param") or len(base) != 1:
                 return {(f"loaded {target} {index}",): 1}
-            # The fields of two views of one array are equal.
-            return {(f"field {offset} {index}",): 1} if offset or index else base
+            return {(field(offset, index),): 1} if offset or index else base
         values = [self.value(self._variables.get(each, each)) for each in operands]
         if _INTEGER_TYPE.fullmatch(opcode[-1]) and "hi" not in opcode:
             value = _arithmetic(opcode[0], values)

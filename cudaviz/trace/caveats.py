@@ -49,7 +49,10 @@ def caveats(info: TraceInfo) -> list[Caveat]:
         if why != unfollowed and not (has_gpu and what.startswith(HOST_MEMORY)):
             found.append(Caveat("lacks", why))
     found += (Caveat("note", n) for n in info.notes if not n.endswith((UNCLOSED, _STILL_EXACT)))
-    return list(dict.fromkeys(found))
+    first: dict[str, Caveat] = {}
+    for caveat in found:
+        first.setdefault(caveat.sentence, caveat)
+    return list(first.values())
 
 
 def sentences(info: TraceInfo) -> list[str]:

@@ -35,9 +35,6 @@ ACTIONS = (
 # After one of these a block can be reached out of the recorder's sight.
 EXPOSURES = ("capture", "table", "address", "ipc", "texture")
 OPERAND_KINDS = ("launch", "copy", "graph", *EXPOSURES)
-# How a thread goes through a kernel: once, once for each of its elements, by other loops, as the
-# data decide, or until a clock says so.
-FLOWS = ("straight", "grid_stride", "looping", "data_dependent", "timed")
 # Of the account of time. The GPU works in the first two, and is idle in the others.
 PARTS = (
     "kernel",
@@ -278,7 +275,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         local_bytes=SMALL,
         carveout=Column(SMALL, limits=(0, 100)),
         made_by=WORD,
-        flow=_one_of(*FLOWS),
+        flow=WORD,
         instructions=SIZE,
         double_instructions=SIZE,
         read_bytes=INTS,

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from support.messages import header
 from support.paths import CHECKOUT, DATA, PYTORCH
+from support.sampled_kernels import H100
 from support.sketch import EPOCH, MS, MiB, Sketch
 
 import cudaviz
@@ -18,7 +19,7 @@ from cudaviz.views.html.static_summary import static_html, static_text
 from cudaviz.views.text.summary import summary_json, summary_text
 from cudaviz.views.viewer.messages import encode_trace
 
-ON = dict(assertions="on", checks="on", samples="on", operands="on")
+ON = dict(assertions="on", checks="on", nans="on", samples="on", operands="on")
 NO_HOST = dict(host_memory="No NumPy.")
 NO_GPU = dict(source="numpy", lacks=dict(gpu_activity="No GPU.", device_memory="No GPU."))
 BEFORE = {
@@ -26,6 +27,8 @@ BEFORE = {
     "hidden_sync": DATA / "gpu" / "time_boolean_mask.cudaviz",
     "assertion": DATA / "gpu" / "assertion_sites.cudaviz",
     "out_of_bounds": DATA / "gpu" / "checks_overrun.cudaviz",
+    "nan": DATA / "gpu" / "checks_softmax.cudaviz",
+    "slow_kernel": DATA / "gpu" / "kernels_by_column.cudaviz",
 }
 
 
@@ -34,7 +37,7 @@ def healthy():
 
 
 def later(sketch=None, **info):
-    return (sketch or healthy()).trace(**dict(switches=ON, lacks=NO_HOST) | info)
+    return (sketch or healthy()).trace(**dict(switches=ON, lacks=NO_HOST, devices=(H100,)) | info)
 
 
 def status_of(kind, before, after):
@@ -48,20 +51,34 @@ def status_of(kind, before, after):
         (later, []),
         (lambda: later(switches=ON | dict(checks="off")), ["out_of_bounds"]),
         (lambda: later(switches=ON | dict(checks="in part")), ["out_of_bounds"]),
-        (lambda: later(switches={}), ["out_of_bounds"]),
+        (lambda: later(switches=ON | dict(nans="off")), ["nan"]),
+        (lambda: later(devices=()), ["slow_kernel"]),
+        (lambda: later(switches={}), ["out_of_bounds", "nan"]),
         (lambda: later(switches=ON | dict(assertions="off")), ["assertion"]),
-        (lambda: later(lacks=dict(gpu_activity="No CUPTI.")), ["hidden_sync", "out_of_bounds"]),
-        (lambda: later(notes=("Missing while torch.profiler had CUPTI.",)), ["hidden_sync"]),
+        (
+            lambda: later(lacks=dict(gpu_activity="No CUPTI.")),
+            ["hidden_sync", "out_of_bounds", "slow_kernel"],
+        ),
+        (
+            lambda: later(notes=("Missing while torch.profiler had CUPTI.",)),
+            ["hidden_sync", "slow_kernel"],
+        ),
         (lambda: later(Sketch(), **NO_GPU), BEFORE),
         (lambda: later(complete=False), BEFORE),
         (lambda: later(lost_events=1), BEFORE),
         (lambda: later(ended_in_error=True), BEFORE),
         (lambda: cudaviz.merge([later(Sketch(), **NO_GPU)] * 2), BEFORE),
         (lambda: cudaviz.merge([cudaviz.load(PYTORCH / "training.pickle")] * 2), BEFORE),
-        (lambda: later(dropped=Dropped(events=1, until_ns=EPOCH)), ["leak", "hidden_sync"]),
+        (
+            lambda: later(dropped=Dropped(events=1, until_ns=EPOCH)),
+            ["leak", "hidden_sync", "slow_kernel"],
+        ),
         (lambda: later(healthy().reserve(4, 2**40, 2**30, pool="driver")), ["leak"]),
         (lambda: cudaviz.load(PYTORCH / "training.pickle"), BEFORE),
-        (lambda: cudaviz.merge([later(), later(switches={})]), ["assertion", "out_of_bounds"]),
+        (
+            lambda: cudaviz.merge([later(), later(switches={})]),
+            ["assertion", "out_of_bounds", "nan"],
+        ),
     ],
 )
 def test_a_finding_is_gone_only_if_it_could_have_been_shown(after, unchecked):
@@ -200,17 +217,17 @@ def test_unfollowed_memory_that_both_have_hides_no_change():
 )
 def test_no_findings_says_what_was_examined(view):
     assert (
-        "Examined: GPU memory, cached memory, uses of arrays, GPU time, host time, "
+        "Examined: GPU memory, cached memory, uses of arrays, GPU time, slow kernels, host time, "
         "stream barriers, compiles, "
-        "assertions and faults. Not examined: kernel checks (they were off)."
-    ) in " ".join(view(later(switches=ON | dict(checks="off"))._tables).split())
+        "assertions and faults. Not examined: kernel checks and NaNs (they were off)."
+    ) in " ".join(view(later(switches=ON | dict(checks="off", nans="off"))._tables).split())
 
 
 def test_what_a_recording_without_a_gpu_examined():
     with cudaviz.record(assertions="off") as recording:
         pass
     assert recording.trace.info.switches == dict(
-        assertions="off", checks="off", samples="on", operands="off"
+        assertions="off", checks="off", nans="off", kernel_lines="off", samples="on", operands="off"
     )
     assert coverage.no_findings(recording.trace._tables) == (
         "No findings. Examined: host memory. Not examined: anything on a GPU (there was no GPU)."

@@ -76,11 +76,13 @@ def test_a_launch_that_is_repeated_is_checked_each_time():
     with checked() as recording:
         for size in (256, 200):
             out = ones(size)
-            for n in (size, size, size, size + 1):
-                fill((2,), (256,), (out, f32(1), i32(n)))
+            for _ in range(3):
+                fill((2,), (256,), (out, f32(1), i32(size)))
             if size == 200:
                 with stream:
                     fill((2,), (256,), (out, f32(1), i32(size)))
+            sync()
+            fill((2,), (256,), (out, f32(1), i32(size + 1)))
             del out
     checks = recording.trace.checks
     assert sorted(checks["kind"]) == ["out_of_bounds", "out_of_bounds", "stream_race"]

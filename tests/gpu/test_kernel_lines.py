@@ -77,7 +77,7 @@ def test_the_users_text_in_cupys_kernels(keep):
         "relax",
         preamble="template <class T> __device__ T step(T v) {\n    return exp(-v);\n}",
     )
-    norm = cp.ReductionKernel("T v", "T s", "pow(v, (T)1.5)", "a + b", "s = sqrt(a)", "0", "norm")
+    norm = cp.ReductionKernel("T v", "T s", "pow(v, (T)1.5)", "a + b", "s = sqrt(a)", "0", "size")
     z, x = cp.ones(2**23, np.complex64), cp.ones((4096, 4096))
     norm(x, axis=0), norm(x, axis=1)
 
@@ -92,7 +92,7 @@ def test_the_users_text_in_cupys_kernels(keep):
         2,
         "return exp(-v);",
     )
-    reductions = lines[lines["kernel"].astype(str).str.startswith("norm")].dropna(subset="part")
+    reductions = lines[lines["kernel"].astype(str).str.startswith("size")].dropna(subset="part")
     assert reductions.iloc[0][["part", "source"]].tolist() == ["map_expr", "pow(v, (T)1.5)"]
 
 
@@ -103,9 +103,9 @@ def test_two_sources_with_one_name_and_a_template_with_an_assertion():
         for (int k = 0; k < 3000; k++) v = v * v + %s;
         x[threadIdx.x] = v;
     }"""
-    x = cp.zeros(256, np.float32)
 
     def program():
+        x = cp.zeros(256, np.float32)
         for gap, number in (("", "0.1f"), ("\n\n", "0.2f")):
             module = cp.RawModule(code=template % (gap, number), name_expressions=["work<float>"])
             module.get_function("work<float>")((2**17,), (256,), (x,))
@@ -127,6 +127,12 @@ def test_lines_come_in_mid_run_and_only_in_this_mode():
     assert outer.trace.kernel_samples["samples"].sum() == count
 
 
+def test_a_long_run_loses_no_samples():
+    lines = sampled(programs.launch, *BY_COLUMN, 5000).by_kernel_line()
+    short = sampled(programs.launch, *BY_COLUMN, 50).by_kernel_line()
+    assert lines["samples"].sum() == pytest.approx(100 * short["samples"].sum(), rel=0.1)
+
+
 def test_graphs_and_a_context_that_is_destroyed():
     kernel, stream = cp.RawKernel(KERNELS, "iterate"), cp.cuda.Stream()
     x = cp.ones(2**24, np.float32)
@@ -146,7 +152,10 @@ def test_graphs_and_a_context_that_is_destroyed():
             del module
         context.destroy()
 
-    assert "step < 600" in top(sampled(program))["source"]
+    with cudaviz.record(kernel_lines=True) as recording:
+        program()
+    assert "step < 600" in top(recording.trace)["source"] and top(recording.trace)["gpu_ns"] > 0
+    assert "not sampled in every context" in recording.trace.summary()["notes"]
 
 
 HOLDER = """
@@ -180,7 +189,7 @@ def test_the_recording_goes_on_where_counters_are_refused(keep):
     trace = keep(recording.trace, "kernels_lines_refused")
     print(notes := trace.summary()["notes"], report)
     assert trace.by_kernel_line().empty
-    assert trace.by_kernel()["launches"][0] == 30
+    assert trace.by_kernel()["launches"].max() == 30
     assert "NVreg_RestrictProfilingToAdminUsers=0" in notes
     assert "ncu --set full -k by_column -c 1 python" in notes
     assert re.search(r"--  Counters +refused.*\n.*NVreg_Restrict", report)

@@ -114,6 +114,10 @@ def test_updates_in_place_that_are_safe():
         same_view=elementwise("T x", "T y", "y = x + 1", x[::2], x[::2]),
         other_half=elementwise("T x", "T y", "y = x", half, x[N:]),
         own_index=elementwise("raw T x", "T y", "int j = i; y = x[j] + 1", x, x),
+        own_index_in_a_table=elementwise(
+            "raw T x", "T y", "y = x[i] + 1", *[x.reshape(-1, 64)] * 2
+        ),
+        by_the_indexer=elementwise("raw T x", "T y", "y = x[_ind.get()]", x, x),
         both_raw=elementwise("raw T x", "raw T y", "y[2 * i] = x[2 * i]", x, x, size=N),
         scale=raw("scale", half, half),
         saxpy=raw("saxpy", half, half, blocks=4),

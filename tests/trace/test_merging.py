@@ -43,7 +43,8 @@ def test_every_column_that_holds_an_id_is_renumbered():
     """Fails when the schema gains a whole-number column that nobody has thought about here."""
     kept = {"thread", "device", "line", "addr", "handle", "priority", "creation_flags", "pid"}
     kept |= {"source_device", "target_device", "registers", "argument", "failed_threads"}
-    kept |= {"instruction", "offset", "failed_line"}
+    kept |= {"instruction", "offset", "failed_line", "elements", "function", "carveout", "samples"}
+    kept |= {"instructions", "double_instructions", "max_threads"}
     kept |= {
         "line_number",
         "source_line",
@@ -58,7 +59,9 @@ def test_every_column_that_holds_an_id_is_renumbered():
         first, second = (renumbering.apply(n, tables).stored(name) for n in range(2))
         same = {column for column in numbers if first[column] == second[column]}
         measures = {c for c in same if c.endswith(("_ns", "bytes", "_x", "_y", "_z"))}
-        assert same - measures - kept == ({"id"} if name == "threads" else set()), name
+        assert same - measures - kept == ({"id"} if name in ("threads", "functions") else set()), (
+            name
+        )
 
 
 def test_a_free_never_takes_another_process_block_at_the_same_address():

@@ -19,7 +19,7 @@ _STALLS = {
     **dict.fromkeys(("selected", "not_selected", "wait", "dispatch_stall"), _COMPUTING),
     **dict.fromkeys(("math_pipe_throttle", "gmma"), _ARITHMETIC),
     **dict.fromkeys(
-        ("short_scoreboard", "mio_throttle"), "waiting for shared memory or a special function"
+        ("short_scoreboard", "mio_throttle"), "waiting for shared memory or a special unit"
     ),
     **dict.fromkeys(("barrier", "warpgroup_arrive"), _THREADS),
     "branch_resolving": "branching",
@@ -65,9 +65,9 @@ def by_kernel_line(tables: Tables) -> pd.DataFrame:
         samples=("samples", "sum"), kernel=("kernel", "first"), stall=("stall", "first")
     )
     lines["share"] = lines["samples"] / lines.groupby("listing")["samples"].transform("sum")
-    launches = tables["launches"][[*_FUNCTION, "start_ns", "end_ns"]].merge(functions, on=_FUNCTION)
-    times = (launches["end_ns"] - launches["start_ns"]).groupby(launches["listing"]).sum()
-    lines["gpu_ns"] = (lines["share"] * lines["listing"].map(times)).round()
+    # A graph's launches tell only their kernel's name.
+    of_the_name = lines["samples"] / lines.groupby("kernel")["samples"].transform("sum")
+    lines["gpu_ns"] = (of_the_name * lines["kernel"].map(_times(tables)).astype(float)).round()
     lines = lines.merge(listings(tables)[[*_LINE, "source"]], "left", _LINE)
     lines["source"] = lines["source"].str.strip()
     lines = lines.sort_values(["gpu_ns", "samples"], ascending=False, ignore_index=True)
@@ -82,6 +82,12 @@ def costliest_line(tables: Tables, lines: pd.DataFrame, process: int, function: 
     ]
     chosen = lines[lines["listing"].isin(own) & lines["line_number"].notna()]
     return None if chosen.empty else chosen.iloc[0]
+
+
+def _times(tables: Tables) -> "pd.Series[int]":
+    launches = tables["launches"]
+    durations = (launches["end_ns"] - launches["start_ns"]).fillna(0)
+    return durations.groupby(launches["kernel"].astype(object)).sum()
 
 
 def _lines(tables: Tables) -> pd.DataFrame:
@@ -113,10 +119,7 @@ def with_ncu_command(info: TraceInfo, tables: Tables) -> TraceInfo:
     """Where lines could not be sampled, `info` also says how to profile the costliest kernel."""
     if KERNEL_LINES not in info.lacks:
         return info
-    launches = tables["launches"]
-    times = (
-        (launches["end_ns"] - launches["start_ns"]).groupby(launches["kernel"], observed=True).sum()
-    )
+    times = _times(tables)
     note = info.lacks[KERNEL_LINES]
     if len(times):
         note += (
@@ -131,5 +134,6 @@ def ncu_command(kernel: str, info: TraceInfo) -> str:
     """Nsight Compute knows a kernel by its bare name, without namespaces or templates."""
     head = re.split(r"[<(\[]", kernel.replace("(anonymous namespace)", ""))[0]
     name = re.split(r"[ :]", head.strip())[-1]
-    script = info.title if (info.title or "").endswith(".py") else "your_script.py"
+    is_script = re.fullmatch(r"(?!__main__).+\.py", info.title or "")
+    script = info.title if is_script else "your_script.py"
     return shlex.join(["ncu", "--set", "full", "-k", name, "-c", "1", "python", f"./{script}"])

@@ -377,12 +377,14 @@ void bind_cuda(py::module_& module) {
 }
 
 void bind_kernels(py::module_& module) {
-  module.def("want_pc_samples", pc_sampling::want, WithoutGil());
   module.def(
-      "sample_context",
-      [](uintptr_t context) { pc_sampling::cover(reinterpret_cast<CUcontext>(context)); },
+      "start_pc_sampling",
+      [](uintptr_t context, int device) {
+        return pc_sampling::start(reinterpret_cast<CUcontext>(context), device);
+      },
       WithoutGil());
-  module.def("pc_sampling_refusal", pc_sampling::refusal);
+  module.def("stop_pc_sampling", pc_sampling::stop_all, WithoutGil());
+  module.def("callbacks_still_come", callbacks::still_come, WithoutGil());
   module.def("take_pc_samples", pc_sampling::take, WithoutGil());
   module.def("take_pc_sampling_losses", pc_sampling::take_losses, WithoutGil());
   module.def("cubin_checksum", pc_sampling::checksum);

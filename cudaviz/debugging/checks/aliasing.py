@@ -12,6 +12,7 @@ from cudaviz.debugging.addresses import (
     Polynomial,
     added,
     constant,
+    multiplied,
     with_values,
 )
 from cudaviz.debugging.checks.reports import Problem
@@ -20,6 +21,7 @@ Answer: TypeAlias = Literal["hit", "unsure"] | None
 
 # How many threads away a stencil's neighbours lie at most.
 _NEAR = 4
+_OWN_INDEX: Polynomial = {("%ctaid.x", "%ntid.x"): 1, (THREAD,): 1}
 _FIX = (
     "Write the result to another array, or pass a `.copy()` of the input. In a loop, swap two "
     "arrays after each step."
@@ -31,6 +33,10 @@ class Launch(NamedTuple):
     block: tuple[int, ...]
     # The integer arguments, by their positions.
     numbers: Mapping[int, int]
+    # The bytes of an element, for the arguments of which each thread has just its own.
+    own_elements: Mapping[int, int] = {}
+    # What is known of the fields of arguments that are structs.
+    fields: Mapping[str, int] = {}
 
     def values(self) -> dict[str, int]:
         sizes = zip(("%nctaid", "%ntid"), (self.grid, self.block), strict=True)
@@ -41,7 +47,8 @@ class Launch(NamedTuple):
         }
         # An index that has one value is 0.
         single = {name.replace("%n", "%"): 0 for name, size in shape.items() if size == 1}
-        return shape | single | {f"p{position}": value for position, value in self.numbers.items()}
+        numbers = {f"p{position}": value for position, value in self.numbers.items()}
+        return {**shape, **single, **numbers, **self.fields}
 
 
 def between(
@@ -55,7 +62,9 @@ def between(
     def offsets(position: int, mode: str, shift: int = 0) -> Iterator[tuple[Polynomial, int]]:
         for each in addresses.accesses:
             if (each.position, each.mode) == (position, mode):
-                yield added(with_values(each.offset, values), {(): shift}), each.width
+                size = launch.own_elements.get(position)
+                offset = multiplied(_OWN_INDEX, {(): size}) if size else each.offset
+                yield added(with_values(offset, values), {(): shift}), each.width
 
     written, answers = list(offsets(target, "write")), set()
     for read, width in offsets(source, "read", distance):

@@ -20,7 +20,7 @@ from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Problem, Reports
 
-_UNGUARDED = (
+UNGUARDED = (
     "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
     "from outside CuPy's pools. Writes out of their bounds can be missed: allocate them again."
 )
@@ -170,28 +170,29 @@ class Checker:
         job = self.job(handle)
         return Watch(job, self.reports, kernel) if job else None
 
-    def guard(self, watch: Watch, argument: Any, position: int, name: str | None) -> None:
-        """Guard an array or a MemoryPointer, as far as that is safe."""
+    def guard(self, watch: Watch, argument: Any, position: int, name: str | None) -> bool:
+        """Guard an array or a MemoryPointer as far as is safe. False if it lacks guards."""
         is_array = isinstance(argument, cupy.ndarray)
         pointer = argument.data if is_array else argument
         if not pointer.ptr or pointer.device_id != watch.job.probes.device:
-            return
+            return True
         with self._lock:
             block = self.blocks.find(pointer)
         # `rounding_of` counts the references to it.
         del pointer
         if not (block and block.extent):
-            self._note(_UNGUARDED)
+            self._note(UNGUARDED)
         if block:
             extent = block.extent or (rounding_of(argument) if is_array else None)
             watch.add(extent, block.stack_id, position, name)
+        return bool(block and block.extent)
 
-    def padded_blocks(self, values: Iterable[Any]) -> dict[int, Block]:
+    def pooled_blocks(self, values: Iterable[Any]) -> dict[int, Block]:
         """Those of the arrays among `values`, by their addresses, if a MemoryPool has them."""
         pointers = (each.data for each in values if isinstance(each, cupy.ndarray))
         with self._lock:
             blocks = {pointer.mem.ptr: self.blocks.find(pointer) for pointer in pointers}
-        return {at: each for at, each in blocks.items() if each and each.extent and not each.born}
+        return {at: each for at, each in blocks.items() if each and not each.born}
 
     def flush(self) -> None:
         self.probes.flush()

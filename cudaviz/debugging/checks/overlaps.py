@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import cupy
 import numpy as np
 
-from cudaviz.debugging.addresses import Addresses
+from cudaviz.debugging.addresses import Addresses, field
 from cudaviz.debugging.checks import aliasing
 from cudaviz.debugging.checks.operations import overlap
 from cudaviz.debugging.checks.reports import Problem, name_argument
@@ -91,15 +91,17 @@ def _by_its_code(
     functions = list(kernel._elementwise_kernel_memo.values())
     if not functions or (addresses := _addresses(functions[-1], kernel.name)) is None:
         return "unsure"
-    own = zip(kernel.params, values, strict=False)
-    sizes = [
-        each.size for parameter, each in own if isinstance(each, cupy.ndarray) and not parameter.raw
-    ]
-    size, block = (
-        kwargs.get("size") or max(sizes, default=1),
-        kwargs.get("block_size", _ELEMENTWISE_BLOCK),
+    arrays = {at: each for at, each in enumerate(values) if isinstance(each, cupy.ndarray)}
+    plain = {at: each for at, each in arrays.items() if not kernel.params[at].raw}
+    size = kwargs.get("size") or max((each.size for each in plain.values()), default=1)
+    block = kwargs.get("block_size", _ELEMENTWISE_BLOCK)
+    own = {at: each.itemsize for at, each in plain.items() if each.size == size}
+    # A vector's stride follows its address, its size and its length.
+    vectors = (arrays[at] for at in (source, target) if at not in own and arrays[at].ndim == 1)
+    fields = {field(24): each.strides[0] for each in vectors}
+    launch = aliasing.Launch(
+        (-(-size // block),), (min(size, block),), _numbers(values), own, fields
     )
-    launch = aliasing.Launch((-(-size // block),), (min(size, block),), _numbers(values))
     distance = values[source].data.ptr - values[target].data.ptr
     answer = aliasing.between(addresses, source, target, distance, launch)
     # CuPy finds an element of a view with gaps in two ways, which look like two indices.

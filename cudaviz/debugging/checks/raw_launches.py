@@ -10,7 +10,7 @@ from cudaviz.capture import _native
 from cudaviz.debugging.checks import aliasing, kernels, operations, overlaps
 from cudaviz.debugging.checks.arguments import judge
 from cudaviz.debugging.checks.blocks import Block
-from cudaviz.debugging.checks.checker import Checker, Use
+from cudaviz.debugging.checks.checker import UNGUARDED, Checker, Use
 from cudaviz.debugging.checks.cupy_calls import Harmless, Proceed, ensure_context
 from cudaviz.debugging.checks.guards import Guarded, Watch
 from cudaviz.debugging.checks.operations import argument, handle_of, resolved
@@ -30,6 +30,7 @@ class _Repeat(NamedTuple):
     blocks: list[tuple[int, Block]]
     guarded: list[Guarded]
     has_right_types: bool
+    has_all_guards: bool
     # None where the numbers among the arguments decide which parts are used.
     uses: list[Use] | None
 
@@ -62,6 +63,8 @@ class RawLaunches:
             if job and repeat and checker.blocks.are_current(repeat.blocks):
                 plan, uses = repeat.plan, repeat.uses
                 watch = Watch(job, checker.reports, plan.name, repeat.guarded)
+                if not repeat.has_all_guards:
+                    self._note(UNGUARDED)
                 if not repeat.has_right_types:
                     self._judge(plan, values, stream)
             else:
@@ -119,22 +122,26 @@ class RawLaunches:
         checker.report_overlaps(plan.name, _overlaps(plan, *shape, values))
         if watch is None:
             return None
+        has_all_guards = True
         for position in plan.written:
             if position < len(values) and isinstance(values[position], _POINTERS):
-                checker.guard(watch, values[position], position, plan.parameters[position].name)
+                name = plan.parameters[position].name
+                has_all_guards &= checker.guard(watch, values[position], position, name)
         if plan.unchecked or plan.stencils or len(values) != len(plan.parameters):
             return None
         arrays = [each for each in values if isinstance(each, _POINTERS)]
-        blocks = checker.padded_blocks(arrays)
-        # Only arrays with guards of their own, each in another block, need no second look.
-        if len(blocks) < len(arrays):
+        blocks = checker.pooled_blocks(arrays)
+        # Arrays in one block may overlap, and a view may come to use the pool's rounding.
+        if len(blocks) < len(arrays) or not all(each.extent.before for each in watch.guarded):
             return None
         uses = None
         if not any(each.use and each.use.offsets and each.pointer for each in plan.parameters):
             uses = checker.uses(operations.raw_kernel_touches(plan.parameters, values))
         if len(self._repeats) >= _REPEATS_KEPT:
             self._repeats.clear()
-        self._repeats[key] = _Repeat(plan, [*blocks.items()], watch.guarded, has_right_types, uses)
+        self._repeats[key] = _Repeat(
+            plan, [*blocks.items()], watch.guarded, has_right_types, has_all_guards, uses
+        )
         return uses
 
     def _judge(self, plan: kernels.Plan, values: Sequence[Any], handle: int) -> None:

@@ -11,10 +11,8 @@ import numpy as np
 
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
-from cudaviz.capture.core.patching import Undo
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Drain, Source, SourceContext
-from cudaviz.capture.driver import cuda
 from cudaviz.debugging.kernels import code, counters, recipes
 from cudaviz.debugging.kernels.lines import Line, LineMap, line_map
 from cudaviz.debugging.nvrtc import CompileError
@@ -43,36 +41,39 @@ class KernelSource(Source):
         super().__init__(context)
         self._functions: dict[int, _UsersFunction] = {}
         self._unread: set[int] = set()
-        self._samples_lines = self._is_hooked = False
-        self._stop_noting: Undo | None = None
+        self._is_hooked = self._is_asked_for_all = False
+        self._counters: counters.Counters | None = None
+        self._while_sampling = ExitStack()
 
     def attach(self) -> None:
         self.follow("cupy", self._hook, or_lack=KERNEL_LINES)
         self.undo.callback(self.adjust, [])
 
-    def _hook(self, undo: ExitStack) -> None:
-        recipes.install(undo)
-        self._is_hooked = True
-        self._note_reductions()
-
-    def _note_reductions(self) -> None:
-        if self._samples_lines and self._is_hooked:
-            self._stop_noting = self._stop_noting or recipes.note_reductions()
-        elif self._stop_noting:
-            self._stop_noting()
-            self._stop_noting = None
-
     def adjust(self, running: Sequence[Settings]) -> None:
         is_wanted = any(settings.kernel_lines for settings in running)
         if is_wanted and not _native.hears_driver_calls():
             self.context.note(f"{counters.NOT_SAMPLED} That needs CUPTI.")
-        self._samples_lines = is_wanted and _native.hears_driver_calls()
-        _native.want_pc_samples(self._samples_lines)
-        self._note_reductions()
-        # Else it starts at the first launch, which then takes long.
-        if self._samples_lines and not _native.any_capture():
-            status, context = cuda.driver.cuCtxGetCurrent()
-            _native.sample_context(0 if status else int(context))
+        if not (is_wanted and _native.hears_driver_calls()):
+            self._counters = None
+            self._while_sampling.close()
+        elif self._counters is None:
+            self._counters = counters.Counters(self.context)
+            self._while_sampling.callback(self._counters.close)
+            self._follow_launches()
+            self._counters.cover_this_context()
+
+    def _hook(self, undo: ExitStack) -> None:
+        recipes.install(undo)
+        self._is_hooked = True
+        self._follow_launches()
+
+    def _follow_launches(self) -> None:
+        if self._counters and self._is_hooked:
+            self._counters.follow_cupy()
+            self._while_sampling.callback(recipes.note_reductions())
+
+    def flush(self) -> None:
+        self._is_asked_for_all = not _native.any_capture()
 
     def collect(self, drain: Drain) -> None:
         for module, id, *_ in drain.functions.tolist():
@@ -82,8 +83,6 @@ class KernelSource(Source):
                 self._unread.add(id)
         if self._unread and len(drain.kernels):
             self._read_code(drain)
-        if self._samples_lines and (status := _native.pc_sampling_refusal()):
-            self.context.lacks[KERNEL_LINES] = f"{counters.NOT_SAMPLED} {counters.refusal(status)}"
         with internal_errors.suppressed("finding the lines inside kernels"):
             self._add_samples(drain)
 
@@ -112,15 +111,21 @@ class KernelSource(Source):
             drain.rows["functions"] += drain.decoder.lasting("functions", [function.row])
 
     def _add_samples(self, drain: Drain) -> None:
+        # CUPTI holds samples back until it is stopped, which is harmless only with the GPU idle.
+        is_asked, self._is_asked_for_all = self._is_asked_for_all, False
+        is_idle = drain.is_final or (is_asked and not drain.decoder.pairing.pending_count())
         totals = Counter[tuple[int, Line | None, str]]()
         owners: dict[tuple[int, str], tuple[int, LineMap] | None] = {}
         for (checksum, symbol, offset, stall), count in _native.take_pc_samples(
-            drain.is_final and not drain.new_fault
+            is_idle and not drain.new_fault
         ).items():
             if (checksum, symbol) not in owners:
                 owners[checksum, symbol] = self._owner(checksum, symbol, drain)
             if owner := owners[checksum, symbol]:
-                totals[owner[0], owner[1].line_at(symbol, offset), stall] += count
+                id, lines = owner
+                # A warp waits at the kernel's end for the stores of the line before.
+                find = lines.line_before if stall == "drain" else lines.line_at
+                totals[id, find(symbol, offset), stall] += count
         if _native.take_pc_sampling_losses():
             self.context.note(_LOST)
         when = dict(time_ns=time.time_ns(), process=os.getpid())

@@ -39,6 +39,7 @@ def facts(function: Function) -> dict[str, Any]:
 
 
 def _flow(addresses: Addresses) -> str:
+    """How a thread goes through the kernel. docs/speed.md has the five ways."""
     body = addresses.body
     if any(
         each.opcode[0] == "nanosleep" or "".join(each.operands[1:]).startswith(_CLOCKS)

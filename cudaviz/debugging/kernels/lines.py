@@ -18,7 +18,7 @@ _PASTED = {
     "post_map_expr": r"POST_MAP\(",
 }
 _ELF = b"\x7fELF"
-_LONGEST_LINE = 500
+_LONGEST_LINE, _INSTRUCTION_BYTES = 500, 16
 
 
 class LineMap:
@@ -37,6 +37,12 @@ class LineMap:
 
     def line_at(self, symbol: str, offset: int) -> Line | None:
         return next(filter(None, map(self._own, self._twin.lines_at(symbol, offset))), None)
+
+    def line_before(self, symbol: str, offset: int) -> Line | None:
+        """The user's nearest other line among the instructions before one."""
+        own = self.line_at(symbol, offset)
+        earlier = (self.line_at(symbol, at) for at in range(offset, -1, -_INSTRUCTION_BYTES))
+        return next((line for line in earlier if line not in (own, None)), own)
 
     def listing(self, symbol: str) -> dict[Line, str]:
         """The user's texts, without the other kernels of a module above and below this one."""

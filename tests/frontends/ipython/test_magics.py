@@ -90,6 +90,15 @@ def test_off_on_and_clear(shell, capsys):
     assert trace.live_blocks().query("bytes == 3200").line.tolist() == [1]
 
 
+def test_modes_are_switched_in_mid_run_and_outlast_a_clear(shell, capsys):
+    run(shell, "%cudaviz on --nans --kernel-lines")
+    assert "scanned for NaNs. The lines of your kernels" in capsys.readouterr().out
+    assert trace_of(shell).info.switches["nans"] == "in part"
+    run(shell, "%cudaviz clear")
+    switches = trace_of(shell).info.switches
+    assert (switches["nans"], switches["kernel_lines"], switches["checks"]) == ("on", "on", "off")
+
+
 def sizes_set_aside(printed):
     """Each recording that was saved, opened with the code that the message gives."""
     calls = re.findall(r"`(cudaviz\.load\(.*?\))`", printed)

@@ -48,6 +48,7 @@ struct Entered {
   int64_t end_ns;
 };
 thread_local Entered entered;
+thread_local bool heard_own_call;
 
 // One driver call, at its entry or its exit.
 struct Call {
@@ -118,8 +119,6 @@ void enter_stream_call(const Call& call, Entered& entry) {
   entry.captured = handles::is_capturing(call.stream());
 }
 
-void start_sampling(const Call& call);
-
 void enter(const Call& call) {
   Entered& entry = entered = {};
   entry.correlation = call.data.correlationId;
@@ -130,7 +129,6 @@ void enter(const Call& call) {
     case Role::graph_launch:
       enter_stream_call(call, entry);
       entry.is_users = is_users_kernel(call);
-      if (entry.is_users && !entry.captured) start_sampling(call);
       entry.single_out = single_out_all || entry.is_users;
       entry.marker_before = !entry.captured && progress_markers::before_launch(
                                                    call.stream(), entry.subject, entry.single_out);
@@ -152,7 +150,7 @@ void enter(const Call& call) {
       break;
     case Role::context_destroy:
       handles::context(call.argument<CUcontext>());
-      pc_sampling::forget_context(call.argument<CUcontext>());
+      pc_sampling::stop(call.argument<CUcontext>());
       break;
     case Role::primary_release:
     case Role::primary_reset:
@@ -203,15 +201,6 @@ CallRecord new_record(CallKind kind, handles::Identity subject) {
   record.thread = this_thread().id;
   record.stack = stacks::current().id;
   return record;
-}
-
-// It takes a good part of a second, which the account of time counts as start-up.
-void start_sampling(const Call& call) {
-  int64_t start_ns = pc_sampling::is_wanted() ? now_ns() : 0;
-  if (!start_ns || handles::any_capture() || !pc_sampling::cover(call.data.context)) return;
-  entered.start_ns = start_ns;
-  entered.end_ns = now_ns();
-  calls.add(new_record(CallKind::create_context, entered.subject));
 }
 
 CallRecord stream_record(const Call& call, CallKind kind) {
@@ -273,20 +262,21 @@ void leave_launch(const Call& call) {
   ThreadState& thread = this_thread();
   int64_t announced = std::exchange(thread.announced_generation, 0);
   bool is_graph = call.facts.role == Role::graph_launch;
+  uint32_t name = !is_graph && call.data.symbolName ? names::intern(call.data.symbolName) : 0;
   if (call.result()) {
     if (is_graph) return;
     CallRecord refused = new_record(CallKind::launch, handles::context(call.data.context));
-    if (call.data.symbolName) refused.name = names::intern(call.data.symbolName);
+    refused.name = name;
     return functions::note_refusal(call.facts, call.data.functionParams, refused, call.result());
   }
+  int32_t function =
+      name ? functions::note_launch(call.facts, call.data.functionParams, name, entered.is_users)
+           : kUnknown;
   if (entered.captured) return note_exposure(call, OperandKind::capture);
   CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
-  if (!is_graph && call.data.symbolName) {
-    record.name = names::intern(call.data.symbolName);
-    record.function =
-        functions::note_launch(call.facts, call.data.functionParams, record.name, entered.is_users);
-  }
+  record.name = name;
+  record.function = function;
   record.marker_before = entered.marker_before;
   record.marker_after = progress_markers::after_launch(call.stream(), entered.subject,
                                                        record.generation, entered.single_out);
@@ -502,7 +492,7 @@ void on_resource(CUpti_CallbackId id, CUcontext handle) {
     entered.made_context = true;
     return;
   }
-  pc_sampling::forget_context(handle);
+  pc_sampling::stop(handle);
   functions::forget_handles();
   CallRecord record = new_record(CallKind::destroy, handles::destroy_context(handle));
   record.start_ns = record.end_ns = now_ns();
@@ -536,6 +526,7 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
   bool entering = call.data.callbackSite == CUPTI_API_ENTER;
   if (!this_thread().quiet) return entering ? enter(call) : leave(call);
 
+  heard_own_call = true;
   // CUPTI reports cudaviz's own copies and launches all the same, so Python must know them.
   bool is_work = call.facts.role >= Role::launch && call.facts.role <= Role::blocking_copy;
   if (entering && is_work) {
@@ -569,12 +560,22 @@ CUptiResult subscribe() {
 }
 
 void unsubscribe() {
-  pc_sampling::want(false);
+  pc_sampling::stop_all();
   functions::forget_handles();
   if (subscriber) cupti.cuptiUnsubscribe(std::exchange(subscriber, nullptr));
   handles::reset(false);
   cuda_calls::forget();
   operands::reset();
+}
+
+bool still_come() {
+  ScopedIncrement quiet(this_thread().quiet);
+  // Twice, as CUPTI may put off its end until a call has returned.
+  for (int round = 0; round < 2; ++round) {
+    heard_own_call = false;
+    driver.cuStreamQuery(CU_STREAM_LEGACY);
+  }
+  return heard_own_call;
 }
 
 bool subscribed() { return subscriber != nullptr; }

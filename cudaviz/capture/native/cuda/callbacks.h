@@ -11,6 +11,8 @@ namespace cudaviz::callbacks {
 CUptiResult subscribe();
 void unsubscribe();
 bool subscribed();
+// CUPTI ends all its work after some errors, and says nothing. This needs a current context.
+bool still_come();
 
 // After these a context is of no more use. The driver and the runtime agree on their numbers.
 constexpr std::array<int, 13> kFatalStatuses = {CUDA_ERROR_ILLEGAL_ADDRESS,

@@ -38,6 +38,7 @@ namespace cudaviz {
   X(cuStreamGetId)                  \
   X(cuStreamGetPriority)            \
   X(cuStreamIsCapturing)            \
+  X(cuStreamQuery)                  \
   X(cuStreamWriteValue32_v2)        \
   X(cuThreadExchangeStreamCaptureMode)
 

@@ -36,6 +36,7 @@ struct SampleBuffer {
 };
 
 struct SampledContext {
+  int device = 0;
   std::map<uint32_t, std::string> reasons;
   // CUPTI fills the first by itself, and the second when it is asked.
   std::unique_ptr<SampleBuffer> configured, fetched;
@@ -44,17 +45,18 @@ struct SampledContext {
 struct Sampling {
   // No LeafMutex, as CUPTI is called under it.
   std::mutex mutex;
-  // Null for a context that refused.
-  std::map<CUcontext, std::unique_ptr<SampledContext>> contexts;
+  std::map<CUcontext, SampledContext> contexts;
   std::map<Place, int64_t> samples;
   int64_t losses = 0;
   pid_t process = getpid();
 };
 Sampling* sampling = new Sampling;
-std::atomic<bool> wants_samples{false};
-std::atomic<int> latest_refusal{0};
-// Grows whenever a context stops being sampled.
-std::atomic<uint64_t> epoch{1};
+
+// A forked child has none of CUPTI's threads, and may have inherited the mutex locked.
+Sampling& own_state() {
+  if (sampling->process != getpid()) sampling = new Sampling;
+  return *sampling;
+}
 
 template <class Parameters>
 CUptiResult ask(CUptiResult (*function)(Parameters*), CUcontext context) {
@@ -136,76 +138,60 @@ void fetch(CUcontext context, const SampledContext& sampled) {
   }
 }
 
-void end_sampling(CUcontext context, const SampledContext* sampled) {
-  if (!sampled) return;
+void end_sampling(CUcontext context, const SampledContext& sampled) {
   ScopedIncrement quiet(this_thread().quiet);
   ask(cupti.cuptiPCSamplingStop, context);
-  fetch(context, *sampled);
+  fetch(context, sampled);
   ask(cupti.cuptiPCSamplingDisable, context);
-  add_up(*sampled, sampled->configured->data);
+  add_up(sampled, sampled.configured->data);
 }
 
 }  // namespace
 
-void want(bool is_wanted) {
-  // A forked child has none of CUPTI's threads, and may have inherited the mutex locked.
-  if (sampling->process != getpid()) sampling = new Sampling;
-  if (wants_samples.exchange(is_wanted) == is_wanted) return;
-  std::lock_guard lock(sampling->mutex);
-  ++epoch;
-  if (is_wanted) latest_refusal = 0;
-  for (const auto& [context, sampled] : std::exchange(sampling->contexts, {})) {
-    end_sampling(context, sampled.get());
-  }
-}
-
-bool is_wanted() { return wants_samples; }
-
-bool cover(CUcontext context) {
-  if (!wants_samples || !context) return false;
-  // The collecting thread may hold the mutex for a while, and a launch must not wait for it.
-  static thread_local std::pair<CUcontext, uint64_t> covered;
-  if (covered == std::pair(context, epoch.load())) return false;
-  std::lock_guard lock(sampling->mutex);
-  covered = {context, epoch};
-  auto [entry, is_new] = sampling->contexts.try_emplace(context);
-  if (!is_new) return false;
+std::optional<int> start(CUcontext context, int device) {
   ScopedIncrement quiet(this_thread().quiet);
-  auto sampled = std::make_unique<SampledContext>();
-  CUptiResult result = ask(cupti.cuptiPCSamplingEnable, context);
-  if (!result && (result = configure(context, *sampled)))
-    ask(cupti.cuptiPCSamplingDisable, context);
-  if (result) {
-    latest_refusal = result;
-  } else {
-    entry->second = std::move(sampled);
+  Sampling& state = own_state();
+  std::lock_guard lock(state.mutex);
+  for (const auto& entry : state.contexts) {
+    if (entry.second.device == device) return std::nullopt;
   }
-  return true;
+  SampledContext sampled;
+  sampled.device = device;
+  if (CUptiResult result = ask(cupti.cuptiPCSamplingEnable, context)) return result;
+  if (CUptiResult result = configure(context, sampled)) {
+    ask(cupti.cuptiPCSamplingDisable, context);
+    return result;
+  }
+  state.contexts[context] = std::move(sampled);
+  return CUPTI_SUCCESS;
 }
 
-void forget_context(CUcontext context) {
-  if (!wants_samples) return;
-  std::lock_guard lock(sampling->mutex);
-  ++epoch;
-  if (auto entry = sampling->contexts.extract(context)) end_sampling(context, entry.mapped().get());
+void stop(CUcontext context) {
+  Sampling& state = own_state();
+  std::lock_guard lock(state.mutex);
+  if (auto entry = state.contexts.extract(context)) end_sampling(context, entry.mapped());
 }
 
-int refusal() { return latest_refusal; }
+void stop_all() {
+  Sampling& state = own_state();
+  std::lock_guard lock(state.mutex);
+  for (const auto& [context, sampled] : std::exchange(state.contexts, {}))
+    end_sampling(context, sampled);
+}
 
 std::map<Place, int64_t> take(bool is_idle) {
   ScopedIncrement quiet(this_thread().quiet);
-  std::lock_guard lock(sampling->mutex);
+  std::lock_guard lock(own_state().mutex);
   for (const auto& [context, sampled] : sampling->contexts) {
-    if (!sampled) continue;
     if (is_idle) ask(cupti.cuptiPCSamplingStop, context);
-    fetch(context, *sampled);
+    fetch(context, sampled);
     if (is_idle) ask(cupti.cuptiPCSamplingStart, context);
   }
   return std::exchange(sampling->samples, {});
 }
 
 int64_t take_losses() {
-  std::lock_guard lock(sampling->mutex);
+  std::lock_guard lock(own_state().mutex);
   return std::exchange(sampling->losses, 0);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <tuple>
 
@@ -9,14 +10,12 @@
 
 namespace cudaviz::pc_sampling {
 
-// Turning it off ends the sampling of every context. What was sampled can still be taken.
-void want(bool is_wanted);
-bool is_wanted();
-// Begins to sample a context if that is wanted and has not been tried. Returns whether it tried.
-bool cover(CUcontext context);
-void forget_context(CUcontext context);
-// CUPTI's answer to the latest attempt that failed, or 0.
-int refusal();
+// Begins to sample a context of a device. It returns nothing if that device is sampled already, as
+// it serves one context, and else CUPTI's answer. A refusal may end all of CUPTI's work.
+std::optional<int> start(CUcontext context, int device);
+// What was sampled can still be taken after these.
+void stop(CUcontext context);
+void stop_all();
 
 // The cubin's checksum, the function's symbol, the offset in it, and why the warp stalled.
 using Place = std::tuple<uint64_t, std::string, uint64_t, std::string>;

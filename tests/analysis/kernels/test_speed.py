@@ -1,0 +1,129 @@
+"""Figures and findings about kernels, on recordings of tests/gpu/test_kernel_speed.py."""
+
+import pandas as pd
+import pytest
+from support.paths import DATA
+from support.sampled_kernels import H100
+
+import cudaviz
+from cudaviz.trace.stacks import source_lines
+
+ARRAY_BYTES = 256 << 20
+
+
+def load(name):
+    return cudaviz.load(DATA / "gpu" / f"kernels_{name}.cudaviz")
+
+
+def about_kernels(trace):
+    found = trace.findings()
+    return list(found[found["kind"].isin(["small_grid", "slow_kernel"])].itertuples())
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message", "fix"),
+    [
+        ("by_column", "slow_kernel", "10% of the card's 3.05 TiB/s", "threadIdx.x"),
+        ("transposing", "slow_kernel", "strided access", "kernel_lines=True"),
+        ("one_thread_a_block", "slow_kernel", "only 1 thread", "128 or 256"),
+        ("total", "slow_kernel", "atomic updates", "__shfl_down_sync"),
+        ("one_block", "small_grid", "uses 1 of the GPU's 132", "at least 132 blocks"),
+        ("few_blocks", "small_grid", "8 blocks of 256 threads", "gridDim.x"),
+        ("centres", "small_grid", "`cupy_sum` runs in 1 block", "matrix product"),
+        ("bounding_box", "small_grid", "`cupy_max` runs in 2 blocks", "two steps"),
+        ("spread", "small_grid", "cupy_var", "x.mean()"),
+        ("own_reduction", "small_grid", "`apart`", "ReductionKernel"),
+    ],
+)
+def test_a_slow_kernel_gets_its_cause_on_its_line(name, kind, message, fix):
+    trace = load(name)
+    (finding,) = about_kernels(trace)
+    assert (finding.kind, finding.severity) == (kind, "warning")
+    assert message in finding.message and fix in finding.fix
+    assert "# <- " in source_lines(trace._tables)[finding.file, finding.line]
+    assert 0.7 * finding.duration_ns < finding.saves_ns < finding.duration_ns
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("centres_fixed", "bounding_box_fixed", "spread_fixed", "own_reduction_fixed"),
+        *("scale", "saxpy", "product", "iterate", "unrolled", "delay", "side_by_side", "of_cupy"),
+    ],
+)
+def test_a_kernel_that_is_quick_or_has_a_reason_gets_no_finding(name):
+    assert about_kernels(load(name)) == []
+
+
+def passes(row):
+    rate = row["bytes_per_s"]
+    return None if pd.isna(rate) else round(rate * row["mean_ns"] / 1e9 / ARRAY_BYTES, 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        *dict(scale=2, saxpy=3, by_row=2, by_column=2).items(),
+        *dict.fromkeys(
+            ["a_tenth", "product", "iterate", "unrolled", "gather", "threshold"]
+        ).items(),
+    ],
+)
+def test_a_bandwidth_is_claimed_only_for_a_kernel_that_streams(name, expected):
+    table = load(name).by_kernel()
+    (row,) = table[table["kernel"] != "cupy_fill"].to_dict("records")
+    assert passes(row) == expected
+
+
+def test_no_claim_for_a_view_a_cached_array_or_a_matrix_product():
+    rows = load("of_cupy").by_kernel().to_dict("records")
+    claims = {row["short_name"].partition("__")[0]: passes(row) for row in rows}
+    assert (claims["cupy_multiply"], claims["cupy_add"], claims["DeviceReduceKernel<plus>"]) == (
+        2,
+        2,
+        1,
+    )
+    others = ["cupy_max", "cupy_sqrt", "cupy_negative", "cupy_subtract"]
+    assert [claims[name] for name in others] == [None] * 4
+    assert "gemm" in rows[0]["kernel"] and passes(rows[0]) is None
+
+
+def test_the_figures_of_a_shape():
+    row = load("one_thread_a_block").by_kernel().iloc[0]
+    names = ["occupancy", "occupancy_limit", "multiprocessors_used", "local_bytes"]
+    assert row[names].tolist() == [0.5, "block size", 132, 0]
+    assert load("few_blocks").by_kernel()["multiprocessors_used"][0] == 8
+
+
+@pytest.mark.parametrize("devices", [(), (dict(name="old"),), (H100 | dict(multiprocessors="x"),)])
+def test_without_the_cards_limits_every_figure_is_null(devices):
+    tables = load("by_column")._tables.tables
+    trace = cudaviz.Trace(tables.replace(tables.info.replace(devices=devices)))
+    names = ["occupancy", "multiprocessors_used", "local_bytes", "bytes_per_s", "bandwidth_share"]
+    assert trace.by_kernel()[names].isna().all(axis=None) and about_kernels(trace) == []
+
+
+def test_a_merge_and_a_window_keep_each_processs_functions():
+    slow, quick = load("by_column"), load("saxpy")
+    merged = cudaviz.merge([quick, slow])
+    shares = merged.by_kernel().set_index("kernel")["bandwidth_share"].round(1)
+    assert (shares["by_column"], shares["saxpy"]) == (0.1, 0.8)
+    later = slow.between(slow.launches["launch_ns"][10], None)
+    assert [each.kind for each in about_kernels(later)] == ["slow_kernel"]
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("shared", ["65,536 bytes", "49,152", "max_dynamic_shared_size_bytes = 65536"]),
+        ("shared_of_the_card", ["1,048,576 bytes", "this card allows 232,448"]),
+        ("threads", ["(64, 32, 1) has 2,048 threads", "limit is 1,024"]),
+        ("depth", ["128 in z", "limit is 64"]),
+        ("grid", ["70,000 in y", "limit is 65,535"]),
+        ("registers", ["1,024 threads", "registers a thread", "65,536", "--maxrregcount=64"]),
+    ],
+)
+def test_a_refused_launch_gives_the_figure_and_the_limit(name, words):
+    finding = load(f"refused_{name}").findings().iloc[0]
+    assert (finding["kind"], finding["severity"]) == ("bad_launch", "error")
+    assert [each for each in words if each not in finding["message"] + finding["fix"]] == []
