@@ -15,23 +15,28 @@ from cudaviz.debugging.ptx import Instruction, names_in
 # The factor of each product of variables.
 Polynomial: TypeAlias = dict[tuple[str, ...], int]
 
+Mode: TypeAlias = Literal["read", "write", "atomic"]
+
+_MODES: dict[str, Mode] = dict(ld="read", ldu="read", st="write", atom="atomic", red="atomic")
 THREAD = "%tid.x"
-# Begins the variable that stands for a loop's progress.
-VARYING = "varying"
+# Begin the variables that stand for a loop's progress, and for a choice between values.
+VARYING, CHOICE = "varying", "choice"
 _ADDRESS = re.compile(r"\[\s*([%\w$]+)\s*(?:\+\s*(-?\d+))?\s*\]")
 _INTEGER_TYPE = re.compile(r"[bsu](8|16|32|64)")
-_MOST_TERMS = 64
+# No address is as long. An integer power, with its loop unrolled, would have no end.
+_MOST_TERMS, _HIGHEST_DEGREE, _FACTOR_BITS = 64, 8, 128
 
 
 class Access(NamedTuple):
     """A load, store or atomic update through a parameter. `offset` is in bytes."""
 
     position: int
-    mode: Literal["read", "write", "atomic"]
+    mode: Mode
     offset: Polynomial
     width: int
     # How far apart neighbouring threads are. It is infinite where a variable multiplies it.
     pace: float
+    is_in_a_loop: bool
 
 
 def added(one: Polynomial, other: Polynomial, sign: int = 1) -> Polynomial:
@@ -94,6 +99,34 @@ class Addresses:
         steps = map(self.value, instruction.operands[1:]) if instruction.opcode[0] == "add" else ()
         return any(map(_is_of_the_grid, steps))
 
+    def picks_threads(self, instruction: Instruction) -> bool:
+        """Whether it lets only some threads work, by a test for equality."""
+        if instruction.opcode[:2] not in (("setp", "eq"), ("setp", "ne")):
+            return False
+        values = [self.value(each) for each in instruction.operands[1:]]
+        if not any(has_thread_index(value) or self._pace(value) for value in values):
+            return False
+        names = {name for value in values for key in value for name in key}
+        is_plain = all(name.startswith("%") or name in self._positions for name in names)
+        return not (is_plain and self._only_returns(instruction))
+
+    def _only_returns(self, test: Instruction) -> bool:
+        """As `if (i == 0) return` does, which leaves out an edge."""
+        if test.opcode[1] != "eq":
+            return False
+        ends = {label for each in self.body if each.opcode[0] == "ret" for label in each.labels}
+        predicates = set(_targets(test))
+        for each in self.body:
+            if each.guard in predicates:
+                return (
+                    each.opcode[0] == "bra"
+                    and each.operands[0] in ends
+                    and not each.is_guard_negated
+                )
+            if each.opcode == ("or", "pred") and predicates.intersection(each.operands[1:]):
+                predicates.update(_targets(each))
+        return False
+
     def _carried(self, loop: range) -> Iterator[int]:
         """The places in a loop that assign to a register which also has a value before the loop."""
         before = {target for each in self.body[: loop.start] for target in _targets(each)}
@@ -127,7 +160,7 @@ class Addresses:
             if is_repeated and not self._pace(step):
                 change |= multiplied(step, {(VARYING,): 1})
                 continue
-            name = f"{VARYING if is_repeated else 'choice'} {target}"
+            name = f"{VARYING if is_repeated else CHOICE} {target}"
             if self._pace(value) > self._pace(first):
                 self._paces[name] = self._pace(value) - self._pace(first)
             change[(name,)] = 1
@@ -146,7 +179,7 @@ class Addresses:
         values = [self.value(self._variables.get(each, each)) for each in operands]
         if _INTEGER_TYPE.fullmatch(opcode[-1]) and "hi" not in opcode:
             value = _arithmetic(opcode[0], values)
-            if value is not None and len(value) <= _MOST_TERMS:
+            if value is not None and _is_short(value):
                 return value
         recipe = f"{opcode[0]} {index} {[sorted(each.items()) for each in values]}"
         name = self._made.setdefault(recipe, f"{opcode[0]} {len(self._made)}")
@@ -163,28 +196,18 @@ class Addresses:
         return max(paces)
 
     def _accesses(self) -> Iterator[Access]:
-        for opcode, operands, *_ in self.body:
+        for at, (opcode, operands, *_) in enumerate(self.body):
             address = _ADDRESS.search(" ".join(operands))
-            if (
-                not address
-                or opcode[0] not in ("ld", "ldu", "st", "atom", "red")
-                or "param" in opcode
-            ):
+            if not address or opcode[0] not in _MODES or "param" in opcode:
                 continue
             value = added(self.value(address[1]), {(): int(address[2] or 0)})
             bases = [key for key, factor in value.items() if factor == 1 and key and len(key) == 1]
             # An offset in bytes may be a parameter too, and comes after its pointer.
             if positions := [self._positions[key[0]] for key in bases if key[0] in self._positions]:
                 offset = added(value, {(f"p{min(positions)}",): 1}, -1)
-                mode: Literal["read", "write", "atomic"]
-                mode = (
-                    "read"
-                    if opcode[0].startswith("ld")
-                    else "write"
-                    if opcode[0] == "st"
-                    else "atomic"
-                )
-                yield Access(min(positions), mode, offset, _width(opcode), self._pace(offset))
+                is_in_a_loop = any(at in loop for loop in self.loops)
+                shape = _width(opcode), self._pace(offset), is_in_a_loop
+                yield Access(min(positions), _MODES[opcode[0]], offset, *shape)
 
 
 def _loops(body: list[Instruction]) -> list[range]:
@@ -223,6 +246,11 @@ def _arithmetic(operation: str, values: list[Polynomial]) -> Polynomial | None:
             factor % 2 ** min(abs(count), 64) for factor in value.values()
         ):
             return {key: factor >> abs(count) for key, factor in value.items()}
+        # It also adds by setting low bits that it knows to be clear.
+        case "or", [value, bits] if (low := constant(bits) or 0) > 0 and not any(
+            factor % 2 ** low.bit_length() for factor in value.values()
+        ):
+            return added(value, bits)
         case "bfe", [value, start, bits] if not start and constant(bits) == 32:
             return value
         case "and", [value, mask] if (constant(mask) or 0) > 0 and mask[()].bit_count() >= 31:
@@ -230,6 +258,17 @@ def _arithmetic(operation: str, values: list[Polynomial]) -> Polynomial | None:
         case "shl", [value, bits] if (count := constant(bits)) is not None:
             return multiplied(value, {(): 2 ** min(abs(count), 64)})
     return None
+
+
+def _is_short(value: Polynomial) -> bool:
+    return len(value) <= _MOST_TERMS and all(
+        len(key) <= _HIGHEST_DEGREE and factor.bit_length() <= _FACTOR_BITS
+        for key, factor in value.items()
+    )
+
+
+def has_thread_index(value: Polynomial) -> bool:
+    return any(name.startswith(("%tid", "%ctaid")) for key in value for name in key)
 
 
 def _is_of_the_grid(step: Polynomial) -> bool:

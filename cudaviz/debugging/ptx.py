@@ -11,7 +11,7 @@ _FUNCTION = re.compile(
 )
 _BRACE = re.compile(r"[{}]")
 _LABEL = re.compile(r"[\s{}]*([\w$]+)\s*:(?!:)")
-_INSTRUCTION = re.compile(r"[\s{}]*(?:@!?(%?[\w$]+)\s+)?([a-z][\w.:]*)\s*(.*)", re.DOTALL)
+_INSTRUCTION = re.compile(r"[\s{}]*(?:@(!?)(%?[\w$]+)\s+)?([a-z][\w.:]*)\s*(.*)", re.DOTALL)
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^\]]*\]|\([^)]*\)|[^,\s][^,]*")
 _NAME = re.compile(r"(?<![\w.])%?[A-Za-z_$][\w$]*")
 
@@ -23,6 +23,7 @@ class Instruction(NamedTuple):
     # The predicate that decides whether it runs.
     guard: str | None
     labels: tuple[str, ...]
+    is_guard_negated: bool
 
 
 class Function(NamedTuple):
@@ -65,7 +66,7 @@ def _instructions(body: str) -> Iterator[Instruction]:
             labels.append(label[1])
             statement = statement[label.end() :]
         if found := _INSTRUCTION.match(statement):
-            operands = tuple(operand.strip() for operand in _OPERAND.findall(found[3]))
-            opcode = tuple(re.split(r"\.|::", found[2]))
-            yield Instruction(opcode, operands, found[1], tuple(labels))
+            operands = tuple(operand.strip() for operand in _OPERAND.findall(found[4]))
+            opcode = tuple(re.split(r"\.|::", found[3]))
+            yield Instruction(opcode, operands, found[2], tuple(labels), bool(found[1]))
             labels = []

@@ -283,9 +283,10 @@ FRAMES: Mapping[str, FrameSpec] = {
         strided_arguments=INTS,
         atomics=FLAG,
     ),
-    # How often the GPU was seen at a line of a kernel, since the row before.
-    "kernel_samples": FrameSpec(_INSTANT, bounded=True, sent=None).of(
-        time_ns=MOMENT,
+    # How often the GPU was seen at a line of a kernel, over some of that kernel's launches.
+    "kernel_samples": FrameSpec(_SPAN, bounded=True, sent=None).of(
+        start_ns=MOMENT,
+        end_ns=END,
         process=PROCESS,
         function=SMALL,
         part=WORD,

@@ -1,5 +1,8 @@
 """Two modes may redirect one call, and end in either order."""
 
+import json
+import pickle
+
 import pytest
 
 from cudaviz.capture.core.patching import redirect_attribute
@@ -22,3 +25,13 @@ def test_handlers_lie_around_each_other_and_leave_nothing(first):
     assert module.call("x") == f"{other}(x)"
     last()
     assert module.call is plain
+
+
+def test_a_wrapper_can_be_pickled_and_does_nothing_once_it_is_undone():
+    undo = redirect_attribute(json, "JSONDecodeError", lambda *_: "handled")
+    kept = json.JSONDecodeError
+    try:
+        assert kept("", "", 0) == "handled" and pickle.loads(pickle.dumps(kept)) is kept
+    finally:
+        undo()
+    assert isinstance(kept("", "", 0), ValueError)

@@ -48,6 +48,8 @@ def test_the_line_that_waits_for_memory(keep):
     assert (line["source"], line["stall"]) == ("y[i] = 2 * x[i];", "waiting for memory")
     assert line["share"] > 0.5
     assert trace.by_kernel_line()["share"].sum() == pytest.approx(1)
+    end_ns = trace.launches["end_ns"].max()
+    assert top(trace.between(None, end_ns))["samples"] == line["samples"]
     (finding,) = trace.findings().query("kind == 'slow_kernel'").itertuples()
     assert f"Line {GUILTY} of the kernel" in finding.message
 
@@ -77,7 +79,9 @@ def test_the_users_text_in_cupys_kernels(keep):
         "relax",
         preamble="template <class T> __device__ T step(T v) {\n    return exp(-v);\n}",
     )
-    norm = cp.ReductionKernel("T v", "T s", "pow(v, (T)1.5)", "a + b", "s = sqrt(a)", "0", "size")
+    norm = cp.ReductionKernel(
+        "T v", "T total", "pow(v, (T)1.5)", "a + b", "total = sqrt(a)", "0", "size"
+    )
     z, x = cp.ones(2**23, np.complex64), cp.ones((4096, 4096))
     norm(x, axis=0), norm(x, axis=1)
 

@@ -1,10 +1,12 @@
 """Where a NaN or an infinity began, with `nans=True`."""
 
 import inspect
+import pickle
 import threading
 import time
 
 import cupy as cp
+import cupyx.scipy.interpolate
 import cupyx.scipy.ndimage
 import numpy as np
 import pytest
@@ -106,6 +108,22 @@ def test_in_place(size, shown):
         x += 1
     assert rows(recording) == [("true_divide", "infinity", 1, (7,))]
     assert f"the inputs are {shown} and 0.0" in found(recording)[0].message
+
+
+def test_new_infinities_among_old_ones_in_a_kernel_that_chooses():
+    x = cp.asarray([np.inf] * 5 + [1e300] * 3 + [1.0])
+    with scanning() as recording:
+        cp.ElementwiseKernel("", "float64 y", "if (y > 2) y *= y")(x)
+    assert rows(recording) == [("kernel", "infinity", 3, (5,))]
+
+
+def test_what_cupy_makes_on_purpose_is_no_warning_and_its_functions_can_be_pickled():
+    v = cp.linspace(0, 1, 64)
+    with scanning() as recording:
+        cp.nanmedian(v), cupyx.scipy.interpolate.PchipInterpolator(v, v * 0)(v)
+        assert pickle.loads(pickle.dumps(cp.linalg.solve)) is cp.linalg.solve
+    assert not found(recording)
+    assert [each.actionable for each in found(recording, "info")] == [False]
 
 
 OPERATIONS = {

@@ -199,7 +199,12 @@ def test_uploads_that_are_safe():
         target.set(staging)
         cp.cuda.get_current_stream().record().synchronize()
 
+    def by_way_of_the_host(target, staging):
+        cp.random.rand(*target.shape, dtype=np.float32).get(out=staging, blocking=False)
+        target.set(staging)
+
     programs = dict(
+        by_way_of_the_host=staged(by_way_of_the_host, refill=lambda *_: None),
         blocking=staged(lambda _, staging: cp.asarray(staging, blocking=True)),
         event=staged(with_an_event),
         converted=staged(lambda _, staging: cp.asarray(staging, np.float64)),

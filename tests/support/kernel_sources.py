@@ -91,6 +91,47 @@ __global__ void swap_pairs(float* x) {
     x[2 * I] = x[2 * I + 1];
     x[2 * I + 1] = even;
 }
+__global__ void left_edge(float* x, int side) { x[I * (side + 1)] = x[I * (side + 1) + 1]; }
+__global__ void heat_in_place(float* x, int side) {
+    int i = I, j = blockIdx.y, at = j * side + i;
+    if (i > 0 && j > 0 && i < side - 1 && j < side - 1)
+        x[at] = (x[at - 1] + x[at + 1] + x[at - side] + x[at + side]) / 4;
+}
+__global__ void relax_in_place(float* x, int n) {
+    int i = I;
+    if (i == 0 || i >= n - 1) return;
+    x[i] = (x[i - 1] + x[i + 1]) / 2;
+}
+__global__ void closed_edges(float* x, int side) {
+    int i = I, at = blockIdx.y * side + i;
+    if (i == 0 || i == side - 2) x[at] = x[at + 1];
+}
+__global__ void edges(const float* x, float* y, int side) {
+    if (I == 0 || blockIdx.y == 0 || I == side - 1) y[blockIdx.y * side + I] = 0;
+}
+__global__ void chosen_rows(const float* x, float* y, int n, const int* rows) {
+    y[4 * rows[I] + 3] = x[4 * rows[I]] * x[4 * rows[I] + 1];
+}
+__global__ void mirror(const float* x, float* y, int side) {
+    if (blockIdx.y < I) y[blockIdx.y * side + I] = x[I * side + blockIdx.y];
+}
+__global__ void normalise_rows(const float* x, float* y, int side) {
+    float sum = 0;
+    for (int k = 0; k < side; k++) sum += x[I * side + k];
+    for (int k = 0; k < side; k++) y[I * side + k] = x[I * side + k] / sum;
+}
+__global__ void nearest(const float* x, float* y, int n) {
+    float a = x[64 * I], b = x[64 * I + 1], best = 1e30f;
+    for (int k = 0; k < n; k++) best = fminf(best, a * x[k] + b);
+    y[I] = best;
+}
+__global__ void power(const int* x, int* y, int exponent) {
+    int base = x[I], result = 1;
+#pragma unroll
+    for (int bit = 0; bit < 32; bit++, base *= base)
+        if (exponent >> bit & 1) result *= base;
+    y[I] = result;
+}
 __global__ void running_sums(float* x, int side) {
     for (int k = 1; k < side; k++) x[k * side + I] += x[(k - 1) * side + I];
 }

@@ -51,7 +51,7 @@ def sampled_kernels(**info):
                 sketch.add("kernel_sources", part=part, line_number=line, source=source, **own)
         for part, line, stall, count in samples:
             seen = dict(part=part, line_number=line, stall=stall, samples=count)
-            sketch.add("kernel_samples", time_ns=sketch.now, **seen | own)
+            sketch.add("kernel_samples", start_ns=sketch.now, end_ns=sketch.now, **seen | own)
 
     hot = [("code", 14, "long_scoreboard", 900), ("code", 15, "selected", 100)]
     kernel(1, "strided", 80 * MS, dict(code=STRIDED), hot, registers=128, local_bytes=256)

@@ -17,7 +17,7 @@ Undo: TypeAlias = Callable[[], None]
 Handler: TypeAlias = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _handlers: dict[object, list[Callable[..., Any]]] = {}
-_unwrap: dict[object, Undo] = {}
+_of_attributes: dict[object, tuple[Handler, Undo]] = {}
 
 
 def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo:
@@ -28,6 +28,9 @@ def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
+    if isinstance(owner, ModuleType):
+        # pickle looks a function up in the module that it names, which must have this very one.
+        replacement.__module__ = owner.__name__
     setattr(owner, name, replacement)
 
     def undo() -> None:
@@ -51,18 +54,20 @@ def redirect_method(function: object, handler: Handler) -> Undo:
 def redirect_attribute(owner: object, name: str, handler: Handler) -> Undo:
     """The same for a function of a Python class or module. CuPy's own C code honours overrides."""
 
+    def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up each time, as an import may keep this wrapper beyond the recording.
+        if not (args and (now := _of_attributes.get((owner, name)))):
+            return original(*args, **kwargs)
+        return now[0](
+            lambda one, rest, named: original(one, *rest, **named), args[0], args[1:], kwargs
+        )
+
     def install(handlers: Handler | None) -> None:
-        _unwrap.pop((owner, name), lambda: None)()
-
-        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if not (args and handlers):
-                return original(*args, **kwargs)
-            return handlers(
-                lambda one, rest, named: original(one, *rest, **named), args[0], args[1:], kwargs
-            )
-
+        _, undo = _of_attributes.pop((owner, name), (None, None))
         if handlers:
-            _unwrap[owner, name] = wrap_function(owner, name, call)
+            _of_attributes[owner, name] = handlers, undo or wrap_function(owner, name, call)
+        elif undo:
+            undo()
 
     return _add_handler((owner, name), handler, install)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from cudaviz.debugging.addresses import (
+    CHOICE,
     THREAD,
     VARYING,
     Access,
@@ -12,6 +13,7 @@ from cudaviz.debugging.addresses import (
     Polynomial,
     added,
     constant,
+    has_thread_index,
     multiplied,
     with_values,
 )
@@ -77,7 +79,7 @@ def between(
     # A block may read its own tile, wait, and then write it.
     if _has_barrier(addresses):
         return "unsure" if math.prod(launch.grid) > 1 else None
-    return "hit" if "hit" in answers else "unsure"
+    return "hit" if "hit" in answers and not _compares_its_indices(addresses) else "unsure"
 
 
 def _meet(
@@ -88,15 +90,22 @@ def _meet(
     if any(name.startswith(VARYING) for key in difference for name in key):
         return "unsure"
     gap, steps = constant(difference), {key: factor for key, factor in write.items() if key}
+    if gap is None:
+        # Two loops over a thread's own row may differ only in their counters.
+        is_of_counters = all(name.startswith(CHOICE) for key in difference for name in key)
+        return "unsure" if is_of_counters else "hit"
+    pace = math.gcd(*steps.values())
+    if pace and width <= gap % pace <= pace - width:
+        return None
     counts = {
         key: values.get(key[0].replace("%", "%n")) if len(key) == 1 and key[0][0] == "%" else None
         for key in steps
     }
-    if gap is None or None in counts.values():
+    if None in counts.values():
         return "hit"
-    span = sum(abs(steps[key]) * ((count or 1) - 1) for key, count in counts.items())
-    pace = math.gcd(*steps.values())
-    if abs(gap) >= span + width or (pace and width <= gap % pace <= pace - width):
+    if abs(gap) >= width + sum(
+        abs(steps[key]) * ((count or 1) - 1) for key, count in counts.items()
+    ):
         return None
     # As in a step of a tree, where only the threads below that number work.
     is_a_bound = pace and abs(gap) // pace in launch.numbers.values() and abs(gap) > _NEAR * pace
@@ -108,10 +117,7 @@ def stencils(addresses: Addresses) -> list[int]:
 
     Kernels that update an array in place on purpose let only some threads work, or take turns.
     """
-    chooses = any(
-        each.opcode[0] == "setp" and {"eq", "ne"} & {*each.opcode} for each in addresses.body
-    )
-    if chooses or _has_barrier(addresses):
+    if any(map(addresses.picks_threads, addresses.body)) or _has_barrier(addresses):
         return []
     found = []
     for position in sorted({each.position for each in addresses.accesses if each.mode == "write"}):
@@ -127,11 +133,18 @@ def _is_a_neighbours(read: Access, writes: list[Access]) -> bool:
     return 0 not in gaps and any(
         gap
         and (pace := write.offset.get((THREAD,)))
+        and write.pace < math.inf
         and gap % pace == 0
         and abs(gap // pace) <= _NEAR
         and not any(name.startswith(VARYING) for key in write.offset for name in key)
         for gap, write in zip(gaps, writes, strict=True)
     )
+
+
+def _compares_its_indices(addresses: Addresses) -> bool:
+    """As a kernel does that works on one triangle of a matrix."""
+    tests = (each.operands[1:3] for each in addresses.body if each.opcode[0] == "setp")
+    return any(all(has_thread_index(addresses.value(each)) for each in pair) for pair in tests)
 
 
 def _has_barrier(addresses: Addresses) -> bool:

@@ -13,13 +13,14 @@ from cudaviz.capture.driver.cuda import checked, driver
 from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
 from cudaviz.debugging.checks.guards import Watch
-from cudaviz.debugging.checks.host_races import Uploads, is_pinned
+from cudaviz.debugging.checks.host_races import Upload, Uploads, is_pinned
 from cudaviz.debugging.checks.operations import Operation, Touch, resolved
 from cudaviz.debugging.checks.probes import LEGACY_STREAM, Job, ProbesOfContexts
 from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Problem, Reports
 
+_DOWNLOADS_KEPT = 256
 UNGUARDED = (
     "Kernels wrote to arrays that have no guards, since they are older than the checks or come "
     "from outside CuPy's pools. Writes out of their bounds can be missed: allocate them again."
@@ -46,6 +47,9 @@ class Checker:
         self._lock = threading.RLock()
         self._ordering = StreamOrder()
         self.blocks = Blocks()
+        self._downloads: deque[tuple[races.Footprint, Stream | None, int]] = deque(
+            maxlen=_DOWNLOADS_KEPT
+        )
         self._orders: deque[tuple[str, int, int, str, int]] = deque()
 
     def stream(self, handle: int | None) -> Stream | None:
@@ -109,8 +113,12 @@ class Checker:
 
     def queued(self, operation: Operation, tick: int, generation: int | None = None) -> None:
         """Look for races with an operation that began at `tick`."""
-        if operation.upload and (job := self.job(operation.stream)):
-            self.uploads.queued(job, operation.name, operation.upload)
+        upload = operation.upload
+        if upload and not self._awaits_a_download(upload) and (job := self.job(operation.stream)):
+            self.uploads.queued(job, operation.name, upload)
+        if operation.host_address and operation.touches:
+            target = races.Footprint(operation.host_address, operation.touches[0].footprint.size())
+            self._downloads.append((target, self.stream(operation.stream), tick))
         if not (self.sees_ordering and operation.touches):
             return
         if (stream := self.stream(operation.stream)) is None:
@@ -121,6 +129,16 @@ class Checker:
             # CUDA finishes a copy to pageable memory before it returns, whatever was asked.
             if operation.host_address and not is_pinned(operation.host_address):
                 self._ordering.stream_finished(stream)
+
+    def _awaits_a_download(self, upload: Upload) -> bool:
+        """Then the GPU itself is about to change the source, as in a copy by way of the host."""
+        source = races.Footprint(upload.source, upload.size)
+        with self._lock:
+            self.catch_up()
+            return any(
+                target.overlaps(source) and not (stream and tick <= stream.finished)
+                for target, stream, tick in list(self._downloads)
+            )
 
     def uses(self, touches: Sequence[Touch]) -> list[Use]:
         """CuPy switches device for some calls on other devices' arrays, so those are left out."""

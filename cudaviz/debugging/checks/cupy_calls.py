@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -18,6 +18,7 @@ Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
 
 # A release can take a new path past every hook, as 14.3 did for FFTs, and nothing would fail.
 NEWEST_KNOWN_CUPY = (14, 3)
+_PASSING_ON = ("cudaviz.", "cupy.", "cupyx.")
 
 
 class Harmless:
@@ -62,3 +63,16 @@ def caller_package() -> str:
             return name.partition(".")[0]
         frame = frame.f_back
     return ""
+
+
+def calls_in_cupy() -> Iterator[tuple[str, str]]:
+    """The modules and functions of CuPy's between here and its caller, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (module := str(frame.f_globals.get("__name__"))).startswith(_PASSING_ON):
+        if not module.startswith("cudaviz."):
+            yield module, frame.f_code.co_name
+        frame = frame.f_back
+
+
+def called_in_cupy() -> tuple[str, str]:
+    return [("", ""), *calls_in_cupy()][-1]

@@ -12,6 +12,7 @@ import numpy as np
 from cudaviz.capture import _native
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.checks import nan_words
+from cudaviz.debugging.checks.cupy_calls import called_in_cupy
 from cudaviz.debugging.checks.nan_words import INFINITY, NAN, Made
 from cudaviz.debugging.checks.operations import overlap
 from cudaviz.debugging.checks.probes import MOST_INPUTS, Job, Verdict, origin
@@ -70,14 +71,15 @@ class Scans:
         self._lost: set[int] = set()
         self._saved: dict[int, int] = {}
         self._before: dict[int, int | None] = {}
-        self._is_blind = False
+        # Other types, such as bfloat16, may hold NaNs that no scan sees.
+        arrays = (value for _, value in call.inputs if isinstance(value, cupy.ndarray))
+        self._is_blind = any(each.dtype.kind not in "biufc" for each in arrays)
         for target in filter(has_floats, call.targets):
-            is_read = False
             for _, value in call.inputs:
                 if has_floats(value) and overlap(value, target):
-                    is_read = True
                     self._keep(value)
-            if call.is_partial and not (is_read and self._lost >= {id(target)}):
+            # What a target held is known already if it is an input too.
+            if call.is_partial and id(target) not in {*self._lost, *self._saved}:
                 self._before[id(target)] = self._scan(target, views_of(target), _SKIPS_CONSTANTS)
 
     def finish(self, results: Sequence[Any]) -> None:
@@ -103,7 +105,9 @@ class Scans:
         numbers = [
             value for _, value in call.inputs if isinstance(value, float | complex | np.inexact)
         ]
-        reading = _Reading(call.name, call.is_upload, outputs, self._given, numbers, columns)
+        reading = _Reading(
+            call.name, call.is_upload, outputs, self._given, numbers, columns, called_in_cupy()
+        )
         reports, note = self._reports, self._note
         return job.finish(lambda verdicts: reading.report(verdicts, reports, note))
 
@@ -179,6 +183,8 @@ class _Reading(NamedTuple):
     given: list[int]
     numbers: list[Any]
     columns: dict[str, Any]
+    # The module and the function of CuPy's that the user called, if it is written in Python.
+    called: tuple[str, str]
 
     def report(
         self, verdicts: list[Verdict], reports: Reports, note: Callable[[str], None]
@@ -200,9 +206,14 @@ class _Reading(NamedTuple):
             inputs = [(name, _value(each, verdict, kind)) for name, each in output.inputs]
             made = Made(self.name, kind, count, output.views.shape, output.dtype, index, inputs)
             if self.is_upload or has_nan or (has_infinity and kind == INFINITY):
+                if self.called[0].startswith("cupyx") or self.called[1].startswith("nan"):
+                    # These fill their own arrays with them.
+                    continue
                 problem = nan_words.put_in(made, self.is_upload)
             else:
                 problem = nan_words.made(made, had[INFINITY] or has_infinity)
+                if self.called[0].startswith("cupyx.scipy.interpolate"):
+                    problem = nan_words.within_an_interpolator(problem)
             reports.add("nan", problem, elements=count, index=index and list(index), **self.columns)
 
 

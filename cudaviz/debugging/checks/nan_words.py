@@ -127,6 +127,11 @@ def put_in(new: Made, is_upload: bool) -> Problem:
     )
 
 
+def within_an_interpolator(problem: Problem) -> Problem:
+    fix = "Nothing, if the result has none. Interpolators divide by 0 and then leave that out."
+    return problem._replace(severity="info", fix=fix)
+
+
 def left_over(operation: str) -> str:
     return (
         f"An output of `{operation}` has NaNs or infinities, and had as many before it ran, so "

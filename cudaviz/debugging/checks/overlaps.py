@@ -14,7 +14,6 @@ from cudaviz.debugging.checks.operations import overlap
 from cudaviz.debugging.checks.reports import Problem, name_argument
 from cudaviz.debugging.checks.signature import Parameter
 from cudaviz.debugging.kernels import recipes
-from cudaviz.debugging.nvrtc import CompileError
 
 # The position of the argument that is written, and what is wrong.
 Overlaps: TypeAlias = Iterator[tuple[int, Problem]]
@@ -111,11 +110,8 @@ def _by_its_code(
 
 @lru_cache(maxsize=64)
 def _addresses(function: Any, name: str) -> Addresses | None:
-    try:
-        recipe = recipes.recipe_of(function.module.ptr)
-        code = recipe and recipes.kernels_of(recipe).get(name)
-    except CompileError:
-        return None
+    recipe = recipes.recipe_of(function.module.ptr)
+    code = recipe and recipes.kernels_of(recipe).get(name)
     return Addresses(code.parameters, code.instructions) if code else None
 
 

@@ -5,11 +5,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
+from cudaviz.debugging.addresses import Mode as Mode
 from cudaviz.debugging.ptx import Instruction, functions, names_in
-
-Mode: TypeAlias = Literal["read", "write", "atomic"]
 
 _THREAD_REGISTERS = {"%tid", "%ctaid", "%laneid", "%warpid", "%clusterid"}
 _CARRY_POINTERS = {"mov", "cvta", "cvt", "add", "sub", "mad", "selp", "and", "or", "min", "max"}

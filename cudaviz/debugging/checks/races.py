@@ -5,6 +5,7 @@ before it was queued, so an event or a synchronisation covers every tick drawn s
 """
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -134,6 +135,9 @@ class Footprint(NamedTuple):
     itemsize: int
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+
+    def size(self) -> int:
+        return self.itemsize * math.prod(self.shape)
 
     def bounds(self) -> tuple[int, int]:
         spans = [(length - 1) * step for length, step in zip(self.shape, self.strides, strict=True)]

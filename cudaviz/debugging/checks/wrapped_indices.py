@@ -1,14 +1,13 @@
 """Index arrays that are out of range, where NumPy raises IndexError and CuPy wraps around."""
 
 import struct
-import sys
 from collections.abc import Sequence
-from traceback import walk_stack
 from typing import Any
 
 import cupy
 import numpy as np
 
+from cudaviz.debugging.checks.cupy_calls import calls_in_cupy
 from cudaviz.debugging.checks.probes import Job, Verdict, origin
 from cudaviz.debugging.checks.reports import Problem, Reports
 from cudaviz.debugging.checks.views import in_words, views_of
@@ -39,15 +38,7 @@ _FIX = (
 
 def are_the_users(kernel: str) -> bool:
     """Whether a kernel that is being called takes indices that come from outside CuPy."""
-    if kernel not in _KERNELS:
-        return False
-    for frame, _ in walk_stack(sys._getframe()):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in ("cudaviz", "cupy", "cupyx"):
-            break
-        if package != "cudaviz" and frame.f_code.co_name not in _PASSING_ON:
-            return False
-    return True
+    return kernel in _KERNELS and all(name in _PASSING_ON for _, name in calls_in_cupy())
 
 
 def check(job: Job, reports: Reports, kernel: str, args: Sequence[Any]) -> None:
@@ -63,6 +54,9 @@ def check(job: Job, reports: Reports, kernel: str, args: Sequence[Any]) -> None:
     if not (
         length and indices.size and indices.dtype.kind in "iu" and (views := views_of(indices))
     ):
+        return
+    # CuPy has yet to allow access to another device's array, or to refuse it.
+    if indices.data.device_id != job.probes.device:
         return
     dtype = indices.dtype
 

@@ -1,6 +1,7 @@
 """What a kernel's PTX says of the work that each thread does, as columns of `functions`."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from cudaviz.debugging.addresses import Addresses
@@ -23,12 +24,13 @@ def facts(function: Function) -> dict[str, Any]:
     read, written = [0] * count, [0] * count
     for access in addresses.accesses:
         (read if access.mode == "read" else written)[access.position] += access.width
-    strided = {
-        each.position for each in addresses.accesses if each.pace > max(_SECTOR_BYTES, each.width)
-    }
+    # Beside a long loop, what a thread loads once is of no account.
+    flow = _flow(addresses)
+    often = (each for each in addresses.accesses if each.is_in_a_loop or flow != "looping")
+    strided = {each.position for each in often if each.pace > max(_SECTOR_BYTES, each.width)}
     costs = [(each.opcode, _COSTS.get(each.opcode[0], 1)) for each in body]
     return dict(
-        flow=_flow(addresses),
+        flow=flow,
         instructions=sum(cost for _, cost in costs),
         double_instructions=sum(cost for op, cost in costs if "f64" in op and op[0] in _ARITHMETIC),
         read_bytes=read,
@@ -39,7 +41,7 @@ def facts(function: Function) -> dict[str, Any]:
 
 
 def _flow(addresses: Addresses) -> str:
-    """How a thread goes through the kernel. docs/speed.md has the five ways."""
+    """How a thread goes through the kernel. docs/frames.md has the ways."""
     body = addresses.body
     if any(
         each.opcode[0] == "nanosleep" or "".join(each.operands[1:]).startswith(_CLOCKS)
@@ -57,35 +59,41 @@ def _flow(addresses: Addresses) -> str:
         or any(each.opcode[0] in ("call", *_MATRIX_UNITS) for each in body)
     ):
         return "looping"
-    if _follows_its_data(body):
+    loads = (
+        each
+        for each in body
+        if each.opcode[0] in ("ld", "ldu", "atom") and "param" not in each.opcode
+    )
+    if _decides_an_access(loads, body):
         return "data_dependent"
+    # A loop that was unrolled tests its own count of rounds for equality.
+    if len(loops) <= 1 and _decides_an_access(filter(addresses.picks_threads, body), body):
+        return "selective"
     return "grid_stride" if loops else "straight"
 
 
-def _follows_its_data(body: list[Instruction]) -> bool:
-    """Whether a value from memory decides an address, or whether memory is touched at all."""
+def _decides_an_access(makers: Iterable[Instruction], body: list[Instruction]) -> bool:
+    """Whether a result of `makers` decides an address, or whether memory is touched at all."""
     readers: defaultdict[str, list[str]] = defaultdict(list)
-    loaded: set[str] = set()
-    for opcode, operands, *_ in body:
+    for _, operands, *_ in body:
         if operands and not operands[0].startswith("["):
-            if opcode[0] in ("ld", "ldu", "atom") and "param" not in opcode:
-                loaded.update(names_in(operands[0]))
             for source in names_in(*operands[1:]):
                 readers[source] += names_in(operands[0])
-    waiting = list(loaded)
+    reached = {name for each in makers for name in names_in(each.operands[0])}
+    waiting = list(reached)
     while waiting:
-        new = set(readers[waiting.pop()]) - loaded
-        loaded |= new
+        new = set(readers[waiting.pop()]) - reached
+        reached |= new
         waiting += new
     labels = {label: at for at, each in enumerate(body) for label in each.labels}
-    for at, (opcode, operands, guard, _) in enumerate(body):
-        if _is_global(body[at]) and loaded.intersection(
+    for at, (opcode, operands, guard, *_) in enumerate(body):
+        if _is_global(body[at]) and reached.intersection(
             [guard, *names_in(*(each for each in operands if each.startswith("[")))]
         ):
             return True
         if (
             opcode[0] == "bra"
-            and guard in loaded
+            and guard in reached
             and any(map(_is_global, body[at : labels.get(operands[0], at)]))
         ):
             return True

@@ -10,14 +10,14 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from cudaviz.capture.core.patching import Undo, redirect_call, wrap_function
 from cudaviz.capture.driver.cuda import compute_capability
 from cudaviz.debugging import ptx
-from cudaviz.debugging.nvrtc import compile_source, for_ptx
+from cudaviz.debugging.nvrtc import CompileError, compile_source, for_ptx
 
 _EXPRESSIONS = ("map_expr", "reduce_expr", "post_map_expr")
 # Each function that remembers, with the kind that it makes and where the user's texts are.
@@ -125,13 +125,24 @@ def _repeat(maker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 
 def kernels_of(recipe: Recipe) -> dict[str, ptx.Function]:
-    """The PTX of each, by its symbol. Raises CompileError if it needs nvcc or Jitify."""
+    """The PTX of each, by its symbol. It is empty if the source needs nvcc or Jitify."""
     compiler = sys.modules["cupy.cuda.compiler"]
     # CuPy 13 adds the headers of NVIDIA's wheels in a second step.
     more: tuple[str, ...] = getattr(compiler, "_get_extra_include_dir_opts", tuple)()
     options = for_ptx([*recipe.options, *more, "-default-device"], recipe.arch)
-    text = compile_source(recipe.source, options, recipe.keywords.get("name_expressions") or ())
-    found = ptx.functions(text.decode(errors="replace"))
+    return _kernels(
+        recipe.source, tuple(options), tuple(recipe.keywords.get("name_expressions") or ())
+    )
+
+
+@lru_cache(maxsize=8)
+def _kernels(
+    source: str, options: tuple[str, ...], expressions: tuple[str, ...]
+) -> dict[str, ptx.Function]:
+    try:
+        found = ptx.functions(compile_source(source, options, expressions).decode(errors="replace"))
+    except CompileError:
+        return {}
     return {symbol: each for symbol, each in found.items() if each.is_kernel}
 
 

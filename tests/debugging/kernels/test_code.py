@@ -43,10 +43,11 @@ def addresses(kernel):
 
 def test_how_threads_go_through_each_kernel(kernels):
     expected = dict(
-        straight=["scale", "scale_fours", "by_column", "unrolled", "total", "smooth"],
+        straight=["scale", "scale_fours", "by_column", "unrolled", "total", "smooth", "power"],
         grid_stride=["saxpy", "rotate", "transpose", "doubles"],
         looping=["row_sums", "product", "iterate", "one_block"],
         data_dependent=["gather", "threshold"],
+        selective=["edges"],
         timed=["delay"],
     )
     for flow, names in expected.items():
@@ -56,6 +57,7 @@ def test_how_threads_go_through_each_kernel(kernels):
 def test_only_accesses_that_neighbouring_threads_make_far_apart_are_strided(kernels):
     strided = {name: facts(each)["strided_arguments"] for name, each in kernels.items()}
     expected = dict(by_column=[0, 1], row_sums=[0], transpose=[1])
+    expected |= dict(left_edge=[0], mirror=[0], normalise_rows=[0, 1])
     assert {name: each for name, each in strided.items() if each} == expected
 
 
@@ -84,12 +86,19 @@ def test_bytes_and_arithmetic(kernels):
         ("rotate", 0, "hit"),
         ("transpose", 0, "hit"),
         ("gather", 0, "hit"),
+        ("chosen_rows", 0, None),
         ("flip_tiles", 0, "unsure"),
+        ("mirror", 0, "unsure"),
     ],
 )
 def test_one_array_as_input_and_output(kernels, name, distance, answer):
     launch = aliasing.Launch((8,), (128,), {2: 1024})
     assert aliasing.between(addresses(kernels[name]), 0, 1, distance, launch) == answer
+
+
+def test_a_thread_that_goes_twice_along_its_own_row_gets_no_warning(kernels):
+    launch = aliasing.Launch((8,), (128,), {2: 1024})
+    assert aliasing.between(addresses(kernels["normalise_rows"]), 0, 1, 0, launch) != "hit"
 
 
 def test_one_thread_or_one_block_with_a_barrier_cannot_race(kernels):
@@ -101,4 +110,6 @@ def test_one_thread_or_one_block_with_a_barrier_cannot_race(kernels):
 
 def test_a_stencil_in_place_is_told_from_updates_that_are_meant(kernels):
     found = {name: aliasing.stencils(addresses(each)) for name, each in kernels.items()}
-    assert {name: each for name, each in found.items() if each} == dict(smooth_in_place=[0])
+    assert {name: each for name, each in found.items() if each} == dict(
+        smooth_in_place=[0], heat_in_place=[0], relax_in_place=[0]
+    )
