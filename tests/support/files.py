@@ -66,6 +66,8 @@ def random_tables(seed):
             return rng.randint(1, 5)
         if column.endswith("_ns"):
             return EPOCH_NS + rng.randrange(10**12)
+        if (limits := FRAMES[frame].facts[column].limits) and limits[1] < 2**31:
+            return rng.randint(*limits)
         if kind in (LABEL, TEXT):
             return rng.choice(TEXTS)
         if kind == INTS:
