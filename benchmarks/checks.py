@@ -49,11 +49,15 @@ def measure(mode):
             source = x[start:] if start else x
             shift((-(-n // 256),), (256,), (source, y, np.float32(1), np.int32(n)))
 
+        def launch_into(out):
+            shift((4,), (256,), (x, out, np.float32(1), np.int32(1024)))
+
         small, starts = x[:1024], itertools.count(1)
         times = {
             "RawKernel, 256 MiB": best(lambda: launch(LARGE), 20),
             "RawKernel, 4 KiB": best(lambda: launch(1024), 300),
             "RawKernel, 4 KiB, new views": best(lambda: launch(1024, next(starts)), 300),
+            "RawKernel, 4 KiB, new arrays": best(lambda: launch_into(cp.empty_like(small)), 300),
             "x + 1, 4 KiB": best(lambda: small + 1, 300),
         }
         if recording:

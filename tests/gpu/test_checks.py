@@ -83,12 +83,28 @@ def test_a_launch_that_is_repeated_is_checked_each_time():
                     fill((2,), (256,), (out, f32(1), i32(size)))
             sync()
             fill((2,), (256,), (out, f32(1), i32(size + 1)))
+            sync()
             del out
     checks = recording.trace.checks
     assert sorted(checks["kind"]) == ["out_of_bounds", "out_of_bounds", "stream_race"]
     assert [size in " ".join(checks["message"]) for size in ("1,024-byte", "800-byte")] == [
         True
     ] * 2
+
+
+def test_launches_on_other_views_of_one_array_are_told_apart():
+    fill, streams = kernel("fill"), (side(), side())
+    with checked() as recording:
+        out = ones(1024)
+        sync()
+        for stream, start in zip([*streams, streams[0]], (0, 256, 256), strict=True):
+            with stream:
+                fill((1,), (256,), (out[start : start + 256], f32(1), i32(256)))
+        sync()
+        fill((1,), (256,), (out[:512:2], f32(1), i32(256)))
+        fill((1,), (256,), (out[-255:], f32(1), i32(256)))
+    kinds = sorted(recording.trace.checks["kind"])
+    assert kinds == ["bad_argument", "out_of_bounds", "stream_race"]
 
 
 def run(case, *args, **kwargs):

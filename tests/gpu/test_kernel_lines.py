@@ -75,7 +75,7 @@ def test_the_users_text_in_cupys_kernels(keep):
     slow = cp.ElementwiseKernel(
         "T x",
         "T y",
-        "T v = x + 1;\nfor (int k = 0; k < 50; k++)\n    v = step(v);\ny = v;",
+        "T v = x + (T)1;\nfor (int k = 0; k < 50; k++)\n    v = step(v);\ny = v;",
         "relax",
         preamble="template <class T> __device__ T step(T v) {\n    return exp(-v);\n}",
     )

@@ -24,15 +24,16 @@ _REPEATS_KEPT = 1024
 
 
 class _Repeat(NamedTuple):
-    """What was worked out for a launch, and holds for the next on the same arrays, as in a loop."""
+    """What was worked out for a launch, and holds for the next in the same blocks, as in a loop."""
 
     plan: kernels.Plan
     blocks: list[tuple[int, Block]]
     guarded: list[Guarded]
     has_right_types: bool
     has_all_guards: bool
-    # None where the numbers among the arguments decide which parts are used.
+    # These hold for the same views only. None where the numbers decide which parts are used.
     uses: list[Use] | None
+    views: list[object]
 
 
 class RawLaunches:
@@ -61,7 +62,8 @@ class RawLaunches:
             key = (function, job and job.context, *map(_identity, values))
             repeat = self._repeats.get(key)
             if job and repeat and checker.blocks.are_current(repeat.blocks):
-                plan, uses = repeat.plan, repeat.uses
+                plan = repeat.plan
+                uses = repeat.uses if repeat.views == _views(values) else None
                 watch = Watch(job, checker.reports, plan.name, repeat.guarded)
                 if not repeat.has_all_guards:
                     self._note(UNGUARDED)
@@ -140,7 +142,13 @@ class RawLaunches:
         if len(self._repeats) >= _REPEATS_KEPT:
             self._repeats.clear()
         self._repeats[key] = _Repeat(
-            plan, [*blocks.items()], watch.guarded, has_right_types, has_all_guards, uses
+            plan,
+            [*blocks.items()],
+            watch.guarded,
+            has_right_types,
+            has_all_guards,
+            uses,
+            _views(values),
         )
         return uses
 
@@ -163,16 +171,14 @@ class RawLaunches:
 
 def _identity(value: Any) -> object:
     if isinstance(value, cupy.ndarray):
-        pointer = value.data
-        return (
-            id(pointer.mem),
-            pointer.mem.ptr,
-            pointer.ptr,
-            value.dtype,
-            value.shape,
-            value.strides,
-        )
+        memory = value.data.mem
+        return id(memory), memory.ptr, value.dtype, value._c_contiguous
     return type(value)
+
+
+def _views(values: Sequence[Any]) -> list[object]:
+    arrays = (each for each in values if isinstance(each, cupy.ndarray))
+    return [(each.data.ptr, each.shape, each.strides) for each in arrays]
 
 
 def _overlaps(
