@@ -2,7 +2,8 @@ import pytest
 from support.processes import command
 
 from cudaviz.capture.driver.gpus import Gpu, Machine
-from cudaviz.inspection.doctor import check_cupy, check_driver, check_libraries
+from cudaviz.debugging.kernels.counters import NOT_SAMPLED, refusal
+from cudaviz.inspection.doctor import check_counters, check_cupy, check_driver, check_libraries
 
 
 def test_without_a_gpu_it_says_why_and_what_still_works():
@@ -48,3 +49,9 @@ def test_an_old_driver_and_a_hidden_gpu():
     assert "525" in driver.fix
     assert card.found == "Tesla T4, 16 GiB, compute capability 7.5"
     assert "unset CUDA_VISIBLE_DEVICES" in hidden.fix
+
+
+def test_counters_that_need_privileges_get_the_ways_to_allow_them():
+    check = check_counters(f"{NOT_SAMPLED} {refusal(35)}")
+    assert check.found.startswith("refused") and check.fix.startswith("The driver refuses")
+    assert "NVreg_RestrictProfilingToAdminUsers=0" in check.fix and "SYS_ADMIN" in check.fix

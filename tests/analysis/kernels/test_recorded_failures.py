@@ -1,4 +1,4 @@
-"""The findings and verdicts of failures that tests/gpu recorded on an H200."""
+"""The findings and verdicts of failures that tests/gpu recorded on real GPUs."""
 
 import pytest
 from support.paths import DATA
@@ -24,6 +24,7 @@ def problems(trace):
         ("checks_python_scalars", "bad_argument", "fill(", "argument 1 (`value`)"),
         ("checks_overrun", "out_of_bounds", "fill(", "at least 1,120 bytes past the end"),
         ("checks_race", "stream_race", "copy(", "No event or wait orders the two"),
+        ("checks_softmax", "nan", "weights", "made 533,797"),
     ],
 )
 def test_the_finding_is_on_the_launching_line(name, kind, launch, words):

@@ -15,7 +15,7 @@ from cudaviz.formats.container import save
 from cudaviz.trace.scrub import without_folders
 
 for path in map(Path, sys.argv[1:]):
-    tables = cudaviz.load(path)._tables
+    tables = cudaviz.load(path)._tables.tables
     sources = tables.stored("sources").to_pylist()
     sources = [row for row in sources if re.search("tests/gpu/|<ipython-input-", row["file"])]
     save(without_folders(tables.replace(sources=sources)), Path(__file__).with_name(path.name))
