@@ -27,6 +27,7 @@ FILES = sorted(
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}
 SIZE = rf"([\d,.]+) ({'|'.join(UNITS)})\b"
 MAGIC = r"%%?(cudaviz|load_ext)"
+BESIDE_THE_COMMAND = r"`cudaviz\s+run\s+(--\w+)`\s+or\s+`%cudaviz\s+on\s+\1`"
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::FutureWarning")]
 
@@ -80,5 +81,6 @@ def test_a_recording_gives_all_its_results(path, tmp_path, capsys, caplog):
         assert "</html>" in (tmp_path / "report.html").read_text()
 
     assert main(["summary", str(path)]) == 0
-    assert not re.search(MAGIC, " ".join([capsys.readouterr().out, *findings["fix"]]))
+    text = " ".join([capsys.readouterr().out, *findings["fix"]])
+    assert not re.search(MAGIC, re.sub(BESIDE_THE_COMMAND, "", text))
     assert [row.getMessage() for row in caplog.records if row.levelno >= logging.WARNING] == []

@@ -230,6 +230,16 @@ def with_dropped_peaks(
     }
 
 
+def cards_of(tables: Tables, process: int) -> list[dict[str, Any]]:
+    """The entries of `info.devices` for a process, by its own device numbers, as far as known."""
+    cards, processes = tables.info.devices, tables.stored("processes")
+    own = processes["cards"].filter(pc.equal(processes["id"], process)).drop_null().to_pylist()
+    if own:
+        return [cards[at] if at in range(len(cards)) else {} for at in own[0]]
+    is_known = processes.num_rows <= 1 or len({str(card.get("name")) for card in cards}) == 1
+    return list(cards) if is_known else []
+
+
 def with_numbered_cards(tables: Tables) -> Tables:
     """With small numbers in `processes.gpus`, which tell the cards apart without their hosts."""
     cards = {o: number for number, gpu in enumerate(Gpus(tables).all) for o in gpu.owners}

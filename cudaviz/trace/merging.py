@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from cudaviz._util.units import format_count
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, ints, known, reordered, with_columns
+from cudaviz.trace.gpus import cards_of
 from cudaviz.trace.info import (
     DEVICE_MEMORY,
     HOST_MEMORY,
@@ -43,6 +44,7 @@ def merge_tables(traces: Sequence[Tables]) -> Tables:
     ]
     infos = [(_name_of(part), part.info) for part in parts]
     info = merged_info(infos)
+    parts = [_with_cards(part, info) for part in parts]
     notes = (*info.notes, *_clock_notes(parts), *_notes_on_spans([part.info for part in parts]))
     taken = [n for n in FRAMES if FRAMES[n].as_taken and any(n in part.filled for part in parts)]
     if len(parts) > 1 and taken:
@@ -172,6 +174,15 @@ def _self_contained(tables: Tables, number: int) -> Tables:
             row["complete"] = info.complete
     tables = in_process(tables, next(iter(processes)))
     return tables.replace(processes=list(processes.values()), streams=_all_streams(tables))
+
+
+def _with_cards(part: Tables, joint: TraceInfo) -> Tables:
+    processes = part.stored("processes")
+    places = [
+        [joint.devices.index(card) if card in joint.devices else -1 for card in cards_of(part, id)]
+        for id in processes["id"].to_pylist()
+    ]
+    return part.replace(processes=with_columns(processes, cards=places))
 
 
 def _process_name(row: Mapping[str, Any], info: TraceInfo, number: int) -> str:

@@ -452,6 +452,8 @@ FRAMES: Mapping[str, FrameSpec] = {
         has_operands=Column(FLAG, sent=False),
         # For each of its devices, a number that is the same in every process that has that card.
         gpus=INTS,
+        # In a merged trace, where each of its devices is in `info.devices`.
+        cards=Column(INTS, sent=False),
         exit_ns=_unsent(MOMENT),
     ),
     "pools": FrameSpec(bounded=False, key=("process", "name")).of(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
+from cudaviz.trace.gpus import cards_of
 from cudaviz.trace.tables import Tables
 
 # One of `TraceInfo.devices`.
@@ -28,12 +29,11 @@ def has_limits(card: Card) -> bool:
     )
 
 
-def card_of(tables: Tables, device: int) -> Card | None:
-    """Processes may number their devices differently, so then all cards must be alike."""
-    cards = tables.info.devices
-    if tables.stored("processes").num_rows > 1 or device >= len(cards):
-        is_uniform = all(card.get("name") == cards[0].get("name") for card in cards)
-        device = 0 if cards and is_uniform else -1
+def card_of(tables: Tables, process: int, device: int) -> Card | None:
+    cards = cards_of(tables, process)
+    # Alike cards of several processes are listed once.
+    if device >= len(cards):
+        device = 0 if len({str(card.get("name")) for card in cards}) == 1 else -1
     return cards[device] if device >= 0 and has_limits(cards[device]) else None
 
 

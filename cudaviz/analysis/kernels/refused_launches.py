@@ -76,7 +76,7 @@ def verdict(tables: Tables, places: list[tuple[str, int]]) -> str | None:
 
 def _cause(tables: Tables, row: dict[str, Any], advice: Advice) -> tuple[str, str]:
     grid, block = (tuple(row[f"{part}_{axis}"] or 0 for axis in "xyz") for part in _LARGEST)
-    card = card_of(tables, row["device"] or 0)
+    card = card_of(tables, row["process"] or 0, row["device"] or 0)
     return (
         _of_the_shape(grid, block)
         or _of_the_threads(row, math.prod(block), advice)

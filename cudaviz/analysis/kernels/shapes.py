@@ -9,7 +9,8 @@ from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.trace.columns import Ints, ints, to_pandas
 
 _OF_THE_CARD = ("multiprocessors", "cache_bytes", "bytes_per_s", "cycles_per_s", "double_slowdown")
-_FIT = ["device", "block_threads", "registers", "shared_bytes", "carveout"]
+_OWNER = ["process", "device"]
+_FIT = ["card", "block_threads", "registers", "shared_bytes", "carveout"]
 _OF_THE_FUNCTION = (
     *("local_bytes", "carveout", "made_by", "flow", "instructions", "double_instructions"),
     *("read_bytes", "written_bytes", "strided_arguments", "atomics"),
@@ -34,19 +35,21 @@ def shapes(timeline: GpuTimeline, items: Ints) -> pd.DataFrame:
             **{name: ints(rows, name, -1) for name in ("device", "function")},
         }
     )
-    cards = {device: card_of(tables, device) or {} for device in frame["device"].unique().tolist()}
-    frame = frame[frame["device"].map(lambda device: bool(cards[device])).astype(bool)]
+    frame["card"] = frame.groupby(_OWNER).ngroup()
+    owners = frame[["card", *_OWNER]].drop_duplicates("card").to_numpy().tolist()
+    cards = {at: card_of(tables, process, device) or {} for at, process, device in owners}
+    frame = frame[frame["card"].isin([at for at, card in cards.items() if card])]
     frame = frame[(frame["blocks"] > 0) & (frame["block_threads"] > 0)]
     for name in _OF_THE_CARD:
         frame[name] = (
-            frame["device"].map({at: card.get(name) for at, card in cards.items()}).astype(float)
+            frame["card"].map({at: card.get(name) for at, card in cards.items()}).astype(float)
         )
     frame = frame.merge(_functions(tables.stored("functions")), "left", ["process", "function"])
     frame["carveout"] = frame["carveout"].fillna(-1)
     fits = frame[_FIT].drop_duplicates()
     found = [
-        occupancy(cards[device], int(threads), registers, shared, None if wish < 0 else int(wish))
-        for device, threads, registers, shared, wish in fits.itertuples(index=False)
+        occupancy(cards[card], int(threads), registers, shared, None if wish < 0 else int(wish))
+        for card, threads, registers, shared, wish in fits.itertuples(index=False)
     ]
     fits["occupancy"] = np.array([each.share for each in found], float)
     fits["occupancy_limit"] = pd.array([each.limit for each in found], "string")

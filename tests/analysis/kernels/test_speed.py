@@ -112,6 +112,18 @@ def test_a_merge_and_a_window_keep_each_processs_functions():
     assert [each.kind for each in about_kernels(later)] == ["slow_kernel"]
 
 
+def test_each_merged_file_keeps_its_own_card_or_its_lack_of_one():
+    def on(name, *devices):
+        tables = load(name)._tables.tables
+        return cudaviz.Trace(tables.replace(tables.info.replace(devices=devices)))
+
+    faster = H100 | dict(name="faster", bytes_per_s=2 * H100["bytes_per_s"])
+    pair = cudaviz.merge([on("saxpy", faster), on("by_column", H100)])
+    shares = cudaviz.merge([on("scale"), pair]).by_kernel().set_index("kernel")["bandwidth_share"]
+    assert shares[["saxpy", "by_column"]].round(1).tolist() == [0.4, 0.1]
+    assert pd.isna(shares["scale"])
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
