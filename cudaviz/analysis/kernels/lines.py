@@ -97,12 +97,7 @@ def _lines(tables: Tables) -> pd.DataFrame:
 def _listing_of_functions(tables: Tables) -> pd.DataFrame:
     """One text is compiled for each process, device and dtype, and is one listing all the same."""
     texts = {
-        key: tuple(
-            rows[["part", "line_number", "source"]]
-            .astype(object)
-            .fillna("")
-            .itertuples(index=False)
-        )
+        key: rows[["part", "line_number", "source"]].to_csv(index=False)
         for key, rows in _lines(tables).groupby(_FUNCTION)
     }
     sampled = tables["kernel_samples"][_FUNCTION].dropna().drop_duplicates()
