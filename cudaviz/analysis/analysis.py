@@ -191,7 +191,7 @@ class Analysis(Tables):
     @computed_once
     def by_kernel(self) -> pd.DataFrame:
         times = breakdown.by_kernel(self.tables, self.waits)
-        return with_figures(times, self.timeline, self.traffic)
+        return with_figures(times, self.timeline, self.long_launches, self.traffic)
 
     @computed_once
     def long_launches(self) -> pd.DataFrame:

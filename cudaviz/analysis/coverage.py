@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
-from cudaviz.analysis.kernels.cards import has_limits
+from cudaviz.analysis.kernels.cards import knows_a_card
 from cudaviz.trace.columns import is_label, known
 from cudaviz.trace.info import (
     BLOCKS_OF,
@@ -234,7 +234,7 @@ def _of_switches(analysis: Analysis) -> Iterator[Gap]:
             yield Gap("they were not on throughout", [topic], False)
         elif state != "on":
             yield Gap("they were off" if state else "the file does not say they were on", [topic])
-    if analysis.stored("launches").num_rows and not any(map(has_limits, info.devices)):
+    if analysis.stored("launches").num_rows and not knows_a_card(analysis):
         yield Gap("the trace does not have the card's limits", [KERNELS])
     if not analysis.account.is_sampled:
         yield Gap("the trace has no samples", [HOST_TIME], True, info.lacks.get(SAMPLES))

@@ -29,6 +29,10 @@ def has_limits(card: Card) -> bool:
     )
 
 
+def knows_a_card(tables: Tables) -> bool:
+    return any(map(has_limits, tables.info.devices))
+
+
 def card_of(tables: Tables, process: int, device: int) -> Card | None:
     cards = cards_of(tables, process)
     # Alike cards of several processes are listed once.

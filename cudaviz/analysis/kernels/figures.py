@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from cudaviz.analysis.kernels.cards import has_limits
+from cudaviz.analysis.kernels.cards import knows_a_card
 from cudaviz.analysis.kernels.shapes import shapes
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.trace.columns import Ints, ints, label_codes
@@ -17,14 +17,17 @@ _MOST = 0.5
 
 
 def with_figures(
-    by_kernel: pd.DataFrame, timeline: GpuTimeline, traffic: pd.DataFrame
+    by_kernel: pd.DataFrame,
+    timeline: GpuTimeline,
+    long_launches: pd.DataFrame,
+    traffic: pd.DataFrame,
 ) -> pd.DataFrame:
     names = by_kernel["kernel"].astype(object)
     costliest = shapes(timeline, _of_costliest_shapes(timeline))
     figures = costliest.set_index(costliest["kernel"].astype(object)).reindex(names)
 
     claimed = traffic["moved_bytes"].dropna()
-    launches = shapes(timeline, claimed.index.to_numpy(np.int64)).assign(moved=claimed)
+    launches = long_launches.loc[claimed.index].assign(moved=claimed)
     launches["possible"] = launches["duration"] * launches["bytes_per_s"] / 1e9
     totals = launches.groupby(launches["kernel"].astype(object))[
         ["moved", "possible", "duration"]
@@ -43,7 +46,7 @@ def with_figures(
 def _of_costliest_shapes(timeline: GpuTimeline) -> Ints:
     """For each kernel, an item of the shape in which it spent the most time."""
     work = timeline.work
-    count = work.kernels if any(map(has_limits, timeline.tables.info.devices)) else 0
+    count = work.kernels if knows_a_card(timeline.tables) else 0
     items = np.arange(count)
     rows, launches = work.rows(items), timeline.launches
     frame = pd.DataFrame({name: ints(launches, name)[rows] for name in _SHAPE}).assign(

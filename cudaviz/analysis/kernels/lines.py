@@ -42,7 +42,11 @@ _TYPES = dict(
 
 def listings(tables: Tables) -> pd.DataFrame:
     """The user's text of each sampled kernel, line by line."""
-    lines = _lines(tables).merge(_listing_of_functions(tables), on=_FUNCTION)
+    return _listings(tables, _listing_of_functions(tables))
+
+
+def _listings(tables: Tables, functions: pd.DataFrame) -> pd.DataFrame:
+    lines = _lines(tables).merge(functions, on=_FUNCTION)
     lines = lines.drop_duplicates(_LINE).sort_values("listing", kind="stable", ignore_index=True)
     columns = ["listing", "kernel", "part", "line_number", "source"]
     return lines[columns].astype({name: _TYPES[name] for name in columns})
@@ -68,7 +72,7 @@ def by_kernel_line(tables: Tables) -> pd.DataFrame:
     # A graph's launches tell only their kernel's name.
     of_the_name = lines["samples"] / lines.groupby("kernel")["samples"].transform("sum")
     lines["gpu_ns"] = (of_the_name * lines["kernel"].map(_times(tables)).astype(float)).round()
-    lines = lines.merge(listings(tables)[[*_LINE, "source"]], "left", _LINE)
+    lines = lines.merge(_listings(tables, functions)[[*_LINE, "source"]], "left", _LINE)
     lines["source"] = lines["source"].str.strip()
     lines = lines.sort_values(["gpu_ns", "samples"], ascending=False, ignore_index=True)
     return lines[list(_TYPES)].astype(_TYPES)

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from cudaviz.analysis.advice import libraries
-from cudaviz.analysis.kernels.cards import has_limits
+from cudaviz.analysis.kernels.cards import knows_a_card
 from cudaviz.analysis.kernels.shapes import shapes
 from cudaviz.analysis.memory.uses import Uses
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
@@ -29,7 +29,7 @@ _COLUMNS = dict(array_bytes=float, strided_bytes=float, moved_bytes=float)
 def long_launches(timeline: GpuTimeline) -> pd.DataFrame:
     """The `shapes` of the launches that are long enough to say something of their speed."""
     work = timeline.work
-    count = work.kernels if any(map(has_limits, timeline.tables.info.devices)) else 0
+    count = work.kernels if knows_a_card(timeline.tables) else 0
     return shapes(timeline, np.flatnonzero(work.end[:count] - work.start[:count] >= _SHORTEST_NS))
 
 
