@@ -28,7 +28,10 @@ target_include_directories(_native PRIVATE cudaviz/capture/native)
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-strict-aliasing)
 # pybind11 puts __FILE__ in messages. pip's temporary folder there would make each build differ.
 target_compile_options(_native PRIVATE "-fmacro-prefix-map=${pybind11_headers}=.")
-target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
+# The compiler and the package manager need both, so they are there even without their headers.
+find_library(zstd NAMES zstd libzstd.so.1 REQUIRED)
+find_library(zlib NAMES z libz.so.1 REQUIRED)
+target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS} ${zstd} ${zlib} pthread)
 if(CUDAVIZ_SANITIZER)
   target_compile_options(_native PRIVATE -fsanitize=${CUDAVIZ_SANITIZER} -g1)
   target_link_options(_native PRIVATE -fsanitize=${CUDAVIZ_SANITIZER})

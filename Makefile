@@ -93,7 +93,7 @@ benchmark: browser ## Run the benchmarks that need no GPU
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: gpu $(FOR_TESTS) ## Run the benchmarks that need a GPU
-	for name in overhead torch_overhead operands workloads gains assertions checks nans kernels; do \
+	for name in overhead torch_overhead operands workloads graphs gains assertions checks nans kernels; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 	$(BIN)/python benchmarks/sampling.py --gpu
 

@@ -1,17 +1,14 @@
 """What recording adds to `y = x + 1` (an allocation, a launch and a free), beside its peers.
 
-Run `python benchmarks/overhead.py` on a GPU, with PyTorch installed for its two tools. Each mode
-has a process of its own, and they take turns on the same cores. A turn is several times as long as
-the recorder's period, so its background work counts.
+Run `python benchmarks/overhead.py` on a GPU, with PyTorch installed for its two tools. turns.py has
+the method. A turn is several times as long as the collector's period.
 """
 
-import contextlib
 import importlib.util
-import multiprocessing
-import os
-import statistics
 import sys
 import time
+
+from turns import bare_cupti, report, start
 
 ROUNDS = 9
 OPERATIONS = 25_000
@@ -33,20 +30,27 @@ def timed(x, wait, operations=OPERATIONS, depth=NOTEBOOK_DEPTH):
 
 
 class Worker:
-    def __init__(self, uses_torch_arrays):
+    def __init__(self, mode):
+        if mode in ("torch_profiler", "memory_history"):
+            import torch  # Before CuPy, as its CUDA libraries must be the ones to load.
         import cupy
 
         self.wait = cupy.cuda.Device().synchronize
-        if uses_torch_arrays:
-            import torch
-
+        if mode == "memory_history":
             self.x = torch.ones(1024, device="cuda")
         else:
             self.x = cupy.ones(1024, "f4")
-        self.plain()
+        getattr(self, mode)()
 
     def plain(self, operations=OPERATIONS):
         return timed(self.x, self.wait, operations)
+
+    a_second_plain_process = plain
+
+    def bare_cupti(self):
+        with bare_cupti():
+            self.plain(100)
+            return self.plain()
 
     def cudaviz(self):
         import cudaviz
@@ -97,48 +101,17 @@ class Worker:
         return profile(activities=[ProfilerActivity.CUDA])
 
 
-def serve(connection, mode):
-    if mode in ("torch_profiler", "memory_history"):
-        import torch  # noqa: F401  (before CuPy, as its CUDA libraries must be the ones to load)
-    worker = Worker(uses_torch_arrays=mode == "memory_history")
-    getattr(worker, mode)()
-    cores = sorted(os.sched_getaffinity(0))[-4:]
-    for thread in os.listdir("/proc/self/task"):
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(int(thread), cores)
-    with contextlib.suppress(EOFError):
-        while True:
-            connection.send(getattr(worker, connection.recv())())
-
-
-def start(mode):
-    ours, theirs = multiprocessing.Pipe()
-    multiprocessing.get_context("spawn").Process(
-        target=serve, args=(theirs, mode), daemon=True
-    ).start()
-
-    def ask(what):
-        ours.send(what)
-        return ours.recv()
-
-    return ask
-
-
-def report(name, figures):
-    low, middle, high = statistics.quantiles(figures, n=4)
-    print(f"{name:<46}{middle:7.2f} µs  (quartiles {low:.2f} to {high:.2f})")
-    return middle
-
-
 def main():
     has_torch = importlib.util.find_spec("torch") is not None and "--no-torch" not in sys.argv
     modes = [
         "plain",
+        "a_second_plain_process",
+        "bare_cupti",
         "cudaviz",
         "line_profile_hook",
         *["torch_profiler", "memory_history"] * has_torch,
     ]
-    workers = {mode: start(mode) for mode in modes}
+    workers = {mode: start(Worker, mode) for mode in modes}
     for ask in workers.values():
         ask("plain")
 
@@ -156,6 +129,7 @@ def main():
     costs = {mode: report(f"added by {mode}", figures) for mode, figures in added.items()}
     report("added after cudaviz has stopped", after_stopping)
     times_cheaper = costs["line_profile_hook"] / costs["cudaviz"]
+    print(f"cudaviz / bare CUPTI: {costs['cudaviz'] / costs['bare_cupti']:.2f}")
     print(f"cudaviz / LineProfileHook: 1/{times_cheaper:.1f} (must be 1/6 or less)")
     events, seconds = sorted(workers["cudaviz"]("cudaviz_stop") for _ in range(3))[1]
     print(f"from stop to frames, cudaviz: {seconds * 1e3:.0f} ms for {events:,} events")
@@ -163,12 +137,11 @@ def main():
         return
     both = costs["torch_profiler"] + costs["memory_history"]
     print(f"cudaviz / PyTorch's two tools: {costs['cudaviz'] / both:.2f} (must be 1 or less)")
-    print(
-        f"cudaviz / torch.profiler alone: {costs['cudaviz'] / costs['torch_profiler']:.2f} (aim 1)"
-    )
+    alone = costs["cudaviz"] / costs["torch_profiler"]
+    print(f"cudaviz / torch.profiler alone: {alone:.2f} (must be 1 or less, aim 0.75)")
     events, theirs = workers["torch_profiler"]("torch_profiler_stop")
     print(f"from stop to events(), torch.profiler: {theirs:.1f} s for {events:,} events")
-    print(f"cudaviz is {theirs / seconds:.0f} times as quick (must be 50, aim 200)")
+    print(f"cudaviz is {theirs / seconds:.0f} times as quick (must be 200, aim 500)")
 
 
 if __name__ == "__main__":

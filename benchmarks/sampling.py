@@ -122,17 +122,6 @@ def added_by_sampling(work):
     return f"{middle:+.2f}% (quartiles {low:+.2f} to {high:+.2f})"
 
 
-def collecting_share():
-    """The recorder's thread holds the GIL for its few batches, which medians do not show."""
-    with cudaviz.record(host=False):
-        (thread,) = (each for each in threading.enumerate() if each.name == "cudaviz recorder")
-        clock = time.pthread_getcpuclockid(thread.ident)
-        used, start = time.clock_gettime(clock), time.perf_counter()
-        while time.perf_counter() < start + 5:
-            python_loop()
-        return (time.clock_gettime(clock) - used) / (time.perf_counter() - start)
-
-
 def main():
     if "--lines" in sys.argv:
         return print("seconds", *known_lines(launcher()))
@@ -142,7 +131,6 @@ def main():
         peer = "not run" if theirs is None else f"{theirs[at] - 1:+.1%}"
         print(f"{tag:<20}{truth[at] / ROUNDS * 1e3:11.1f}{ours[at] - 1:+9.1%}{peer:>9}")
     print("added to a pure Python loop:", added_by_sampling(python_loop), "(must be under 1%)")
-    print(f"beside it, all that the recorder's thread takes of the GIL: {collecting_share():.2%}")
     if HAS_GPU:
         launch = launcher()
         print("added to y = x + 1:", added_by_sampling(lambda: [launch().size for _ in range(500)]))

@@ -1,14 +1,14 @@
 """What recording adds to `y = x + 1` in PyTorch, beside PyTorch's own two tools.
 
-Run `python benchmarks/torch_overhead.py` on a GPU. The method is that of overhead.py.
+Run `python benchmarks/torch_overhead.py` on a GPU. turns.py has the method.
 torch.profiler is timed as it comes, and for the GPU's activity alone.
 """
 
-import multiprocessing
-import os
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
-from overhead import OPERATIONS, ROUNDS, report, timed
+from overhead import OPERATIONS, ROUNDS, timed
+from turns import bare_cupti, report, start
 
 
 @contextmanager
@@ -44,6 +44,7 @@ def with_gpu_profiler():
 
 MODES = {
     "plain": nullcontext,
+    "bare CUPTI": bare_cupti,
     "cudaviz": with_cudaviz,
     "memory history": with_memory_history,
     "torch.profiler": with_profiler,
@@ -51,40 +52,21 @@ MODES = {
 }
 
 
-def serve(connection, mode):
-    import torch
+class Worker:
+    def __init__(self, mode):
+        import torch
 
-    x = torch.ones(1024, device="cuda")
+        self.x, self.wait, self.mode = torch.ones(1024, device="cuda"), torch.cuda.synchronize, mode
+        self.turn()
 
-    def turn():
-        with MODES[mode]():
-            timed(x, torch.cuda.synchronize, 100)
-            return timed(x, torch.cuda.synchronize)
-
-    turn()
-    cores = sorted(os.sched_getaffinity(0))[-4:]
-    for thread in os.listdir("/proc/self/task"):
-        with suppress(OSError):
-            os.sched_setaffinity(int(thread), cores)
-    with suppress(EOFError):
-        while connection.recv():
-            connection.send(turn())
-
-
-def start(mode):
-    ours, theirs = multiprocessing.Pipe()
-    spawning = multiprocessing.get_context("spawn")
-    spawning.Process(target=serve, args=(theirs, mode), daemon=True).start()
-
-    def turn():
-        ours.send(True)
-        return ours.recv()
-
-    return turn
+    def turn(self):
+        with MODES[self.mode]():
+            timed(self.x, self.wait, 100)
+            return timed(self.x, self.wait)
 
 
 def main():
-    turns = {mode: start(mode) for mode in MODES}
+    turns = {mode: partial(start(Worker, mode), "turn") for mode in MODES}
     for turn in turns.values():
         turn()
     plain = turns.pop("plain")

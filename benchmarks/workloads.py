@@ -1,7 +1,7 @@
-"""The slowdown of three real programs under `%load_ext cudaviz` and `%%cudaviz`, modes alternated.
+"""The slowdown of three real programs under `%load_ext cudaviz` and `%%cudaviz`, beside bare CUPTI.
 
-Run `python benchmarks/workloads.py` on a GPU. The live view makes and packs all its messages, but
-no browser takes them.
+Run `python benchmarks/workloads.py` on a GPU. turns.py has the method. The live view makes and packs
+all its messages, but no browser takes them.
 """
 
 import contextlib
@@ -11,11 +11,12 @@ import time
 
 import cupy as cp
 from IPython.core.interactiveshell import InteractiveShell
+from turns import bare_cupti, start
 
 import cudaviz
 
-ROUNDS, SMALL_ROUNDS = 11, 3
-ROUND_S = 0.7
+ROUNDS, ROUND_S = 7, 0.5
+MODES = ("plain", "plain again", "bare CUPTI", "cudaviz")
 MEDIAN_KERNEL_NS = 100_000
 SMALL = 10_000
 
@@ -92,33 +93,53 @@ def seconds(step, repeats):
     return time.perf_counter() - start
 
 
-def slowdowns(shell, step, rounds):
-    repeats = max(1, round(ROUND_S / seconds(step, 3) * 3))
-    shell.user_ns["run"] = lambda: seconds(step, repeats)
-    percents = []
-    for _ in range(rounds):
+class Worker:
+    def __init__(self):
+        self.shell = InteractiveShell.instance()
+
+    def plan(self, workload, is_small):
+        size = SMALL if is_small else sized_for_target(workload)
+        step = workload(size)
+        kernel_us = median_kernel_ns(step) / 1000
+        return size, max(1, round(ROUND_S / seconds(step, 10) * 10)), kernel_us
+
+    def prepare(self, workload, size, repeats):
+        self.shell.user_ns["run"] = None
+        cp.get_default_memory_pool().free_all_blocks()
+        step = workload(size)
+        step()
+
+        def run():
+            step()
+            return seconds(step, repeats)
+
+        self.shell.user_ns["run"] = run
+
+    def turn(self, mode):
         with contextlib.redirect_stdout(io.StringIO()):
-            plain = shell.run_cell("run()").result
-            shell.run_cell("%load_ext cudaviz").raise_error()
-            watched = shell.run_cell("%%cudaviz\nrun()").result
-            shell.run_cell("%unload_ext cudaviz").raise_error()
-        percents.append((watched / plain - 1) * 100)
-    return percents
+            if mode != "cudaviz":
+                with bare_cupti() if mode == "bare CUPTI" else contextlib.nullcontext():
+                    return self.shell.run_cell("run()").result
+            self.shell.run_cell("%load_ext cudaviz").raise_error()
+            watched = self.shell.run_cell("%%cudaviz\nrun()").result
+            self.shell.run_cell("%unload_ext cudaviz").raise_error()
+        return watched
 
 
 def main():
-    shell = InteractiveShell.instance()
+    workers = {mode: start(Worker) for mode in MODES}
     for is_small in (False, True):
         for workload in (conjugate_gradient, fft_filter, k_means):
-            step = workload(SMALL if is_small else sized_for_target(workload))
-            kernel_us = median_kernel_ns(step) / 1000
-            percents = slowdowns(shell, step, SMALL_ROUNDS if is_small else ROUNDS)
-            print(
-                f"{workload.__name__:<20} median kernel {kernel_us:6.1f} µs: "
-                f"{statistics.median(percents):+5.1f}% "
-                f"({min(percents):+.1f} to {max(percents):+.1f})"
-            )
-    print("At 100 µs the slowdown must be 3% or less, and the aim is 1%.")
+            size, repeats, kernel_us = workers["cudaviz"]("plan", workload, is_small)
+            for ask in workers.values():
+                ask("prepare", workload, size, repeats)
+            rounds = [{m: ask("turn", m) for m, ask in workers.items()} for _ in range(ROUNDS)]
+            print(f"{workload.__name__}, median kernel {kernel_us:.1f} µs")
+            for mode in MODES[1:]:
+                percents = [100 * (each[mode] / each["plain"] - 1) for each in rounds]
+                low, middle, high = statistics.quantiles(percents, n=4)
+                print(f"  {mode:<12}{middle:+6.1f}% (quartiles {low:+.1f} to {high:+.1f})")
+    print("At 100 µs it must be 3% or less, and the aim is 1%. At 1 µs those are 30% and 20%.")
 
 
 if __name__ == "__main__":

@@ -15,21 +15,20 @@ from cudaviz.analysis import fork_verdict, ledger_verdict, oom_verdict
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels import refused_launches
-from cudaviz.capture import _native
-from cudaviz.capture.core import cells, child, lifecycle
+from cudaviz.capture.core import cells, child, errands, lifecycle
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
 from cudaviz.capture.sources.cupti import CuptiSource
 from cudaviz.capture.sources.cupy import CupySource
 from cudaviz.capture.sources.forks import ForkSource
-from cudaviz.capture.sources.gpu_children import GpuChildrenSource
 from cudaviz.capture.sources.jax import JaxSource
 from cudaviz.capture.sources.numba import NumbaSource
 from cudaviz.capture.sources.numpy import NumpySource
 from cudaviz.capture.sources.nvtx import NvtxSource
 from cudaviz.capture.sources.rmm import RmmSource
 from cudaviz.capture.sources.samples import SampleSource
+from cudaviz.capture.sources.threads import ThreadSource
 from cudaviz.capture.sources.timers import TimerSource
 from cudaviz.capture.sources.torch import TorchSource
 from cudaviz.capture.sources.triton import TritonSource
@@ -46,7 +45,7 @@ from cudaviz.live.feed import Feed, Listener
 from cudaviz.live.store import DEFAULT_MAX_BYTES
 from cudaviz.trace.forks import fork_error
 from cudaviz.trace.stacks import place
-from cudaviz.trace.tables import Tables, concat
+from cudaviz.trace.tables import Tables
 
 # They attach and collect in this order, so a later one's hook lies around an earlier one's.
 _SOURCES = (
@@ -69,7 +68,7 @@ _SOURCES = (
     TimerSource,
     SampleSource,
     ForkSource,
-    GpuChildrenSource,
+    ThreadSource,
 )
 _VERDICT_START = "cudaviz: "
 # A dead context answers at once, so a live one is hardly waited for.
@@ -182,31 +181,25 @@ class Recording:
 
 
 class _LiveFeed(Feed):
-    yield_gil = staticmethod(_native.yield_gil)
+    aside = staticmethod(errands.aside)
 
     def __init__(self, tracker: Tracker, sink: Sink) -> None:
         self._tracker, self._sink = tracker, sink
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:
-        return self._sink.store.subscribe(listener)
+        self._tracker.collect()
+        return self._sink.subscribe(listener)
 
     def snapshot(self) -> Tables:
-        sink = self._sink
-        if sink.has_ended:
-            return sink.store.snapshot()
-        # Taken together, or a launch that ends between the two would be there twice.
-        taken = self._tracker.read(lambda decoder: (sink.store.frozen(), decoder.outstanding()))
-        if taken is None or sink.has_ended:
-            return sink.store.snapshot()
-        stored, outstanding = taken[0](), sink.own_share(taken[1])
-        return concat([stored, outstanding], stored.info) if outstanding.filled else stored
+        frozen = None if self._sink.has_ended else self._tracker.read(self._sink.frozen)
+        return (frozen or self._sink.snapshot)()
 
 
 def stop_after(recording: Recording, error: BaseException | None) -> str | None:
     """Stop without hiding `error`. Returns the report of a failed assertion that nobody saw."""
     is_interrupted = isinstance(error, KeyboardInterrupt)
     failure = error.code if isinstance(error, SystemExit) else error
-    recording._sink.ended_in_error = failure not in (None, 0)
+    recording._sink.description.ended_in_error = failure not in (None, 0)
     try:
         recording._stop(lifecycle.BRIEF_PATIENCE_S if is_interrupted else PATIENCE_S)
     except DeviceAssertionError as unseen:
@@ -278,7 +271,7 @@ def forks_verdict(recording: Recording, is_cause: Callable[[Finding], bool]) -> 
     """Which fork kept a child from using CUDA, if one did."""
     lifecycle.hear_from_children(recording._sink)
     recording._tracker.collect()
-    return fork_verdict.verdict(recording._sink.store.lasting(), is_cause)
+    return fork_verdict.verdict(recording._sink.lasting(), is_cause)
 
 
 def _refusal_verdict(
@@ -302,7 +295,7 @@ def _launch_verdict(recording: Recording, errors: list[BaseException]) -> str | 
         return None
     recording._tracker.collect()
     places = [at for each in refused for at in memory_errors.places(each)]
-    return refused_launches.verdict(recording._sink.store.lasting(), places)
+    return refused_launches.verdict(recording._sink.lasting(), places)
 
 
 def _ledger_verdict(recording: Recording, error: BaseException) -> str | None:
@@ -327,4 +320,4 @@ def fault_verdict(recording: Recording) -> str | None:
 
     if tracker := lifecycle.current():
         tracker.settle(_PATIENCE_AFTER_AN_ERROR_S)
-    return verdict(recording._sink.store.lasting())
+    return verdict(recording._sink.lasting())

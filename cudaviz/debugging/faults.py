@@ -2,22 +2,17 @@
 
 import os
 import sys
-import time
-from typing import Any
 
 import numpy as np
 
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.records import NO_WORK, Records, joined, where
-from cudaviz.capture.core.source import Cause, Drain, Source, SourceContext
+from cudaviz.capture.core.native_rows import Records, launch_rows
+from cudaviz.capture.core.source import Cause, News, Source
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.assertions.monitor import monitor
 from cudaviz.errors import DeviceAssertionError
-from cudaviz.trace.columns import Ints
+from cudaviz.trace.columns import Ints, Row
 
-_MAX_UNTIMED = 20_000
-_MAX_WAITS_REMEMBERED = 4096
 _MAX_SUSPECTS = 256
 _COLUMNS = ["generation", "kernel", "stream", "process", "thread", "device", "stack_id"]
 
@@ -26,16 +21,10 @@ Waited = dict[str, dict[int, int]]
 
 
 class FaultSource(Source):
-    def __init__(self, context: SourceContext) -> None:
-        super().__init__(context)
-        self._untimed = NO_WORK
-        self._waited: Waited = {"stream": {}, "context": {}}
-
-    def collect(self, drain: Drain) -> None:
-        self._follow(drain.calls, drain.kernels)
+    def collect(self, news: News) -> None:
         # A trapped assertion has named its launch already.
-        if drain.new_fault and not monitor.has_trapped:
-            drain.rows["faults"] += self._suspects(drain.decoder, drain.new_fault)
+        if news.new_fault and not monitor.has_trapped:
+            news.rows["faults"] += _suspects(news.collector, news.new_fault)
 
     def explain(self, error: BaseException) -> Cause | None:
         """cuBLAS, cuFFT and PyTorch have errors of their own for a dead context."""
@@ -46,28 +35,15 @@ class FaultSource(Source):
         is_fatal = vars(error).get("status") in _native.FATAL_STATUSES
         return "fault" if is_gpu_librarys or is_torchs or is_fatal else None
 
-    def _follow(self, calls: Records, kernels: Records) -> None:
-        if len(untimed := where(kernels, kernels["activity"]["end_ns"], 0)):
-            self._untimed = joined(self._untimed, untimed)[-_MAX_UNTIMED:]
-        for kind, field in (
-            (_native.CallKind.stream, "stream"),
-            (_native.CallKind.device, "context"),
-        ):
-            waits, times = where(calls, calls["kind"], kind), self._waited[field]
-            waits = where(waits, waits["failed"], False)
-            times.update(zip(waits[field].tolist(), waits["start_ns"].tolist(), strict=True))
-            if len(times) > _MAX_WAITS_REMEMBERED:
-                latest = sorted(times.items(), key=lambda item: -item[1])
-                self._waited[field] = dict(latest[: _MAX_WAITS_REMEMBERED // 2])
 
-    def _suspects(self, decoder: Decoder, status: int) -> list[dict[str, Any]]:
-        fault = dict(time_ns=time.time_ns(), error=cuda.error_name(status), process=os.getpid())
-        work = joined(self._untimed, decoder.queued_kernels())
-        work = work[first_unfinished(work["call"], _native.progress_markers(), self._waited)]
-        if not len(work):
-            return [dict(fault, certain=False)]
-        launches = decoder.rows.launches(work[:_MAX_SUSPECTS]).select(_COLUMNS).to_pylist()
-        return [dict(fault, **launch, certain=len(work) == 1) for launch in launches]
+def _suspects(collector: _native.Collector, status: int) -> list[Row]:
+    fault = dict(time_ns=_native.now_ns(), error=cuda.error_name(status), process=os.getpid())
+    work, streams, contexts = collector.fault_clues()
+    waited = dict(stream=streams, context=contexts)
+    work = work[first_unfinished(work["call"], _native.progress_markers(), waited)]
+    launches = launch_rows(collector.decoder, work[:_MAX_SUSPECTS])
+    named = [{column: launch[column] for column in _COLUMNS} for launch in launches]
+    return [dict(fault, **launch, certain=len(work) == 1) for launch in named or [{}]]
 
 
 def first_unfinished(calls: Records, markers: dict[int, int], waited: Waited) -> Ints:

@@ -5,10 +5,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.records import Records
-from cudaviz.capture.core.source import Drain, Source
-from cudaviz.capture.core.stack_table import StackTable, format_frames
+from cudaviz.capture._native import Decoder
+from cudaviz.capture.core.native_rows import Records, launch_rows
+from cudaviz.capture.core.source import News, Source
+from cudaviz.capture.core.stack_table import format_frames
+from cudaviz.trace.stacks import Frame
 
 _MAX_LAUNCHES = 16_384
 _MAX_RECORDINGS = 4
@@ -21,16 +22,16 @@ class Batch:
     with_stacks: bool
 
     def rows(self) -> list[dict[str, Any]]:
-        rows = self.decoder.rows.launches(self.kernels).to_pylist()
+        rows = launch_rows(self.decoder, self.kernels)
         places = {
-            stack_id: describe_stack(self.decoder.stacks, stack_id, self.with_stacks)
+            stack_id: describe_stack(self.decoder, stack_id, self.with_stacks)
             for stack_id in {row["stack_id"] for row in rows}
         }
         return [row | places[row["stack_id"]] for row in rows]
 
 
-def describe_stack(stacks: StackTable, stack_id: int | None, whole: bool = True) -> dict[str, Any]:
-    frames = list(stacks.user_frames(stack_id))
+def describe_stack(decoder: Decoder, stack_id: int | None, whole: bool = True) -> dict[str, Any]:
+    frames = list(map(Frame._make, decoder.user_frames(stack_id or 0)))
     if not frames:
         return {}
     return dict(
@@ -77,5 +78,5 @@ launch_log = LaunchLog()
 
 
 class LaunchLogSource(Source):
-    def collect(self, drain: Drain) -> None:
-        launch_log.add(drain.decoder, drain.kernels)
+    def collect(self, news: News) -> None:
+        launch_log.add(news.decoder, news.kernels)

@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 from collections import deque
 from typing import Any
 
@@ -11,8 +10,8 @@ import pandas as pd
 
 from cudaviz._util.units import is_integer
 from cudaviz.capture import _native
+from cudaviz.capture._native import Decoder
 from cudaviz.capture.core import lifecycle
-from cudaviz.capture.core.decoding.decoder import Decoder
 from cudaviz.capture.core.stack_table import PACKAGE, format_frames
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.debugging.assertions.failure import Failure
@@ -99,7 +98,7 @@ class Registry:
         _native.announce_generation(generation)
         row |= dict(
             generation=generation,
-            launch_ns=time.time_ns(),
+            launch_ns=_native.now_ns(),
             process=os.getpid(),
             thread=threading.get_native_id(),
             device=cuda.current_device(),

@@ -20,6 +20,7 @@ from cudaviz._recording import (
 )
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util import internal_errors
+from cudaviz.capture import _native
 from cudaviz.capture.core import cells, lifecycle
 from cudaviz.capture.core.ranges import Range
 from cudaviz.capture.core.settings import MODES
@@ -174,7 +175,7 @@ class NotebookRecorder:
     def _before_cell(self, info: Any = None) -> None:
         # A cell may run another, which has an end of its own.
         self._ranges.append(None)
-        self._cell_began_ns = time.time_ns()
+        self._cell_began_ns = _native.now_ns()
         self._cell_id = getattr(info, "cell_id", None)
         if self._cell_id:
             cells.ids[self.cell_number] = self._cell_id

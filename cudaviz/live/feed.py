@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+from _thread import RLock
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
@@ -10,6 +11,8 @@ from cudaviz.errors import CudavizWarning
 from cudaviz.trace.tables import Tables
 
 Listener: TypeAlias = Callable[[Tables], None]
+# Takes the most seconds to wait, or None.
+Wait: TypeAlias = Callable[[float | None], object]
 
 
 class Feed(Protocol):
@@ -26,16 +29,21 @@ class Feed(Protocol):
         """A consistent copy of everything so far."""
         ...
 
-    def yield_gil(self) -> None:
-        """A listener calls this between short steps, to let a thread that feeds the GPU go on."""
-        return
+    def aside(self, job: Callable[[], object]) -> Wait | None:
+        """Start a reader's long job, and return what waits for it. None at exit."""
+        if not threading.main_thread().is_alive():
+            return None
+        thread = threading.Thread(target=job, name="cudaviz view", daemon=True)
+        thread.start()
+        return thread.join
 
 
 class Broadcaster(Feed):
     """A feed that keeps its own listeners. Hold `lock` from adding rows until they are told."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        # gevent replaces the one in `threading`.
+        self.lock = RLock()
         self.listeners: list[Listener] = []
 
     def subscribe(self, listener: Listener) -> Callable[[], None]:

@@ -5,13 +5,13 @@ import fcntl
 import math
 import os
 import shutil
-import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from cudaviz._util.clock import steady_s
 from cudaviz._util.files import StrPath, WriteError
 from cudaviz.errors import CudavizWarning
 from cudaviz.formats import container
@@ -51,7 +51,7 @@ class Spool:
         destination = path if isinstance(path, Destination) else Destination(path)
         wanted, self._tell = Path(path).expanduser().resolve(), destination.tell
         self._batches: list[Tables] = []
-        self._info, self._written_at = info, 0.0
+        self.info, self._written_at = info, 0.0
         try:
             self.path, self._file, earlier, has_crashed = claim(wanted, destination.since)
         except OSError as error:
@@ -70,10 +70,24 @@ class Spool:
         """False once something else has removed or replaced it."""
         return is_at(self.path, self._identity)
 
+    @property
+    def descriptor(self) -> int:
+        """-1 once it is closed, or the disk has refused."""
+        return self._file
+
+    @property
+    def is_open(self) -> bool:
+        return self._file >= 0
+
+    def add_chunks(self, info: TraceInfo, chunks: bytes) -> None:
+        """Rows that are laid out already. Raises WriteError, once, if the disk refuses."""
+        earlier, self.info = self.info, info
+        # The description goes first, so that a crash leaves no rows without their caveats.
+        self._write(container.info_chunk(info) if info != earlier else b"", chunks)
+
     def add(self, batch: Tables) -> None:
-        """Raises WriteError, once, if the disk refuses."""
         self._batches.append(batch)
-        if time.monotonic() - self._written_at >= _WRITE_EVERY_S:
+        if steady_s() - self._written_at >= _WRITE_EVERY_S:
             self._write_batches()
 
     def close(self) -> None:
@@ -107,10 +121,8 @@ class Spool:
         if not self._batches:
             return
         joined = concat(self._batches, self._batches[-1].info)
-        changed = [container.info_chunk(joined.info)] if joined.info != self._info else []
-        self._batches, self._info, self._written_at = [], joined.info, time.monotonic()
-        # The description goes first, so that a crash leaves no rows without their caveats.
-        self._write(*changed, *container.row_chunks(joined))
+        self._batches, self._written_at = [], steady_s()
+        self.add_chunks(joined.info, b"".join(container.row_chunks(joined)))
 
     def _write(self, *chunks: bytes) -> None:
         # Unbuffered: what the kernel has been given survives kill -9, and a fork repeats nothing.

@@ -1,4 +1,7 @@
-"""Holds the batches of a recording within a memory bound, and passes them on to listeners."""
+"""Holds batches within a memory bound, and passes them on to listeners.
+
+It is for the rows of several processes. One process's own are kept by native/store.
+"""
 
 import mmap
 from collections import deque
@@ -77,12 +80,15 @@ def _compressed(content: bytes) -> mmap.mmap:
 class Store(Broadcaster):
     """Past `max_bytes` the oldest events fold into the baseline and the totals."""
 
-    def __init__(self, info: TraceInfo, max_bytes: int = DEFAULT_MAX_BYTES) -> None:
+    def __init__(
+        self, info: TraceInfo, max_bytes: int = DEFAULT_MAX_BYTES, dropped: Dropped | None = None
+    ) -> None:
+        """With `dropped`, it goes on from a snapshot, which is the first batch."""
         super().__init__()
         self.max_bytes = max_bytes
         # What the recorder holds elsewhere and counts against the same bound.
         self.outside_bytes = 0
-        self._info, self._dropped = info, Dropped()
+        self._info, self._dropped = info, dropped or Dropped()
         self._lasting = Tables()  # Failures, stacks, streams, the baseline and the like.
         self._chunks: deque[_Chunk] = deque()
         self._loose: list[Tables] = []
@@ -110,7 +116,7 @@ class Store(Broadcaster):
                 self._make_room()
                 pa.default_memory_pool().release_unused()
             if is_news and self.listeners:
-                self._tell(batch.replace(self._described()))
+                self._tell(batch.replace(self.described()))
 
     def snapshot(self) -> Tables:
         return self.frozen()()
@@ -119,20 +125,17 @@ class Store(Broadcaster):
         """Fixes a snapshot at once, and leaves the slow unpacking for later."""
         with self.lock:
             lasting, chunks, loose = self._lasting, list(self._chunks), list(self._loose)
-            info = self._described()
+            info = self.described()
         return lambda: in_time_order(concat([lasting, *map(_Chunk.open, chunks), *loose], info))
 
     def lasting(self) -> Tables:
         """The frames that are never dropped, which is quick however long the recording is."""
         with self.lock:
-            parts, info = [self._lasting, *self._loose], self._described()
+            parts, info = [self._lasting, *self._loose], self.described()
         return concat((_frames(part, bounded=False) for part in parts), info)
 
-    def _described(self) -> TraceInfo:
-        if not self._dropped.events:
-            return self._info
-        note = dropped_note(self._dropped.events, format_bytes(self.max_bytes))
-        info = self._info.replace(dropped=self._dropped, notes=(*self._info.notes, note))
+    def described(self) -> TraceInfo:
+        info = with_dropped(self._info, self._dropped, self.max_bytes)
         if not self._has_missed_its_time:
             return info
         keys = (what + IN_PART for what in (DEVICE_MEMORY, HOST_MEMORY))
@@ -179,6 +182,13 @@ class Store(Broadcaster):
 
     def _starting_before(self, time_ns: int) -> list[Tables]:
         return [chunk.open() for chunk in self._chunks if (chunk.first_ns or time_ns) < time_ns]
+
+
+def with_dropped(info: TraceInfo, dropped: Dropped, max_bytes: int) -> TraceInfo:
+    if not dropped.events:
+        return info
+    note = dropped_note(dropped.events, format_bytes(max_bytes))
+    return info.replace(dropped=dropped, notes=(*info.notes, note))
 
 
 def _frames(tables: Tables, *, bounded: bool) -> Tables:

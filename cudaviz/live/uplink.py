@@ -9,7 +9,6 @@ import os
 import select
 import socket
 import struct
-import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from cudaviz._util.clock import steady_s
 from cudaviz._util.startup._cudaviz_child import is_own_user, message
 from cudaviz.formats import container
 from cudaviz.live.claim import is_at
@@ -97,18 +97,18 @@ class Uplink:
         self.socket = Socket(descriptor, _PATIENCE_S)
         self._describe, self._on_loss = describe, on_loss
         self._batches: list[Tables] = []
-        self._sent_at, self._has_events, self._is_lost = time.monotonic(), False, False
+        self._sent_at, self._has_events, self._is_lost = steady_s(), False, False
 
     def add(self, batch: Tables) -> None:
         self._batches.append(batch)
         self._has_events |= bool(batch.filled.keys() - {"samples", "stacks", "sources"})
         period_s = _SEND_EVERY_S if self._has_events else _SEND_SAMPLES_EVERY_S
-        if batch.info.end_ns is not None or time.monotonic() - self._sent_at >= period_s:
+        if batch.info.end_ns is not None or steady_s() - self._sent_at >= period_s:
             self.flush()
 
     def flush(self) -> None:
         batches, self._batches = self._batches, []
-        self._sent_at, self._has_events = time.monotonic(), False
+        self._sent_at, self._has_events = steady_s(), False
         if batches:
             self.send(b"".join(container.sealed_chunks(concat(batches, batches[-1].info))))
 
@@ -181,7 +181,7 @@ def _first_size(received: bytearray) -> int:
 
 def _receive(connection: Socket, received: bytearray) -> bool:
     """Add what has come. Returns whether more may."""
-    deadline = time.monotonic() + _LONGEST_READ_S
+    deadline = steady_s() + _LONGEST_READ_S
     while True:
         try:
             if not (more := connection().recv(1 << 20)):
@@ -192,7 +192,7 @@ def _receive(connection: Socket, received: bytearray) -> bool:
                 return True
             waiting = select.poll()
             waiting.register(connection(), select.POLLIN)
-            if time.monotonic() > deadline or not waiting.poll(_WAIT_FOR_MORE_MS):
+            if steady_s() > deadline or not waiting.poll(_WAIT_FOR_MORE_MS):
                 return True
         except OSError:
             return False

@@ -431,7 +431,7 @@ def test_children_must_be_a_flag():
 def test_a_threads_grandchild_is_looked_at_also_once_it_is_orphaned(tmp_path):
     source = """
 import os, subprocess, sys
-from cudaviz.capture.sources.gpu_children import ProcessTree
+from cudaviz.capture._native import ProcessTree
 
 STARTER = '''
 import subprocess, sys, threading

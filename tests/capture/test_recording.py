@@ -15,7 +15,7 @@ from support.processes import output_of, run_program, wait_until
 
 import cudaviz
 from cudaviz.capture.core import lifecycle
-from cudaviz.capture.core.decoding.decoder import Decoder
+from cudaviz.capture.sources.numpy import NumpySource
 
 
 def allocations(trace):
@@ -161,7 +161,7 @@ def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
             for size in range(1, 5000):
                 np.empty(size, np.uint8)
             lifecycle.current().collect()
-        assert recording._sink.store.size <= 10**6
+        assert recording._sink.size <= 10**6
     trace, summary = recording.trace, recording.trace.summary()
     dropped = summary["dropped"] - (sum(samples) - len(trace.samples))
     assert dropped + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
@@ -175,7 +175,7 @@ def test_max_bytes_holds_with_ever_new_stacks():
         for number in range(30_000):
             exec(compile("np.empty(1)", f"generated_{number}.py", "exec"))
         lifecycle.current().collect()
-        assert recording._sink.store.size <= 8_000_000
+        assert recording._sink.size <= 8_000_000
     summary = recording.trace.summary()
     assert summary["dropped"] + len(recording.trace.allocator) == 60_000
     assert "too many distinct stacks" in summary["notes"]
@@ -280,7 +280,8 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch, internal_erro
     ):
         np.empty(10)
         assert len(recording.trace.allocator) == 2
-        monkeypatch.setattr(Decoder, "decode", lambda *_: 1 / 0)
+        monkeypatch.setattr(NumpySource, "collect", lambda *_: 1 / 0)
+        lifecycle.current().collect()
         wait_until(lambda: lifecycle.current() is None)
         assert np.ones(3).sum() == 3
     assert len(warned) == 1 and not recording.active

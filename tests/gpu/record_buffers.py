@@ -9,13 +9,17 @@ import gzip
 import json
 import os
 import sys
+import time
 
 import cupy as cp
 import numpy as np
 
-import cudaviz
 from cudaviz.capture import _native
+from cudaviz.capture.core.source import SourceContext
+from cudaviz.capture.core.stack_table import FOLDERS
 from cudaviz.capture.driver import cupti
+from cudaviz.capture.sources.cupti import CuptiSource
+from cudaviz.capture.sources.cupy import CupySource
 
 CONCURRENT_KERNEL = 10
 # offsetof(CUpti_ActivityKernel9, name)
@@ -73,30 +77,26 @@ def take_buffers(kept):
 
 
 def main(path):
-    drains, drain = [], _native.drain
-
-    def keeping(*options):
-        drained = drain(*options)
-        kept = {name: plain(value) for name, value in drained.items()}
-        kept["frames"] = [
-            (parent, os.path.basename(file), *rest) for parent, file, *rest in kept["frames"]
-        ]
-        drains.append(kept)
-        return drained
-
-    _native.drain = keeping
-    buffers = []
-    with cudaviz.record() as recording:
-        callbacks = take_buffers(buffers)  # noqa: F841  (CUPTI calls them until the end)
-        program()
-    info = recording.trace.info
+    # Without a collector, which would take the journals.
+    _native.start(*FOLDERS)
+    start_ns, context, buffers = time.time_ns(), SourceContext(print, print), []
+    for kind in (CuptiSource, CupySource):
+        kind(context).attach()
+    callbacks = take_buffers(buffers)  # noqa: F841  (CUPTI calls them until the end)
+    program()
+    _native.flush_activity(True)
+    _native.disable_activity()
+    drains = [{name: plain(value) for name, value in _native.drain().items()}]
+    drains[0]["frames"] = [
+        (parent, os.path.basename(file), *rest) for parent, file, *rest in drains[0]["frames"]
+    ]
     last_pool = max(pool for drain in drains for pool in drain["memory"]["pool"])
     pools = [_native.pool_name(pool) for pool in range(last_pool + 1)]
     with gzip.open(path, "wt") as file:
         json.dump(
             dict(
-                start_ns=info.start_ns,
-                end_ns=info.end_ns,
+                start_ns=start_ns,
+                end_ns=time.time_ns(),
                 drains=drains,
                 buffers=buffers,
                 pools=pools,

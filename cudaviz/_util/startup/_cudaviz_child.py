@@ -93,14 +93,15 @@ def ask(request: bytes, children: Iterable[tuple[str, int]]) -> None:
             except OSError:
                 pass
     began, to_hear = (
-        time.monotonic(),
+        time.clock_gettime(time.CLOCK_MONOTONIC),
         _PATIENCE_TO_TERMINATE_S if request == TERMINATE else PATIENCE_S,
     )
     for connection in waiting:
         try:
             # It sends a byte when it has heard, and hangs up when it has done.
             for patience_s in (to_hear, PATIENCE_S):
-                connection.settimeout(max(began + patience_s - time.monotonic(), 0))
+                now = time.clock_gettime(time.CLOCK_MONOTONIC)
+                connection.settimeout(max(began + patience_s - now, 0))
                 connection.recv(1)
         except OSError:
             pass
@@ -222,6 +223,7 @@ def _recorder() -> Any:
     first = sys.path.pop(0)
     sys.path.append(first)
     try:
+        __import__("cudaviz._util.signals", fromlist=["signals"]).import_threaded_libraries()
         return __import__("cudaviz._recording", fromlist=["record_for_parents"])
     finally:
         sys.path.reverse()

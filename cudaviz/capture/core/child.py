@@ -5,8 +5,7 @@ import os
 import signal
 import socket
 import sys
-import threading
-import time
+from _thread import RLock
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -19,7 +18,6 @@ from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.provenance import job_rank, program_name
-from cudaviz.capture.core.pump import quick_handovers
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import Source
 from cudaviz.errors import DeviceAssertionError
@@ -64,22 +62,23 @@ def follow_forks(sources: Sequence[type[Source]]) -> None:
 
 
 class _Link:
-    """A recording for one parent, and the thread that does what is asked of it."""
+    """A recording for one parent, and the errand that does what is asked of it."""
 
     def __init__(
         self, address: str, descriptor: int, settings: str, sources: Sequence[type[Source]]
     ) -> None:
-        self._stopping, self._is_stopped = threading.RLock(), False
+        self._stopping, self._is_stopped = RLock(), False
         self._uplink = Uplink(descriptor, _describe, on_loss=lambda: self._requests.close())
         with ExitStack() as on_failure:
             on_failure.callback(self._uplink.socket.close)
-            self._requests = Socket.listening(f"{address}-{os.getpid()}", None)
+            self._requests = Socket.listening(f"{address}-{os.getpid()}", 0)
             on_failure.callback(self._requests.close)
             own = replace(Settings.of_child(settings), uplink=self._uplink)
             self._tracker, self._sink = lifecycle.start(own, sources)
             on_failure.callback(lifecycle.stop, self._sink, 0)
             self._tracker.read(lambda _: self._uplink.send())
-            threading.Thread(target=self._serve, name="cudaviz child", daemon=True).start()
+            self._serving = _native.Errand(self._serve, *self._requests.descriptors)
+            self._serving.wake()
             on_failure.pop_all()
 
     @property
@@ -90,30 +89,35 @@ class _Link:
         with self._stopping, internal_errors.suppressed("stopping a child's recording"):
             if self._is_stopped:
                 return
-            self._is_stopped, self._sink.ends_with_program = True, exits
+            self._is_stopped, self._sink.description.ends_with_program = True, exits
             try:
                 lifecycle.stop(self._sink, patience_s)
                 self._tracker.raise_unseen(may_wait=False)
             except DeviceAssertionError as unseen:
                 print(f"DeviceAssertionError: {unseen}", file=sys.stderr)
             finally:
+                self._serving.close()
                 self._requests.close()
                 self._uplink.socket.close()
 
     def abandon(self) -> None:
+        self._serving.close()
         self._requests.abandon()
         self._uplink.socket.abandon()
 
     def _serve(self) -> None:
-        with suppress(OSError):
-            while not self._is_stopped:
-                with self._requests.accept() as asker, suppress(OSError), quick_handovers():
-                    asker.settimeout(startup.PATIENCE_S)
-                    request = asker.recv(1)
-                    # If the asker has given up, the moment for its request has passed.
-                    asker.send(request, socket.MSG_NOSIGNAL)
-                    self._do(request)
-        self.stop(exits=False)
+        try:
+            with self._requests.accept() as asker, suppress(OSError):
+                asker.settimeout(startup.PATIENCE_S)
+                request = asker.recv(1)
+                # If the asker has given up, the moment for its request has passed.
+                asker.send(request, socket.MSG_NOSIGNAL)
+                self._do(request)
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.stop(exits=False)
+        self._serving.wake()
 
     def _do(self, request: bytes) -> None:
         if request == startup.STOP:
@@ -157,7 +161,7 @@ def _close_around_links(close: Callable[[int, int], None], low: int, high: int, 
 
 def _describe() -> Sender:
     uses_gpu = not _is_forked_after_cuda and _native.cuda_is_initialised()
-    return Sender(os.getpid(), _name(), uses_gpu, time.time_ns())
+    return Sender(os.getpid(), _name(), uses_gpu, _native.now_ns())
 
 
 def _name() -> str:

@@ -1,13 +1,13 @@
 """Rows of `compiles` for a library whose compiler is a Python function."""
 
 import threading
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 from cudaviz._util.internal_errors import suppressed
+from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.source import SourceContext
 
@@ -56,13 +56,13 @@ def time_compiles(
                 compiled = subject(*args, **kwargs)
         if compiled is None:
             return plain(*args, **kwargs)
-        _thread.is_compiling, _thread.has_built, start_ns = True, False, time.time_ns()
+        _thread.is_compiling, _thread.has_built, start_ns = True, False, _native.now_ns()
         try:
             return plain(*args, **kwargs)
         finally:
             _thread.is_compiling = False
             cached = not _thread.has_built if tells_builds else None
-            span = dict(start_ns=start_ns, end_ns=time.time_ns())
+            span = dict(start_ns=start_ns, end_ns=_native.now_ns())
             context.emit("compiles", cached=cached, **compiled.columns, **span)
 
     if hasattr(owner, function):

@@ -4,7 +4,7 @@ from cudaviz.capture import _native
 
 
 class Counter:
-    """The bytes of one pool at one level. Read it on the pump's thread, which has no line."""
+    """The bytes of one pool at one level."""
 
     def __init__(self, pool: int, level: _native.Level) -> None:
         self._pool, self._level = pool, level

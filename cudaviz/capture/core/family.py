@@ -34,7 +34,7 @@ _hooks = ExitStack()
 
 
 class Family:
-    """One recording's children. `take` and `close` run on the pump's thread."""
+    """One recording's children."""
 
     def __init__(self, own_stacks: int) -> None:
         self.children = Children(os.getpid(), own_stacks)

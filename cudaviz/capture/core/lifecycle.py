@@ -4,12 +4,14 @@ import atexit
 import os
 import threading
 import warnings
+from _thread import RLock
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from functools import cache
 
 from cudaviz._util import internal_errors
 from cudaviz._util.startup._cudaviz_child import FLUSH, STOP
+from cudaviz.capture.core import errands
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.source import Source
@@ -19,7 +21,7 @@ from cudaviz.errors import CudavizWarning
 # At exit and after Ctrl-C.
 BRIEF_PATIENCE_S = 2.0
 
-_changing = threading.RLock()
+_changing = RLock()
 _current: Tracker | None = None
 # What each thread that is forking has to do afterwards.
 _forking: dict[int, ExitStack] = {}
@@ -38,13 +40,14 @@ def start(settings: Settings, sources: Iterable[type[Source]]) -> tuple[Tracker,
         is_first, tracker = _current is None, _current or Tracker(sources, _stop_for_fault)
         _current = tracker
         try:
-            sink.listen_to(tracker.context)
+            sink.description.listen_to(tracker.context)
             for source in tracker.sources if is_first else ():
                 source.attach()
             tracker.adjust([each.settings for each in (*tracker.sinks, sink)])
             tracker.join(sink)
         except BaseException:
-            sink.discard_file()
+            if sink.file is not None:
+                sink.file.discard()
             _release(tracker, sink, is_settled=False)
             raise
     return tracker, sink
@@ -121,13 +124,12 @@ def _stop_unasked(sinks: list[Sink], sentence: str) -> None:
                 stop(sink, patience_s=0)
 
     for sink in sinks:
-        sink.notes[sentence] = None
-        sink.was_cut_short = True
+        sink.description.notes[sentence] = None
+        sink.description.was_cut_short = True
     with suppress(CudavizWarning):
         warnings.warn(sentence, CudavizWarning, stacklevel=1)
-    # This is the pump's thread, which stopping waits for. At exit no thread can start.
-    with suppress(RuntimeError):
-        threading.Thread(target=stop_all, name="cudaviz stop", daemon=True).start()
+    # This errand has the tracker, which whoever else is stopping a recording waits for.
+    errands.aside(stop_all)
 
 
 @cache
@@ -159,6 +161,6 @@ def _after_fork() -> None:
 def _forget_in_child() -> None:
     global _changing, _current
     _forking.clear()
-    tracker, _current, _changing = _current, None, threading.RLock()
+    tracker, _current, _changing = _current, None, RLock()
     if tracker is not None:
         tracker.abandon()

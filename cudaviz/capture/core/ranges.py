@@ -1,10 +1,10 @@
 """Named spans of time: cells, tasks and the user's own."""
 
 import itertools
-import time
 from contextlib import ContextDecorator
 from typing import Any, Self
 
+from cudaviz.capture import _native
 from cudaviz.capture.core import lifecycle
 from cudaviz.errors import ArgumentError
 
@@ -21,7 +21,7 @@ class Range(ContextDecorator):
         self._opened: list[tuple[object, dict[str, Any]]] = []
 
     def open(self) -> None:
-        row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=time.time_ns())
+        row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=_native.now_ns())
         if running := lifecycle.current():
             row = running.open_range(row)
         self._opened.append((running, row))

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.records import Records
+from cudaviz.capture.core.native_rows import Records
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError, own_calls
 from cudaviz.capture.driver.device_memory import nvml_view, shares

@@ -2,10 +2,8 @@
 
 import os
 import sys
-import threading
-import time
 import warnings
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -13,8 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.records import Records
+from cudaviz.capture.core.native_rows import Records
 from cudaviz.capture.core.patching import when_imported
 from cudaviz.capture.core.settings import Settings
 from cudaviz.errors import CudavizWarning
@@ -28,11 +25,18 @@ Cause: TypeAlias = Literal["out_of_memory", "fault"]
 class SourceContext:
     """All that a source may ask of the tracker, from any thread."""
 
-    def __init__(self, settle: Callable[[float | None], None], readjust: Callable[[], None]):
+    def __init__(
+        self,
+        settle: Callable[[float | None], None],
+        readjust: Callable[[], None],
+        changed: Callable[[], None] = lambda: None,
+    ) -> None:
         # Waits for the GPU and collects. After a deadline in seconds, it takes all work as ended.
         self.settle = settle
         # Calls every source's `adjust` again.
         self.readjust = readjust
+        # For a change below, or of `is_polled`, that should not wait for the next reader.
+        self.changed = changed
         # These three go into `TraceInfo`.
         self.lacks: dict[str, str] = {}
         self.versions: dict[str, str] = {}
@@ -43,15 +47,17 @@ class SourceContext:
         self.gpu_children: dict[int, int] = {}
         # The time of the latest fork whose child failed to use CUDA.
         self.failed_fork_ns = -1
-        self._emitted: deque[tuple[str, Row]] = deque()
 
     def emit(self, frame: str, **row: Any) -> None:
         """Add a row. Its time and origin are the caller's, unless given."""
-        self._emitted.append((frame, with_origin(frame, row)))
+        with internal_errors.suppressed(f"adding a row to {frame}"):
+            _native.emit({frame: [with_origin(frame, row)]})
 
     def note(self, sentence: str) -> None:
         """Have every running recording say what it estimated or lost."""
         self.notes[sentence] += 1
+        if self.notes[sentence] == 1:
+            self.changed()
 
     def describe_device(self, device: int, **facts: Any) -> None:
         self.devices[device] = self.devices.get(device, {}) | facts
@@ -61,38 +67,38 @@ class SourceContext:
             self.pools[pool.name] = pool
             self.emit("pools", **pool._asdict())
 
-    def take_emitted(self) -> dict[str, list[Row]]:
-        rows: dict[str, list[Row]] = defaultdict(list)
-        for _ in range(len(self._emitted)):
-            frame, row = self._emitted.popleft()
-            rows[frame].append(row)
-        return rows
-
 
 @dataclass(frozen=True)
-class Drain:
-    """What the native journals held at one moment."""
+class News:
+    """What the collector has heard since it was last asked. native/collector/news.h has more."""
 
-    decoder: Decoder
-    calls: Records
-    memory: Records
-    refusals: Records
-    # Those that were launched for the first time.
-    functions: Records
-    # Those that have ended.
-    kernels: Records
+    collector: _native.Collector
     # Whether no more will be heard of the work so far.
     is_final: bool
     # The driver's status for a fault that has just ruined the context, or 0.
     new_fault: int
     # A source adds its own rows here, by frame.
     rows: dict[str, list[Row]]
+    # The latest that have ended.
+    kernels: Records
+    # The user's that are new: id, module, name, local bytes and carveout.
+    functions: list[tuple[int, int, int, int, int]]
+    long_functions: set[int]
+    refusals: Records
+    # Each pool and device on which memory was mapped.
+    mappings: set[tuple[int, int]]
+
+    @property
+    def decoder(self) -> _native.Decoder:
+        return self.collector.decoder
 
 
 class Source:
     """Lives from the first recording's start to the last one's stop. Each method is optional."""
 
     needs_gpu = True
+    # Whether it must collect several times a second, although nobody reads.
+    is_polled = False
 
     def __init__(self, context: SourceContext) -> None:
         self.context = context
@@ -110,11 +116,11 @@ class Source:
     def flush(self) -> None:
         """Emit what is held back, on the thread that is about to read the trace."""
 
-    def before_drain(self, *, is_final: bool) -> None:
-        """On the pump's thread: move events into the native journals."""
+    def before_collecting(self) -> None:
+        """Move events into the native journals."""
 
-    def collect(self, drain: Drain) -> None:
-        """On the pump's thread."""
+    def collect(self, news: News) -> None:
+        """When a trace is read, and soon after a failure. Both run as errands."""
 
     def before_fork(self, afterwards: ExitStack) -> None:
         """On the thread that forks. `afterwards` is closed in the parent alone."""
@@ -150,15 +156,16 @@ class Source:
                 self.context.lacks[or_lack] = why
                 with suppress(CudavizWarning):
                     warnings.warn(why, CudavizWarning, stacklevel=1)
+            self.context.changed()
 
         self.undo.callback(when_imported(library, attach_whole_or_not_at_all))
 
 
 def with_origin(frame: str, row: Row) -> Row:
     origin = dict(
-        time_ns=time.time_ns(),
+        time_ns=_native.now_ns(),
         process=os.getpid(),
-        thread=threading.get_native_id(),
+        thread=_native.thread_id(),
         stack_id=_native.current_stack() or None,
     )
     return {key: value for key, value in origin.items() if key in FRAMES[frame].columns} | row

@@ -1,6 +1,5 @@
 """The CUDA driver, for the few calls that cudaviz makes itself."""
 
-import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -110,32 +109,10 @@ def wait_for_contexts(contexts: Iterable[int], timeout_s: float | None = None) -
     """
     if _native.any_capture():
         return None
-    contexts, statuses = list(contexts), []
-
-    def wait() -> None:
-        status = 0
-        for context in contexts:
-            try:
-                with own_calls(context):
-                    if (answer := _native.wait_for_context()) is None:
-                        return
-                    status = status or answer
-            except CudaError as error:
-                status = status or error.status
-        statuses.append(status)
-
-    if not contexts:
+    if not (contexts := list(contexts)):
         return 0
     _native.load_driver()
-    # On a thread, so that Ctrl-C and the timeout work although a kernel never ends.
-    waiter = threading.Thread(target=wait, name="cudaviz wait", daemon=True)
-    try:
-        waiter.start()
-    except RuntimeError:  # The interpreter is shutting down.
-        wait()
-    else:
-        waiter.join(timeout_s)
-    return statuses[0] if statuses else None
+    return _native.wait_for_contexts(contexts, timeout_s)
 
 
 def current_device() -> int | None:

@@ -8,6 +8,8 @@ from typing import Any
 
 import pynvml
 
+from cudaviz._util.signals import signals_blocked
+
 # CUDA 13 dropped the GPUs before Turing, which its driver still runs.
 _OLDEST_FOR_CUDA_13 = (7, 5)
 
@@ -35,7 +37,8 @@ class Machine:
 @cache
 def machine() -> Machine:
     try:
-        pynvml.nvmlInit()
+        with signals_blocked():
+            pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
         if error.value in absent:

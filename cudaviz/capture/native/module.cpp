@@ -1,10 +1,10 @@
 // The one binding module. cudaviz/capture/_native.pyi lists what it offers.
 #include <pybind11/native_enum.h>
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
 
-#include "core/gil_yield.h"
+#include <future>
+
+#include "binding_tools.h"
+#include "collector/bindings.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
 #include "core/requests.h"
@@ -20,8 +20,7 @@
 #include "debugging/pending_assertions.h"
 #include "debugging/probes.h"
 #include "debugging/progress_markers.h"
-#include "decoding/columns.h"
-#include "decoding/pairing.h"
+#include "decoding/drain.h"
 #include "hooks/cupy_arrays.h"
 #include "hooks/cupy_hooks.h"
 #include "hooks/numpy_hooks.h"
@@ -46,82 +45,9 @@ std::optional<int64_t> unless(int64_t blank, int64_t value) {
   return value == blank ? std::nullopt : std::optional(value);
 }
 
-// The array takes the records over, without a copy.
-template <class Record>
-py::array_t<Record> as_array(std::vector<Record> records) {
-  ScopedIncrement quiet(this_thread().quiet);
-  auto* kept = new std::vector<Record>(std::move(records));
-  py::capsule owner(kept, [](void* each) {
-    std::unique_ptr<std::vector<Record>> used(static_cast<std::vector<Record>*>(each));
-    Spare<Record>::offer(std::move(*used));
-  });
-  return py::array_t<Record>(kept->size(), kept->data(), owner);
-}
-
-py::tuple as_tuple(PairedWork work) {
-  return py::make_tuple(as_array(std::move(work.kernels)), as_array(std::move(work.copies)),
-                        work.earliest_call_ns);
-}
-
-template <class Record>
-using Contiguous = py::array_t<Record, py::array::c_style>;
-
-py::tuple pair(Pairing& pairing, Contiguous<CallRecord> calls,
-               Contiguous<ActivityRecord> activities, int64_t now_ns) {
-  // Worth a handover only for more than this.
-  constexpr py::ssize_t kManyRecords = 1000;
-  std::optional<py::gil_scoped_release> without_gil;
-  if (activities.size() > kManyRecords) without_gil.emplace();
-  PairedWork done =
-      pairing.add(calls.data(), calls.size(), activities.data(), activities.size(), now_ns);
-  without_gil.reset();
-  return as_tuple(std::move(done));
-}
-
-// Names from C libraries and file systems need not be valid UTF-8.
-py::str as_text(const std::string& bytes) {
-  return py::reinterpret_steal<py::str>(
-      PyUnicode_DecodeUTF8(bytes.data(), bytes.size(), "replace"));
-}
-
-// Each journal is taken after those that refer to it, so that no reference dangles.
-py::dict drain(bool with_live, bool with_samples) {
-  py::dict taken;
-  taken["samples"] = as_array(with_samples ? sampler::take() : std::vector<SampleRecord>{});
-  taken["activities"] = as_array(activities.take());
-  taken["calls"] = as_array(calls.take());
-  taken["functions"] = as_array(new_functions.take());
-  taken["refused_launches"] = as_array(refused_launches.take());
-  taken["ranges"] = as_array(ranges.take());
-  taken["open_ranges"] = as_array(nvtx::open_ranges());
-  taken["refusals"] = as_array(refusals.take());
-  live_memory::Taken memory = live_memory::take(with_live);
-  taken["memory"] = as_array(std::move(memory.changes));
-  taken["operands"] = as_array(std::move(memory.operands));
-  taken["live"] = as_array(std::move(memory.live));
-  taken["resources"] = as_array(resources.take());
-  py::list new_names, frames;
-  for (const auto& name : names::take_new()) new_names.append(as_text(name));
-  for (const auto& frame : stacks::take_new()) {
-    frames.append(py::make_tuple(frame.parent, as_text(frame.file), frame.line,
-                                 as_text(frame.function), frame.function_line));
-  }
-  taken["names"] = new_names;
-  taken["frames"] = frames;
-  taken["lost"] = activity::take_lost_count();
-  return taken;
-}
-
 void clear() {
-  activities.take();
-  calls.take();
-  ranges.take();
-  refusals.take();
-  new_functions.take();
-  refused_launches.take();
+  Drain().refill(false, false);
   functions::reset();
-  resources.take();
-  activity::take_lost_count();
   live_memory::reset();
   names::reset();
   handles::reset(false);
@@ -147,7 +73,23 @@ void stop() {
   clear();
 }
 
+// On a thread of its own, so that Ctrl-C and the timeout work although a kernel never ends.
+std::optional<int> wait_for_contexts(std::vector<uintptr_t> handles,
+                                     std::optional<double> timeout_s) {
+  std::vector<CUcontext> contexts;
+  for (uintptr_t handle : handles) contexts.push_back(reinterpret_cast<CUcontext>(handle));
+  auto wait = std::make_shared<std::packaged_task<std::optional<int>()>>(
+      [contexts] { return handles::wait_for_contexts(contexts); });
+  auto status = wait->get_future();
+  pthread_detach(start_thread("cudaviz wait", [wait] { (*wait)(); }));
+  auto has_ended = [&](int64_t patience_ns) {
+    return status.wait_for(std::chrono::nanoseconds(patience_ns)) == std::future_status::ready;
+  };
+  return wait_interruptibly(has_ended, timeout_s) ? status.get() : std::nullopt;
+}
+
 int start_cupti() {
+  SignalsBlocked for_its_threads;
   handles::reset(true);
   CUptiResult result = callbacks::subscribe();
   if (!result && (result = activity::enable())) {
@@ -239,8 +181,6 @@ void bind_types(py::module_& module) {
                        stack, instruction, thread, device, action, pool, inferred);
   PYBIND11_NUMPY_DTYPE(RefusalRecord, time_ns, bytes, stream, used_bytes, reserved_bytes,
                        device_free_bytes, device_total_bytes, stack, thread, device, pool);
-  PYBIND11_NUMPY_DTYPE(OperandRecord, time_ns, generation, block, addr, bytes, offset, elements,
-                       correlation, stack, thread, device, argument, kind);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
                        source_context, target_context, correlation, stack, name, function, thread,
                        device, returning, kind, failed, marker_before, marker_after);
@@ -248,20 +188,12 @@ void bind_types(py::module_& module) {
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,
                        target_device, target_context, kind, copy_kind, pageable);
-  PYBIND11_NUMPY_DTYPE(FunctionRecord, users_module, id, name, local_bytes, carveout);
-  PYBIND11_NUMPY_DTYPE(RefusedLaunchRecord, time_ns, grid_x, grid_y, grid_z, block_x, block_y,
-                       block_z, dynamic_shared_bytes, static_shared_bytes, registers, max_threads,
-                       max_dynamic_shared_bytes, status, thread, stack, name, device, cooperative);
   PYBIND11_NUMPY_DTYPE(WorkRecord, call, activity, generation, is_unplaced);
   PYBIND11_NUMPY_DTYPE(ResourceRecord, id, cupti_id, handle, context, created_ns, destroyed_ns,
                        creation_flags, priority, name, device, kind);
-  PYBIND11_NUMPY_DTYPE(SampleRecord, start_ns, end_ns, cpu_ns, stack, thread);
-  PYBIND11_NUMPY_DTYPE(RangeRecord, start_ns, end_ns, stack, name, thread);
   module.attr("UNKNOWN") = kUnknown;
   module.attr("FATAL_STATUSES") = callbacks::kFatalStatuses;
   module.attr("WORK") = py::dtype::of<WorkRecord>();
-  module.attr("PEER_COPY") = kPeerCopy;
-  module.attr("MEMSET") = kMemset;
   module.attr("SMALLEST_OPERAND_BYTES") = kSmallestOperandBytes;
   module.attr("DISPATCH_NS") = sampler::kDispatchNs;
 
@@ -271,14 +203,6 @@ void bind_types(py::module_& module) {
 #define VALUE(name) .value(#name, Enum::name)
   // clang-format off
   { ENUM(Level) VALUE(block) VALUE(segment).finalize(); }
-  { ENUM(ResourceKind) VALUE(legacy) VALUE(per_thread) VALUE(created) VALUE(context)
-    VALUE(primary_context).finalize(); }
-  { ENUM(CallKind) VALUE(launch) VALUE(graph_launch) VALUE(copy) VALUE(own_work) VALUE(event_record)
-    VALUE(device) VALUE(stream) VALUE(event) VALUE(stream_wait_event) VALUE(create) VALUE(destroy)
-    VALUE(primary_retain) VALUE(primary_release) VALUE(primary_reset) VALUE(push) VALUE(pop)
-    VALUE(set_current) VALUE(peer_enable) VALUE(peer_disable) VALUE(allocate) VALUE(free)
-    VALUE(allocate_pinned) VALUE(free_pinned) VALUE(create_context)
-    VALUE(load_module).finalize(); }
   { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
     .finalize(); }
   // clang-format on
@@ -289,7 +213,7 @@ void bind_types(py::module_& module) {
 void bind_recorder(py::module_& module) {
   module.def("start", start);
   module.def("stop", stop);
-  module.def("drain", drain, py::arg("with_live"), py::arg("with_samples") = true);
+  module.def("now_ns", now_ns);
   module.def("add_user_folder", stacks::add_user_folder);
   module.def("start_sampler", sampler::start);
   module.def("stop_sampler", sampler::stop);
@@ -298,7 +222,7 @@ void bind_recorder(py::module_& module) {
   module.def("stacks_taken", [] { return this_thread().stacks_taken; });
   module.def("demangle", names::demangled);
   module.def("limit_tables", [](size_t bytes) { table_limit_bytes = bytes; });
-  module.def("table_bytes", [] { return names::bytes() + stacks::bytes(); });
+  module.def("limit_queued_records", activity::limit_buffers);
   module.def("tables_overflowed", [] { return tables_overflowed.load(); });
   module.def("current_stack", [] { return recording ? stacks::current().id : 0; });
   py::class_<Quiet>(module, "quiet")
@@ -310,32 +234,15 @@ void bind_recorder(py::module_& module) {
   module.def("pop_range", nvtx::pop_range);
   module.def("start_range", nvtx::start_range);
   module.def("end_range", nvtx::end_range);
-  module.def("allow_gil_yield", gil_yield::allow);
-  module.def("yield_gil", gil_yield::yield_gil);
   module.def("take_generations", take_generations);
   module.def("announce_generation",
              [](int64_t generation) { this_thread().announced_generation = generation; });
   module.def("last_generation", [] { return unless(0, this_thread().last_generation); });
 }
 
-void bind_decoding(py::module_& module) {
-  py::class_<Pairing>(module, "Pairing")
-      .def(py::init<int64_t>())
-      .def("add", pair)
-      .def("outstanding", [](const Pairing& pairing) { return as_tuple(pairing.outstanding()); })
-      .def("pending_count", &Pairing::pending_count);
-  module.def("column", columns::plain);
-  module.def("recoded", columns::recoded);
-  module.def("distinct", columns::distinct);
-  module.def("rows_between", columns::rows_between);
-}
-
 void bind_cuda(py::module_& module) {
   module.def("load_driver", load_driver);
-  module.def("cuda_is_initialised", [] {
-    int count;
-    return driver.loaded && driver.cuDeviceGetCount(&count) == CUDA_SUCCESS;
-  });
+  module.def("cuda_is_initialised", cuda_is_initialised);
   module.def("load_cupti", load_cupti);
   module.def("cupti_version", [] {
     uint32_t version = 0;
@@ -364,13 +271,7 @@ void bind_cuda(py::module_& module) {
     handles::name_context(reinterpret_cast<CUcontext>(handle), names::intern(name));
   });
   module.def("any_capture", handles::any_capture);
-  module.def("wait_for_context", [] {
-    // Python ends a thread that asks for the GIL at exit, which in a destructor would abort.
-    PyThreadState* thread = PyEval_SaveThread();
-    std::optional<int> status = handles::wait_for_context();
-    PyEval_RestoreThread(thread);
-    return status;
-  });
+  module.def("wait_for_contexts", wait_for_contexts);
   module.def("has_other_cuda_thread", callbacks::has_other_calling_thread);
   module.def("hears_driver_calls", callbacks::subscribed);
   module.def("records_operands",
@@ -425,7 +326,9 @@ void bind_memory(py::module_& module) {
              py::arg("dtype") = "", py::arg("item_bytes") = 0, py::arg("stream") = kUnknown,
              py::arg("is_mapped") = false);
   module.def("holds", live_memory::holds);
-  module.def("set_total", live_memory::set_total);
+  module.def("set_total", [](Pool pool, int device, Level level, int64_t bytes) {
+    live_memory::set_total(pool, device, level, bytes);
+  });
   module.def("add_failure", add_failure);
   module.def("block_origin", [](int64_t address) {
     MemoryRecord block = live_memory::block_at(address).value_or(MemoryRecord{});
@@ -478,7 +381,7 @@ void bind_other_libraries(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   bind_types(module);
   bind_recorder(module);
-  bind_decoding(module);
+  bind_collector(module);
   bind_cuda(module);
   bind_kernels(module);
   bind_memory(module);

@@ -87,10 +87,6 @@ class CuptiSource(Source):
             for sentence in filter(None, (self._mismatch, rival())):
                 self.context.note(sentence)
 
-    def before_drain(self, *, is_final: bool) -> None:
-        if self._is_attached and not self._lent:
-            _native.flush_activity(is_final)
-
     def detach(self, *, is_idle: bool) -> bool:
         """CUPTI can go wholly only while CUDA is idle, and only from the process that took it."""
         global _attached_in, _finalizes

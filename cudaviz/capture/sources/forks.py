@@ -17,7 +17,7 @@ import msgspec
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import when_imported, wrap_function
-from cudaviz.capture.core.source import Drain, Source, SourceContext, with_origin
+from cudaviz.capture.core.source import News, Source, SourceContext, with_origin
 from cudaviz.capture.core.stack_table import PACKAGE
 from cudaviz.trace.columns import Row
 from cudaviz.trace.forks import fork_error
@@ -40,9 +40,7 @@ class ForkSource(Source):
         self._slots = mmap.mmap(-1, (1 + _SLOTS) * _SLOT_BYTES)
         self._forks = 0
         self._fork: Row | None = None
-        self._failed: list[Row] = []
         self._was_initialised = False
-        self._first_stack: int | None = None
 
     def attach(self) -> None:
         self._was_initialised = _native.cuda_is_initialised()
@@ -55,23 +53,16 @@ class ForkSource(Source):
         if self._fork is not None:
             _Witness(self._slots, self._forks % _SLOTS, self._fork).watch()
 
-    def collect(self, drain: Drain) -> None:
-        if self._first_stack is None and len(calls := drain.calls[drain.calls["stack"] > 0]):
-            self._first_stack = int(calls["stack"][calls["start_ns"].argmin()])
-        first = dict(first_stack_id=self._first_stack, older=self._was_initialised)
-        while self._failed:
-            row = self._failed.pop()
-            drain.rows["failed_forks"].append(row | first)
-            self.context.failed_fork_ns = max(self.context.failed_fork_ns, row["time_ns"])
-
-    def before_drain(self, *, is_final: bool) -> None:
-        """Before, so that the drain has the stack of each fork."""
+    def collect(self, news: News) -> None:
         while self._forks and (slot := self._slots.find(b"\1", 0, _SLOTS)) >= 0:
             start = (1 + slot) * _SLOT_BYTES
             text, self._slots[slot] = self._slots[start : start + _SLOT_BYTES], 0
             # Forks of the child share its slot, and two may write at once.
             with suppress(msgspec.DecodeError):
-                self._failed.append(msgspec.json.decode(text.partition(b"\0")[0]))
+                row = msgspec.json.decode(text.partition(b"\0")[0])
+                row |= dict(first_stack_id=news.collector.first_stack() or None)
+                news.rows["failed_forks"].append(row | dict(older=self._was_initialised))
+                self.context.failed_fork_ns = max(self.context.failed_fork_ns, row["time_ns"])
 
 
 class _Witness:

@@ -44,7 +44,7 @@ class JaxSource(Source):
     def attach(self) -> None:
         self.follow("jax", self._hook, or_lack=_LACK)
 
-    def before_drain(self, *, is_final: bool) -> None:
+    def before_collecting(self) -> None:
         if self._used:
             with suppressed("reading JAX's counters"):
                 self._read(self._used)
@@ -57,7 +57,7 @@ class JaxSource(Source):
         self._listen(undo, sys.modules["jax._src.monitoring"])
         self._is_older, used = bool(_devices()), Counter(_JAX, _native.Level.block)
         self._read(used)
-        self._used = used
+        self._used, self.is_polled = used, True
 
     def _read(self, used: Counter) -> None:
         for device in _devices():

@@ -14,7 +14,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.compiles import Compiled, time_compiles
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.refusals import refusal_rows
-from cudaviz.capture.core.source import Cause, Drain, Source
+from cudaviz.capture.core.source import Cause, News, Source
 from cudaviz.trace.pools import DRIVER, Pool
 
 _POOL = Pool("numba", "numba", draws_on=DRIVER.name)
@@ -29,8 +29,8 @@ class NumbaSource(Source):
         self.follow("numba.cuda", self._hook, or_lack="numba_memory")
         self.follow(_HOST_FUNCTIONS, self._time_host_functions, or_lack="numba_compiles")
 
-    def collect(self, drain: Drain) -> None:
-        drain.rows["ooms"] += refusal_rows(drain.refusals, _NUMBA)
+    def collect(self, news: News) -> None:
+        news.rows["ooms"] += refusal_rows(news.refusals, _NUMBA)
 
     def explain(self, error: BaseException) -> Cause | None:
         return "out_of_memory" if _is_refusal(error) else None

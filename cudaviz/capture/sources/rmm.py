@@ -7,7 +7,7 @@ from cudaviz._util.gc_pause import gc_paused
 from cudaviz._util.heap_scan import HeapScan
 from cudaviz.capture import _native
 from cudaviz.capture.core.refusals import refusal_rows
-from cudaviz.capture.core.source import Drain, Source
+from cudaviz.capture.core.source import News, Source
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError
 from cudaviz.trace.pools import DRIVER, Pool
@@ -26,8 +26,8 @@ class RmmSource(Source):
     def attach(self) -> None:
         self.follow("rmm", self._hook, or_lack=_LACK)
 
-    def collect(self, drain: Drain) -> None:
-        drain.rows["ooms"] += refusal_rows(drain.refusals, _RMM)
+    def collect(self, news: News) -> None:
+        news.rows["ooms"] += refusal_rows(news.refusals, _RMM)
 
     def _hook(self, undo: ExitStack) -> None:
         rmm = sys.modules["rmm"]

@@ -3,7 +3,6 @@
 import importlib
 import linecache
 import os
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -65,7 +64,7 @@ class Failure:
             caller=int(report["caller"]) or launch.get("generation"),
             block_id=report["block"].tolist(),
             thread_id=report["thread"].tolist(),
-            time_ns=launch.get("end_ns") or time.time_ns(),
+            time_ns=launch.get("end_ns") or _native.now_ns(),
             trapped=bool(report["trapped"]),
             grid=grid,
             process=os.getpid(),

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from cudaviz.capture import _native
-from cudaviz.capture.core.decoding.decoder import Decoder
-from cudaviz.capture.core.decoding.records import NO_WORK, Records
+from cudaviz.capture._native import Decoder
+from cudaviz.capture.core.native_rows import Records
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.assertions import prelude
 from cudaviz.debugging.assertions.failure import Failure, error_text
@@ -126,7 +126,7 @@ class Monitor:
         cuda.wait_for_contexts(
             [box.context for box in self._mailboxes.values() if box.alarm], PATIENCE_S
         )
-        self.harvest(None, NO_WORK, is_final=True)
+        self.harvest(None, np.zeros(0, _native.WORK), is_final=True)
 
     def take_unraised(self, *, or_repeat: bool = False) -> list[Failure]:
         """What the calling thread must now raise. `or_repeat` is for a wait that already failed."""
@@ -197,7 +197,7 @@ class Monitor:
         if not ended:
             return []
 
-        is_alive = decoder is None or box.context_id in decoder.resources.live["contexts"]
+        is_alive = decoder is None or box.context_id in decoder.live_contexts()
         tallies = box.take_tallies(ended, is_alive=is_alive)
         # A launch takes a second slot for one site if an earlier slot is freed while it runs.
         places: dict[object, list[int]] = {}

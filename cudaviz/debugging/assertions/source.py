@@ -13,7 +13,7 @@ from cudaviz._util import internal_errors
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.settings import Settings
-from cudaviz.capture.core.source import Drain, Source
+from cudaviz.capture.core.source import News, Source
 from cudaviz.debugging.assertions import compiling, failure
 from cudaviz.debugging.assertions.mailbox import Mode
 from cudaviz.debugging.assertions.monitor import PATIENCE_S, monitor
@@ -30,9 +30,9 @@ class AssertionSource(Source):
         modes = {"recover": recover, "trap": Mode.trap, "off": Mode.plain}
         monitor.set_mode(modes[running[-1].assertions if running else "off"])
 
-    def collect(self, drain: Drain) -> None:
-        failures = monitor.harvest(drain.decoder, drain.kernels, is_final=drain.is_final)
-        drain.rows["assertions"] += [each.row for each in failures]
+    def collect(self, news: News) -> None:
+        failures = monitor.harvest(news.decoder, news.kernels, is_final=news.is_final)
+        news.rows["assertions"] += [each.row for each in failures]
 
     def raise_unseen(self, *, may_wait: bool) -> None:
         # A cell may end with work queued. That is waited for only if it can hold an assertion.

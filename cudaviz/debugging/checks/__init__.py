@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.settings import Settings
-from cudaviz.capture.core.source import Drain, Source
+from cudaviz.capture.core.source import News, Source
 from cudaviz.errors import RecordingError
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class CheckSource(Source):
     def adjust(self, running: Sequence[Settings]) -> None:
         self._is_wanted = any(settings.checks for settings in running)
         self._wants_nans = any(settings.nans for settings in running)
+        self.is_polled = self._is_wanted or self._wants_nans
         _native.single_out_all_launches(self._is_wanted)
         self._switch()
 
@@ -44,7 +45,7 @@ class CheckSource(Source):
             if checks:
                 checks.flush()
 
-    def collect(self, drain: Drain) -> None:
+    def collect(self, news: News) -> None:
         # Else the waits of other libraries would pile up while CuPy is not called.
         for checks in (self._checks, self._nans):
             if checks:

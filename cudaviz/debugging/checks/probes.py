@@ -8,7 +8,6 @@ import ctypes
 import mmap
 import struct
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -248,7 +247,7 @@ def origin(job: Job) -> dict[str, Any]:
     return {
         "stream": job.stream_id,
         "device": job.probes.device,
-        "time_ns": time.time_ns(),
+        "time_ns": _native.now_ns(),
         "thread": _native.thread_id(),
         "stack_id": _native.current_stack(),
     }

@@ -1,22 +1,17 @@
 """Looks inside the user's kernels: at their code always, and at their lines on request."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-
-import numpy as np
 
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
 from cudaviz.capture.core.settings import Settings
-from cudaviz.capture.core.source import Drain, Source, SourceContext
+from cudaviz.capture.core.source import News, Source, SourceContext
 from cudaviz.debugging.kernels import code, counters, recipes
 from cudaviz.debugging.kernels.samples import LineSamples, UsersFunction
 from cudaviz.trace.columns import Row
-from cudaviz.trace.gpus import WARP
 from cudaviz.trace.info import KERNEL_LINES
-
-# The code of a kernel that is shorter, or has one warp, decides no figure and no finding.
-_SHORTEST_NS = 15_000
 
 
 class KernelSource(Source):
@@ -45,6 +40,7 @@ class KernelSource(Source):
             self._while_sampling.callback(self._counters.close)
             self._follow_launches()
             self._counters.cover_this_context()
+        self.is_polled = self._counters is not None
 
     def _hook(self, undo: ExitStack) -> None:
         recipes.install(undo)
@@ -59,37 +55,33 @@ class KernelSource(Source):
     def flush(self) -> None:
         self._is_asked_for_all = not _native.any_capture()
 
-    def collect(self, drain: Drain) -> None:
-        for module, id, *_ in drain.functions.tolist():
-            if module and self._is_hooked:
-                row = drain.decoder.rows.functions(drain.functions[drain.functions["id"] == id])[0]
-                self._functions[id] = UsersFunction(row, module)
-                self._unread.add(id)
-        if self._unread and len(drain.kernels):
-            self._read_code(drain)
+    def collect(self, news: News) -> None:
+        for id, module, name, local_bytes, carveout in news.functions if self._is_hooked else ():
+            row = dict(id=id, process=os.getpid(), kernel=news.decoder.name(name))
+            sizes = dict(local_bytes=local_bytes, carveout=carveout)
+            row |= {column: size for column, size in sizes.items() if size >= 0}
+            self._functions[id] = UsersFunction(row, module)
+            self._unread.add(id)
+        for id in self._unread & news.long_functions:
+            self._read_code(id, news)
         if self._may_have_samples:
-            self._take_samples(drain)
+            self._take_samples(news)
 
-    def _take_samples(self, drain: Drain) -> None:
+    def _take_samples(self, news: News) -> None:
         # CUPTI holds samples back until it is stopped, which is harmless only with the GPU idle.
         is_asked, self._is_asked_for_all = self._is_asked_for_all, False
-        is_idle = drain.is_final or (is_asked and not drain.decoder.pairing.pending_count())
+        is_idle = news.is_final or (is_asked and not news.decoder.pending_count())
         with internal_errors.suppressed("finding the lines inside kernels"):
             if self._counters:
-                self._samples.note_launches(drain)
-            self._samples.add_rows(drain, is_idle=is_idle and not drain.new_fault)
+                self._samples.note_launches(news)
+            self._samples.add_rows(news, is_idle=is_idle and not news.new_fault)
 
-    def _read_code(self, drain: Drain) -> None:
-        ran, ids = drain.kernels["activity"], drain.kernels["call"]["function"]
-        long = np.flatnonzero(ran["end_ns"] - ran["start_ns"] >= _SHORTEST_NS)
-        sizes = [ran[f"{part}_{axis}"][long] for part in ("grid", "block") for axis in "xyz"]
-        has_warps = np.prod(sizes, axis=0, dtype=float) > WARP
-        for id in self._unread.intersection(ids[long][has_warps].tolist()):
-            self._unread.discard(id)
-            function = self._functions[id]
-            with internal_errors.suppressed("reading a kernel's code"), _native.quiet():
-                function.row = function.row | _facts_of(function)
-            drain.rows["functions"] += drain.decoder.lasting("functions", [function.row])
+    def _read_code(self, id: int, news: News) -> None:
+        self._unread.discard(id)
+        function = self._functions[id]
+        with internal_errors.suppressed("reading a kernel's code"), _native.quiet():
+            function.row = function.row | _facts_of(function)
+        news.rows["functions"].append(function.row)
 
 
 def _facts_of(function: UsersFunction) -> Row:

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import time
 from contextlib import ExitStack
 from typing import Any
 
@@ -67,7 +66,7 @@ class Counters:
         if device is None or cuda.wait_for_contexts([handle], _PATIENCE_S):
             return None
         _native.flush_activity(False)
-        start_ns = time.time_ns()
+        start_ns = _native.now_ns()
         status = _native.start_pc_sampling(handle, device)
         if status is None:
             return self._context.note(_ONE_CONTEXT)
@@ -75,7 +74,7 @@ class Counters:
             self._is_refused = True
             self._context.lacks[KERNEL_LINES] = f"{NOT_SAMPLED} {refusal(status)}"
             self._revive_cupti()
-        span = dict(start_ns=start_ns, end_ns=time.time_ns())
+        span = dict(start_ns=start_ns, end_ns=_native.now_ns())
         return self._context.emit("driver_calls", kind="create_context", device=device, **span)
 
     def _revive_cupti(self) -> None:

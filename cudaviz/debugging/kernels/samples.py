@@ -1,7 +1,6 @@
 """Turns samples of program counters into rows about the lines of the user's kernels."""
 
 import os
-import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cudaviz.capture import _native
-from cudaviz.capture.core.source import Drain
+from cudaviz.capture.core.source import News
 from cudaviz.debugging.kernels import recipes
 from cudaviz.debugging.kernels.lines import Line, LineMap, line_map
 from cudaviz.trace.columns import Row
@@ -35,20 +34,20 @@ class LineSamples:
         # When each kernel has run since its last samples came, by its name.
         self._spans: dict[str | None, tuple[int, int]] = {}
 
-    def note_launches(self, drain: Drain) -> None:
-        ran = drain.kernels["activity"]
+    def note_launches(self, news: News) -> None:
+        ran = news.kernels["activity"]
         ran = ran[ran["end_ns"] > 0]
         for code in np.unique(ran["name"]).tolist():
-            own, name = ran[ran["name"] == code], drain.decoder.rows.names[code]
+            own, name = ran[ran["name"] == code], news.decoder.name(code)
             start_ns, end_ns = int(own["start_ns"].min()), int(own["end_ns"].max())
             self._spans[name] = self._spans.get(name, (start_ns,))[0], end_ns
 
-    def add_rows(self, drain: Drain, *, is_idle: bool) -> None:
+    def add_rows(self, news: News, *, is_idle: bool) -> None:
         totals = Counter[tuple[int, Line | None, str]]()
         owners: dict[tuple[int, str], tuple[int, LineMap] | None] = {}
         for (checksum, symbol, offset, stall), count in _native.take_pc_samples(is_idle).items():
             if (checksum, symbol) not in owners:
-                owners[checksum, symbol] = self._owner(checksum, symbol, drain)
+                owners[checksum, symbol] = self._owner(checksum, symbol, news)
             if owner := owners[checksum, symbol]:
                 id, lines = owner
                 # A warp waits at the kernel's end for the stores of the line before.
@@ -56,18 +55,18 @@ class LineSamples:
                 totals[id, find(symbol, offset), stall] += count
         if _native.take_pc_sampling_losses():
             self._note(_LOST)
-        now = time.time_ns()
+        now = _native.now_ns()
         for (id, line, stall), count in totals.items():
             start_ns, end_ns = self._spans.get(self._functions[id].row["kernel"], (now, now))
             part, number = line or (None, None)
             row = dict(function=id, part=part, line_number=number, stall=stall, samples=count)
-            drain.rows["kernel_samples"].append(
+            news.rows["kernel_samples"].append(
                 row | dict(start_ns=start_ns, end_ns=end_ns, process=os.getpid())
             )
         if is_idle:
             self._spans.clear()
 
-    def _owner(self, checksum: int, symbol: str, drain: Drain) -> tuple[int, LineMap] | None:
+    def _owner(self, checksum: int, symbol: str, news: News) -> tuple[int, LineMap] | None:
         """The user's function that a sample is of. Several may have one name."""
         name = _native.demangle(symbol)
         candidates = [
@@ -77,7 +76,7 @@ class LineSamples:
         for id, function in candidates:
             if checksum not in function.maps:
                 function.maps[checksum] = None
-                function.maps[checksum] = self._map(id, function, checksum, symbol, drain)
+                function.maps[checksum] = self._map(id, function, checksum, symbol, news)
             if lines := function.maps[checksum]:
                 return id, lines
         if candidates:
@@ -85,7 +84,7 @@ class LineSamples:
         return None
 
     def _map(
-        self, id: int, function: UsersFunction, checksum: int, symbol: str, drain: Drain
+        self, id: int, function: UsersFunction, checksum: int, symbol: str, news: News
     ) -> LineMap | None:
         with _native.quiet():
             recipe = recipes.recipe_of(function.module)
@@ -96,5 +95,5 @@ class LineSamples:
             dict(process=os.getpid(), function=id, part=part, line_number=number, source=text)
             for (part, number), text in lines.listing(symbol).items()
         ]
-        drain.rows["kernel_sources"] += drain.decoder.lasting("kernel_sources", rows)
+        news.rows["kernel_sources"] += rows
         return lines

@@ -8,6 +8,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
+from cudaviz._util.signals import import_threaded_libraries
 from cudaviz.errors import CudavizError
 from cudaviz.frontends.cli.parser import parse
 from cudaviz.views.text.layout import printable
@@ -23,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         options = parse(sys.argv[1:] if argv is None else list(argv))
         if options.command != "run":
             return _print_answer(options)
+        import_threaded_libraries()
         from cudaviz.frontends.cli.run import run
 
         return run(options, started)

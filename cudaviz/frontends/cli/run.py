@@ -57,7 +57,7 @@ def run(options: Namespace, started: float) -> int:
     with contextlib.redirect_stderr(own_stderr):
         if isinstance(error, Exception) and (verdict := explain(recording, error)):
             _say(f"\n{verdict}")
-    recording._sink.ends_with_program = True
+    recording._sink.description.ends_with_program = True
     unseen = ending.play(then=lambda: stop_after(recording, error))
 
     with contextlib.redirect_stderr(own_stderr):
@@ -90,8 +90,7 @@ def _output_path(pattern: str | None, program: programs.Program) -> Path:
 
 def _written(recording: Recording, output: Path, resolved: Path) -> Path | None:
     """Where the trace is in the end, as the user would type it."""
-    spool = recording._sink.spool
-    if spool is None or not spool.has_file:
+    if (file := recording._sink.file) is None or not (spool := file.spool).has_file:
         return None
     if spool.path == resolved:
         return output
@@ -108,7 +107,7 @@ def _print_summary(recording: Recording, output: Path | None) -> None:
     if output is None:
         return _say(f"\ncudaviz could not write its trace\n{summary}")
     path = printable_path(output)
-    if (spool := recording._sink.spool) and spool.replaces_a_file:
+    if (file := recording._sink.file) and file.spool.replaces_a_file:
         summary += (
             "\n\nThis replaced an earlier trace. To keep each run's, put {pid} in a name after -o."
         )

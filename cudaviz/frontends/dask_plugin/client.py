@@ -18,7 +18,9 @@ from distributed import Client, Queue
 from cudaviz._trace import Trace
 from cudaviz._util import internal_errors
 from cudaviz._util.units import parse_bytes
-from cudaviz.capture.core.stack_table import describe_places
+from cudaviz.capture import _native
+from cudaviz.capture.core import cells, errands
+from cudaviz.capture.core.stack_table import source_rows
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.formats import container
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
@@ -101,7 +103,8 @@ class TaskSources:
         if not missing and not renamed:
             return batch
         self._described |= missing
-        news = Tables({"stacks": renamed, **describe_places(sorted(missing))})
+        files = cells.file_rows(sorted({file for file, _ in missing}))
+        news = Tables(dict(stacks=renamed, sources=source_rows(sorted(missing)), files=files))
         return concat([batch, news], batch.info)
 
 
@@ -131,13 +134,17 @@ def record(
     return ClusterRecording(client, {**settings, "max_bytes": min(bound, SENDERS_MAX_BYTES)}, bound)
 
 
+class _ClusterFeed(JointFeed):
+    aside = staticmethod(errands.aside)
+
+
 class ClusterRecording:
     """The workers' recordings as one. Use it in a `with` block, or call `stop`."""
 
     def __init__(self, client: Client, settings: dict[str, Any], max_bytes: int) -> None:
         self._client = client
         self._name = f"cudaviz-{uuid.uuid4().hex}"
-        self._feed = JointFeed(max_bytes)
+        self._feed = _ClusterFeed(max_bytes)
         self._clock = client.sync(offset_to_scheduler, client.scheduler)
         self._queue = Queue(self._name, client, maxsize=_QUEUED_MESSAGES)
         # The address of each sender that has more to send.
@@ -146,8 +153,9 @@ class ClusterRecording:
         self._sources = TaskSources()
         self._reading = threading.Lock()
         self._stopped = threading.Event()
-        self._reader = threading.Thread(target=self._keep_reading, name="cudaviz dask", daemon=True)
-        self._reader.start()
+        self._reads = 0
+        self._reader = _native.Errand(self._keep_reading)
+        self._reader.wake(_READ_EVERY_SECONDS)
         try:
             client.register_plugin(RecorderPlugin(self._name, settings))
         except BaseException as error:
@@ -191,6 +199,7 @@ class ClusterRecording:
                 time.sleep(_READ_EVERY_SECONDS)
         finally:
             self._stopped.set()
+            self._reader.close()
             self._sources.close()
             with self._reading:
                 for sender in self._sending:
@@ -223,10 +232,9 @@ class ClusterRecording:
                 internal_errors.report(doing, error, self._feed.errors)
 
     def _keep_reading(self) -> None:
-        reads = 0
-        while not self._stopped.wait(_READ_EVERY_SECONDS):
-            reads += 1
-            self._read(roll_call=reads % _READS_BETWEEN_ROLL_CALLS == 0)
+        self._reads += 1
+        self._read(roll_call=self._reads % _READS_BETWEEN_ROLL_CALLS == 0)
+        self._reader.wake(_READ_EVERY_SECONDS)
 
     def _read(self, *, roll_call: bool) -> bool:
         """Take in what is queued. False if the scheduler cannot be reached."""

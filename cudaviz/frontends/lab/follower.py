@@ -1,12 +1,11 @@
-"""Keeps the side panel and the lines under cells up to date, from a thread of its own."""
+"""Keeps the side panel and the lines under cells up to date."""
 
-import threading
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from typing import Any
 
+from cudaviz._util.clock import steady_s, thread_cpu_s
 from cudaviz.capture import _native
 from cudaviz.frontends.lab.cell_runs import CellRun, CellRuns
 from cudaviz.live.feed import Feed, report_stopped
@@ -24,49 +23,56 @@ _SHARE_FOR_JUDGING = 0.1
 
 
 class Follower:
-    """Its methods only leave word for the thread, so neither a cell nor the recorder waits."""
+    """Its methods only leave word for an errand, so neither a cell nor the recorder waits."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
-        self._orders: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._followed: _Followed | None = None
         self._count = 0
         # None until the browser has said.
         self._shown: bool | None = None
-        self._thread = threading.Thread(target=self._run, name="cudaviz lab", daemon=True)
-        self._thread.start()
+        self._errand = _native.Errand(self._work)
 
     def follow(self, feed: Feed | None) -> None:
-        self._orders.put(lambda: self._follow(feed))
+        self._order(lambda: self._follow(feed))
 
     def watch(self, *, shown: bool, resend: bool) -> None:
         """The panel was shown or hidden. A page that was reloaded wants everything again."""
-        self._orders.put(lambda: self._watch(shown, resend))
+        self._order(lambda: self._watch(shown, resend))
 
     def close(self) -> None:
-        self._orders.put(None)
-        self._thread.join()
+        self._order(self._close)
+        self._errand.wait()
 
-    def _run(self) -> None:
+    def _order(self, order: Callable[[], None]) -> None:
+        self._orders.put(order)
+        self._errand.wake()
+
+    def _wake_soon(self) -> None:
+        self._errand.wake(_PAUSE_SECONDS)
+
+    def _work(self) -> None:
         try:
-            # This thread's own arrays are not the notebook's.
-            with _native.quiet():
-                while (order := self._next_order()) is not None:
-                    order()
-                    if self._followed is not None:
-                        self._followed.catch_up(self._shown)
+            self._catch_up()
+            while not self._orders.empty():
+                self._orders.get()()
+                self._catch_up()
         except Exception as error:
             report_stopped("JupyterLab's panel", error)
-        finally:
-            if self._followed is not None:
-                self._followed.close()
+            self._close()
 
-    def _next_order(self) -> Callable[[], None] | None:
-        has_work = self._followed is not None and self._followed.has_work
-        try:
-            return self._orders.get(timeout=_PAUSE_SECONDS if has_work else None)
-        except Empty:
-            return lambda: None
+    def _catch_up(self) -> None:
+        if self._followed is not None:
+            self._followed.catch_up(self._shown)
+            if self._followed.has_work:
+                self._wake_soon()
+
+    def _close(self) -> None:
+        self._errand.close()
+        followed, self._followed = self._followed, None
+        if followed is not None:
+            followed.close()
 
     def _follow(self, feed: Feed | None) -> None:
         if self._followed is not None:
@@ -77,7 +83,7 @@ class Follower:
         if feed is None:
             self._send({"type": "state", "recording": None}, [])
         else:
-            self._followed = _Followed(feed, self._count, self._send)
+            self._followed = _Followed(feed, self._count, self._send, self._wake_soon)
 
     def _watch(self, shown: bool, resend: bool) -> None:
         was_shown, self._shown = self._shown, shown
@@ -88,7 +94,7 @@ class Follower:
 class _Followed:
     """One recording."""
 
-    def __init__(self, feed: Feed, number: int, send: Send) -> None:
+    def __init__(self, feed: Feed, number: int, send: Send, on_batch: Callable[[], None]) -> None:
         self._feed = feed
         self._number, self._send = number, send
         self._runs = CellRuns()
@@ -98,17 +104,18 @@ class _Followed:
         self._active, self._stale, self._paused = True, False, False
         self._refreshed_at = self._judge_at = 0.0
         self._batches: SimpleQueue[Tables] = SimpleQueue()
-        self._unsubscribe = feed.subscribe(self._batches.put)
+        self._on_batch = on_batch
+        self._unsubscribe = feed.subscribe(self._receive)
         self._send_state()
 
     @property
     def has_work(self) -> bool:
-        return self._active or self._stale or bool(self._unjudged)
+        return self._stale or bool(self._unjudged)
 
     def catch_up(self, shown: bool | None) -> None:
         if batches := [self._batches.get() for _ in range(self._batches.qsize())]:
             self._take(concat(batches, batches[-1].info))
-        if self._unjudged and time.monotonic() >= self._judge_at:
+        if self._unjudged and steady_s() >= self._judge_at:
             self._judge()
         self._feed_the_panel(shown)
 
@@ -122,6 +129,10 @@ class _Followed:
     def close(self) -> None:
         self._unsubscribe()
         self._stop_publishing()
+
+    def _receive(self, batch: Tables) -> None:
+        self._batches.put(batch)
+        self._on_batch()
 
     def _take(self, batch: Tables) -> None:
         rows = sum(table.num_rows for table in batch.filled.values())
@@ -138,9 +149,9 @@ class _Followed:
     def _judge(self) -> None:
         runs = [self._runs.latest[cell] for cell in self._unjudged]
         self._unjudged = {}
-        began = time.thread_time()
+        began = thread_cpu_s()
         self._runs.judge(runs)
-        self._judge_at = time.monotonic() + (time.thread_time() - began) / _SHARE_FOR_JUDGING
+        self._judge_at = steady_s() + (thread_cpu_s() - began) / _SHARE_FOR_JUDGING
         self._send_cells(runs)
 
     def _feed_the_panel(self, shown: bool | None) -> None:
@@ -159,10 +170,10 @@ class _Followed:
         elif self._publisher is None:
             self._publisher = Publisher(self._send)
             self._publisher.follow(self._feed)
-            self._refreshed_at, self._stale = time.monotonic(), False
-        elif self._stale and time.monotonic() >= due_at:
+            self._refreshed_at, self._stale = steady_s(), False
+        elif self._stale and steady_s() >= due_at:
             self._publisher.refresh()
-            self._refreshed_at, self._stale = time.monotonic(), False
+            self._refreshed_at, self._stale = steady_s(), False
 
     def _stop_publishing(self) -> None:
         publisher, self._publisher = self._publisher, None

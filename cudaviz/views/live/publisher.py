@@ -5,11 +5,11 @@ A busy kernel answers no request, so nothing here waits for the browser.
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeAlias
 
+from cudaviz._util.clock import steady_s, thread_cpu_s
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.kernel_names import KernelNames, kernel_names, kernels_in
 from cudaviz.live.feed import Feed, report_stopped
@@ -93,21 +93,21 @@ class Publisher:
                 subscription.close()
 
     def _in_background(self, wait_seconds: float | None) -> None:
-        # A recording that stops at exit still sends its last batch, but no thread can start then.
-        if self._resync_queued or not threading.main_thread().is_alive():
+        if self._resync_queued or (feed := self._feed) is None:
             return
         self._resync_queued = True
         # Another thread also keeps these NumPy allocations out of the recording.
-        worker = threading.Thread(target=self._resync, name="cudaviz view", daemon=True)
-        worker.start()
-        worker.join(wait_seconds)
+        if wait := feed.aside(self._resync):
+            wait(wait_seconds)
+        else:
+            self._resync_queued = False
 
     def _resync(self) -> None:
         with self._resyncing:
             self._resync_queued = False
             if self._feed is None:
                 return
-            fresh, began = None, time.thread_time()
+            fresh, began = None, thread_cpu_s()
             self._resync_due = math.inf
             try:
                 # The old subscription keeps the view moving while the new start is worked out.
@@ -123,10 +123,10 @@ class Publisher:
                     self._subscription.close()
                 self._subscription = fresh
                 self._rows_since_resync = 0
-                rest = (time.thread_time() - began) / _SHARE_FOR_RESYNCS
-                self._resync_due = time.monotonic() + max(rest, _SECONDS_BETWEEN_RESYNCS)
+                rest = (thread_cpu_s() - began) / _SHARE_FOR_RESYNCS
+                self._resync_due = steady_s() + max(rest, _SECONDS_BETWEEN_RESYNCS)
                 self._publish(packet, whole=True, live=True)
-                fresh.pass_on(partial(self._push, self._feed, _SentNames(kernel_names(tables))))
+                fresh.pass_on(partial(self._push, _SentNames(kernel_names(tables))))
             except Exception as error:
                 if fresh is not None:
                     fresh.close()
@@ -139,14 +139,14 @@ class Publisher:
             self._on_analysis(analysis, final)
         return encode_trace(analysis, self.origin_ns)
 
-    def _push(self, feed: Feed, names: "_SentNames", batch: Tables) -> None:
+    def _push(self, names: "_SentNames", batch: Tables) -> None:
         live = batch.info.end_ns is None
         if live and not batch.filled:
             return
-        packet = encode_batch(batch, self.origin_ns or 0, feed.yield_gil, names.changed_by(batch))
+        packet = encode_batch(batch, self.origin_ns or 0, names.changed_by(batch))
         self._publish(packet, whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
-        due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or time.monotonic() > self._resync_due
+        due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or steady_s() > self._resync_due
         if due or not live:
             self._rows_since_resync, self._resync_due = 1, math.inf
             self._in_background(wait_seconds=0)

@@ -2,7 +2,6 @@
 
 import struct
 import zlib
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -19,15 +18,15 @@ _MOST_DISTINCT = 1 << 14
 class ColumnEncoder:
     """Builds one packet. Times in it count from `origin_ns`, so that a double holds them."""
 
-    def __init__(self, origin_ns: int, pause: Callable[[], None] = lambda: None) -> None:
-        self._origin_ns, self._pause = origin_ns, pause
+    def __init__(self, origin_ns: int) -> None:
+        self._origin_ns = origin_ns
         self._parts: list[Any] = []
         self._size = 0
 
     def plain(self, table: pa.Table, spec: FrameSpec) -> dict[str, Any]:
         """Arrow's own buffers, untouched.
 
-        Only `pause` gives up the GIL, which would take 5 ms to get back from a busy cell.
+        Nothing here gives up the GIL, which would take 5 ms to get back from a busy cell.
         """
         return self._frame(table, spec, self._plain_column)
 
@@ -58,7 +57,6 @@ class ColumnEncoder:
         return start
 
     def _plain_column(self, table: pa.Table, name: str, facts: Column) -> dict[str, Any]:
-        self._pause()
         column = table[name]
         array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
         validity, values = array.buffers()[:2]

@@ -1,6 +1,6 @@
 """A trace or a batch as the viewer takes it, with what the browser cannot work out by summing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -103,11 +103,10 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
 def encode_batch(
     batch: Tables,
     origin_ns: int,
-    pause: Callable[[], None] = lambda: None,
     short_names: Mapping[str, str] | None = None,
 ) -> bytes:
     """New rows of a recording, and the short names that are new with them. The viewer adds both."""
-    encoder = ColumnEncoder(origin_ns, pause)
+    encoder = ColumnEncoder(origin_ns)
     return encoder.finish(
         {
             "info": _info(batch.info, origin_ns),

@@ -1,10 +1,15 @@
-"""Allocations that come quicker than the recorder's thread takes them."""
+"""Allocations that come quicker than they are stored or read."""
 
+import threading
 import time
 
 import numpy as np
+import pytest
+from support.processes import output_of
 
 import cudaviz
+from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.tables import concat
 
 
 def flood(events):
@@ -12,7 +17,7 @@ def flood(events):
         np.empty(1)
 
 
-def test_a_flood_waits_for_a_slow_recorder():
+def test_a_flood_waits_for_a_slow_reader():
     batches = []
 
     def slow_listener(batch):
@@ -26,7 +31,42 @@ def test_a_flood_waits_for_a_slow_recorder():
     assert max(batches) < 250_000
 
 
-def test_it_goes_on_if_the_recorder_waits_for_the_flooding_thread():
-    with cudaviz.record() as recording, recording._sink.store.lock:
-        flood(300_000)
-    assert len(recording.trace.allocator) == 300_000
+def test_it_goes_on_if_the_reader_waits_for_the_flooding_thread():
+    batches = []
+    with cudaviz.record() as recording:
+        recording.feed.subscribe(lambda batch: batches.append(batch.stored("allocator").num_rows))
+        with recording._sink.lock:
+            flood(300_000)
+    assert len(recording.trace.allocator) == sum(batches) == 300_000
+
+
+def test_a_new_listener_gets_each_row_once_in_a_flood():
+    batches, flooding = [], threading.Thread(target=flood, args=(400_000,))
+    with cudaviz.record() as recording:
+        flooding.start()
+        for _ in range(5):
+            batches.append([])
+            recording.feed.subscribe(batches[-1].append)
+        flooding.join()
+    for own in batches:
+        blocks = concat(own, TraceInfo())["allocator"].query("action == 'alloc'").block
+        assert blocks.tolist() == list(range(1, 200_001))
+
+
+@pytest.mark.slow
+def test_a_flood_stays_within_the_bound_and_the_file_has_it_all(tmp_path):
+    program = """
+        import random, numpy, cudaviz
+        resident_mb = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
+        sizes = [random.randrange(1, 5000) for _ in range(10_000)]
+        with cudaviz.record(max_bytes="4 MB", path="run.cudaviz") as recording:
+            start, most = resident_mb(), 0
+            for _ in range(150):
+                for size in sizes:
+                    numpy.empty(size)
+                most = max(most, resident_mb() - start)
+        print(most, recording.trace.summary()["dropped"])
+    """
+    grown_mb, dropped = map(float, output_of(program, tmp_path).split())
+    assert grown_mb < 4 + 32 and dropped > 2_000_000
+    assert cudaviz.load(tmp_path / "run.cudaviz")._tables.stored("allocator").num_rows == 3_000_000

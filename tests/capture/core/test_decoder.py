@@ -11,13 +11,13 @@ from support.paths import DATA
 
 from cudaviz import Trace
 from cudaviz.capture import _native
-from cudaviz.capture._native import CallKind
-from cudaviz.capture.core.decoding.decoder import Decoder
+from cudaviz.capture.core.native_rows import tables_of
 from cudaviz.capture.core.stack_table import FOLDERS
 from cudaviz.debugging.faults import first_unfinished
 from cudaviz.trace.info import TraceInfo
-from cudaviz.trace.tables import Tables, concat
+from cudaviz.trace.tables import concat
 
+LAUNCH = 0
 RECORDED = json.loads(gzip.decompress((DATA / "gpu/cupti_buffers.json.gz").read_bytes()))
 
 
@@ -43,7 +43,7 @@ def journals():
             ctypes.c_void_p.from_buffer(content, at).value = ctypes.addressof(text)
         for offset in buffer["offsets"]:
             _native.decode_activity(ctypes.addressof(content) + offset)
-    drained = _native.drain(False)
+    drained = _native.drain()
     _native.stop()
     assert drained["names"] == names
     for name in ("calls", "memory", "resources"):
@@ -53,17 +53,12 @@ def journals():
     drained["memory"]["pool"] = [
         _native.pool_id(RECORDED["pools"][id]) for id in drained["memory"]["pool"]
     ]
-    drained["frames"] = [
-        (*frame, None)[:5] for drain in RECORDED["drains"] for frame in drain["frames"]
-    ]
+    drained["frames"] = [frame[:4] for drain in RECORDED["drains"] for frame in drain["frames"]]
     return drained
 
 
 def only(journals, *names):
-    return {
-        name: value if name in names or name == "lost" else value[:0]
-        for name, value in journals.items()
-    }
+    return {name: value if name in names else value[:0] for name, value in journals.items()}
 
 
 def without(journals, *names):
@@ -71,9 +66,10 @@ def without(journals, *names):
 
 
 def decoded(*drains, now_ns=RECORDED["end_ns"]):
-    decoder = Decoder(1, RECORDED["start_ns"])
-    batches = [Tables(decoder.decode(drain, now_ns).frames) for drain in drains]
-    return Trace(concat([*batches, decoder.outstanding()], TraceInfo()))
+    """A fifth of a second apart."""
+    decoder = _native.Decoder(1, RECORDED["start_ns"])
+    batches = [decoder.decode(drain, now_ns + at * 2 * 10**8) for at, drain in enumerate(drains)]
+    return Trace(concat(map(tables_of, [*batches, decoder.outstanding()]), TraceInfo()))
 
 
 def test_the_program_comes_out_as_it_was_written(journals):
@@ -128,7 +124,7 @@ def test_times_from_another_clock_are_unknown(journals):
     [(0, [1, 2, 3], [1]), (1, [1, 2, 3], [2]), (0, [2], [1, 2]), (1, [1], [2, 3]), (3, [3], [])],
 )
 def test_the_suspects_lie_between_two_markers(journals, finished, markers_after, suspects):
-    calls = journals["calls"][journals["calls"]["kind"] == CallKind.launch]
+    calls = journals["calls"][journals["calls"]["kind"] == LAUNCH]
     calls["marker_before"], calls["marker_after"] = (
         False,
         np.isin(calls["generation"], markers_after),

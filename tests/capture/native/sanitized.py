@@ -8,7 +8,6 @@ import importlib.util
 import sys
 import threading
 
-import numpy as np
 import pytest
 
 import cudaviz.capture
@@ -33,21 +32,22 @@ def read_past_a_record(native):
     native.decode_activity(record)
 
 
-def share_one_threads_pairing(native):
-    empty, pairing = native.drain(False), native.Pairing(0)
-    activities = np.zeros(20_000, empty["activities"].dtype)
+def share_one_threads_store(native):
+    import cudaviz.capture.core.native_rows  # noqa: F401
 
-    def pair():
-        for _ in range(50):
-            pairing.add(empty["calls"], activities, 0)
+    store = native.Store(0, 0, 10**6)
 
-    other = threading.Thread(target=pair)
+    def add():
+        for _ in range(200):
+            store.add({"samples": [dict(start_ns=1)] * 500})
+
+    other = threading.Thread(target=add)
     other.start()
-    pair()
+    add()
     other.join()
 
 
-MISTAKES = {"address": read_past_a_record, "thread": share_one_threads_pairing}
+MISTAKES = {"address": read_past_a_record, "thread": share_one_threads_store}
 
 if __name__ == "__main__":
     native, arguments = load(sys.argv[1]), sys.argv[2:]

@@ -23,6 +23,8 @@ OPTIONS = {
 ALLOCATORS = {"address": "malloc", "thread": "pymalloc"}
 TESTS = [
     "tests/capture/native/test_without_the_gil.py",
+    "tests/capture/native/test_store.py",
+    "tests/capture/core/test_backlog.py",
     "tests/capture/core/test_decoder.py",
     "tests/capture/test_recording.py",
     "tests/capture/test_samples.py",
@@ -30,9 +32,16 @@ TESTS = [
     "tests/inspection/test_holders.py",
 ]
 # These start another Python, which has the ordinary build.
-IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child", "another_process")
+IN_OTHER_PROCESSES = ("crash", "full_disk", "forked_child", "another_process", "within_the_bound")
 # These rest on how long an operation takes, or take long and reach nothing new.
-LEFT_OUT = (*IN_OTHER_PROCESSES, "TestTimers", "each_way_to_spend", "outlive_the_samples")
+LEFT_OUT = (
+    *IN_OTHER_PROCESSES,
+    "TestTimers",
+    "each_way_to_spend",
+    "outlive_the_samples",
+    "slow_reader",
+    "[all]",
+)
 
 
 def build(sanitizer, folder):

@@ -80,8 +80,8 @@ def test_cuptis_records_are_decoded_while_they_are_drained():
     _native.start(*FOLDERS)
     try:
         _native.limit_tables(2**30)
-        at_once(decode, lambda: drained.append(_native.drain(False)))
-        drained.append(_native.drain(False))
+        at_once(decode, lambda: drained.append(_native.drain()))
+        drained.append(_native.drain())
     finally:
         _native.stop()
     records = sum(len(each["activities"]) for each in drained)

@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-import threading
 
 import pandas as pd
 import pytest
@@ -232,4 +231,4 @@ def test_unloading_leaves_nothing_behind(shell):
     run(shell, "%unload_ext cudaviz")
     assert shell.find_line_magic("cudaviz") is shell.find_cell_magic("cudaviz") is None
     assert not [each for each in shell.events.callbacks["post_run_cell"] if "cudaviz" in repr(each)]
-    assert "cudaviz recorder" not in [thread.name for thread in threading.enumerate()]
+    assert lifecycle.current() is None

@@ -5,7 +5,11 @@ from jupyter_client.manager import start_new_kernel
 
 import cudaviz
 
-THREADS = "import threading; 'cudaviz lab' in [thread.name for thread in threading.enumerate()]"
+FOLLOWERS = """
+import gc
+followers = (each for each in gc.get_objects() if type(each).__name__ == "Follower")
+any(each._errand.wake() for each in followers)
+"""
 
 
 @pytest.fixture
@@ -34,7 +38,7 @@ def run(client, code, **metadata):
 
 
 def is_following(client):
-    return run(client, THREADS)["execute_result"]["data"]["text/plain"] == "True"
+    return run(client, FOLLOWERS)["execute_result"]["data"]["text/plain"] == "True"
 
 
 def test_only_an_editor_gets_the_comm_and_closing_it_ends_the_work(client):

@@ -97,9 +97,9 @@ def test_a_recording_that_stops_ends_its_view_with_findings_once(live):
 
 def test_a_long_cell_gets_fresh_findings_now_and_then(live, monkeypatch):
     store, page, _ = live
-    an_hour_on = publisher.time.monotonic() + 3600
+    an_hour_on = publisher.steady_s() + 3600
     with monkeypatch.context() as patch:
-        patch.setattr(publisher.time, "monotonic", lambda: an_hour_on)
+        patch.setattr(publisher, "steady_s", lambda: an_hour_on)
         store.add(launches(1))
     assert [page.next(), page.next()] == [(False, True, 1), (True, True, 3)]
 

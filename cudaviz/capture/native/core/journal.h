@@ -1,4 +1,4 @@
-// Records waiting for Python to collect them, and the names that they refer to.
+// Records waiting for the collector, and the names that they refer to.
 #pragma once
 
 #include <deque>
@@ -8,28 +8,19 @@
 #include <utility>
 #include <vector>
 
+#include "core/backlog.h"
 #include "core/process.h"
 #include "core/records.h"
 
 namespace cudaviz {
 
-// An emptied vector, kept for the next batch: new memory would grow, and fault in page by page,
-// inside the user's calls. Needs the GIL.
+// Takes `records` and leaves the memory of `used` in their place, unless a flood made that large.
 template <class Record>
-class Spare {
- public:
-  static std::vector<Record> take() { return std::exchange(kept, {}); }
-
-  static void offer(std::vector<Record> used) {
-    if (used.capacity() <= kept.capacity() || used.capacity() * sizeof(Record) > kMaxBytes) return;
-    used.clear();
-    kept = std::move(used);
-  }
-
- private:
-  static constexpr size_t kMaxBytes = 4 << 20;
-  static inline std::vector<Record>& kept = *new std::vector<Record>;
-};
+void exchange_records(std::vector<Record>& records, std::vector<Record>& used) {
+  if (used.capacity() > 2 * backlog::kMostWaiting) used = std::vector<Record>();
+  used.clear();
+  used.swap(records);
+}
 
 template <class Record>
 class Journal {
@@ -37,18 +28,18 @@ class Journal {
   void add(const Record& record) {
     std::lock_guard lock(mutex_);
     records_.push_back(record);
+    backlog::note(records_.size());
   }
 
   void add(const std::vector<Record>& records) {
     std::lock_guard lock(mutex_);
     records_.insert(records_.end(), records.begin(), records.end());
+    backlog::note(records_.size());
   }
 
-  std::vector<Record> take() {
-    std::vector<Record> taken = Spare<Record>::take();
+  void take(std::vector<Record>& used) {
     std::lock_guard lock(mutex_);
-    taken.swap(records_);
-    return taken;
+    exchange_records(records_, used);
   }
 
  private:

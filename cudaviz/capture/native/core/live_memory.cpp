@@ -1,8 +1,5 @@
 #include "core/live_memory.h"
 
-#include <Python.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <map>
 #include <tuple>
@@ -39,16 +36,7 @@ struct Books {
 LeafMutex& mutex = *new LeafMutex;
 Books& books = *new Books;
 
-constexpr size_t kMaxBacklog = 100'000;
-// The collector may be waiting for a lock that the waiting thread holds.
-constexpr int kMaxNaps = 2000;
-constexpr useconds_t kNapUs = 500;
-// How many changes await collection, to be read without the lock.
-std::atomic<size_t> backlog{0}, allowed_backlog{kMaxBacklog};
-
 std::atomic<size_t> large_blocks{0};
-
-bool is_full() { return backlog > allowed_backlog; }
 
 Level level_of(Action action) { return action == Action::alloc ? Level::block : Level::segment; }
 Action allocating(Level level) {
@@ -68,7 +56,7 @@ Balance& balance_of(const MemoryRecord& record, Level level) {
 const MemoryRecord& journal(MemoryRecord& record) {
   record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
   record.thread = this_thread().id;
-  backlog.store(books.changes.size() + 1, std::memory_order_relaxed);
+  backlog::note(books.changes.size());
   return books.changes.emplace_back(record);
 }
 
@@ -147,22 +135,24 @@ void add_live(Level level, std::vector<MemoryRecord>& found) {
   }
 }
 
-// Hooks ask for their ids while the module loads, in no fixed order.
-std::vector<std::string>& pool_names() {
-  static auto& names = *new std::vector<std::string>;
+// Hooks ask for their ids while the module loads, in no fixed order. A name never moves, so the
+// collector may read one while another is added.
+std::deque<std::string>& pool_names() {
+  static auto& names = *new std::deque<std::string>;
   return names;
 }
+std::atomic<const std::string*> names_by_pool[256];
 
 }  // namespace
 
 Pool pool_id(const std::string& name) {
   auto& names = pool_names();
-  size_t id = std::find(names.begin(), names.end(), name) - names.begin();
-  if (id == names.size()) names.push_back(name);
-  return static_cast<Pool>(id);
+  auto id = static_cast<Pool>(std::find(names.begin(), names.end(), name) - names.begin());
+  if (id == names.size()) names_by_pool[id] = &names.emplace_back(name);
+  return id;
 }
 
-const std::string& pool_name(Pool pool) { return pool_names().at(static_cast<size_t>(pool)); }
+const std::string& pool_name(Pool pool) { return *names_by_pool[pool]; }
 
 void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
@@ -218,8 +208,7 @@ std::vector<MemoryRecord> segments() {
   return found;
 }
 
-void set_total(Pool pool, int device, Level level, int64_t bytes) {
-  uint32_t stack = stacks::current().id;
+void set_total(Pool pool, int device, Level level, int64_t bytes, uint32_t stack) {
   std::lock_guard lock(mutex);
   Account account{pool, device, level};
   Balance& balance = books.balances[account];
@@ -274,6 +263,7 @@ void note_operands(const Addresses& addresses, OperandRecord use) {
     books.operands.push_back(use);
   }
   if (!has_large) books.operands.resize(earlier);
+  backlog::note(books.operands.size());
 }
 
 bool has_large_block() { return large_blocks.load(std::memory_order_relaxed); }
@@ -287,26 +277,13 @@ void keep_those_in_blocks(Addresses& addresses, int64_t smallest_bytes) {
   addresses.erase(std::remove_if(addresses.begin(), addresses.end(), is_outside), addresses.end());
 }
 
-void wait_for_room() {
-  if (!is_full() || this_thread().quiet) return;
-  PyThreadState* thread = PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-  for (int nap = 0; nap < kMaxNaps && recording && is_full(); ++nap) usleep(kNapUs);
-  if (is_full()) allowed_backlog = 2 * backlog;
-  if (thread) PyEval_RestoreThread(thread);
-}
-
-Taken take(bool with_live) {
-  Taken taken;
-  taken.changes = Spare<MemoryRecord>::take();
-  taken.operands = Spare<OperandRecord>::take();
+void take(bool with_live, Taken& taken) {
+  taken.live = std::vector<MemoryRecord>();
   std::lock_guard lock(mutex);
-  taken.changes.swap(books.changes);
-  taken.operands.swap(books.operands);
-  backlog = 0;
-  allowed_backlog = kMaxBacklog;
-  if (!with_live) return taken;
+  exchange_records(books.changes, taken.changes);
+  exchange_records(books.operands, taken.operands);
+  if (!with_live) return;
   for (Level level : {Level::block, Level::segment}) add_live(level, taken.live);
-  return taken;
 }
 
 void forget(Pool pool) {
@@ -325,8 +302,6 @@ void reset() {
   std::lock_guard lock(mutex);
   books = {};
   large_blocks = 0;
-  backlog = 0;
-  allowed_backlog = kMaxBacklog;
 }
 
 }  // namespace cudaviz::live_memory

@@ -10,7 +10,7 @@
 
 namespace cudaviz::live_memory {
 
-// The number that stands for a pool's name in this process. Both need the GIL.
+// The number that stands for a pool's name in this process. The first needs the GIL.
 Pool pool_id(const std::string& name);
 const std::string& pool_name(Pool pool);
 
@@ -33,7 +33,7 @@ bool holds(uintptr_t owner, Level level);
 std::vector<MemoryRecord> segments();
 
 // Whatever part of a pool's own figure no known address explains is kept as one inferred remainder.
-void set_total(Pool pool, int device, Level level, int64_t bytes);
+void set_total(Pool pool, int device, Level level, int64_t bytes, uint32_t stack = 0);
 // Frees older memory whose address was never learnt, if the remainder covers it.
 void remove_from_remainder(MemoryRecord freed, Level level);
 
@@ -56,16 +56,13 @@ void note_operands(const Addresses& addresses, OperandRecord use);
 bool has_large_block();
 void keep_those_in_blocks(Addresses& addresses, int64_t smallest_bytes);
 
-// Allocations can come quicker than they are collected, and would then pile up without bound. While
-// too many wait, this lets go of the GIL so that the collecting thread can catch up.
-void wait_for_room();
-
 struct Taken {
   std::vector<MemoryRecord> changes;
   std::vector<MemoryRecord> live;
   std::vector<OperandRecord> operands;
 };
-Taken take(bool with_live);
+// The memory of `taken` is used again.
+void take(bool with_live, Taken& taken);
 void forget(Pool pool);
 void reset();
 

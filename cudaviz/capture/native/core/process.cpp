@@ -1,9 +1,11 @@
 #include "core/process.h"
 
-#include <pthread.h>
+#include <linux/futex.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <memory>
+#include <system_error>
 #include <vector>
 
 namespace cudaviz {
@@ -25,7 +27,7 @@ void unlock_all() {
   for (auto* mutex : all_mutexes()) mutex->unlock();
 }
 
-// The child has neither CUPTI's worker nor the thread that drains the log.
+// The child has neither CUPTI's worker nor the collector.
 void start_child() {
   recording = false;
   thread_state.id = 0;
@@ -41,6 +43,44 @@ std::atomic<uint64_t> recording_number{0};
 
 // Only ever constructed while the module loads, so the list needs no lock of its own.
 LeafMutex::LeafMutex() { all_mutexes().push_back(this); }
+
+void Bell::ring() {
+  if (!has_rung_.exchange(1)) syscall(SYS_futex, &has_rung_, FUTEX_WAKE_PRIVATE, 1);
+}
+
+void Bell::wait(int64_t nanoseconds) {
+  timespec patience{nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
+  if (nanoseconds > 0) syscall(SYS_futex, &has_rung_, FUTEX_WAIT_PRIVATE, 0, &patience);
+  has_rung_.exchange(0);
+}
+
+SignalsBlocked::SignalsBlocked() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  // A thread's own crash must still reach faulthandler.
+  for (int own : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGSYS}) sigdelset(&blocked, own);
+  pthread_sigmask(SIG_BLOCK, &blocked, &usual_);
+}
+
+SignalsBlocked::~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &usual_, nullptr); }
+
+pthread_t start_thread(const char* name, std::function<void()> work) {
+  using Task = std::pair<const char*, std::function<void()>>;
+  auto task = std::make_unique<Task>(name, std::move(work));
+  auto run = [](void* given) -> void* {
+    std::unique_ptr<Task> own(static_cast<Task*>(given));
+    pthread_setname_np(pthread_self(), own->first);
+    own->second();
+    return nullptr;
+  };
+  SignalsBlocked blocked;
+  pthread_t thread;
+  if (int error = pthread_create(&thread, nullptr, run, task.get())) {
+    throw std::system_error(error, std::generic_category(), "cannot start a thread");
+  }
+  task.release();
+  return thread;
+}
 
 ThreadState& this_thread() {
   ThreadState& state = thread_state;

@@ -1,19 +1,25 @@
 // State that every hook shares: the clock, the on switch, and what the calling thread is doing.
 #pragma once
 
+#include <pthread.h>
+#include <signal.h>
 #include <time.h>
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <mutex>
 
 namespace cudaviz {
 
-inline int64_t now_ns() {
-  timespec time;
-  clock_gettime(CLOCK_REALTIME, &time);
+inline int64_t clock_ns(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
   return time.tv_sec * 1'000'000'000LL + time.tv_nsec;
 }
+inline int64_t now_ns() { return clock_ns(CLOCK_REALTIME); }
+// For periods and deadlines.
+inline int64_t steady_ns() { return clock_ns(CLOCK_MONOTONIC); }
 
 constexpr uint64_t kMixer = 0x9E3779B97F4A7C15;
 
@@ -27,6 +33,30 @@ class LeafMutex : public std::mutex {
  public:
   LeafMutex();
 };
+
+// One thread sleeps until another rings. Ringing takes no lock, so a hook may do it.
+class Bell {
+ public:
+  void ring();
+  void wait(int64_t nanoseconds);
+
+ private:
+  std::atomic<uint32_t> has_rung_{0};
+};
+
+// A thread inherits the mask of the one that starts it. One that cudaviz starts, or causes to
+// start, must take no signal that is meant for the program.
+class SignalsBlocked {
+ public:
+  SignalsBlocked();
+  ~SignalsBlocked();
+
+ private:
+  sigset_t usual_;
+};
+
+// Throws std::system_error if the system refuses.
+pthread_t start_thread(const char* name, std::function<void()> work);
 
 // Hooks pass straight through while this is false. A forked child starts with it false.
 extern std::atomic<bool> recording;

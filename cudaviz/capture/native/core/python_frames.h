@@ -36,29 +36,33 @@ inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {
 #endif
 }
 
-inline int offset_of(_PyInterpreterFrame* frame) {
+inline uintptr_t instruction_of(_PyInterpreterFrame* frame) {
 #if PY_VERSION_HEX >= 0x030D0000
-  const void* instruction = frame->instr_ptr;
+  return reinterpret_cast<uintptr_t>(frame->instr_ptr);
 #else
-  const void* instruction = frame->prev_instr;
+  return reinterpret_cast<uintptr_t>(frame->prev_instr);
 #endif
-  return static_cast<int>(reinterpret_cast<uintptr_t>(instruction) -
-                          reinterpret_cast<uintptr_t>(code_of(frame)) -
+}
+
+inline int offset_of(_PyInterpreterFrame* frame) {
+  return static_cast<int>(instruction_of(frame) - reinterpret_cast<uintptr_t>(code_of(frame)) -
                           offsetof(PyCodeObject, co_code_adaptive));
 }
 
-// Calls `visit(code, instruction_offset)` for the calling thread's frames, innermost first, until
-// it returns false. Only the thread itself changes them, and they keep their code objects alive.
+// Of the calling thread. Only it changes its frames, and they keep their code objects alive.
+inline _PyInterpreterFrame* innermost_frame() {
+  PyThreadState* thread = PyGILState_GetThisThreadState();
+#if PY_VERSION_HEX >= 0x030D0000
+  return thread ? thread->current_frame : nullptr;
+#else
+  return thread ? thread->cframe->current_frame : nullptr;
+#endif
+}
+
+// Calls `visit(code, instruction_offset)` for each of those, until it returns false.
 template <class Visit>
 void walk_frames(Visit visit) {
-  PyThreadState* thread = PyGILState_GetThisThreadState();
-  if (!thread) return;
-#if PY_VERSION_HEX >= 0x030D0000
-  _PyInterpreterFrame* frame = thread->current_frame;
-#else
-  _PyInterpreterFrame* frame = thread->cframe->current_frame;
-#endif
-  for (; frame; frame = frame->previous) {
+  for (auto* frame = innermost_frame(); frame; frame = frame->previous) {
     // Such as the shims that the interpreter puts under calls from C and under `__init__`.
     if (_PyFrame_IsIncomplete(frame)) continue;
     if (!visit(code_of(frame), offset_of(frame))) return;

@@ -1,4 +1,4 @@
-// What the recorder writes down. Python reads these structs as NumPy records and interprets them.
+// What the recorder writes down. decoding/ makes rows of it.
 #pragma once
 
 #include <cstdint>
@@ -180,10 +180,23 @@ struct WorkRecord {
   CallRecord call;
   ActivityRecord activity;
   int64_t generation;  // A graph's nodes have their own, beside their call's.
-  bool is_unplaced;    // Only the activity says on which stream it ran.
+  bool is_unplaced;    // Only the activity says on which stream it ran, until it is placed.
 };
 
-enum class ResourceKind : uint8_t { legacy, per_thread, created, context, primary_context };
+enum class ResourceKind : uint8_t {
+  legacy,
+  per_thread,
+  created,
+  context,
+  primary_context,
+  // Streams that only the GPU's records tell of.
+  graph,
+  unheard_stream,
+};
+
+inline bool is_context(ResourceKind kind) {
+  return kind == ResourceKind::context || kind == ResourceKind::primary_context;
+}
 
 // The whole state of a stream or context, written again whenever it changes.
 struct ResourceRecord {

@@ -119,10 +119,24 @@ bool is_compiled_module(const std::string& file) {
          end.substr(1, 2) == end.substr(5, 2);
 }
 
-// Such as the methods of a dataclass or a named tuple, and the graphs of torch.fx.
-bool is_generated(const std::string& file, PyCodeObject* code) {
-  if (file == "<string>") return starts_with_any(to_utf8(code->co_name), {"__", "<lambda>"});
-  return starts_with_any(file, {"<eval_with_key>"}) || is_compiled_module(file);
+// Such as /usr/lib64/python3.13t/.
+bool is_in_a_python(const std::string& file) {
+  for (std::string_view folder : {"/lib/python", "/lib64/python"}) {
+    size_t at = file.find(folder);
+    if (at == file.npos || !std::isdigit(file[at += folder.size()])) continue;
+    if (file[std::min(file.find_first_not_of("0123456789.t", at), file.size())] == '/') return true;
+  }
+  return false;
+}
+
+// As looks_like_user_file in trace/stacks.py, and with what is known of this process's folders.
+bool is_users_file(const std::string& file) {
+  std::string folders = "/" + file.substr(0, file.rfind('/') + 1);
+  auto has = [&](const char* part) { return folders.find(part) != folders.npos; };
+  if (starts_with_any(file, tables.folders.users)) return true;
+  return !(starts_with_any(file, tables.folders.libraries) || has("/site-packages/") ||
+           has("/dist-packages/") || has("/torchinductor_") || is_in_a_python(file) ||
+           is_compiled_module(file));
 }
 
 Code& describe(PyCodeObject* code) {
@@ -131,12 +145,10 @@ Code& describe(PyCodeObject* code) {
     const Folders& folders = tables.folders;
     std::string file = to_utf8(code->co_filename);
     bool is_ours = file.rfind(folders.package, 0) == 0 && !starts_with_any(file, folders.callers);
-    bool is_installed =
-        starts_with_any(file, folders.libraries) || file.find("-packages/") != file.npos;
+    bool is_string = file == "<string>";
     entry->second = {
         is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
-        !(is_installed || is_generated(file, code)) || starts_with_any(file, folders.users),
-        file == "<string>"};
+        is_string ? !names_generated_code(to_utf8(code->co_name)) : is_users_file(file), is_string};
   }
   return entry->second;
 }
@@ -273,18 +285,22 @@ void reset(Tables fresh) {
 
 }  // namespace
 
+bool names_generated_code(const std::string& function) {
+  return starts_with_any(function, {"__", "<lambda>"});
+}
+
 Stack current(OwnWork own_work) {
   uint64_t hash =
       (2 * epoch.load(std::memory_order_relaxed) + (own_work == OwnWork::kept)) * kMixer;
   uint64_t borrowed = lent.load(std::memory_order_relaxed);
   if (borrowed && !is_autograd_thread()) borrowed = 0;
   if (borrowed) hash = mix(hash, borrowed);
-  size_t depth = 0;
   ++this_thread().stacks_taken;
-  walk_frames([&](PyCodeObject* code, int offset) {
-    hash = mix(hash, reinterpret_cast<uintptr_t>(code) + offset);
-    return ++depth < kMaxStackDepth;
-  });
+  // An instruction's address tells its code too, so no code object is read. Shims count here.
+  _PyInterpreterFrame* frame = innermost_frame();
+  for (size_t depth = 0; frame && depth < 3 * kMaxStackDepth; frame = frame->previous, ++depth) {
+    hash = mix(hash, instruction_of(frame));
+  }
   CacheEntry& entry = thread_cache[(hash >> 40) % kThreadCacheSize];
   if (entry.hash != hash) entry = {hash, look_up(hash, own_work, borrowed)};
   return entry.stack;
@@ -354,11 +370,15 @@ void stop() {
 
 std::vector<Frame> take_new() {
   std::vector<Frame> fresh;
+  std::unordered_map<uint32_t, bool> is_users;
   std::lock_guard lock(mutex);
   for (; tables.taken < tables.nodes.size(); ++tables.taken) {
     const Node& node = tables.nodes[tables.taken];
-    fresh.push_back({node.parent, tables.texts.text(node.file), tables.texts.text(node.function),
-                     node.line, node.function_line});
+    const std::string& file = tables.texts.text(node.file);
+    auto [known, is_new] = is_users.try_emplace(node.file);
+    if (is_new) known->second = is_users_file(file);
+    fresh.push_back({node.parent, file, tables.texts.text(node.function), node.line,
+                     node.function_line, known->second});
   }
   return fresh;
 }

@@ -38,7 +38,11 @@ struct Frame {
   uint32_t parent;
   std::string file, function;
   int line, function_line;
+  bool is_in_users_file;
 };
+
+// Whether code from a string is most likely a library's, as the methods of a dataclass are.
+bool names_generated_code(const std::string& function);
 
 // Whether a stack that is inside cudaviz gets an id, and so takes room in the table.
 enum class OwnWork { kept, skipped };

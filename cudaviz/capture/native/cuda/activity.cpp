@@ -28,10 +28,22 @@ constexpr size_t kBuffersAFlush = 8;
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
 std::atomic<size_t> bytes_since_flush{0};
 std::atomic<size_t> lost{0};
+std::atomic<size_t> most_lent_bytes{SIZE_MAX};
+
+// Held around CUPTI's calls, so that none is a flush of a CUPTI that has gone or is lent.
+std::mutex* flush_mutex = new std::mutex;
+bool is_enabled;
+
+[[maybe_unused]] const int activity_fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  flush_mutex = new std::mutex;
+  is_enabled = false;
+});
 
 // After another profiler has run, a buffer that comes back may be one of its own.
 LeafMutex& lent_mutex = *new LeafMutex;
 std::unordered_map<uint8_t*, size_t>& lent_buffers = *new std::unordered_map<uint8_t*, size_t>;
+// What was lent before CUPTI was last enabled may never come back.
+size_t lent_bytes, lent_earlier_bytes;
 // Buffers are used again, since new memory would fault in page by page inside the user's launches.
 std::unordered_multimap<size_t, uint8_t*>& idle_buffers =
     *new std::unordered_multimap<size_t, uint8_t*>;
@@ -56,9 +68,9 @@ ActivityRecord common_fields(const Source& source, ActivityKind kind) {
   return record;
 }
 
-ActivityRecord from_kernel(const Kernel& kernel) {
+ActivityRecord from_kernel(const Kernel& kernel, uint32_t name) {
   ActivityRecord record = common_fields(kernel, ActivityKind::kernel);
-  record.name = kernel.name ? names::intern(kernel.name) : 0;
+  record.name = name;
   record.grid_id = kernel.gridId;
   record.grid_x = kernel.gridX;
   record.grid_y = kernel.gridY;
@@ -98,6 +110,41 @@ ActivityRecord from_memset(const Memset& memset) {
   return record;
 }
 
+// The records of one buffer.
+class Decoded {
+ public:
+  std::vector<ActivityRecord> records;
+
+  void add(const CUpti_Activity* record) {
+    switch (record->kind) {
+      case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL: {
+        const auto& kernel = *reinterpret_cast<const Kernel*>(record);
+        auto [name, is_new] = names_.try_emplace(kernel.name);
+        if (is_new && kernel.name) name->second = names::intern(kernel.name);
+        return records.push_back(from_kernel(kernel, name->second));
+      }
+      case CUPTI_ACTIVITY_KIND_MEMCPY:
+        return records.push_back(from_copy(*reinterpret_cast<const Copy*>(record)));
+      case CUPTI_ACTIVITY_KIND_MEMCPY2:
+        return records.push_back(from_peer_copy(*reinterpret_cast<const PeerCopy*>(record)));
+      case CUPTI_ACTIVITY_KIND_MEMSET:
+        return records.push_back(from_memset(*reinterpret_cast<const Memset*>(record)));
+      default:
+        return;
+    }
+  }
+
+ private:
+  // The records of one kernel share its name.
+  std::unordered_map<const char*, uint32_t> names_;
+};
+
+void note_lent(size_t bytes) {
+  lent_bytes = bytes;
+  lent_earlier_bytes = std::min(lent_earlier_bytes, bytes);
+  backlog::set(backlog::kQueuedWork, bytes - lent_earlier_bytes > most_lent_bytes);
+}
+
 void CUPTIAPI give_buffer(uint8_t** buffer, size_t* bytes, size_t* max_records) {
   // Nobody would empty it in a forked child. Without a buffer CUPTI drops the records.
   *bytes = recording ? buffer_bytes.load() : 0;
@@ -108,13 +155,16 @@ void CUPTIAPI give_buffer(uint8_t** buffer, size_t* bytes, size_t* max_records) 
   auto idle = idle_buffers.extract(*bytes);
   *buffer = idle ? idle.mapped() : static_cast<uint8_t*>(std::calloc(1, *bytes));
   lent_buffers[*buffer] = *bytes;
+  note_lent(lent_bytes + *bytes);
 }
 
 // 0 if the buffer is not ours.
 size_t take_back(uint8_t* buffer) {
   std::lock_guard lock(lent_mutex);
   auto lent = lent_buffers.extract(buffer);
-  return lent ? lent.mapped() : 0;
+  if (!lent) return 0;
+  note_lent(lent_bytes - lent.mapped());
+  return lent.mapped();
 }
 
 void put_aside(uint8_t* buffer, size_t bytes) {
@@ -133,7 +183,9 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
   if (!bytes) return;
   if (recording && used) {
     CUpti_Activity* record = nullptr;
-    while (cupti.cuptiActivityGetNextRecord(buffer, used, &record) == CUPTI_SUCCESS) decode(record);
+    Decoded decoded;
+    while (!cupti.cuptiActivityGetNextRecord(buffer, used, &record)) decoded.add(record);
+    activities.add(decoded.records);
     bytes_since_flush += used;
   }
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
@@ -147,20 +199,31 @@ uint64_t CUPTIAPI timestamp() { return static_cast<uint64_t>(now_ns()); }
 }  // namespace
 
 CUptiResult enable() {
+  std::lock_guard lock(*flush_mutex);
+  SignalsBlocked for_its_worker;
+  {
+    std::lock_guard counting(lent_mutex);
+    note_lent(lent_earlier_bytes = lent_bytes);
+  }
   // CUPTI's own clock differs on WSL, and torch.profiler leaves one behind that counts CPU ticks.
   CUptiResult result = cupti.cuptiActivityRegisterTimestampCallback(timestamp);
   if (!result) result = cupti.cuptiActivityRegisterCallbacks(give_buffer, take_buffer);
   for (CUpti_ActivityKind kind : kKinds) {
     if (!result) result = cupti.cuptiActivityEnable(kind);
   }
+  is_enabled = !result;
   return result;
 }
 
 void disable() {
+  std::lock_guard lock(*flush_mutex);
+  is_enabled = false;
   for (CUpti_ActivityKind kind : kKinds) cupti.cuptiActivityDisable(kind);
 }
 
 void flush(bool forced) {
+  std::lock_guard lock(*flush_mutex);
+  if (!is_enabled) return;
   cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
   size_t wanted = bytes_since_flush.exchange(0) / kBuffersAFlush, bytes = kMinBufferBytes;
   while (bytes < kMaxBufferBytes && bytes * 2 <= wanted) bytes *= 2;
@@ -169,19 +232,12 @@ void flush(bool forced) {
 
 size_t take_lost_count() { return lost.exchange(0); }
 
+void limit_buffers(size_t bytes) { most_lent_bytes = bytes; }
+
 void decode(const CUpti_Activity* record) {
-  switch (record->kind) {
-    case CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL:
-      return activities.add(from_kernel(*reinterpret_cast<const Kernel*>(record)));
-    case CUPTI_ACTIVITY_KIND_MEMCPY:
-      return activities.add(from_copy(*reinterpret_cast<const Copy*>(record)));
-    case CUPTI_ACTIVITY_KIND_MEMCPY2:
-      return activities.add(from_peer_copy(*reinterpret_cast<const PeerCopy*>(record)));
-    case CUPTI_ACTIVITY_KIND_MEMSET:
-      return activities.add(from_memset(*reinterpret_cast<const Memset*>(record)));
-    default:
-      return;
-  }
+  Decoded decoded;
+  decoded.add(record);
+  activities.add(decoded.records);
 }
 
 }  // namespace cudaviz::activity

@@ -9,10 +9,14 @@ namespace cudaviz::activity {
 CUptiResult enable();
 void disable();
 
-// A plain flush holds back buffers with unfinished work; a forced one loses that work's times.
+// Only while it is enabled. A plain flush holds back buffers with unfinished work; a forced one
+// loses that work's times.
 void flush(bool forced);
 // Records that CUPTI could not store since the last call.
 size_t take_lost_count();
+
+// Past this, a graph's launch waits for earlier ones: each of their kernels has a record.
+void limit_buffers(size_t bytes);
 
 // Journals one of CUPTI's records, if it is of a kind that we keep.
 void decode(const CUpti_Activity* record);

@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "core/gil_yield.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
 #include "core/requests.h"
@@ -98,9 +97,6 @@ bool is_users_kernel(const Call& call) {
   return std::strncmp(name, "cupy_", 5) != 0 && std::strncmp(name, "cupyx_", 6) != 0;
 }
 
-// A copy to pageable memory waits for its stream, whatever its name.
-bool may_block(Role role) { return role >= Role::async_copy && role <= Role::event_sync; }
-
 // What the driver does for the host in such a call, if that is all it does.
 std::optional<CallKind> driver_work(Role role) {
   switch (role) {
@@ -133,6 +129,11 @@ void enter_stream_call(const Call& call, Entered& entry) {
 
 void enter(const Call& call) {
   calling_thread.note();
+  if (Role role = call.facts.role; role <= Role::event_sync || role == Role::event_record) {
+    unsigned heeded = backlog::kJournals | backlog::kReader;
+    if (role == Role::graph_launch) heeded |= backlog::kQueuedWork;
+    backlog::wait_for_room(backlog::Gil::kept, heeded);
+  }
   Entered& entry = entered = {};
   entry.correlation = call.data.correlationId;
   entry.context = call.data.context;
@@ -187,6 +188,7 @@ void enter(const Call& call) {
       operands::forget_graph(call.argument<CUgraphExec>());
       break;
     case Role::load_module:
+      functions::doubt_handles();
       operands::forget_functions();
       break;
     case Role::unload_module:
@@ -198,7 +200,6 @@ void enter(const Call& call) {
     default:
       break;
   }
-  if (may_block(call.facts.role)) gil_yield::note_wait_start();
   entry.start_ns = now_ns();
   Role role = call.facts.role;
   entry.is_timed = !entry.captured && (role <= Role::event_sync || driver_work(role));
@@ -208,7 +209,6 @@ void enter(const Call& call) {
 CallRecord new_record(CallKind kind, handles::Identity subject) {
   CallRecord record;
   record.end_ns = entered.end_ns;
-  gil_yield::note_call_end(record.end_ns);
   record.start_ns = entered.start_ns;
   record.correlation = correlations::of_call(entered.correlation);
   record.kind = kind;
@@ -278,21 +278,22 @@ void leave_launch(const Call& call) {
   ThreadState& thread = this_thread();
   int64_t announced = std::exchange(thread.announced_generation, 0);
   bool is_graph = call.facts.role == Role::graph_launch;
-  uint32_t name = !is_graph && call.data.symbolName ? names::intern(call.data.symbolName) : 0;
   if (call.result()) {
     if (is_graph) return;
     CallRecord refused = new_record(CallKind::launch, handles::context(call.data.context));
-    refused.name = name;
+    if (call.data.symbolName) refused.name = names::intern(call.data.symbolName);
     return functions::note_refusal(call.facts, call.data.functionParams, refused, call.result());
   }
-  int32_t function =
-      name ? functions::note_launch(call.facts, call.data.functionParams, name, entered.is_users)
-           : kUnknown;
+  functions::Known function;
+  if (!is_graph) {
+    function = functions::note_launch(call.facts, call.data.functionParams, call.data.symbolName,
+                                      entered.is_users);
+  }
   if (entered.captured) return note_exposure(call, OperandKind::capture);
   CallRecord record = stream_record(call, is_graph ? CallKind::graph_launch : CallKind::launch);
   record.generation = thread.last_generation = announced ? announced : take_generations(1);
-  record.name = name;
-  record.function = function;
+  record.name = function.name;
+  record.function = function.id;
   record.marker_before = entered.marker_before;
   record.marker_after = progress_markers::after_launch(call.stream(), entered.subject,
                                                        record.generation, entered.single_out);
@@ -502,6 +503,7 @@ void leave(const Call& call) {
 void on_resource(CUpti_CallbackId id, CUcontext handle) {
   if (id == CUPTI_CBID_RESOURCE_MODULE_LOADED) {
     entered.loaded_module = true;
+    functions::doubt_handles();
     operands::forget_functions();
     return;
   }
@@ -544,7 +546,7 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
   if (!this_thread().quiet) return entering ? enter(call) : leave(call);
 
   heard_own_call = true;
-  // CUPTI reports cudaviz's own copies and launches all the same, so Python must know them.
+  // CUPTI reports cudaviz's own copies and launches all the same, so the pairing must know them.
   bool is_work = call.facts.role >= Role::launch && call.facts.role <= Role::blocking_copy;
   if (entering && is_work) {
     CallRecord record;

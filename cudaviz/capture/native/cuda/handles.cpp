@@ -265,12 +265,23 @@ void capture_begins() {
   for (int nap = 0; nap < kNaps && state.context_waits; ++nap) usleep(kNapUs);
 }
 
-std::optional<int> wait_for_context() {
-  std::optional<int> status;
-  ++state.context_waits;
-  if (!any_capture()) status = driver.cuCtxSynchronize();
-  --state.context_waits;
-  return status;
+std::optional<int> wait_for_contexts(const std::vector<CUcontext>& contexts) {
+  ScopedIncrement quiet(this_thread().quiet);
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  driver.cuThreadExchangeStreamCaptureMode(&mode);
+  int first_failure = 0;
+  for (CUcontext context : contexts) {
+    std::optional<int> status = driver.cuCtxPushCurrent_v2(context);
+    if (status == CUDA_SUCCESS) {
+      ++state.context_waits;
+      status = any_capture() ? std::nullopt : std::optional<int>(driver.cuCtxSynchronize());
+      --state.context_waits;
+      driver.cuCtxPopCurrent_v2(&context);
+    }
+    if (!status) return std::nullopt;
+    if (!first_failure) first_failure = *status;
+  }
+  return first_failure;
 }
 
 void capture_ended() {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "core/records.h"
 #include "cuda/libraries.h"
@@ -37,12 +38,13 @@ void name_stream(CUstream handle, uint32_t name);
 void name_context(CUcontext handle, uint32_t name);
 
 // Graph capture forbids most calls on the capturing stream, and any wait for the whole context.
-// Before the driver is asked, which this holds back for a moment if `wait_for_context` has begun.
+// Before the driver is asked, which this holds back for a moment if `wait_for_contexts` has begun.
 void capture_begins();
 void capture_ended();
 bool any_capture();
 bool is_capturing(CUstream handle);
-// The driver's status once the current context is idle, or nothing if a capture forbids the wait.
-std::optional<int> wait_for_context();
+// Once all are idle: 0, or the status of one that failed. Nothing if a capture forbids the wait.
+// For a thread of cudaviz's own, whose mode of capture it changes.
+std::optional<int> wait_for_contexts(const std::vector<CUcontext>& contexts);
 
 }  // namespace cudaviz::handles

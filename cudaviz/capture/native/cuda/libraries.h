@@ -87,6 +87,12 @@ struct Cupti {
 extern Driver driver;
 extern Cupti cupti;
 
+// It initialises nothing.
+inline bool cuda_is_initialised() {
+  int count;
+  return driver.loaded && driver.cuDeviceGetCount(&count) == CUDA_SUCCESS;
+}
+
 // Each throws std::runtime_error with the cause. Neither initialises CUDA.
 void load_driver();
 void load_cupti(const std::string& path);

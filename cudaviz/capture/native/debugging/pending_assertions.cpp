@@ -63,6 +63,11 @@ void set_unraised(bool everyone, std::vector<int32_t> threads) {
   if (!news()) state.told.reset();
 }
 
+bool any() {
+  std::lock_guard lock(state.mutex);
+  return news().has_value();
+}
+
 bool must_fail_wait(int32_t thread) {
   std::unique_lock lock(state.mutex);
   std::optional<uint32_t> unraised = news();

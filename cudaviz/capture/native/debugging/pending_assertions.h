@@ -11,6 +11,8 @@ namespace cudaviz::pending_assertions {
 void watch(std::vector<uintptr_t> mailboxes);
 // For failures that Python has already read: every thread must report them, or only these threads.
 void set_unraised(bool everyone, std::vector<int32_t> threads);
+// Whether any failure has yet to be raised.
+bool any();
 // CuPy's waits fail until Python has raised the failure. Another library's errors never reach
 // cudaviz, so only one such wait fails for each piece of news.
 bool must_fail_wait(int32_t thread);

@@ -9,7 +9,8 @@ namespace cudaviz {
 namespace {
 
 // A call is journalled when it returns, which can be after its work is reported.
-constexpr int kRoundsToAwaitACall = 5;
+constexpr int64_t kPatienceForACallNs = 500'000'000;
+constexpr size_t kMostAwaitingACall = 16'384;
 // Far more than CUDA's queues hold. Past this, the GPU's records are not coming.
 constexpr size_t kMaxPending = 100'000;
 // A graph launch or a batched copy is answered by many records, over time.
@@ -19,9 +20,6 @@ constexpr int64_t kClockSlackNs = 1'000'000'000;
 
 void keep(const WorkRecord& work, PairedWork& done) {
   (work.activity.kind == ActivityKind::kernel ? done.kernels : done.copies).push_back(work);
-  if (work.call.start_ns != kUnknown) {
-    done.earliest_call_ns = std::min(done.earliest_call_ns, work.call.start_ns);
-  }
 }
 
 WorkRecord unanswered(const CallRecord& launch) {
@@ -47,33 +45,34 @@ WorkRecord answered(const CallRecord& call, const ActivityRecord& activity, bool
 
 }  // namespace
 
-PairedWork Pairing::add(const CallRecord* calls, size_t call_count,
-                        const ActivityRecord* activities, size_t activity_count, int64_t now_ns) {
-  for (const CallRecord* call = calls; call < calls + call_count; ++call) {
-    if (call->kind <= CallKind::own_work) pending_[call->correlation] = *call;
-    if (call->kind != CallKind::graph_launch) continue;
-    graph_launches_.push_back(*call);
+PairedWork Pairing::add(const std::vector<CallRecord>& calls,
+                        const std::vector<ActivityRecord>& activities, int64_t now_ns) {
+  for (const CallRecord& call : calls) {
+    if (call.kind <= CallKind::own_work) pending_[call.correlation] = call;
+    if (call.kind != CallKind::graph_launch) continue;
+    graph_launches_.push_back(call);
     if (graph_launches_.size() > kAnsweredCallsKept) graph_launches_.pop_front();
   }
 
   PairedWork done;
-  done.kernels.reserve(activity_count);
+  done.kernels.reserve(activities.size());
+  size_t later = early_.size();
   for (Early& early : std::exchange(early_, {})) {
+    bool may_wait = --later < kMostAwaitingACall && now_ns - early.since_ns < kPatienceForACallNs;
     if (answer(early.activity, done)) continue;
-    if (++early.rounds < kRoundsToAwaitACall) {
+    if (may_wait) {
       early_.push_back(early);
     } else {
       keep(answered({}, early.activity, true), done);
     }
   }
-  for (size_t index = 0; index < activity_count; ++index) {
-    ActivityRecord activity = activities[index];
+  for (ActivityRecord activity : activities) {
     // CUPTI gives 0 for a time that it lost, and another profiler may swap in its own clock.
     if (activity.start_ns < start_ns_ - kClockSlackNs || activity.end_ns < activity.start_ns ||
         activity.end_ns > now_ns + kClockSlackNs) {
       activity.start_ns = activity.end_ns = 0;
     }
-    if (!answer(activity, done)) early_.push_back({activity, 0});
+    if (!answer(activity, done)) early_.push_back({activity, now_ns});
   }
   if (pending_.size() > kMaxPending) give_up_on_oldest(done);
   return done;

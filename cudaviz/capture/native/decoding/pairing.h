@@ -12,7 +12,6 @@ namespace cudaviz {
 
 struct PairedWork {
   std::vector<WorkRecord> kernels, copies;
-  int64_t earliest_call_ns = INT64_MAX;
 };
 
 // For one thread at a time.
@@ -21,8 +20,8 @@ class Pairing {
   explicit Pairing(int64_t start_ns) : start_ns_(start_ns) {}
 
   // The work that is now complete.
-  PairedWork add(const CallRecord* calls, size_t call_count, const ActivityRecord* activities,
-                 size_t activity_count, int64_t now_ns);
+  PairedWork add(const std::vector<CallRecord>& calls,
+                 const std::vector<ActivityRecord>& activities, int64_t now_ns);
   // What still waits for its other half, as far as it is known.
   PairedWork outstanding() const;
   size_t pending_count() const { return pending_.size(); }
@@ -30,7 +29,7 @@ class Pairing {
  private:
   struct Early {
     ActivityRecord activity;
-    int rounds;
+    int64_t since_ns;
   };
 
   bool answer(ActivityRecord activity, PairedWork& done);

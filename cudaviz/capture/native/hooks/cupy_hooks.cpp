@@ -1,5 +1,6 @@
 #include "hooks/cupy_hooks.h"
 
+#include "core/backlog.h"
 #include "core/live_memory.h"
 #include "core/process.h"
 #include "core/requests.h"
@@ -135,7 +136,7 @@ void note_async_reserve(PyObject* pool, PyObject* memory) {
   auto total = py::reinterpret_steal<py::object>(PyObject_CallMethod(pool, "total_bytes", nullptr));
   if (!total) return PyErr_Clear();
   live_memory::set_total(kAsync, describe(memory, kAsync).device, Level::segment,
-                         as_integer(total.ptr()));
+                         as_integer(total.ptr()), stacks::current().id);
 }
 
 PyObject* padded_request(PyObject* pool, Pool kind, PyObject* size) {
@@ -166,7 +167,7 @@ struct PoolHook {
       return entry.plain(self, values, count, names);
     int64_t requested_bytes = current.padding ? current.unpadded_bytes : as_integer(values[0]);
     begin_request(current, pool, requested_bytes);
-    live_memory::wait_for_room();
+    backlog::wait_for_room(backlog::Gil::may_be_released);
     if (config.padding_handler && !current.padding && pool != kPinned) {
       return padded_request(self, pool, values[0]);
     }

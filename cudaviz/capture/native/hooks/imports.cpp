@@ -8,12 +8,10 @@
 #include <algorithm>
 #include <optional>
 
+#include "core/files.h"
+
 namespace cudaviz {
 namespace {
-
-bool ends_with(std::string_view text, std::string_view end) {
-  return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
-}
 
 std::optional<dl_phdr_info> loaded_library(const char* file_name) {
   struct Search {

@@ -3,6 +3,7 @@
 #include "hooks/numpy_hooks.h"
 
 #include "core/array_types.h"
+#include "core/backlog.h"
 #include "core/live_memory.h"
 #include "core/process.h"
 #include "core/stacks.h"
@@ -84,7 +85,7 @@ void* note_allocation(const Array* array, void* data, size_t bytes, bool may_wai
     record.contents = {array_types::intern(array->shape, array->axes, array->dtype, bytes), false};
   }
   live_memory::add(record.addr, record);
-  if (may_wait) live_memory::wait_for_room();
+  if (may_wait) backlog::wait_for_room(backlog::Gil::may_be_released);
   return data;
 }
 

@@ -2,6 +2,7 @@
 
 #include <iterator>
 
+#include "core/backlog.h"
 #include "core/live_memory.h"
 #include "core/requests.h"
 #include "core/stacks.h"
@@ -132,7 +133,7 @@ int return_segment(void* address) {
 
 requests::Wanted tensor_of(Sizes shape, uint8_t type) {
   if (!recording || type >= std::size(kScalarTypes)) return {};
-  live_memory::wait_for_room();
+  backlog::wait_for_room(backlog::Gil::may_be_released);
   auto [name, item_bytes] = kScalarTypes[type];
   return requests::array(shape.first, shape.count, name, item_bytes);
 }

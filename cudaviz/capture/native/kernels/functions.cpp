@@ -14,6 +14,16 @@ struct Launched {
 };
 Launched& launched = *new Launched;
 
+// Spares most launches the lock, and the hashing of a name that may be thousands of bytes long.
+struct LastSeen {
+  CUfunction handle;
+  uint64_t epoch;
+  int32_t id;
+  uint32_t name;
+};
+thread_local LastSeen last_seen[128];
+std::atomic<uint64_t> handles_epoch{1};
+
 struct Request {
   CUfunction function;
   CUlaunchConfig shape;
@@ -44,10 +54,7 @@ int attribute(CUfunction function, CUfunction_attribute which) {
   return is_known ? value : kUnknown;
 }
 
-}  // namespace
-
-int32_t note_launch(const DriverCall& call, const void* parameters, uint32_t name, bool is_users) {
-  CUfunction function = request_of(call, parameters).function;
+int32_t id_of(CUfunction function, uint32_t name, bool is_users) {
   std::unique_lock lock(launched.mutex);
   auto entry = launched.by_handle.find(function);
   if (entry != launched.by_handle.end() && entry->second.name == name) return entry->second.id;
@@ -65,6 +72,19 @@ int32_t note_launch(const DriverCall& call, const void* parameters, uint32_t nam
   lock.lock();
   launched.by_handle[function] = record;
   return record.id;
+}
+
+}  // namespace
+
+Known note_launch(const DriverCall& call, const void* parameters, const char* name, bool is_users) {
+  CUfunction function = request_of(call, parameters).function;
+  uint64_t epoch = handles_epoch.load(std::memory_order_relaxed);
+  LastSeen& last = last_seen[mix(0, reinterpret_cast<uintptr_t>(function)) >> 57];
+  if (last.handle != function || last.epoch != epoch) {
+    uint32_t interned = name ? names::intern(name) : 0;
+    last = {function, epoch, interned ? id_of(function, interned, is_users) : kUnknown, interned};
+  }
+  return {last.id, last.name};
 }
 
 void note_refusal(const DriverCall& call, const void* parameters, const CallRecord& launch,
@@ -98,7 +118,10 @@ void note_refusal(const DriverCall& call, const void* parameters, const CallReco
   refused_launches.add(record);
 }
 
+void doubt_handles() { ++handles_epoch; }
+
 void forget_module(CUmodule module) {
+  doubt_handles();
   std::lock_guard lock(launched.mutex);
   for (auto entry = launched.by_handle.begin(); entry != launched.by_handle.end();) {
     bool is_gone = entry->second.users_module == reinterpret_cast<intptr_t>(module);
@@ -107,11 +130,13 @@ void forget_module(CUmodule module) {
 }
 
 void forget_handles() {
+  doubt_handles();
   std::lock_guard lock(launched.mutex);
   launched.by_handle.clear();
 }
 
 void reset() {
+  doubt_handles();
   std::lock_guard lock(launched.mutex);
   launched.by_handle.clear();
   launched.count = 0;

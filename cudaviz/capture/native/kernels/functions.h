@@ -6,15 +6,20 @@
 
 namespace cudaviz::functions {
 
-// Each takes a launch's parameter struct, after the call. `name` is from names::intern.
+// Each takes a launch's parameter struct, after the call.
 
-// The function's id, which counts up from 1 in each recording.
-int32_t note_launch(const DriverCall& call, const void* parameters, uint32_t name, bool is_users);
+struct Known {
+  // It counts up from 1 in each recording.
+  int32_t id = kUnknown;
+  uint32_t name = 0;
+};
+Known note_launch(const DriverCall& call, const void* parameters, const char* name, bool is_users);
 // Only if `status` is one with which the driver refuses a launch's shape.
 void note_refusal(const DriverCall& call, const void* parameters, const CallRecord& launch,
                   CUresult status);
 
 // A new function may get the handle of one that is gone.
+void doubt_handles();
 void forget_module(CUmodule module);
 void forget_handles();
 void reset();

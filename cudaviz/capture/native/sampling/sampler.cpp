@@ -2,16 +2,14 @@
 
 #include <Python.h>
 // Python.h must come before the standard headers.
-#include <pthread.h>
 #include <sched.h>
-#include <semaphore.h>
-#include <signal.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <memory>
 #include <optional>
 #include <random>
+#include <system_error>
 #include <unordered_map>
 #include <utility>
 
@@ -22,7 +20,7 @@
 namespace cudaviz::sampler {
 namespace {
 
-constexpr int64_t kSecondNs = 1'000'000'000;
+constexpr int64_t kPausedNs = 3600'000'000'000;
 constexpr int64_t kPeriodNs = 1'000'000, kLongestPeriodNs = 20'000'000;
 // With one core, each tick takes its time from the program.
 constexpr int64_t kOneCorePeriodNs = 5'000'000;
@@ -32,7 +30,7 @@ constexpr int64_t kPeriodsALook = 30;
 constexpr uint64_t kTicksOfYouth = 16, kTicksALookAtOthers = 8;
 // Bounds the walk of a list that changes meanwhile.
 constexpr int kMostThreads = 10'000;
-// Bounds what waits while nobody can collect, as during a long C call that holds the GIL.
+// Bounds what waits while the collector is held up.
 constexpr size_t kMostWaiting = 200'000;
 
 // What one tick saw of one thread.
@@ -144,10 +142,7 @@ Spans& spans = *new Spans;
 
 int64_t cpu_time_ns(int32_t thread) {
   // Linux's id for a thread's clock. pthread_getcpuclockid is unsafe on a thread that has ended.
-  auto clock = static_cast<clockid_t>(~static_cast<uint32_t>(thread) << 3 | 6);
-  timespec time{};
-  clock_gettime(clock, &time);
-  return time.tv_sec * kSecondNs + time.tv_nsec;
+  return clock_ns(static_cast<clockid_t>(~static_cast<uint32_t>(thread) << 3 | 6));
 }
 
 // All that only the sampling thread touches, and what stops it.
@@ -155,11 +150,8 @@ class Worker {
  public:
   const pid_t process = getpid();
   std::atomic<bool> is_stopping{false};
-  sem_t wake;
+  Bell bell;
   pthread_t thread;
-
-  Worker() { sem_init(&wake, 0, 0); }
-  ~Worker() { sem_destroy(&wake); }
 
   bool can_read() {
     uint64_t copy;
@@ -175,7 +167,7 @@ class Worker {
     int64_t shortest_ns = has_one_core ? kOneCorePeriodNs : kPeriodNs;
     for (int64_t cost_ns = 0; !is_stopping;) {
       if (is_paused()) {
-        sem_wait(&wake);
+        bell.wait(kPausedNs);
         continue;
       }
       int64_t began_ns = now_ns();
@@ -184,9 +176,7 @@ class Worker {
       // One slow tick may only have been preempted.
       int64_t period_ns = std::clamp(std::min(cost_ns, earlier_cost_ns) * kPeriodsALook,
                                      shortest_ns, kLongestPeriodNs);
-      int64_t due_ns = ended_ns + static_cast<int64_t>(jitter(random) * period_ns);
-      timespec due{due_ns / kSecondNs, due_ns % kSecondNs};
-      sem_timedwait(&wake, &due);
+      bell.wait(static_cast<int64_t>(jitter(random) * period_ns));
     }
   }
 
@@ -252,12 +242,6 @@ class Worker {
 
 Worker* worker;
 
-void* run(void* own) {
-  pthread_setname_np(pthread_self(), "cudaviz sampler");
-  static_cast<Worker*>(own)->run();
-  return nullptr;
-}
-
 }  // namespace
 
 int start() {
@@ -265,14 +249,13 @@ int start() {
   auto fresh = std::make_unique<Worker>();
   if (!fresh->can_read()) return errno;
   cuda_calls::forget();
-  // A thread inherits its mask. This one must take no signal that is meant for the program.
-  sigset_t all, usual;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &usual);
-  int error = pthread_create(&fresh->thread, nullptr, run, fresh.get());
-  pthread_sigmask(SIG_SETMASK, &usual, nullptr);
-  if (!error) worker = fresh.release();
-  return error;
+  try {
+    fresh->thread = start_thread("cudaviz sampler", [own = fresh.get()] { own->run(); });
+  } catch (const std::system_error& error) {
+    return error.code().value();
+  }
+  worker = fresh.release();
+  return 0;
 }
 
 void watch(Threads threads) {
@@ -284,14 +267,14 @@ void watch(Threads threads) {
     if (threads == Threads::none || spans.threads == Threads::none) spans.restart(at_ns);
     spans.threads = threads;
   }
-  sem_post(&worker->wake);
+  worker->bell.ring();
 }
 
 void stop() {
   // A forked child has no such thread, and its copy of the worker may be half changed.
   if (Worker* stopped = std::exchange(worker, nullptr); stopped && stopped->process == getpid()) {
     stopped->is_stopping = true;
-    sem_post(&stopped->wake);
+    stopped->bell.ring();
     pthread_join(stopped->thread, nullptr);
     delete stopped;
   }

@@ -3,12 +3,12 @@
 import re
 import sys
 import threading
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.source import SourceContext
 
@@ -25,9 +25,9 @@ def install(undo: ExitStack, context: SourceContext) -> None:
         return plain(*args, **kwargs)
 
     def timed(plain: Callable[..., Any], /, source: str, *args: Any, **kwargs: Any) -> Any:
-        thread.missed_cache, start_ns = False, time.time_ns()
+        thread.missed_cache, start_ns = False, _native.now_ns()
         module = plain(source, *args, **kwargs)
-        span = dict(start_ns=start_ns, end_ns=time.time_ns())
+        span = dict(start_ns=start_ns, end_ns=_native.now_ns())
         facts = dict(name=_title(source), template=_template(source))
         context.emit("compiles", cached=not thread.missed_cache, **facts, **span)
         return module

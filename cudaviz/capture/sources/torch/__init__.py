@@ -7,7 +7,7 @@ from typing import Any
 
 from cudaviz.capture import _native
 from cudaviz.capture.core.compiles import Compiled, time_compiles
-from cudaviz.capture.core.source import Cause, Drain, Source
+from cudaviz.capture.core.source import Cause, News, Source
 from cudaviz.capture.sources.torch.allocator import LACK, Allocator
 
 
@@ -39,13 +39,13 @@ class TorchSource(Source):
             hook = partial(self._time, module, function, subject)
             self.follow(module, hook, or_lack="torch_compiles")
 
-    def before_drain(self, *, is_final: bool) -> None:
+    def before_collecting(self) -> None:
         if self._allocator:
             self._allocator.read_counters()
 
-    def collect(self, drain: Drain) -> None:
+    def collect(self, news: News) -> None:
         if self._allocator:
-            self._allocator.collect(drain)
+            self._allocator.collect(news)
 
     def explain(self, error: BaseException) -> Cause | None:
         refusal = getattr(sys.modules.get("torch.cuda"), "OutOfMemoryError", ())
@@ -59,7 +59,7 @@ class TorchSource(Source):
         undo.callback(_native.restore_torch)
         allocator = Allocator(undo, self.context)
         _native.watch_torch_backward(torch._C._ImperativeEngine.run_backward)
-        self._allocator = allocator
+        self._allocator, self.is_polled = allocator, allocator.has_only_counters
 
     def _time(self, module: str, function: str, subject: Any, undo: ExitStack) -> None:
         time_compiles(undo, self.context, sys.modules[module], function, subject)

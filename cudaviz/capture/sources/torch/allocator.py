@@ -13,23 +13,20 @@ from cudaviz._util.heap_scan import HeapScan
 from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.counters import Counter
-from cudaviz.capture.core.decoding.records import where
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.refusals import refusal_rows
-from cudaviz.capture.core.source import Drain, SourceContext
+from cudaviz.capture.core.source import News, SourceContext
 from cudaviz.capture.driver import device_memory
 from cudaviz.capture.driver.cuda import CudaError
 from cudaviz.trace import pools
 from cudaviz.trace.columns import Row
 from cudaviz.trace.info import BLOCKS_OF, EXPANDABLE
-from cudaviz.trace.schema import ACTIONS
 
 LACK = "torch_memory"
 _PINNED_POOL = pools.Pool("torch_pinned", pools.TORCH.library, pools.PINNED)
 _TORCH, _PINNED = (_native.pool_id(str(pool.name)) for pool in (pools.TORCH, _PINNED_POOL))
 _BLOCK, _SEGMENT = _native.Level.block, _native.Level.segment
 _CACHE_SWITCH = "_cuda_cudaCachingAllocator_enable"
-_MAPPING = ACTIONS.index("segment_map")
 # An expandable segment goes back to the driver in pages, of the larger size if it is large.
 _SMALL_PAGE, _LARGE_PAGE = 2 * 2**20, 20 * 2**20
 
@@ -69,6 +66,10 @@ class Allocator:
         if self._is_older and is_native:
             self._adopt_older_memory()
 
+    @property
+    def has_only_counters(self) -> bool:
+        return not self._is_hooked
+
     def read_counters(self) -> None:
         cuda = self._torch.cuda
         if not cuda.is_initialized():
@@ -83,11 +84,11 @@ class Allocator:
                 self._context.lacks[LACK] = _UNHOOKED.format(version=self._torch.__version__)
                 self._read_devices()
 
-    def collect(self, drain: Drain) -> None:
-        mappings = where(drain.memory, drain.memory["action"], _MAPPING)
-        for device in _native.distinct(where(mappings, mappings["pool"], _TORCH)["device"]):
-            self._context.describe_device(device, **{EXPANDABLE: True})
-        drain.rows["ooms"] += map(self._with_limit, refusal_rows(drain.refusals, _TORCH))
+    def collect(self, news: News) -> None:
+        for pool, device in news.mappings:
+            if pool == _TORCH:
+                self._context.describe_device(device, **{EXPANDABLE: True})
+        news.rows["ooms"] += map(self._with_limit, refusal_rows(news.refusals, _TORCH))
 
     def _backend(self) -> str:
         return str(self._torch.cuda.get_allocator_backend())

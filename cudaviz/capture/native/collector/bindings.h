@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace cudaviz {
+
+void bind_collector(pybind11::module_& module);
+
+}  // namespace cudaviz

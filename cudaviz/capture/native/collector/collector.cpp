@@ -1,0 +1,203 @@
+#include "collector/collector.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/journal.h"
+#include "cuda/activity.h"
+#include "cuda/callbacks.h"
+#include "debugging/pending_assertions.h"
+
+namespace cudaviz {
+namespace {
+
+constexpr int64_t kWatchedPeriodNs = 100'000'000, kUnwatchedPeriodNs = 200'000'000;
+// Samples alone are not worth a batch more often than this, unless someone watches.
+constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
+// A stack or name is held by the recorder, the decoder and the store.
+constexpr size_t kCopiesOfATable = 3;
+
+std::mutex& collector_mutex = *new std::mutex;
+
+void lock_for_fork() { collector_mutex.lock(); }
+void unlock_after_fork() { collector_mutex.unlock(); }
+
+}  // namespace
+
+std::unique_lock<std::mutex> Collector::lock() { return std::unique_lock(collector_mutex); }
+
+std::unique_lock<std::mutex> Collector::try_lock() { return {collector_mutex, std::try_to_lock}; }
+
+Collector::Collector(std::shared_ptr<Errand> catch_up)
+    : decoder(std::make_shared<Decoder>(getpid(), now_ns())),
+      process_(getpid()),
+      catch_up_(std::move(catch_up)) {
+  // After the LeafMutexes' handler, and so before them in a fork.
+  [[maybe_unused]] static int once =
+      pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
+  thread_ = start_thread("cudaviz collect", [this] { run(); });
+}
+
+void Collector::stop() {
+  // A forked child has no such thread.
+  if (is_stopping_.exchange(true) || process_ != getpid()) return;
+  backlog::wake_collector();
+  pthread_join(thread_, nullptr);
+  backlog::set(backlog::kReader, false);
+  auto held = lock();
+  drain_ = {};
+  clues = {};
+}
+
+void Collector::run() {
+  int64_t due_ns = steady_ns() + kWatchedPeriodNs, children_due_ns = INT64_MAX;
+  for (;;) {
+    backlog::sleep(std::min(due_ns, children_due_ns) - steady_ns());
+    if (is_stopping_) return;
+    children_due_ns = INT64_MAX;
+    if (watches_children_) {
+      std::lock_guard looking(children_mutex_);
+      note_children(children_.look(has_forked_.exchange(false)));
+      children_due_ns = children_.closer_look_due_ns();
+    }
+    bool is_due = steady_ns() >= due_ns;
+    if (!is_due && !backlog::is_step_due) continue;
+    activity::flush(false);
+
+    std::vector<std::shared_ptr<Spool>> spools;
+    {
+      auto held = lock();
+      step(Samples::if_due);
+      if (is_due) due_ns = steady_ns() + (is_watched() ? kWatchedPeriodNs : kUnwatchedPeriodNs);
+      for (const auto& sink : sinks_) {
+        if (sink->spool) spools.push_back(sink->spool);
+        if (is_due && sink->is_watched && sink->unread && sink->unread->count()) catch_up_->wake();
+      }
+    }
+    for (const auto& spool : spools) {
+      if (!spool->write()) catch_up_->wake();
+    }
+    errands::let_garbage_go();
+  }
+}
+
+bool Collector::is_watched() const {
+  return std::any_of(sinks_.begin(), sinks_.end(), [](auto& sink) { return sink->is_watched; });
+}
+
+void Collector::step(Samples samples, bool with_live) {
+  if (is_broken_) return drain_.refill(false, true);
+  try {
+    take_and_store(samples, with_live);
+  } catch (const std::exception& error) {
+    is_broken_ = true;
+    news_.failure = error.what();
+    catch_up_->wake();
+  }
+}
+
+void Collector::take_and_store(Samples samples, bool with_live) {
+  bool with_samples = samples == Samples::always || had_events_ || is_watched() ||
+                      steady_ns() >= sampled_ns_ + kSamplesPeriodNs;
+  if (with_samples) sampled_ns_ = steady_ns();
+  drain_.refill(with_live, with_samples);
+  drained_ns_ = now_ns();
+  Decoder::Decoded decoded = decoder->decode(drain_, drained_ns_);
+  had_events_ = decoded.batch.rows() > drain_.samples.size();
+  bool has_failed_assertion = pending_assertions::any();
+  news_.add(drain_, decoded, has_failed_assertion);
+  clues.add(drain_, decoded);
+
+  bool has_file = false, is_behind = false;
+  for (const auto& sink : sinks_) {
+    sink->outside_bytes = kCopiesOfATable * (names::bytes() + stacks::bytes());
+    sink->lost += drain_.lost;
+    sink->add(decoded.batch);
+    has_file |= sink->spool != nullptr;
+    is_behind |= sink->is_reader_behind();
+  }
+  backlog::set(backlog::kReader, is_behind);
+
+  auto is_first = [](bool& has_been, bool is) { return is && !std::exchange(has_been, true); };
+  // What a failure leaves on the GPU does not last.
+  bool has_failure = has_failed_assertion || !drain_.refusals.empty();
+  has_failure |= is_first(has_fault_, callbacks::fatal_status);
+  // A file must say these too, in case the program never gets to close it.
+  bool lacks_words = drain_.lost;
+  lacks_words |= is_first(has_context_, !decoder->resources.live_contexts.empty());
+  lacks_words |= is_first(has_overflowed_, tables_overflowed);
+  for (const Place& place : decoded.places) {
+    lacks_words |= !place.is_on_disk && place.file != "<string>";
+  }
+  if (is_behind || (has_file && lacks_words)) catch_up_->wake();
+  // Not at once, as the step may be that of Python's last answer to the same failure.
+  if (has_failure) catch_up_->wake(kWatchedPeriodNs);
+}
+
+void Collector::note_children(const std::vector<int32_t>& pids) {
+  if (pids.empty()) return;
+  auto held = lock();
+  for (int32_t pid : pids) {
+    news_.gpu_children[pid] = now_ns();
+    bool has_file = std::any_of(sinks_.begin(), sinks_.end(), [](auto& s) { return !!s->spool; });
+    if (gpu_children_.insert(pid).second && has_file) catch_up_->wake();
+  }
+}
+
+News Collector::collect(bool is_final) {
+  if (is_final && watches_children_) {
+    std::lock_guard looking(children_mutex_);
+    note_children(children_.look(true));
+  }
+  activity::flush(is_final);
+  auto held = lock();
+  step(Samples::always);
+  return std::exchange(news_, {});
+}
+
+void Collector::store_emitted() {
+  auto held = lock();
+  step(Samples::if_due);
+}
+
+Batch Collector::live_memory() {
+  auto held = lock();
+  step(Samples::always, true);
+  Batch batch;
+  batch.add(decoder->rows.baseline(std::move(drain_.memory.live)));
+  for (const char* frame : {"pools", "stacks", "sources", "files"}) {
+    if (const Table* rows = decoder->standing().find(frame)) batch.add(*rows);
+  }
+  return batch;
+}
+
+void Collector::join(const std::shared_ptr<Sink>& sink, Batch state) {
+  auto held = lock();
+  int64_t start_ns = now_ns();
+  step(Samples::always, true);
+  state.add(decoder->rows.baseline(std::move(drain_.memory.live)));
+  state.add(decoder->standing());
+  sink->begin(process_, start_ns, state);
+  sinks_.push_back(sink);
+}
+
+void Collector::leave(const std::shared_ptr<Sink>& sink) {
+  auto held = lock();
+  auto found = std::find(sinks_.begin(), sinks_.end(), sink);
+  if (found == sinks_.end()) return;
+  step(Samples::always);
+  sinks_.erase(found);
+  if (!is_broken_) sink->add(decoder->outstanding());
+  // Nothing is known of the time after the last drain.
+  sink->end_ns = std::max(drained_ns_, sink->start_ns);
+}
+
+void Collector::watch_children(bool is_wanted) { watches_children_ = is_wanted; }
+
+void Collector::look_for_children() {
+  has_forked_ = true;
+  backlog::wake_collector();
+}
+
+}  // namespace cudaviz

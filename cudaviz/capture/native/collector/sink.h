@@ -1,0 +1,45 @@
+// One recording's share of what is collected: in its store, in its file, and for its listeners.
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include "store/spool.h"
+#include "store/store.h"
+
+namespace cudaviz {
+
+// It belongs to the holder of collector::lock().
+class Sink {
+ public:
+  // Nothing where Python keeps the rows, or sends them on.
+  std::optional<Store> store;
+  std::shared_ptr<Spool> spool;
+  // The rows that Python has yet to take, while it wants them.
+  std::optional<Rows> unread;
+  // Whether Python is called for them as they come.
+  bool is_watched = false;
+  int64_t start_ns = 0, end_ns = 0;
+  size_t lost = 0, untimed = 0;
+  // What the recorder holds elsewhere and counts against the same bound.
+  size_t outside_bytes = 0;
+
+  Sink(size_t max_bytes, bool wants_host) : max_bytes_(max_bytes), wants_host_(wants_host) {}
+
+  void begin(int32_t process, int64_t at_ns, const Batch& state);
+  void add(const Batch& batch);
+  // `batch` without what only another recording, or an earlier time, should have.
+  Batch own_share(Batch batch) const;
+  bool is_reader_behind() const;
+
+ private:
+  bool is_all_own(const Batch& batch) const;
+  void keep(const Batch& batch);
+  void keep_unread(const Batch& batch);
+
+  size_t max_bytes_;
+  bool wants_host_;
+  std::set<std::string, std::less<>> unwanted_pools_;
+};
+
+}  // namespace cudaviz

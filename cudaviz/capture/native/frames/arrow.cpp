@@ -1,0 +1,190 @@
+#include "frames/arrow.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace cudaviz::arrow {
+namespace {
+
+Buffer bitmap(size_t bits) { return Buffer((bits + 7) / 8); }
+
+void set_bits(char* bits, size_t first, size_t count) {
+  size_t bit = first, end = first + count;
+  for (; bit < end && bit % 8; ++bit) bits[bit / 8] |= 1 << bit % 8;
+  std::memset(bits + bit / 8, 0xFF, (end - bit) / 8);
+  for (bit += (end - bit) / 8 * 8; bit < end; ++bit) bits[bit / 8] |= 1 << bit % 8;
+}
+
+// `text_at(row)` gives the bytes of each row, of which `item_bytes` make one item.
+template <class TextAt>
+std::pair<Buffer, Buffer> offsets_and_items(size_t rows, size_t item_bytes, TextAt text_at) {
+  Buffer offsets((rows + 1) * sizeof(int32_t));
+  auto* ends = reinterpret_cast<int32_t*>(offsets.data()) + 1;
+  size_t bytes = 0;
+  for (size_t row = 0; row < rows; ++row) {
+    ends[row] = static_cast<int32_t>((bytes += text_at(row).size()) / item_bytes);
+  }
+  Buffer items(bytes);
+  char* at = items.data();
+  for (size_t row = 0; row < rows; ++row) at += text_at(row).copy(at, bytes);
+  return {std::move(offsets), std::move(items)};
+}
+
+template <class... Buffers>
+std::unique_ptr<Array> without_nulls(size_t length, Buffers... buffers) {
+  auto array = std::make_unique<Array>();
+  array->length = length;
+  array->buffers.emplace_back();
+  (array->buffers.push_back(std::move(buffers)), ...);
+  return array;
+}
+
+// Takes a column's pieces in order. Texts are codes until the end.
+class ColumnBuilder {
+ public:
+  ColumnBuilder(ColumnType type, size_t rows)
+      : type_(type),
+        rows_(rows),
+        validity_(bitmap(rows)),
+        values_(type == ColumnType::flag ? bitmap(rows)
+                                         : Buffer(rows * (type == ColumnType::int64 ? 8 : 4))) {}
+
+  void add(const Column& piece, size_t first) {
+    if (type_ == ColumnType::int64) return fill<int64_t>(piece, first, [](int64_t v) { return v; });
+    if (type_ == ColumnType::int32) return fill<int32_t>(piece, first, [](int64_t v) { return v; });
+    if (type_ == ColumnType::flag) {
+      return each_run(piece, first, [&](size_t row, size_t end) {
+        for (; row < end; ++row) {
+          values_.data()[(first + row) / 8] |= (piece.values[row] != 0) << (first + row) % 8;
+        }
+      });
+    }
+    std::vector<int64_t> codes;
+    for (const std::string& text : piece.texts) codes.push_back(texts_.code_of(text));
+    fill<int32_t>(piece, first, [&](int64_t code) { return codes[code]; });
+  }
+
+  Array finish() && {
+    Array array{rows_, rows_ - known_, {}, {}};
+    array.buffers.emplace_back();
+    const std::vector<std::string>& texts = texts_.texts;
+    if (type_ == ColumnType::text || type_ == ColumnType::ints) {
+      size_t item_bytes = type_ == ColumnType::ints ? sizeof(int64_t) : 1;
+      auto [offsets, items] = offsets_and_items(rows_, item_bytes, [&](size_t row) {
+        bool is_known = validity_.data()[row / 8] >> row % 8 & 1;
+        return is_known ? texts[reinterpret_cast<int32_t*>(values_.data())[row]]
+                        : std::string_view();
+      });
+      array.buffers.push_back(std::move(offsets));
+      if (size_t count = items.size() / item_bytes; type_ == ColumnType::ints) {
+        array.child = without_nulls(count, std::move(items));
+      } else {
+        array.buffers.push_back(std::move(items));
+      }
+    } else {
+      array.buffers.push_back(std::move(values_));
+    }
+    if (type_ == ColumnType::label) {
+      auto [offsets, items] = offsets_and_items(
+          texts.size(), 1, [&](size_t at) { return std::string_view(texts[at]); });
+      array.child = without_nulls(texts.size(), std::move(offsets), std::move(items));
+    }
+    if (array.nulls) array.buffers[0] = std::move(validity_);
+    return array;
+  }
+
+ private:
+  // Calls `visit(row, end)` for each run of the piece's rows that has no null.
+  template <class Visit>
+  void each_run(const Column& piece, size_t first, Visit visit) {
+    auto begin = piece.values.begin(), last = piece.values.end();
+    for (auto at = begin; at != last;) {
+      at = std::find_if(at, last, [](int64_t value) { return value != kNull; });
+      auto end = std::find(at, last, kNull);
+      visit(at - begin, end - begin);
+      set_bits(validity_.data(), first + (at - begin), end - at);
+      known_ += end - at;
+      at = end;
+    }
+  }
+
+  template <class Value, class Convert>
+  void fill(const Column& piece, size_t first, Convert convert) {
+    Value* values = reinterpret_cast<Value*>(values_.data()) + first;
+    each_run(piece, first, [&](size_t row, size_t end) {
+      std::transform(piece.values.data() + row, piece.values.data() + end, values + row, convert);
+    });
+  }
+
+  ColumnType type_;
+  size_t rows_, known_ = 0;
+  Buffer validity_, values_;
+  Column texts_;
+};
+
+class FrameBuilder {
+ public:
+  FrameBuilder(const FrameSpec& spec, size_t rows) : spec_(spec) {
+    for (const ColumnSpec& column : spec.columns) columns_.emplace_back(column.type, rows);
+  }
+
+  void add(const Table& piece) {
+    for (size_t at = 0; at < columns_.size(); ++at) columns_[at].add(piece.columns[at], rows_);
+    rows_ += piece.rows;
+  }
+
+  Frame finish() && {
+    Frame frame{&spec_, rows_, {}};
+    for (ColumnBuilder& column : columns_) frame.columns.push_back(std::move(column).finish());
+    return frame;
+  }
+
+ private:
+  const FrameSpec& spec_;
+  std::vector<ColumnBuilder> columns_;
+  size_t rows_ = 0;
+};
+
+}  // namespace
+
+Buffer::Buffer(size_t size)
+    : bytes_(static_cast<char*>(std::calloc(size + 1, 1)), std::free), size_(size) {
+  if (!bytes_) throw std::bad_alloc();
+}
+
+Frame frame_of(const Table& table) {
+  FrameBuilder builder(*table.spec, table.rows);
+  builder.add(table);
+  return std::move(builder).finish();
+}
+
+std::vector<Frame> frames_of(const Rows& rows) {
+  struct Pieces {
+    std::vector<const PackedTable*> packed;
+    size_t rows = 0;
+  };
+  std::map<const FrameSpec*, Pieces> by_frame;
+  for (const auto& chunk : rows.chunks) {
+    for (const PackedTable& table : chunk->tables) {
+      by_frame[table.spec].packed.push_back(&table);
+      by_frame[table.spec].rows += table.rows;
+    }
+  }
+  for (const auto& [name, table] : rows.newest.tables) {
+    if (table.rows) by_frame[table.spec].rows += table.rows;
+  }
+  std::vector<Frame> frames;
+  for (const auto& [spec, pieces] : by_frame) {
+    FrameBuilder builder(*spec, pieces.rows);
+    Table unpacked(*spec);
+    for (const PackedTable* piece : pieces.packed) {
+      piece->unpack(unpacked);
+      builder.add(unpacked);
+    }
+    if (const Table* newest = rows.newest.find(spec->name)) builder.add(*newest);
+    frames.push_back(std::move(builder).finish());
+  }
+  return frames;
+}
+
+}  // namespace cudaviz::arrow

@@ -1,0 +1,45 @@
+// Tables in a few bytes a row, for as long as nobody reads them.
+#pragma once
+
+#include <memory>
+
+#include "frames/table.h"
+
+namespace cudaviz {
+
+class PackedTable {
+ public:
+  const FrameSpec* spec;
+  size_t rows;
+
+  explicit PackedTable(const Table& table);
+  // Into a table of its frame, whose memory is used again.
+  void unpack(Table& table) const;
+  size_t bytes() const { return payload_.size() + sizeof *this; }
+
+ private:
+  std::string payload_;
+  size_t unpacked_bytes_;
+};
+
+// Consecutive rows, packed. It never changes, so any thread may read it.
+struct Chunk {
+  std::vector<PackedTable> tables;
+  size_t rows = 0, bytes = 0;
+  // Of any event but a range, which may have begun long ago.
+  int64_t first_ns = INT64_MAX;
+
+  explicit Chunk(const Batch& batch);
+};
+
+// Rows in the order in which they came.
+struct Rows {
+  std::vector<std::shared_ptr<const Chunk>> chunks;
+  Batch newest;
+
+  // Returns the new chunk.
+  const Chunk& pack_newest();
+  size_t count() const;
+};
+
+}  // namespace cudaviz

@@ -1,0 +1,153 @@
+#include "frames/table.h"
+
+#include <algorithm>
+#include <set>
+
+namespace cudaviz {
+namespace {
+
+constexpr size_t kBytesAText = 100;
+
+// `row_at(index)` gives each of `count` rows of `source`.
+template <class RowAt>
+void append_rows(Table& target, const Table& source, size_t count, RowAt row_at) {
+  for (size_t at = 0; at < target.columns.size(); ++at) {
+    const ColumnSpec& spec = target.spec->columns[at];
+    int own = source.spec == target.spec ? static_cast<int>(at) : source.spec->find(spec.name);
+    if (own < 0 || source.columns[own].values.empty()) continue;
+    const Column& from = source.columns[own];
+    Column& to = target.columns[at];
+    to.values.resize(target.rows + count, kNull);
+    int64_t* values = to.values.data() + target.rows;
+    for (size_t index = 0; index < count; ++index) values[index] = from[row_at(index)];
+    if (!spec.has_texts()) continue;
+    std::vector<int64_t> codes(from.texts.size(), kNull);
+    for (int64_t* value = values; value < values + count; ++value) {
+      if (*value == kNull) continue;
+      if (codes[*value] == kNull) codes[*value] = to.code_of(from.texts[*value]);
+      *value = codes[*value];
+    }
+  }
+  target.rows += count;
+}
+
+// 0 if the bytes start with no valid character.
+size_t character_bytes(std::string_view bytes) {
+  auto lead = static_cast<unsigned char>(bytes[0]);
+  size_t count = lead < 0x80 ? 1 : lead < 0xC2 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
+  if (count < 2) return count;
+  if (lead > 0xF4 || bytes.size() < count) return 0;
+  // The second byte's range rules out long forms, surrogates and what lies beyond U+10FFFF.
+  int low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
+  int high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+  for (size_t at = 1; at < count; ++at, low = 0x80, high = 0xBF) {
+    if (int byte = static_cast<unsigned char>(bytes[at]); byte < low || byte > high) return 0;
+  }
+  return count;
+}
+
+}  // namespace
+
+void Column::set(size_t row, int64_t value) {
+  if (row >= values.size()) values.resize(row + 1, kNull);
+  values[row] = value;
+}
+
+int64_t Column::code_of(const std::string& text) {
+  // Unpacking fills `texts` alone.
+  for (size_t at = codes_.size(); at < texts.size(); ++at) codes_.emplace(texts[at], at);
+  auto [entry, is_new] = codes_.try_emplace(text, texts.size());
+  if (is_new) texts.push_back(text);
+  return entry->second;
+}
+
+size_t Column::bytes() const {
+  size_t total = values.size() * sizeof(int64_t);
+  for (const std::string& text : texts) total += 2 * text.size() + kBytesAText;
+  return total;
+}
+
+void Table::append(const Table& other) {
+  append_rows(*this, other, other.rows, [](size_t index) { return index; });
+}
+
+void Table::append(const Table& other, const RowNumbers& chosen) {
+  append_rows(*this, other, chosen.size(), [&](size_t index) { return chosen[index]; });
+}
+
+void Table::drop_replaced_rows() {
+  if (spec->key.empty()) return;
+  std::vector<const Column*> parts;
+  for (const std::string& name : spec->key) parts.push_back(&(*this)[name]);
+  std::set<std::vector<int64_t>> later;
+  std::vector<bool> is_last(rows);
+  for (size_t row = rows; row--;) {
+    std::vector<int64_t> key;
+    for (const Column* part : parts) key.push_back((*part)[row]);
+    is_last[row] = std::count(key.begin(), key.end(), kNull) || later.insert(key).second;
+  }
+  keep_if([&](size_t row) { return is_last[row]; });
+}
+
+size_t Table::bytes() const {
+  size_t total = 0;
+  for (const Column& column : columns) total += column.bytes();
+  return total;
+}
+
+Table& Batch::operator[](std::string_view frame) {
+  if (auto found = tables.find(frame); found != tables.end()) return found->second;
+  const FrameSpec& spec = schema::frame(frame);
+  return tables.try_emplace(spec.name, spec).first->second;
+}
+
+const Table* Batch::find(std::string_view frame) const {
+  auto found = tables.find(frame);
+  return found == tables.end() || !found->second.rows ? nullptr : &found->second;
+}
+
+void Batch::add(const Table& table) {
+  if (table.rows) (*this)[table.spec->name].append(table);
+}
+
+void Batch::add(Table&& table) {
+  if (!table.rows || find(table.spec->name)) return add(table);
+  tables.insert_or_assign(table.spec->name, std::move(table));
+}
+
+void Batch::add(const Batch& other) {
+  for (const auto& [name, table] : other.tables) add(table);
+}
+
+size_t Batch::rows() const {
+  size_t total = 0;
+  for (const auto& [name, table] : tables) total += table.rows;
+  return total;
+}
+
+size_t Batch::bytes() const {
+  size_t total = 0;
+  for (const auto& [name, table] : tables) total += table.bytes();
+  return total;
+}
+
+TimeSpan time_span(const Table& table, TimeSpan span) {
+  for (const std::string& name : table.spec->times) {
+    for (int64_t time : table[name].values) {
+      if (time != kNull) span = {std::min(span.start, time), std::max(span.end, time)};
+    }
+  }
+  return span;
+}
+
+std::string as_utf8(std::string_view bytes) {
+  std::string text;
+  while (!bytes.empty()) {
+    size_t count = character_bytes(bytes);
+    text += count ? bytes.substr(0, count) : "\xEF\xBF\xBD";
+    bytes.remove_prefix(std::max<size_t>(count, 1));
+  }
+  return text;
+}
+
+}  // namespace cudaviz
