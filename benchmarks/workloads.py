@@ -1,7 +1,7 @@
 """The slowdown of three real programs under `%load_ext cudaviz` and `%%cudaviz`, beside bare CUPTI.
 
-Run `python benchmarks/workloads.py` on a GPU. turns.py has the method. The live view makes and packs
-all its messages, but no browser takes them.
+Run `python benchmarks/workloads.py` on a GPU. turns.py has the method. The live view makes and
+packs all its messages, but no browser takes them.
 """
 
 import contextlib

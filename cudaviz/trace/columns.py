@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from cudaviz.trace.schema import FRAMES, INTS, LABEL
+from cudaviz.trace.schema import FRAMES, INT, INTS, LABEL, SMALL
 
 Ints: TypeAlias = NDArray[np.int64]
 Mask: TypeAlias = NDArray[np.bool_]
@@ -16,9 +16,9 @@ Row: TypeAlias = dict[str, Any]
 # An Arrow table, a pandas frame, columns by name, or a list of rows.
 Rows: TypeAlias = "pa.Table | pd.DataFrame | Mapping[str, Any] | Sequence[Mapping[str, Any]]"
 
+# Up to so many, looking for each is quicker than counting all.
+_FEW_LABELS = 16
 _NULLABLE = {
-    pa.int64(): pd.Int64Dtype(),
-    pa.int32(): pd.Int32Dtype(),
     pa.bool_(): pd.BooleanDtype(),
     pa.string(): pd.StringDtype(),
 }
@@ -67,22 +67,57 @@ def reordered(table: pa.Table, order: Ints) -> pa.Table:
 
 def to_pandas(table: pa.Table) -> pd.DataFrame:
     """Nullable integers, categoricals for labels, and tuples for lists."""
+    integers = [field for field in table.schema if field.type in (INT, SMALL)]
+    # One allocation, which is large enough for huge pages where a column's is not.
+    sizes = [table.num_rows * field.type.byte_width for field in integers]
+    memory = np.zeros(sum(sizes) + 8 * len(sizes), np.uint8)
+    columns, start = {}, 0
+    for field, size in zip(integers, sizes, strict=True):
+        values = memory[start : start + size].view(f"i{field.type.byte_width}")
+        columns[field.name] = _nullable_integers(table[field.name], values)
+        start += size + -size % 8
+    ordered = {
+        name: columns[name] if name in columns else _other_column(table[name])
+        for name in table.column_names
+    }
+    return pd.DataFrame(ordered, pd.RangeIndex(table.num_rows), copy=False)
+
+
+def _nullable_integers(column: pa.ChunkedArray, zeros: NDArray[Any]) -> Any:
+    if column.null_count == len(column):
+        return pd.arrays.IntegerArray(zeros, np.ones(len(column), bool))
+    parts = (
+        np.frombuffer(each.buffers()[1], zeros.dtype, len(each), each.offset * zeros.itemsize)
+        for each in column.chunks
+        if len(each)
+    )
+    is_null = np.array(column.is_null()) if column.null_count else np.zeros(len(column), bool)
+    return pd.arrays.IntegerArray(np.concatenate([*parts], out=zeros), is_null)
+
+
+def _other_column(column: pa.ChunkedArray) -> Any:
+    if column.type == LABEL:
+        return _categorical(column.chunk(0) if column.num_chunks == 1 else column.combine_chunks())
+    if column.type == INTS:
+        tuples = [None if row is None else tuple(row) for row in column.to_pylist()]
+        return pd.Series(tuples, dtype=object)
     # Arrays made on Arrow's threads have no stack, so a recording would take them for the user's.
-    frame: pd.DataFrame = table.to_pandas(types_mapper=_NULLABLE.get, use_threads=False)
-    for field in table.schema:
-        if field.type == INTS:
-            tuples = [None if row is None else tuple(row) for row in table[field.name].to_pylist()]
-            frame[field.name] = pd.Series(tuples, dtype=object)
-        elif field.type == LABEL:
-            frame[field.name] = _without_unused_labels(frame[field.name])
-    return frame
+    return pa.table([column], ["it"]).to_pandas(types_mapper=_NULLABLE.get, use_threads=False)["it"]
 
 
-def _without_unused_labels(labels: "pd.Series[Any]") -> "pd.Series[Any]":
-    # Counting is many times quicker than pandas' remove_unused_categories, which sorts.
-    categories = labels.cat.categories
-    uses = np.bincount(labels.cat.codes.to_numpy(np.int32) + 1, minlength=len(categories) + 1)
-    return labels.cat.set_categories(categories[uses[1:] > 0].sort_values())
+def _categorical(labels: pa.DictionaryArray) -> Any:
+    """With the labels that are used, sorted."""
+    texts = pd.Index(labels.dictionary.to_pandas())
+    codes = np.asarray(labels.indices.fill_null(-1) if labels.null_count else labels.indices)
+    codes = codes.astype(np.min_scalar_type(-len(texts) - 2))
+    if len(texts) <= _FEW_LABELS:
+        is_used = np.array([(codes == code).any() for code in range(len(texts))], bool)
+    else:
+        is_used = np.bincount(codes + 1, minlength=len(texts) + 1)[1:] > 0
+    if not (is_used.all() and texts.is_monotonic_increasing):
+        earlier, texts = texts, texts[is_used].sort_values()
+        codes = np.append(texts.get_indexer(earlier), -1).astype(codes.dtype)[codes]
+    return pd.Categorical.from_codes(codes, texts, validate=False)
 
 
 def ints(table: pa.Table, column: str, null: int = 0) -> Ints:

@@ -83,9 +83,8 @@ def join_rows(name: str, pieces: list[pa.Table]) -> pa.Table:
     # Rows of these arrive when they end. The order of any other frame carries meaning.
     if len(spec.times) > 1:
         begins = pc.coalesce(*(table[column] for column in spec.times))
-        order = np.asarray(pc.sort_indices(begins.combine_chunks()))
-        if np.any(order[1:] < order[:-1]):
-            return reordered(table, order)
+        if begins.null_count or pc.any(pc.less(begins[1:], begins[:-1])).as_py():
+            return reordered(table, np.asarray(pc.sort_indices(begins.combine_chunks())))
     return table.combine_chunks()
 
 
@@ -96,7 +95,14 @@ def _locate(events: pa.Table, stacks: pa.Table) -> pa.Table:
     if not pc.any(blank).as_py():
         return events
     ids, places = stacks["id"].combine_chunks(), stacks.select(["file", "line"])
-    rows = pc.index_in(stacks["site"], ids).take(pc.index_in(events["stack_id"], ids))
+    # A recorder's ids count up from 1, which spares a search for each event.
+    is_dense = np.array_equal(ids, np.arange(1, len(ids) + 1))
+    least, most = pc.min_max(events["stack_id"]).as_py().values()
+    if is_dense and least >= 1 and most <= len(ids):
+        own = pc.subtract(events["stack_id"], pa.scalar(1, ids.type))
+    else:
+        own = pc.index_in(events["stack_id"], ids)
+    rows = pc.index_in(stacks["site"], ids).take(own)
     if events["file"].null_count < events.num_rows:
         # A row that has a place keeps it, as in traces of different sources that were merged.
         places = pa.concat_tables([places, events.select(["file", "line"])])

@@ -13,12 +13,15 @@ namespace cudaviz {
 namespace {
 
 constexpr int64_t kWatchedPeriodNs = 100'000'000, kUnwatchedPeriodNs = 200'000'000;
+constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 // Samples alone are not worth a batch more often than this, unless someone watches.
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
 // A stack or name is held by the recorder, the decoder and the store.
 constexpr size_t kCopiesOfATable = 3;
 
 std::mutex& collector_mutex = *new std::mutex;
+
+bool is_queue_full() { return backlog::causes & backlog::kQueuedWork; }
 
 void lock_for_fork() { collector_mutex.lock(); }
 void unlock_after_fork() { collector_mutex.unlock(); }
@@ -53,7 +56,8 @@ void Collector::stop() {
 void Collector::run() {
   int64_t due_ns = steady_ns() + kWatchedPeriodNs, children_due_ns = INT64_MAX;
   for (;;) {
-    backlog::sleep(std::min(due_ns, children_due_ns) - steady_ns());
+    int64_t rest_ns = std::min(due_ns, children_due_ns) - steady_ns();
+    backlog::sleep(is_queue_full() ? std::min(rest_ns, kFullQueuePeriodNs) : rest_ns);
     if (is_stopping_) return;
     children_due_ns = INT64_MAX;
     if (watches_children_) {
@@ -62,8 +66,9 @@ void Collector::run() {
       children_due_ns = children_.closer_look_due_ns();
     }
     bool is_due = steady_ns() >= due_ns;
+    // CUPTI hands over full buffers by itself.
+    if (is_due || is_queue_full()) activity::flush(false);
     if (!is_due && !backlog::is_step_due) continue;
-    activity::flush(false);
 
     std::vector<std::shared_ptr<Spool>> spools;
     {
@@ -74,6 +79,7 @@ void Collector::run() {
         if (sink->spool) spools.push_back(sink->spool);
         if (is_due && sink->is_watched && sink->unread && sink->unread->count()) catch_up_->wake();
       }
+      if (is_due) activity::end_period(is_watched() || !spools.empty());
     }
     for (const auto& spool : spools) {
       if (!spool->write()) catch_up_->wake();

@@ -25,6 +25,7 @@ void set(Cause cause, bool is_behind) {
   if (static_cast<bool>(causes.load(std::memory_order_relaxed) & cause) == is_behind) return;
   is_behind ? causes |= cause : causes &= ~cause;
   given_up &= ~cause;
+  if (is_behind && cause == kQueuedWork) wake_collector();
 }
 
 void clear() {

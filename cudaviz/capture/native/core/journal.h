@@ -23,11 +23,20 @@ void exchange_records(std::vector<Record>& records, std::vector<Record>& used) {
 }
 
 template <class Record>
+void append_record(std::vector<Record>& records, const Record& record) {
+  records.push_back(record);
+  // The collector's core last had this memory, and the next record must not wait for it.
+  const char* next = reinterpret_cast<const char*>(records.data() + records.size());
+  __builtin_prefetch(next + sizeof(Record), 1);
+  __builtin_prefetch(next + sizeof(Record) + 64, 1);
+}
+
+template <class Record>
 class Journal {
  public:
   void add(const Record& record) {
     std::lock_guard lock(mutex_);
-    records_.push_back(record);
+    append_record(records_, record);
     backlog::note(records_.size());
   }
 

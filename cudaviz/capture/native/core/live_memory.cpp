@@ -18,8 +18,16 @@ struct Balance {
   int64_t remainder = 0;
 };
 
-using Live = std::unordered_map<uintptr_t, MemoryRecord>;
-using ByAddress = std::map<int64_t, const MemoryRecord*>;
+struct Held;
+using ByAddress = std::map<int64_t, Held*>;
+
+// With where it is counted, so that its free searches for nothing more.
+struct Held {
+  MemoryRecord record;
+  Balance* balance;
+  std::optional<ByAddress::iterator> place;
+};
+using Live = std::unordered_map<uintptr_t, Held>;
 
 struct Books {
   Live live[2];
@@ -28,6 +36,7 @@ struct Books {
   Live::node_type spare_live;
   ByAddress::node_type spare_address;
   std::map<Account, Balance> balances;
+  std::pair<const Account, Balance>* last_balance = nullptr;
   std::vector<MemoryRecord> changes;
   std::vector<OperandRecord> operands;
   int64_t last_time_ns = 0, last_block = 0;
@@ -49,7 +58,11 @@ Action freeing(Level level) {
 auto& live_at(Level level) { return books.live[static_cast<int>(level)]; }
 
 Balance& balance_of(const MemoryRecord& record, Level level) {
-  return books.balances[{record.pool, record.device, level}];
+  Account account{record.pool, record.device, level};
+  if (!books.last_balance || books.last_balance->first != account) {
+    books.last_balance = &*books.balances.try_emplace(account).first;
+  }
+  return books.last_balance->second;
 }
 
 // The clock is read under the lock and never runs back, so row order is time order.
@@ -57,7 +70,8 @@ const MemoryRecord& journal(MemoryRecord& record) {
   record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
   record.thread = this_thread().id;
   backlog::note(books.changes.size());
-  return books.changes.emplace_back(record);
+  append_record(books.changes, record);
+  return record;
 }
 
 void number(MemoryRecord& record) {
@@ -70,51 +84,56 @@ bool is_looked_up(const MemoryRecord& record) {
          (record.device != kUnknown || record.bytes >= kSmallestOperandBytes);
 }
 
+// The key's entry, and whether it is new.
 template <class Map>
-auto& put(Map& map, typename Map::node_type& spare, typename Map::key_type key,
-          const typename Map::mapped_type& value) {
-  if (!spare) return map[key] = value;
+std::pair<typename Map::iterator, bool> put(Map& map, typename Map::node_type& spare,
+                                            typename Map::key_type key) {
+  if (!spare) return map.try_emplace(key);
   spare.key() = key;
-  return map.insert(std::move(spare)).position->second = value;
+  auto [entry, is_new, unused] = map.insert(std::move(spare));
+  return {entry, is_new};
 }
 
-void keep(uintptr_t owner, const MemoryRecord& record) {
-  Level level = level_of(record.action);
-  const MemoryRecord& kept = put(live_at(level), books.spare_live, owner, record);
-  balance_of(record, level).addressed += record.bytes;
-  if (!is_looked_up(kept)) return;
-  put(books.blocks_by_address, books.spare_address, kept.addr, &kept);
-  if (kept.bytes >= kSmallestOperandBytes) ++large_blocks;
+void keep(Held& held, const MemoryRecord& record) {
+  held = {record, &balance_of(record, level_of(record.action)), std::nullopt};
+  held.balance->addressed += record.bytes;
+  if (!is_looked_up(record)) return;
+  auto [place, is_new] = put(books.blocks_by_address, books.spare_address, record.addr);
+  if (!is_new) place->second->place.reset();
+  place->second = &held;
+  held.place = place;
+  if (record.bytes >= kSmallestOperandBytes) ++large_blocks;
 }
 
-void stop_counting(const MemoryRecord& kept, Level level) {
-  balance_of(kept, level).addressed -= kept.bytes;
-  if (!is_looked_up(kept)) return;
-  if (kept.bytes >= kSmallestOperandBytes) --large_blocks;
-  auto found = books.blocks_by_address.find(kept.addr);
-  if (found != books.blocks_by_address.end() && found->second == &kept) {
-    books.spare_address = books.blocks_by_address.extract(found);
-  }
+void stop_counting(const Held& held) {
+  held.balance->addressed -= held.record.bytes;
+  if (is_looked_up(held.record) && held.record.bytes >= kSmallestOperandBytes) --large_blocks;
+  if (held.place) books.spare_address = books.blocks_by_address.extract(*held.place);
 }
 
 const MemoryRecord* block_around(int64_t address) {
   auto after = books.blocks_by_address.upper_bound(address);
   if (after == books.blocks_by_address.begin()) return nullptr;
-  const MemoryRecord* block = std::prev(after)->second;
+  const MemoryRecord* block = &std::prev(after)->second->record;
   return address < block->addr + block->bytes ? block : nullptr;
+}
+
+int64_t journal_free(Held& held, stacks::Stack stack) {
+  stop_counting(held);
+  MemoryRecord& record = held.record;
+  bool is_mapped = record.action == Action::segment_map;
+  record.action = is_mapped ? Action::segment_unmap : freeing(level_of(record.action));
+  record.stack = stack.id;
+  record.instruction = stack.instruction;
+  return journal(record).bytes;
 }
 
 // The bytes that were freed, if any.
 std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack) {
-  auto found = live_at(level).find(owner);
-  if (found == live_at(level).end()) return std::nullopt;
-  MemoryRecord record = found->second;
-  stop_counting(found->second, level);
-  books.spare_live = live_at(level).extract(found);
-  record.action = record.action == Action::segment_map ? Action::segment_unmap : freeing(level);
-  record.stack = stack.id;
-  record.instruction = stack.instruction;
-  return journal(record).bytes;
+  auto freed = live_at(level).extract(owner);
+  if (!freed) return std::nullopt;
+  books.spare_live = std::move(freed);
+  return journal_free(books.spare_live.mapped(), stack);
 }
 
 MemoryRecord remainder_record(const Account& account, Action action, int64_t bytes) {
@@ -128,7 +147,7 @@ MemoryRecord remainder_record(const Account& account, Action action, int64_t byt
 }
 
 void add_live(Level level, std::vector<MemoryRecord>& found) {
-  for (const auto& [owner, record] : live_at(level)) found.push_back(record);
+  for (const auto& [owner, held] : live_at(level)) found.push_back(held.record);
   for (const auto& [account, balance] : books.balances) {
     if (!balance.remainder || std::get<Level>(account) != level) continue;
     found.push_back(remainder_record(account, allocating(level), balance.remainder));
@@ -156,10 +175,11 @@ const std::string& pool_name(Pool pool) { return *names_by_pool[pool]; }
 
 void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
+  auto [entry, is_new] = put(live_at(level_of(record.action)), books.spare_live, owner);
   // Memory can go without a call that we see, as when its context is destroyed.
-  release(owner, level_of(record.action), {0, false, kUnknown});
+  if (!is_new) journal_free(entry->second, {0, false, kUnknown});
   number(record);
-  keep(owner, journal(record));
+  keep(entry->second, journal(record));
 }
 
 bool remove(uintptr_t owner, Level level) {
@@ -180,9 +200,10 @@ void unmap(uintptr_t address, int64_t bytes) {
 
 void adopt(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
-  if (live_at(level_of(record.action)).count(owner)) return;
+  auto [entry, is_new] = live_at(level_of(record.action)).try_emplace(owner);
+  if (!is_new) return;
   number(record);
-  keep(owner, record);
+  keep(entry->second, record);
 }
 
 int64_t disown_block_at(int64_t address) {
@@ -191,7 +212,7 @@ int64_t disown_block_at(int64_t address) {
   auto found = block ? live_at(Level::block).find(block->addr) : live_at(Level::block).end();
   if (found == live_at(Level::block).end()) return 0;
   int64_t bytes = block->bytes;
-  stop_counting(*block, Level::block);
+  stop_counting(found->second);
   live_at(Level::block).erase(found);
   return bytes;
 }
@@ -260,7 +281,7 @@ void note_operands(const Addresses& addresses, OperandRecord use) {
     use.offset = address - block->addr;
     use.argument = argument;
     use.elements = elements;
-    books.operands.push_back(use);
+    append_record(books.operands, use);
   }
   if (!has_large) books.operands.resize(earlier);
   backlog::note(books.operands.size());
@@ -291,8 +312,8 @@ void forget(Pool pool) {
   for (Level level : {Level::block, Level::segment}) {
     auto& live = live_at(level);
     for (auto entry = live.begin(); entry != live.end();) {
-      bool matches = entry->second.pool == pool;
-      if (matches) stop_counting(entry->second, level);
+      bool matches = entry->second.record.pool == pool;
+      if (matches) stop_counting(entry->second);
       entry = matches ? live.erase(entry) : std::next(entry);
     }
   }

@@ -44,6 +44,15 @@ std::atomic<uint64_t> recording_number{0};
 // Only ever constructed while the module loads, so the list needs no lock of its own.
 LeafMutex::LeafMutex() { all_mutexes().push_back(this); }
 
+void LeafMutex::wait() {
+  constexpr int kSpins = 2000;
+  for (int turn = 0; is_locked_.load(std::memory_order_relaxed) ||
+                     is_locked_.exchange(true, std::memory_order_acquire);
+       ++turn) {
+    if (turn > kSpins) usleep(1);
+  }
+}
+
 void Bell::ring() {
   if (!has_rung_.exchange(1)) syscall(SYS_futex, &has_rung_, FUTEX_WAKE_PRIVATE, 1);
 }

@@ -29,9 +29,18 @@ inline uint64_t mix(uint64_t hash, uint64_t value) {
 
 // A mutex that a forked child never inherits locked. Never hold two, and never wait for the GIL
 // or call the driver while holding one: hooks run inside both.
-class LeafMutex : public std::mutex {
+// It is hardly ever contended, so it spins and naps. Unlocking then waits for no earlier store.
+class LeafMutex {
  public:
   LeafMutex();
+  void lock() {
+    if (is_locked_.exchange(true, std::memory_order_acquire)) wait();
+  }
+  void unlock() { is_locked_.store(false, std::memory_order_release); }
+
+ private:
+  void wait();
+  std::atomic<bool> is_locked_{false};
 };
 
 // One thread sleeps until another rings. Ringing takes no lock, so a hook may do it.

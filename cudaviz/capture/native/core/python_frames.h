@@ -36,12 +36,16 @@ inline PyCodeObject* code_of(_PyInterpreterFrame* frame) {
 #endif
 }
 
-inline uintptr_t instruction_of(_PyInterpreterFrame* frame) {
+inline auto& instruction_field(_PyInterpreterFrame* frame) {
 #if PY_VERSION_HEX >= 0x030D0000
-  return reinterpret_cast<uintptr_t>(frame->instr_ptr);
+  return frame->instr_ptr;
 #else
-  return reinterpret_cast<uintptr_t>(frame->prev_instr);
+  return frame->prev_instr;
 #endif
+}
+
+inline uintptr_t instruction_of(_PyInterpreterFrame* frame) {
+  return reinterpret_cast<uintptr_t>(instruction_field(frame));
 }
 
 inline int offset_of(_PyInterpreterFrame* frame) {

@@ -82,7 +82,13 @@ struct CacheEntry {
   uint64_t hash;
   Stack stack;
 };
-thread_local CacheEntry thread_cache[kThreadCacheSize];
+struct ThreadCache {
+  // The last walk's. Most are still there, and fetching them all at once spares a cache miss each.
+  size_t depth;
+  _PyInterpreterFrame* frames[3 * kMaxStackDepth];
+  CacheEntry entries[kThreadCacheSize];
+};
+thread_local ThreadCache thread_cache;
 
 void on_code_dealloc(PyObject* code) {
   {
@@ -297,11 +303,19 @@ Stack current(OwnWork own_work) {
   if (borrowed) hash = mix(hash, borrowed);
   ++this_thread().stacks_taken;
   // An instruction's address tells its code too, so no code object is read. Shims count here.
-  _PyInterpreterFrame* frame = innermost_frame();
-  for (size_t depth = 0; frame && depth < 3 * kMaxStackDepth; frame = frame->previous, ++depth) {
+  ThreadCache& own = thread_cache;
+  for (size_t at = 0; at < own.depth; ++at) {
+    __builtin_prefetch(&own.frames[at]->previous);
+    __builtin_prefetch(&instruction_field(own.frames[at]));
+  }
+  size_t depth = 0;
+  for (auto* frame = innermost_frame(); frame && depth < std::size(own.frames);
+       frame = frame->previous) {
+    own.frames[depth++] = frame;
     hash = mix(hash, instruction_of(frame));
   }
-  CacheEntry& entry = thread_cache[(hash >> 40) % kThreadCacheSize];
+  own.depth = depth;
+  CacheEntry& entry = own.entries[(hash >> 40) % kThreadCacheSize];
   if (entry.hash != hash) entry = {hash, look_up(hash, own_work, borrowed)};
   return entry.stack;
 }

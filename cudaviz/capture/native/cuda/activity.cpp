@@ -19,14 +19,16 @@ constexpr CUpti_ActivityKind kKinds[] = {
     CUPTI_ACTIVITY_KIND_MEMSET,
 };
 
-// One unfinished record holds its whole buffer back, so buffers follow the rate of finished work:
-// small ones keep slow kernels live, large ones keep quick kernels cheap.
-constexpr size_t kMinBufferBytes = 4 << 10;
-constexpr size_t kMaxBufferBytes = 256 << 10;
-constexpr size_t kBuffersAFlush = 8;
+// One unfinished record holds its whole buffer back, and a launch that needs a new buffer waits
+// some 70 µs for CUPTI's thread. So buffers follow the rate of finished work: small ones keep slow
+// kernels live, large ones keep quick kernels cheap.
+constexpr size_t kMinBufferBytes = 4 << 10, kMaxPromptBufferBytes = 256 << 10,
+                 kMaxBufferBytes = 1 << 20;
+constexpr size_t kBuffersAPeriod = 4;
 
+std::atomic<size_t> most_buffer_bytes{kMaxPromptBufferBytes};
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
-std::atomic<size_t> bytes_since_flush{0};
+std::atomic<size_t> bytes_this_period{0};
 std::atomic<size_t> lost{0};
 std::atomic<size_t> most_lent_bytes{SIZE_MAX};
 
@@ -139,6 +141,12 @@ class Decoded {
   std::unordered_map<const char*, uint32_t> names_;
 };
 
+size_t buffer_size_for(size_t finished_bytes) {
+  size_t bytes = kMinBufferBytes;
+  while (bytes < most_buffer_bytes && bytes * 2 * kBuffersAPeriod <= finished_bytes) bytes *= 2;
+  return bytes;
+}
+
 void note_lent(size_t bytes) {
   lent_bytes = bytes;
   lent_earlier_bytes = std::min(lent_earlier_bytes, bytes);
@@ -168,9 +176,10 @@ size_t take_back(uint8_t* buffer) {
 }
 
 void put_aside(uint8_t* buffer, size_t bytes) {
+  // Another profiler may have told CUPTI that buffers come empty.
   std::memset(buffer, 0, bytes);
   std::lock_guard lock(lent_mutex);
-  if (bytes == buffer_bytes && idle_buffers.count(bytes) < kBuffersAFlush) {
+  if (bytes == buffer_bytes && idle_buffers.count(bytes) < 2) {
     idle_buffers.emplace(bytes, buffer);
   } else {
     std::free(buffer);
@@ -186,7 +195,7 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
     Decoded decoded;
     while (!cupti.cuptiActivityGetNextRecord(buffer, used, &record)) decoded.add(record);
     activities.add(decoded.records);
-    bytes_since_flush += used;
+    buffer_bytes = std::max(buffer_bytes.load(), buffer_size_for(bytes_this_period += used));
   }
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
     lost += dropped;
@@ -225,9 +234,11 @@ void flush(bool forced) {
   std::lock_guard lock(*flush_mutex);
   if (!is_enabled) return;
   cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
-  size_t wanted = bytes_since_flush.exchange(0) / kBuffersAFlush, bytes = kMinBufferBytes;
-  while (bytes < kMaxBufferBytes && bytes * 2 <= wanted) bytes *= 2;
-  buffer_bytes = bytes;
+}
+
+void end_period(bool must_be_prompt) {
+  most_buffer_bytes = must_be_prompt ? kMaxPromptBufferBytes : kMaxBufferBytes;
+  buffer_bytes = buffer_size_for(bytes_this_period.exchange(0));
 }
 
 size_t take_lost_count() { return lost.exchange(0); }

@@ -543,6 +543,10 @@ void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId i
   if (domain != CUPTI_CB_DOMAIN_DRIVER_API || id >= CUPTI_DRIVER_TRACE_CBID_SIZE) return;
   Call call{calls_by_id[id], *static_cast<const CUpti_CallbackData*>(raw)};
   bool entering = call.data.callbackSite == CUPTI_API_ENTER;
+  if (Role role = call.facts.role; role == Role::context_set || role == Role::context_push ||
+                                   role == Role::context_pop || role == Role::context_create) {
+    handles::note_change_of_context();
+  }
   if (!this_thread().quiet) return entering ? enter(call) : leave(call);
 
   heard_own_call = true;

@@ -34,6 +34,13 @@ struct LastStream {
 };
 thread_local LastStream last_stream;
 
+struct LastContext {
+  CUcontext handle;
+  int device;
+  uint64_t epoch;
+};
+thread_local LastContext last_context;
+
 Identity identity(const ResourceRecord& record) {
   bool has_flags = record.creation_flags != kUnknown;
   return {record.id, record.context, record.device, record.kind == ResourceKind::legacy,
@@ -201,6 +208,17 @@ RefusalRecord refusal_on_current_device() {
 
 Identity stream_in_current_context(CUstream handle) { return stream(handle, current_handle()); }
 
+int64_t stream_id_on(int device, CUstream handle) {
+  LastContext& last = last_context;
+  uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
+  if (!last.handle || last.device != device || last.epoch != epoch || !state.with_cupti) {
+    last = {current_handle(), device, epoch};
+  }
+  return stream(handle, last.handle).id;
+}
+
+void note_change_of_context() { last_context.handle = nullptr; }
+
 Identity known_primary_context(CUdevice device) {
   std::lock_guard lock(state.mutex);
   for (const auto& [key, record] : state.known) {
@@ -271,15 +289,16 @@ std::optional<int> wait_for_contexts(const std::vector<CUcontext>& contexts) {
   driver.cuThreadExchangeStreamCaptureMode(&mode);
   int first_failure = 0;
   for (CUcontext context : contexts) {
-    std::optional<int> status = driver.cuCtxPushCurrent_v2(context);
+    CUresult status = driver.cuCtxPushCurrent_v2(context);
     if (status == CUDA_SUCCESS) {
       ++state.context_waits;
-      status = any_capture() ? std::nullopt : std::optional<int>(driver.cuCtxSynchronize());
+      bool is_forbidden = any_capture();
+      if (!is_forbidden) status = driver.cuCtxSynchronize();
       --state.context_waits;
       driver.cuCtxPopCurrent_v2(&context);
+      if (is_forbidden) return std::nullopt;
     }
-    if (!status) return std::nullopt;
-    if (!first_failure) first_failure = *status;
+    if (!first_failure) first_failure = status;
   }
   return first_failure;
 }

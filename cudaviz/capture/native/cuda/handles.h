@@ -26,6 +26,9 @@ Identity context(CUcontext handle, bool just_created = false);
 Identity stream(CUstream handle, CUcontext current, bool just_created = false);
 Identity stream_in_current_context(CUstream handle);
 Identity current_context();
+// The same, without asking the driver while the thread stays in one context of that device.
+int64_t stream_id_on(int device, CUstream handle);
+void note_change_of_context();
 // With the device's free and total bytes.
 RefusalRecord refusal_on_current_device();
 Identity known_primary_context(CUdevice device);

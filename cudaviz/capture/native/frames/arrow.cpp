@@ -1,12 +1,24 @@
 #include "frames/arrow.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <future>
+
+#include "core/process.h"
 
 namespace cudaviz::arrow {
 namespace {
 
-Buffer bitmap(size_t bits) { return Buffer((bits + 7) / 8); }
+constexpr size_t kHugePageBytes = 2 << 20, kRowsWorthAThread = 50'000;
+
+size_t bitmap_bytes(size_t bits) { return (bits + 63) / 64 * 8; }
+
+size_t value_bytes(ColumnType type, size_t rows) {
+  if (type == ColumnType::flag) return bitmap_bytes(rows);
+  return type == ColumnType::int64 ? 8 * rows : (rows + 1) / 2 * 8;
+}
 
 void set_bits(char* bits, size_t first, size_t count) {
   size_t bit = first, end = first + count;
@@ -42,12 +54,11 @@ std::unique_ptr<Array> without_nulls(size_t length, Buffers... buffers) {
 // Takes a column's pieces in order. Texts are codes until the end.
 class ColumnBuilder {
  public:
-  ColumnBuilder(ColumnType type, size_t rows)
+  ColumnBuilder(ColumnType type, size_t rows, Buffer& room)
       : type_(type),
         rows_(rows),
-        validity_(bitmap(rows)),
-        values_(type == ColumnType::flag ? bitmap(rows)
-                                         : Buffer(rows * (type == ColumnType::int64 ? 8 : 4))) {}
+        validity_(room.split_off(bitmap_bytes(rows))),
+        values_(room.split_off(value_bytes(type, rows))) {}
 
   void add(const Column& piece, size_t first) {
     if (type_ == ColumnType::int64) return fill<int64_t>(piece, first, [](int64_t v) { return v; });
@@ -98,9 +109,12 @@ class ColumnBuilder {
   template <class Visit>
   void each_run(const Column& piece, size_t first, Visit visit) {
     auto begin = piece.values.begin(), last = piece.values.end();
+    // Only kNull has no bit but its sign, and this test of all at once is vectorised.
+    uint64_t any_null = 0;
+    for (uint64_t value : piece.values) any_null |= value & ~(value - 1);
     for (auto at = begin; at != last;) {
       at = std::find_if(at, last, [](int64_t value) { return value != kNull; });
-      auto end = std::find(at, last, kNull);
+      auto end = any_null >> 63 ? std::find(at, last, kNull) : last;
       visit(at - begin, end - begin);
       set_bits(validity_.data(), first + (at - begin), end - at);
       known_ += end - at;
@@ -125,7 +139,12 @@ class ColumnBuilder {
 class FrameBuilder {
  public:
   FrameBuilder(const FrameSpec& spec, size_t rows) : spec_(spec) {
-    for (const ColumnSpec& column : spec.columns) columns_.emplace_back(column.type, rows);
+    size_t bytes = 0;
+    for (const ColumnSpec& column : spec.columns) {
+      bytes += bitmap_bytes(rows) + value_bytes(column.type, rows);
+    }
+    Buffer room(bytes);
+    for (const ColumnSpec& column : spec.columns) columns_.emplace_back(column.type, rows, room);
   }
 
   void add(const Table& piece) {
@@ -145,11 +164,43 @@ class FrameBuilder {
   size_t rows_ = 0;
 };
 
+struct Parts {
+  std::vector<const PackedTable*> packed;
+  size_t rows = 0;
+};
+
+Frame build(const FrameSpec& spec, const Parts& parts, const Table* newest) {
+  FrameBuilder builder(spec, parts.rows);
+  Table unpacked(spec);
+  for (const PackedTable* part : parts.packed) {
+    part->unpack(unpacked);
+    builder.add(unpacked);
+  }
+  if (newest) builder.add(*newest);
+  return std::move(builder).finish();
+}
+
 }  // namespace
 
-Buffer::Buffer(size_t size)
-    : bytes_(static_cast<char*>(std::calloc(size + 1, 1)), std::free), size_(size) {
-  if (!bytes_) throw std::bad_alloc();
+Buffer::Buffer(size_t size) : size_(size) {
+  if (size < 2 * kHugePageBytes) {
+    allocation_.reset(std::calloc(size + 1, 1), std::free);
+  } else if (void* pages =
+                 mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+             pages != MAP_FAILED) {
+    madvise(pages, size, MADV_HUGEPAGE);
+    allocation_.reset(pages, [size](void* own) { munmap(own, size); });
+  }
+  if (!allocation_) throw std::bad_alloc();
+  data_ = static_cast<char*>(allocation_.get());
+}
+
+Buffer Buffer::split_off(size_t size) {
+  Buffer first = *this;
+  first.size_ = size;
+  data_ += size;
+  size_ -= size;
+  return first;
 }
 
 Frame frame_of(const Table& table) {
@@ -159,11 +210,7 @@ Frame frame_of(const Table& table) {
 }
 
 std::vector<Frame> frames_of(const Rows& rows) {
-  struct Pieces {
-    std::vector<const PackedTable*> packed;
-    size_t rows = 0;
-  };
-  std::map<const FrameSpec*, Pieces> by_frame;
+  std::map<const FrameSpec*, Parts> by_frame;
   for (const auto& chunk : rows.chunks) {
     for (const PackedTable& table : chunk->tables) {
       by_frame[table.spec].packed.push_back(&table);
@@ -173,17 +220,17 @@ std::vector<Frame> frames_of(const Rows& rows) {
   for (const auto& [name, table] : rows.newest.tables) {
     if (table.rows) by_frame[table.spec].rows += table.rows;
   }
-  std::vector<Frame> frames;
+  // Most of the time goes to touching new memory, which each core does as quickly as one.
+  std::vector<std::future<Frame>> built;
   for (const auto& [spec, pieces] : by_frame) {
-    FrameBuilder builder(*spec, pieces.rows);
-    Table unpacked(*spec);
-    for (const PackedTable* piece : pieces.packed) {
-      piece->unpack(unpacked);
-      builder.add(unpacked);
-    }
-    if (const Table* newest = rows.newest.find(spec->name)) builder.add(*newest);
-    frames.push_back(std::move(builder).finish());
+    SignalsBlocked for_its_thread;
+    auto policy = std::launch::deferred;
+    if (pieces.rows > kRowsWorthAThread) policy |= std::launch::async;
+    built.push_back(std::async(policy, build, std::cref(*spec), std::cref(pieces),
+                               rows.newest.find(spec->name)));
   }
+  std::vector<Frame> frames;
+  for (auto& frame : built) frames.push_back(frame.get());
   return frames;
 }
 

@@ -8,16 +8,19 @@
 
 namespace cudaviz::arrow {
 
-// Zeros at first, in pages that take no memory until they are written.
+// Zeros at first. Those of one frame share an allocation, which can then have huge pages.
 class Buffer {
  public:
   explicit Buffer(size_t size = 0);
-  char* data() const { return bytes_.get(); }
+  // Leaves this one with the rest.
+  Buffer split_off(size_t size);
+  char* data() const { return data_; }
   size_t size() const { return size_; }
 
  private:
-  std::unique_ptr<char, void (*)(void*)> bytes_;
-  size_t size_;
+  std::shared_ptr<void> allocation_;
+  char* data_ = nullptr;
+  size_t size_ = 0;
 };
 
 struct Array {

@@ -8,27 +8,29 @@ namespace {
 
 constexpr size_t kBytesAText = 100;
 
-// `row_at(index)` gives each of `count` rows of `source`.
-template <class RowAt>
-void append_rows(Table& target, const Table& source, size_t count, RowAt row_at) {
+// All of them, if none are chosen.
+void append_rows(Table& target, const Table& source, const RowNumbers* chosen) {
   for (size_t at = 0; at < target.columns.size(); ++at) {
     const ColumnSpec& spec = target.spec->columns[at];
     int own = source.spec == target.spec ? static_cast<int>(at) : source.spec->find(spec.name);
     if (own < 0 || source.columns[own].values.empty()) continue;
     const Column& from = source.columns[own];
     Column& to = target.columns[at];
-    to.values.resize(target.rows + count, kNull);
-    int64_t* values = to.values.data() + target.rows;
-    for (size_t index = 0; index < count; ++index) values[index] = from[row_at(index)];
+    to.values.resize(target.rows, kNull);
+    if (chosen) {
+      for (uint32_t row : *chosen) to.values.push_back(from[row]);
+    } else {
+      to.values.insert(to.values.end(), from.values.begin(), from.values.end());
+    }
     if (!spec.has_texts()) continue;
     std::vector<int64_t> codes(from.texts.size(), kNull);
-    for (int64_t* value = values; value < values + count; ++value) {
+    for (auto value = to.values.begin() + target.rows; value != to.values.end(); ++value) {
       if (*value == kNull) continue;
       if (codes[*value] == kNull) codes[*value] = to.code_of(from.texts[*value]);
       *value = codes[*value];
     }
   }
-  target.rows += count;
+  target.rows += chosen ? chosen->size() : source.rows;
 }
 
 // 0 if the bytes start with no valid character.
@@ -67,12 +69,10 @@ size_t Column::bytes() const {
   return total;
 }
 
-void Table::append(const Table& other) {
-  append_rows(*this, other, other.rows, [](size_t index) { return index; });
-}
+void Table::append(const Table& other) { append_rows(*this, other, nullptr); }
 
 void Table::append(const Table& other, const RowNumbers& chosen) {
-  append_rows(*this, other, chosen.size(), [&](size_t index) { return chosen[index]; });
+  append_rows(*this, other, &chosen);
 }
 
 void Table::drop_replaced_rows() {

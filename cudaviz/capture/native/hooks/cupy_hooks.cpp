@@ -96,7 +96,7 @@ int64_t current_stream_id(int device) {
     PyErr_Clear();
     return kUnknown;
   }
-  return handles::stream_in_current_context(reinterpret_cast<CUstream>(handle)).id;
+  return handles::stream_id_on(device, reinterpret_cast<CUstream>(handle));
 }
 
 void note_allocation(PyObject* memory, Pool pool, Action action, int64_t requested_bytes) {
