@@ -89,7 +89,7 @@ test-package: ccache $(FOR_TESTS) ## Install the wheel, the sdist and the last c
 	$(SHARED_OBJECTS) $(PYTEST) tests/packaging $(PYTEST_FLAGS)
 
 benchmark: browser ## Run the benchmarks that need no GPU
-	for name in importing merging diffing children findings sampling holders bounded viewer live_latency; do \
+	for name in importing merging diffing children findings sampling holders bounded viewer live_latency notebook; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
 
 benchmark-gpu: gpu $(FOR_TESTS) ## Run the benchmarks that need a GPU

@@ -190,6 +190,12 @@ class _LiveFeed(Feed):
         self._tracker.collect()
         return self._sink.subscribe(listener)
 
+    def keep_newest(self, max_bytes: int) -> None:
+        self._sink.keep_newest(max_bytes)
+
+    def newest(self) -> Tables:
+        return self._sink.newest()
+
     def snapshot(self) -> Tables:
         frozen = None if self._sink.has_ended else self._tracker.read(self._sink.frozen)
         return (frozen or self._sink.snapshot)()

@@ -29,6 +29,14 @@ class Feed(Protocol):
         """A consistent copy of everything so far."""
         ...
 
+    def keep_newest(self, max_bytes: int) -> None:
+        """Have `newest` give about this much, packed, at little cost. 0 ends that."""
+        return
+
+    def newest(self) -> Tables:
+        """A snapshot from which older events may have been dropped."""
+        return self.snapshot()
+
     def aside(self, job: Callable[[], object]) -> Wait | None:
         """Start a reader's long job, and return what waits for it. None at exit."""
         if not threading.main_thread().is_alive():

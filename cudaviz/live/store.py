@@ -128,6 +128,15 @@ class Store(Broadcaster):
             info = self.described()
         return lambda: in_time_order(concat([lasting, *map(_Chunk.open, chunks), *loose], info))
 
+    def copy(self, max_bytes: int) -> "Store":
+        """The same rows under another bound."""
+        other = Store(self._info, max_bytes, self._dropped)
+        with self.lock:
+            other._lasting, other._chunks = self._lasting, self._chunks.copy()
+            other._loose = [*self._loose]
+            other._chunk_bytes, other._loose_bytes = self._chunk_bytes, self._loose_bytes
+        return other
+
     def lasting(self) -> Tables:
         """The frames that are never dropped, which is quick however long the recording is."""
         with self.lock:

@@ -35,6 +35,8 @@ class Sink(Broadcaster):
         self._uplink: Uplink | None = None
         # With children, it has the rows of all the processes.
         self._joint: Store | None = None
+        self._newest_joint: Store | None = None
+        self._newest_bytes = 0
         self.file = None if settings.path is None else GrowingFile(settings.path, self.native)
 
     @property
@@ -113,6 +115,20 @@ class Sink(Broadcaster):
 
         return errands.call(read) or Tables()
 
+    def keep_newest(self, max_bytes: int) -> None:
+        with self.lock:
+            self._newest_bytes = max_bytes
+            self.native.keep_newest(max_bytes)
+            self._newest_joint = self._joint.copy(max_bytes) if self._joint and max_bytes else None
+
+    def newest(self) -> Tables:
+        with self.lock:
+            reading = self._read(Extent.newest)
+            if joint := self._newest_joint or self._joint:
+                return joint.snapshot()
+            info = with_dropped(self._info, Dropped(**reading.kept_dropped), self._newest_bytes)
+        return concat([tables_of(reading.kept)], info)
+
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Other listeners go on getting batches while this one is given everything so far."""
         held: list[Tables] = []
@@ -147,6 +163,7 @@ class Sink(Broadcaster):
         so_far = concat([tables_of(reading.kept)], self._info)
         self._joint = Store(self._info, self.settings.max_bytes, Dropped(**reading.dropped))
         self._joint.add(so_far)
+        self.keep_newest(self._newest_bytes)
         return Family(len(so_far.stored("stacks")))
 
     def _read(
@@ -172,6 +189,8 @@ class Sink(Broadcaster):
         if self._joint is not None:
             self._joint.outside_bytes = reading.bytes
             self._joint.add(batch)
+        if self._newest_joint is not None:
+            self._newest_joint.add(batch)
         if self._uplink is not None:
             self._uplink.add(batch)
         told, self._told = self._told, self._info

@@ -10,16 +10,12 @@ import pyarrow.compute as pc
 
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
-from cudaviz.live.store import Store
 from cudaviz.trace.columns import Ints, ints, is_label, known, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST, Pools
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.trace.tables import Tables
-
-# Warnings come from the newest events that fit in this much, compressed.
-RECENT_BYTES = 4_000_000
 
 _KINDS = {DEVICE_MEMORY: DEVICE, HOST_MEMORY: HOST}
 _NEVER = np.iinfo(np.int64).max
@@ -50,19 +46,14 @@ class CellRun:
 class CellRuns:
     """Takes a feed's batches in order, the first of which holds everything so far."""
 
-    def __init__(self, recent_bytes: int = RECENT_BYTES) -> None:
+    def __init__(self) -> None:
         self.latest: dict[str, CellRun] = {}
-        self._recent_bytes = recent_bytes
-        self._recent: Store | None = None
         # A pool is described once, in the first batch that has it.
         self._described = Tables()
         self._levels: dict[str, dict[int, int]] = {memory: {} for memory in _KINDS}
 
     def add(self, batch: Tables) -> list[CellRun]:
         """Returns the finished runs whose figures changed. GPU work may end after its cell."""
-        if self._recent is None:
-            self._recent = Store(batch.info, self._recent_bytes)
-        self._recent.add(batch)
         mentioned = self._take_ranges(batch)
         changed = mentioned | self._add_memory(batch, mentioned) | self._add_work(batch)
         if batch.info.end_ns is not None:
@@ -72,12 +63,15 @@ class CellRuns:
                 changed.add(cell)
         return [self.latest[cell] for cell in changed if self.latest[cell].end_ns is not None]
 
-    def judge(self, runs: list[CellRun]) -> None:
-        """Give each run the errors and warnings whose evidence ends in it."""
+    def judge(self, runs: list[CellRun], newest: Tables) -> None:
+        """Give each run the errors and warnings whose evidence ends in it.
+
+        `newest` must have no event that has not been added.
+        """
         runs = [run for run in runs if run.events]
-        if not runs or self._recent is None:
+        if not runs:
             return
-        analysis = Analysis(self._recent.snapshot())
+        analysis = Analysis(newest)
         found = findings(analysis)
         found = found[found["severity"] != "info"]
         starts = np.sort([*(run.start_ns for run in self.latest.values()), _NEVER])

@@ -15,6 +15,8 @@ from cudaviz.views.live.publisher import Publisher, Send
 # A busy kernel cannot hear that the panel was opened, so a hidden one is fed too, this far.
 ROWS_FOR_A_HIDDEN_PANEL = 200_000
 
+# Warnings come from the newest events that fit in this much, packed.
+_NEWEST_BYTES = 2_000_000
 _PAUSE_SECONDS = 0.15
 # The panel's findings need the whole trace, so the longer it is the more rarely they are renewed.
 _SECONDS_BETWEEN_REFRESHES_A_ROW = 20e-6
@@ -105,6 +107,7 @@ class _Followed:
         self._refreshed_at = self._judge_at = 0.0
         self._batches: SimpleQueue[Tables] = SimpleQueue()
         self._on_batch = on_batch
+        feed.keep_newest(_NEWEST_BYTES)
         self._unsubscribe = feed.subscribe(self._receive)
         self._send_state()
 
@@ -113,8 +116,7 @@ class _Followed:
         return self._stale or bool(self._unjudged)
 
     def catch_up(self, shown: bool | None) -> None:
-        if batches := [self._batches.get() for _ in range(self._batches.qsize())]:
-            self._take(concat(batches, batches[-1].info))
+        self._take_batches()
         if self._unjudged and steady_s() >= self._judge_at:
             self._judge()
         self._feed_the_panel(shown)
@@ -128,13 +130,17 @@ class _Followed:
 
     def close(self) -> None:
         self._unsubscribe()
+        self._feed.keep_newest(0)
         self._stop_publishing()
 
     def _receive(self, batch: Tables) -> None:
         self._batches.put(batch)
         self._on_batch()
 
-    def _take(self, batch: Tables) -> None:
+    def _take_batches(self) -> None:
+        if not (batches := [self._batches.get() for _ in range(self._batches.qsize())]):
+            return
+        batch = concat(batches, batches[-1].info)
         rows = sum(table.num_rows for table in batch.filled.values())
         self._rows += rows
         self._rows_unseen += rows
@@ -147,10 +153,11 @@ class _Followed:
             self._send_state()
 
     def _judge(self) -> None:
+        began, newest = thread_cpu_s(), self._feed.newest()
+        self._take_batches()
         runs = [self._runs.latest[cell] for cell in self._unjudged]
         self._unjudged = {}
-        began = thread_cpu_s()
-        self._runs.judge(runs)
+        self._runs.judge(runs, newest)
         self._judge_at = steady_s() + (thread_cpu_s() - began) / _SHARE_FOR_JUDGING
         self._send_cells(runs)
 

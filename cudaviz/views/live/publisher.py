@@ -24,7 +24,9 @@ OnAnalysis: TypeAlias = Callable[[Analysis, bool], None]
 # Jupyter's server refuses a websocket message of more than 10 MiB.
 _MESSAGE_BYTES = 4 << 20
 # The recording forgets old rows and the browser must too, so this many bring a fresh start.
-_ROWS_BETWEEN_RESYNCS = 4_000_000
+_DROPPED_BETWEEN_RESYNCS = 4_000_000
+# After more rows than this, fresh findings would hold the plot up for seconds.
+_ROWS_OF_A_FLOOD = 1_000_000
 # How long `refresh` holds up the next cell. A longer resync ends in the background.
 _PATIENCE_SECONDS = 0.5
 # Findings and memory by line need a resync. During a long cell they get this much of a core.
@@ -45,7 +47,7 @@ class Publisher:
         self._feed: Feed | None = None
         self._subscription: _Subscription | None = None
         self._sequence = 0
-        self._rows_since_resync = 0
+        self._rows_since_resync = self._dropped_at_resync = 0
         self._resync_due = math.inf
         self._resync_queued = False
         self._final_packet: bytes | None = None
@@ -122,7 +124,7 @@ class Publisher:
                 if self._subscription is not None:
                     self._subscription.close()
                 self._subscription = fresh
-                self._rows_since_resync = 0
+                self._rows_since_resync, self._dropped_at_resync = 0, tables.info.dropped.events
                 rest = (thread_cpu_s() - began) / _SHARE_FOR_RESYNCS
                 self._resync_due = steady_s() + max(rest, _SECONDS_BETWEEN_RESYNCS)
                 self._publish(packet, whole=True, live=True)
@@ -146,9 +148,11 @@ class Publisher:
         packet = encode_batch(batch, self.origin_ns or 0, names.changed_by(batch))
         self._publish(packet, whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
-        due = self._rows_since_resync > _ROWS_BETWEEN_RESYNCS or steady_s() > self._resync_due
-        if due or not live:
-            self._rows_since_resync, self._resync_due = 1, math.inf
+        is_due = steady_s() > self._resync_due and self._rows_since_resync < _ROWS_OF_A_FLOOD
+        dropped = batch.info.dropped.events
+        if is_due or dropped - self._dropped_at_resync > _DROPPED_BETWEEN_RESYNCS or not live:
+            self._rows_since_resync, self._dropped_at_resync = 1, dropped
+            self._resync_due = math.inf
             self._in_background(wait_seconds=0)
 
     def _publish(self, packet: bytes, *, whole: bool, live: bool) -> None:

@@ -25,6 +25,8 @@ from cudaviz.views.viewer.kernel_rows import kernel_figures, listings
 from cudaviz.views.viewer.time_rows import TIME, time_rows
 from cudaviz.views.viewer.use_rows import USES, use_rows
 
+# A browser cannot take a flood in plain columns, which are ten times as large.
+_ROWS_WORTH_PACKING = 40_000
 _LONG = FrameSpec(bounded=True, sent="columns")
 _LIFETIMES = _LONG.of(
     source=Column(INT, pattern="rising"),
@@ -107,12 +109,18 @@ def encode_batch(
 ) -> bytes:
     """New rows of a recording, and the short names that are new with them. The viewer adds both."""
     encoder = ColumnEncoder(origin_ns)
+    frames = {
+        name: (encoder.plain if len(rows) < _ROWS_WORTH_PACKING else encoder.packed)(
+            rows, FRAMES[name]
+        )
+        for name, rows in _columns_of(batch).items()
+    }
     return encoder.finish(
         {
             "info": _info(batch.info, origin_ns),
             "rows": _rows_of(batch, origin_ns),
             "short_names": short_names or {},
-            "frames": {n: encoder.plain(rows, FRAMES[n]) for n, rows in _columns_of(batch).items()},
+            "frames": frames,
         }
     )
 

@@ -15,6 +15,9 @@ export interface Message {
 
 type Bytes = Uint8Array<ArrayBuffer>;
 
+/** While packets wait, drawing after each would put the view ever further behind. */
+const MS_BETWEEN_DRAWS_IN_A_FLOOD = 250;
+
 export class Receiver {
   trace?: Trace;
   live = false;
@@ -25,6 +28,8 @@ export class Receiver {
   #sequence = 0;
   #parts: Bytes[] = [];
   #queue = Promise.resolve();
+  #waiting = 0;
+  #toldAt = 0;
   readonly #listeners = new Set<() => void>();
   readonly #requestResync?: () => void;
 
@@ -59,6 +64,7 @@ export class Receiver {
   }
 
   #enqueue(bytes: Bytes, about: Pick<Message, "whole" | "live" | "replay">, missed: boolean) {
+    this.#waiting++;
     this.#queue = this.#queue.then(async () => {
       try {
         const packet = await readPacket(bytes);
@@ -72,6 +78,9 @@ export class Receiver {
       } catch (error) {
         this.error = `This trace cannot be shown, as its data is damaged or too large (${error}).`;
       }
+      const mayWait = performance.now() - this.#toldAt < MS_BETWEEN_DRAWS_IN_A_FLOOD;
+      if (--this.#waiting && mayWait) return;
+      this.#toldAt = performance.now();
       for (const listener of this.#listeners) listener();
     });
     return this.#queue;

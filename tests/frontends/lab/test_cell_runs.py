@@ -1,10 +1,11 @@
+import numpy as np
 import pytest
 from support.paths import CHECKOUT
-from support.samples import churn, refuse_a_terabyte
+from support.samples import refuse_a_terabyte
 from support.sketch import EPOCH, MS, MiB, Sketch
 
 import cudaviz
-from cudaviz.frontends.lab import cell_runs
+from cudaviz.capture.core.ranges import Range
 from cudaviz.frontends.lab.cell_runs import CellRuns
 
 RECORDINGS = CHECKOUT / "notebooks" / "recordings"
@@ -85,9 +86,9 @@ def test_without_a_gpu_its_figures_are_unknown(sketch):
 
 def test_a_warning_goes_to_its_own_cell_alone(sketch):
     runs = CellRuns()
-    changed = runs.add(batch(refuse_a_terabyte(sketch.begin_cell("a"), at=MS).end_cell()))
-    changed += runs.add(batch(sketch.begin_cell("b", at=10 * MS).alloc(1, 1, 1).end_cell()))
-    runs.judge(changed)
+    refuse_a_terabyte(sketch.begin_cell("a"), at=MS).end_cell()
+    both = batch(sketch.begin_cell("b", at=10 * MS).alloc(1, 1, 1).end_cell())
+    runs.judge(runs.add(both), both)
 
     (warning,) = runs.latest["a"].warnings
     assert (warning["kind"], warning["severity"]) == ("oom_too_large", "error")
@@ -97,30 +98,34 @@ def test_a_warning_goes_to_its_own_cell_alone(sketch):
     assert runs.latest["b"].warnings == []
 
 
-def test_a_cells_end_reads_only_recent_events(sketch, monkeypatch):
-    read, findings = [], cell_runs.findings
-    monkeypatch.setattr(
-        cell_runs, "findings", lambda tables: read.append(tables) or findings(tables)
-    )
-    runs = CellRuns(recent_bytes=200_000)
-    runs.add(batch(sketch.begin_cell("long").alloc(1, 1, 700).free(1, 1, 700)))
-    for ms in range(2, 60):
-        runs.add(batch(churn(sketch, 1000, at=ms * MS)))
-    sketch.end_cell().begin_cell("short", at=70 * MS).alloc(1, 1, 2).end_cell()
-    runs.judge(runs.add(batch(sketch)))
+@pytest.mark.parametrize("children", [False, True])
+def test_a_cells_end_reads_only_recent_events(children):
+    runs = CellRuns()
+    with cudaviz.record(children=children) as recording:
+        recording.feed.keep_newest(200_000)
+        recording.feed.subscribe(runs.add)
+        with Range("In[1]", "cell", "long"):
+            np.empty(700 * MiB, np.uint8)
+            for size in range(200_000):
+                np.empty(size % 997)
+        with Range("In[2]", "cell", "short"):
+            np.empty(2 * MiB, np.uint8)
+        whole, newest = recording.feed.snapshot(), recording.feed.newest()
+    runs.judge([*runs.latest.values()], newest)
 
-    assert read[0].stored("allocator").num_rows < 58 * 2000 / 2
+    assert newest.stored("allocator").num_rows < whole.stored("allocator").num_rows / 2
+    assert not whole.info.dropped.events
     long, short = runs.latest["long"], runs.latest["short"]
-    assert (long.peak_used_bytes, long.judged_whole) == (700 * MiB, False)
-    assert (short.peak_used_bytes, short.judged_whole) == (2 * MiB, True)
+    assert (long.peak_host_bytes, long.judged_whole) == (700 * MiB, False)
+    assert (short.peak_host_bytes, short.judged_whole) == (2 * MiB, True)
 
 
 @pytest.mark.parametrize("lesson", ["leak", "out_of_memory", "stream_overlap", "failing_kernel"])
 def test_a_real_cell_agrees_with_its_whole_trace(lesson):
     trace = cudaviz.load(RECORDINGS / f"{lesson}_before.cudaviz")
     runs = CellRuns()
-    (run,) = runs.add(trace._tables.replace(ranges=trace.ranges.assign(cell_id="a")))
-    runs.judge([run])
+    (run,) = runs.add(whole := trace._tables.replace(ranges=trace.ranges.assign(cell_id="a")))
+    runs.judge([run], whole)
 
     copy_ns = (trace.copies["end_ns"] - trace.copies["start_ns"]).sum()
     assert run.gpu_ns == trace.summary()["kernel_ns"] + copy_ns
@@ -132,5 +137,5 @@ def test_a_real_cell_agrees_with_its_whole_trace(lesson):
 def test_a_cell_is_told_of_memory_that_is_not_followed(sketch):
     runs = CellRuns()
     sketch.begin_cell("a").reserve(1, 0, 900, pool="driver").end_cell()
-    runs.judge(runs.add(batch(sketch)))
+    runs.judge(runs.add(whole := batch(sketch)), whole)
     assert runs.latest["a"].peak_unfollowed_bytes == 900 * MiB

@@ -125,28 +125,30 @@ void bind_decoder(py::module_& module) {
 
 // All of one moment.
 struct Reading {
-  Rows unread, kept, outstanding;
-  std::map<std::string, int64_t> dropped;
   size_t lost, untimed, bytes;
   int64_t start_ns, end_ns;
+  Rows unread{}, kept{}, outstanding{};
+  // From the recording, and from `kept`.
+  std::map<std::string, int64_t> dropped{}, kept_dropped{};
 };
 
 // After the last, the sink keeps and writes nothing, and its rows are only there to be read.
-enum class Extent { unread, lasting, kept, handed_over };
+enum class Extent { unread, lasting, newest, kept, handed_over };
 
 Reading read_sink(Sink& sink, Extent extent, bool goes_on_reading, Decoder* decoder) {
   return locked([&] {
-    Reading reading{
-        {}, {}, {}, {}, sink.lost, sink.untimed, sink.outside_bytes, sink.start_ns, sink.end_ns};
+    Reading reading{sink.lost, sink.untimed, sink.outside_bytes, sink.start_ns, sink.end_ns};
     if (sink.is_reader_behind()) backlog::set(backlog::kReader, false);
     if (sink.unread) reading.unread = std::move(*sink.unread);
     sink.unread = goes_on_reading ? std::optional(Rows{}) : std::nullopt;
     if (decoder) reading.outstanding = as_rows(sink.own_share(decoder->outstanding()));
     if (!sink.store) return reading;
-    if (extent != Extent::unread) reading.kept = sink.store->copy(extent >= Extent::kept);
+    const Store& store = extent == Extent::newest && sink.newest ? *sink.newest : *sink.store;
+    if (extent != Extent::unread) reading.kept = store.copy(extent != Extent::lasting);
+    reading.kept_dropped = store.dropped.figures();
     reading.dropped = sink.store->dropped.figures();
     reading.bytes = sink.store->bytes();
-    if (extent == Extent::handed_over) sink.store.reset(), sink.spool.reset();
+    if (extent == Extent::handed_over) sink.store.reset(), sink.newest.reset(), sink.spool.reset();
     return reading;
   });
 }
@@ -155,6 +157,7 @@ void bind_sink(py::module_& module) {
   py::native_enum<Extent>(module, "Extent", "enum.IntEnum")
       .value("unread", Extent::unread)
       .value("lasting", Extent::lasting)
+      .value("newest", Extent::newest)
       .value("kept", Extent::kept)
       .value("handed_over", Extent::handed_over)
       .finalize();
@@ -163,6 +166,7 @@ void bind_sink(py::module_& module) {
       .def_readonly("kept", &Reading::kept)
       .def_readonly("outstanding", &Reading::outstanding)
       .def_readonly("dropped", &Reading::dropped)
+      .def_readonly("kept_dropped", &Reading::kept_dropped)
       .def_readonly("lost", &Reading::lost)
       .def_readonly("untimed", &Reading::untimed)
       .def_readonly("bytes", &Reading::bytes)
@@ -180,6 +184,13 @@ void bind_sink(py::module_& module) {
       .def("read", read_sink)
       .def("set_spool",
            [](Sink& own, std::shared_ptr<Spool> spool) { locked([&] { own.spool = spool; }); })
+      .def("keep_newest",
+           [](Sink& own, size_t max_bytes) {
+             locked([&] {
+               own.newest.reset();
+               if (own.store && max_bytes) own.newest.emplace(*own.store, max_bytes);
+             });
+           })
       .def("set_watched", [](Sink& own, bool is) { locked([&] { own.is_watched = is; }); })
       .def("set_gpu_unseen", [](Sink& own, bool is) {
         locked([&] {

@@ -78,6 +78,7 @@ void Sink::keep(const Batch& batch) {
     store->outside_bytes = outside_bytes;
     store->add(batch);
   }
+  if (newest) newest->add(batch);
   if (spool) spool->add(batch);
   if (unread) keep_unread(batch);
 }

@@ -14,6 +14,8 @@ class Sink {
  public:
   // Nothing where Python keeps the rows, or sends them on.
   std::optional<Store> store;
+  // A smaller one, for a reader that often wants the latest events alone.
+  std::optional<Store> newest;
   std::shared_ptr<Spool> spool;
   // The rows that Python has yet to take, while it wants them.
   std::optional<Rows> unread;

@@ -19,6 +19,12 @@ class Store {
   Store(int32_t process, int64_t start_ns, size_t max_bytes)
       : process_(process), start_ns_(start_ns), max_bytes_(max_bytes) {}
 
+  // The same rows under another bound.
+  Store(Store other, size_t max_bytes) : Store(std::move(other)) {
+    max_bytes_ = max_bytes;
+    outside_bytes = 0;
+  }
+
   void add(const Batch& batch);
   // With `with_events` false, only the frames that are never dropped.
   Rows copy(bool with_events) const;
