@@ -1,7 +1,7 @@
 """The memory of the process during a long recording, beside what its frames would take unpacked.
 
 Run `python benchmarks/bounded.py [EVENTS] [--gpu]`. It records NumPy's allocations, or with --gpu
-CuPy's allocations and launches.
+CuPy's allocations, launches and operands.
 """
 
 import argparse
@@ -29,8 +29,9 @@ def workload(on_gpu):
         return lambda: [np.empty(size).size for size in SIZES], 2 * len(SIZES)
     import cupy as cp
 
-    x = cp.ones(max(SIZES))
-    return lambda: [(x[:size] + 1).size for size in SIZES], 3 * len(SIZES)
+    # Large enough for each launch to have two operands, which are not counted as events.
+    x = cp.ones(10_000 + max(SIZES))
+    return lambda: [(x[size:] + 1).size for size in SIZES], 3 * len(SIZES)
 
 
 def main():

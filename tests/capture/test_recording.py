@@ -16,6 +16,7 @@ from support.processes import output_of, run_program, wait_until
 import cudaviz
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.sources.numpy import NumpySource
+from cudaviz.trace.stacks import looks_like_user_file
 
 
 def allocations(trace):
@@ -179,6 +180,57 @@ def test_max_bytes_holds_with_ever_new_stacks():
     summary = recording.trace.summary()
     assert summary["dropped"] + len(recording.trace.allocator) == 60_000
     assert "too many distinct stacks" in summary["notes"]
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeffimport numpy\r\n\r\nnumpy.empty(5)  # é \r\n".encode(),
+        "import numpy\r\x0c\rnumpy.empty(5)  # é".encode(),
+        "# coding: latin-1\nimport numpy\nnumpy.empty(5)  # é\n".encode("latin-1"),
+    ],
+)
+def test_a_lines_text_is_read_however_its_file_was_saved(saved, tmp_path):
+    (script := tmp_path / "script.py").write_bytes(saved)
+    with cudaviz.record() as recording:
+        exec(compile(saved, str(script), "exec"), {})
+    trace = recording.trace
+    assert trace.stack(trace.allocator.stack_id[0]).source.iloc[-1] == "numpy.empty(5)  # é"
+
+
+def test_a_line_and_a_thread_keep_their_names_until_somebody_reads(tmp_path):
+    (script := tmp_path / "script.py").write_text("np.empty(5)")
+    with cudaviz.record(path=tmp_path / "run.cudaviz") as recording:
+        code = compile(script.read_text(), str(script), "exec")
+        worker = threading.Thread(target=exec, args=(code, {"np": np}), name="brief")
+        worker.start()
+        worker.join()
+        wait_until(lambda: len(cudaviz.load(tmp_path / "run.cudaviz").allocator))
+        script.write_text("edited = True")
+    trace = recording.trace
+    assert trace.stack(trace.allocator.stack_id[0]).source.iloc[-1] == "np.empty(5)"
+    assert trace.threads.set_index("id").name[worker.native_id] == "brief"
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "/home/a/train.py",
+        "/home/a/lib/python_tools/x.py",
+        "/home/a/my-packages/x.py",
+        "/home/a/torchinductor_test.py",
+        "/opt/lib64/python3.13t/os.py",
+        "/usr/lib/python3/dist-packages/x.py",
+        "/tmp/torchinductor_a/x.py",
+        f"/cache/ab/cab{'0' * 49}.py",
+        "<eval_with_key>.3",
+        "<frozen os>",
+    ],
+)
+def test_the_recorder_and_the_readers_agree_on_whose_file_it_is(file):
+    with cudaviz.record() as recording:
+        exec(compile("np.empty(5)", file, "exec"))
+    assert (recording.trace.allocator.file[0] == file) == looks_like_user_file(file)
 
 
 def test_the_file_equals_the_trace(tmp_path):

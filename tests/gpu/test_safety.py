@@ -217,3 +217,80 @@ def test_a_kernel_that_ends_while_python_exits_aborts_nothing(tmp_path):
         print("done")
     """
     assert output_of(program, tmp_path, gpu=True).split() == ["done"]
+
+
+GRAPH_FLOOD = """
+    import time, cupy, cudaviz
+    resident_mb = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
+    data = cupy.zeros({size}, "f4")
+    data += 1
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        for _ in range(1000):
+            data += 1
+        graph = stream.end_capture()
+    graph.launch(stream)
+    with cudaviz.record(max_bytes="16 MB", path={path}) as recording:
+        start, most, replays, end = resident_mb(), 0, 0, time.monotonic() + 5
+        while time.monotonic() < end:
+            graph.launch(stream)
+            most, replays = max(most, resident_mb() - start), replays + 1
+    print(most, replays, recording.trace.summary()["launches"])
+"""
+
+
+@pytest.mark.exclusive
+@pytest.mark.parametrize(
+    ("size", "path"), [(1, "'run.cudaviz'"), (2**23, None)], ids=["tiny kernels", "a long queue"]
+)
+def test_max_bytes_holds_in_a_flood_of_graphs(size, path, tmp_path):
+    printed = output_of(GRAPH_FLOOD.format(size=size, path=path), tmp_path, gpu=True)
+    grown_mb, replays, launches = map(float, printed.split())
+    assert grown_mb < 16 + 32 and launches == 1000 * replays
+
+
+def test_no_other_python_runs_and_no_thread_of_ours_takes_a_signal(tmp_path):
+    program = """
+        import os, signal, sys, time, cudaviz
+        recording = cudaviz.record()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        import cupy
+        data, threads, end = cupy.ones(8), set(), time.monotonic() + 1.5
+        os.kill(os.getpid(), signal.SIGTERM)
+        while time.monotonic() < end:
+            data + 1
+            threads.add(len(sys._current_frames()))
+        recording.stop()
+        print(threads, signal.sigwait({signal.SIGTERM}).name)
+    """
+    assert output_of(program, tmp_path, gpu=True).split() == ["{1}", "SIGTERM"]
+
+
+def test_a_killed_programs_file_names_its_gpu_its_lines_and_its_failed_assertion(tmp_path):
+    program = """
+        import os, time, cudaviz
+        cudaviz.record(path="run.cudaviz")
+        import cupy
+        source = 'extern "C" __global__ void k() { assert(threadIdx.x < 3); }'
+        cupy.RawKernel(source, "k")((1,), (4,), ())
+        time.sleep(2)
+        os.kill(os.getpid(), 9)
+    """
+    assert run_program(program, tmp_path, gpu=True).returncode == -9
+    trace = cudaviz.load(tmp_path / "run.cudaviz")
+    assert trace.info.devices[0]["name"] and "cupy" in trace.info.versions
+    assert trace.assertions.line.tolist() == trace.launches.line.tolist() == [6]
+    assert "RawKernel" in trace.stack(trace.launches.stack_id[0]).source.dropna().iloc[-1]
+
+
+def test_an_assertion_finds_its_launch_long_before_anybody_reads():
+    source = 'extern "C" __global__ void k() { assert(threadIdx.x < 3); }'
+    data = cp.ones(8)
+    with cudaviz.record() as recording:
+        cp.RawKernel(source, "k")((1,), (4,), ())
+        for _ in range(40_000):
+            data += 1
+        with pytest.raises(cudaviz.DeviceAssertionError):
+            _sync()
+    trace = recording.trace
+    assert trace.assertions.caller.tolist() == [trace.launches.generation[0]]

@@ -81,6 +81,8 @@ class News:
     rows: dict[str, list[Row]]
     # The latest that have ended.
     kernels: Records
+    # How many of the last of them ended while an assertion had failed.
+    suspects: int
     # The user's that are new: id, module, name, local bytes and carveout.
     functions: list[tuple[int, int, int, int, int]]
     long_functions: set[int]

@@ -31,7 +31,8 @@ class AssertionSource(Source):
         monitor.set_mode(modes[running[-1].assertions if running else "off"])
 
     def collect(self, news: News) -> None:
-        failures = monitor.harvest(news.decoder, news.kernels, is_final=news.is_final)
+        suspects = news.kernels[len(news.kernels) - news.suspects :]
+        failures = monitor.harvest(news.decoder, suspects, is_final=news.is_final)
         news.rows["assertions"] += [each.row for each in failures]
 
     def raise_unseen(self, *, may_wait: bool) -> None:

@@ -230,7 +230,7 @@ py::dict collect(Collector& collector, bool is_final) {
   return py::dict("kernels"_a = as_array(std::move(kernels)), "functions"_a = functions,
                   "long_functions"_a = news.long_functions, "places"_a = places,
                   "refusals"_a = as_array(std::move(news.refusals)), "mappings"_a = news.mappings,
-                  "gpu_children"_a = news.gpu_children);
+                  "suspects"_a = news.suspects, "gpu_children"_a = news.gpu_children);
 }
 
 py::tuple fault_clues(Collector& collector) {
@@ -257,6 +257,7 @@ void bind_collector(py::module_& module) {
   py::class_<ProcessTree>(module, "ProcessTree")
       .def(py::init<>())
       .def("descendants", &ProcessTree::descendants);
+  py::class_<GpuChildren>(module, "GpuChildren").def(py::init<>()).def("look", &GpuChildren::look);
   using Joining = const std::shared_ptr<Sink>&;
   py::class_<Collector>(module, "Collector")
       .def(py::init<std::shared_ptr<Errand>>())

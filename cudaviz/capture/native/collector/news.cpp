@@ -33,11 +33,14 @@ void News::add(const Drain& drain, Decoder::Decoded& decoded, bool has_failed_as
   for (const FunctionRecord& function : drain.functions) {
     if (function.users_module) functions.push_back(function);
   }
-  size_t most = has_failed_assertion ? kLatestKernelsAfterAnAssertion : kLatestKernels;
+  size_t most = has_failed_assertion || suspects ? kLatestKernelsAfterAnAssertion : kLatestKernels;
   for (const WorkRecord& kernel : decoded.kernels) {
     if (is_telling(kernel.activity)) long_functions.insert(kernel.call.function);
     kernels.push_back(kernel);
     if (kernels.size() > most) kernels.pop_front();
+  }
+  if (suspects || has_failed_assertion) {
+    suspects = std::min(suspects + decoded.kernels.size(), kernels.size());
   }
   for (const MemoryRecord& change : drain.memory.changes) {
     if (change.action == Action::segment_map) mappings.emplace(change.pool, change.device);

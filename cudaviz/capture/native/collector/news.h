@@ -10,6 +10,8 @@ namespace cudaviz {
 struct News {
   // The latest that have ended. There are more of them while a failed assertion looks for its own.
   std::deque<WorkRecord> kernels;
+  // How many of the last of them ended while an assertion had failed.
+  size_t suspects = 0;
   // Those of the user's that were launched for the first time.
   std::vector<FunctionRecord> functions;
   // Those of the user's that ran for long enough for their code to matter.
