@@ -66,6 +66,7 @@ class Reading:
     outstanding: Rows
     dropped: dict[str, int]
     kept_dropped: dict[str, int]
+    skipped: int
     lost: int
     untimed: int
     bytes: int
@@ -75,6 +76,7 @@ class Reading:
 class Spool:
     def is_refused(self) -> bool: ...
     def write_to(self, descriptor: int, /) -> None: ...
+    def stop_writing(self) -> bool: ...
     def take_unwritten(self) -> bytes: ...
 
 class Sink:

@@ -21,7 +21,8 @@ class Feed(Protocol):
 
         Batches come on a background thread, about ten a second, and `tables.concat` joins them.
         Each carries the latest `info`; the last one has `info.end_ns` set. A batch holds only the
-        stacks that are new, so its `file` and `line` may be blank. Returns what unsubscribes.
+        stacks that are new, so its `file` and `line` may be blank. A listener that is stuck for
+        millions of rows misses some, which that batch counts as lost. Returns what unsubscribes.
         """
         ...
 
@@ -63,8 +64,8 @@ class Broadcaster(Feed):
     def _unsubscribe(self, listener: Listener) -> None:
         self.listeners = [other for other in self.listeners if other is not listener]
 
-    def _tell(self, batch: Tables) -> None:
-        for listener in list(self.listeners):
+    def _tell(self, batch: Tables, among: list[Listener] | None = None) -> None:
+        for listener in [each for each in self.listeners if among is None or each in among]:
             try:
                 listener(batch)
             except Exception as error:

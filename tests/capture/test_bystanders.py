@@ -53,7 +53,7 @@ PROGRAMS = dict(
         gc.disable()
         seen = set()
         def look():
-            seen.add((gc.isenabled(), sys.getswitchinterval()))
+            seen.add((gc.isenabled(), gc.get_threshold(), sys.getswitchinterval()))
             cycle = Cycle()
             cycle.me, gone = cycle, weakref.ref(cycle)
             del cycle
@@ -61,6 +61,25 @@ PROGRAMS = dict(
             seen.add(gone())
         busy(1, look)
         print(sorted(seen, key=str))
+    """,
+    thresholds_are_changed_and_put_back="""
+        import gc
+        def triple():
+            usual = gc.get_threshold()
+            gc.set_threshold(*(3 * each for each in usual))
+            time.sleep(0.001)
+            assert gc.get_threshold()[0] == 3 * usual[0]
+            gc.set_threshold(*usual)
+        busy(1, triple)
+        print(gc.get_threshold())
+    """,
+    a_threads_name_is_no_text="""
+        import threading
+        thread = threading.Thread(target=busy, args=(0.1,))
+        thread._name = 3
+        thread.start()
+        thread.join()
+        print("done")
     """,
     threads_are_counted_and_joined="""
         import threading
@@ -125,10 +144,10 @@ PROGRAMS = dict(
 # With nobody reading, no Python of cudaviz's runs at all.
 UNREAD_PROGRAMS = dict(
     no_other_python_runs="""
-        import gc, sys
+        import sys
         seen, audited = set(), []
         sys.addaudithook(lambda event, _: audited.append(event))
-        busy(1.5, lambda: seen.add((len(sys._current_frames()), gc.get_threshold())))
+        busy(1.5, lambda: seen.add(len(sys._current_frames())))
         print(seen, set(audited))
     """,
 )
@@ -201,7 +220,7 @@ def test_the_file_grows_while_the_gil_is_never_free(tmp_path):
 
 def test_garbage_goes_on_the_main_thread_during_a_long_errand(tmp_path):
     program = """
-        import threading, time, cudaviz
+        import threading, cudaviz
         ran_on, is_over = set(), threading.Event()
         class Cycle:
             def __init__(self): self.me = self
@@ -212,7 +231,6 @@ def test_garbage_goes_on_the_main_thread_during_a_long_errand(tmp_path):
             has_begun.wait()
             while not ran_on:
                 Cycle()
-                time.sleep(0.0001)
             is_over.set()
         print(ran_on)
     """

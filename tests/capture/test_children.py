@@ -452,3 +452,18 @@ print(tree.descendants() == [grandchild])
 os.kill(grandchild, 9)
 """
     assert output_of(source, tmp_path).split() == ["True"] * 3
+
+
+def test_children_that_are_asked_for_in_mid_run_are_heard_with_nobody_reading(tmp_path):
+    source = """
+import subprocess, sys, time, cudaviz
+from cudaviz._recording import set_modes
+
+with cudaviz.record(path="run.cudaviz") as recording:
+    set_modes(recording, children=True)
+    subprocess.run([sys.executable, "-c", "import numpy; numpy.empty(4321, 'u1')"])
+    while 4321 not in cudaviz.load("run.cudaviz").allocator.bytes.tolist():
+        time.sleep(0.1)
+print(recording.trace.info.complete)
+"""
+    assert output_of(source, tmp_path).split() == ["True"]

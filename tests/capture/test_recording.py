@@ -15,12 +15,17 @@ from support.processes import output_of, run_program, wait_until
 
 import cudaviz
 from cudaviz.capture.core import lifecycle
+from cudaviz.capture.core.sink import Extent
 from cudaviz.capture.sources.numpy import NumpySource
 from cudaviz.trace.stacks import looks_like_user_file
 
 
 def allocations(trace):
     return trace.allocator.query("action == 'alloc'")
+
+
+def held_bytes(recording):
+    return recording._sink._read(Extent.unread).bytes
 
 
 def this_line():
@@ -162,7 +167,7 @@ def test_past_max_bytes_live_blocks_and_peaks_stay_exact():
             for size in range(1, 5000):
                 np.empty(size, np.uint8)
             lifecycle.current().collect()
-        assert recording._sink.size <= 10**6
+        assert held_bytes(recording) <= 10**6
     trace, summary = recording.trace, recording.trace.summary()
     dropped = summary["dropped"] - (sum(samples) - len(trace.samples))
     assert dropped + len(trace.allocator) == 3 + 2 * 30 * 4999 > len(trace.allocator)
@@ -176,7 +181,7 @@ def test_max_bytes_holds_with_ever_new_stacks():
         for number in range(30_000):
             exec(compile("np.empty(1)", f"generated_{number}.py", "exec"))
         lifecycle.current().collect()
-        assert recording._sink.size <= 8_000_000
+        assert held_bytes(recording) <= 8_000_000
     summary = recording.trace.summary()
     assert summary["dropped"] + len(recording.trace.allocator) == 60_000
     assert "too many distinct stacks" in summary["notes"]

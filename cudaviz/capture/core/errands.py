@@ -2,6 +2,8 @@
 
 import atexit
 import os
+from _thread import RLock
+from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -25,25 +27,37 @@ def aside(job: Callable[[], object]) -> Wait | None:
     return None
 
 
-def call(function: Callable[[], Result]) -> Result | None:
-    """Run `function` aside and wait, so that a Ctrl-C cannot stop it halfway."""
-    if _native.is_on_errand():
-        return function()
-    results: list[Result] = []
-    errors: list[BaseException] = []
+class Turns:
+    """Runs functions aside, one at a time and in order. A Ctrl-C cannot stop one halfway."""
 
-    def run() -> None:
-        try:
-            results.append(function())
-        except BaseException as error:
-            errors.append(error)
+    def __init__(self) -> None:
+        # Held while one runs.
+        self.lock = RLock()
+        self._waiting: deque[Callable[[], None]] = deque()
 
-    if (wait := aside(run)) is None:
-        return function()
-    wait(None)
-    if errors:
-        raise errors.pop()
-    return results.pop() if results else None
+    def call(self, function: Callable[[], Result]) -> Result | None:
+        if _native.is_on_errand():
+            with self.lock:
+                return function()
+        results: list[Result] = []
+        errors: list[BaseException] = []
+
+        def run() -> None:
+            try:
+                results.append(function())
+            except BaseException as error:
+                errors.append(error)
+
+        self._waiting.append(run)
+        wait(None) if (wait := aside(self._run_all)) else self._run_all()
+        if errors:
+            raise errors.pop()
+        return results.pop() if results else None
+
+    def _run_all(self) -> None:
+        with self.lock:
+            while self._waiting:
+                self._waiting.popleft()()
 
 
 # Before any recording's hooks, and so first in a child and last at exit.

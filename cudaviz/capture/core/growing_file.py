@@ -35,9 +35,13 @@ class GrowingFile:
 
     def discard(self) -> None:
         """For a recording that could not start, which must not cost an earlier file."""
-        self._writer.write_to(-1)
+        self._writer.stop_writing()
         self.spool.discard()
 
     def _write_what_waits(self, info: TraceInfo) -> None:
-        self._writer.write_to(-1)
-        self.spool.add_chunks(info, self._writer.take_unwritten())
+        was_torn = self._writer.stop_writing()
+        chunks = self._writer.take_unwritten()
+        if was_torn:
+            # They begin with the rest of a chunk.
+            self.spool.add_chunks(self.spool.info, chunks)
+        self.spool.add_chunks(info, b"" if was_torn else chunks)

@@ -37,9 +37,9 @@ def start(settings: Settings, sources: Iterable[type[Source]]) -> tuple[Tracker,
     sink = Sink(settings, _stop_for_full_disk)
     with _changing:
         _watch_exit_and_fork()
-        is_first, tracker = _current is None, _current or Tracker(sources, _stop_for_fault)
-        _current = tracker
+        is_first = _current is None
         try:
+            tracker = _current = _current or Tracker(sources, _stop_for_fault)
             sink.description.listen_to(tracker.context)
             for source in tracker.sources if is_first else ():
                 source.attach()
@@ -48,7 +48,8 @@ def start(settings: Settings, sources: Iterable[type[Source]]) -> tuple[Tracker,
         except BaseException:
             if sink.file is not None:
                 sink.file.discard()
-            _release(tracker, sink, is_settled=False)
+            if _current is not None:
+                _release(_current, sink, is_settled=False)
             raise
     return tracker, sink
 

@@ -1,5 +1,6 @@
 """One recording: its rows as the native collector keeps them, its description, and its readers."""
 
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -29,9 +30,13 @@ class Sink(Broadcaster):
         self.description = Description(settings)
         self.native = _native.Sink(settings.max_bytes, settings.host)
         self.has_ended = False
+        # The tracker's, once it has joined.
+        self.turns = errands.Turns()
         self.family: Family | None = None
         self._on_full_disk = on_full_disk
         self._info = self._told = TraceInfo()
+        self._untold: deque[tuple[Tables, list[Listener]]] = deque()
+        self._is_telling = False
         self._uplink: Uplink | None = None
         # With children, it has the rows of all the processes.
         self._joint: Store | None = None
@@ -42,12 +47,6 @@ class Sink(Broadcaster):
     @property
     def is_relayed(self) -> bool:
         return self._joint is not None or self._uplink is not None
-
-    @property
-    def size(self) -> int:
-        """The bytes held now."""
-        reading = self._read(Extent.unread)
-        return reading.bytes if self._joint is None else self._joint.size
 
     def begin(self) -> None:
         """Once the collector has it."""
@@ -77,12 +76,11 @@ class Sink(Broadcaster):
         with self.lock:
             if not self.has_ended:
                 self._read(Extent.unread, is_last=True)
-                self.listeners = []
 
     def abandon(self) -> None:
         """For a forked child, where the file and the listeners are the parent's."""
         super().__init__()
-        self.has_ended = True
+        self.has_ended, self.turns = True, errands.Turns()
         if self.file is not None:
             self.file.spool.abandon()
         if self.family is not None:
@@ -113,7 +111,7 @@ class Sink(Broadcaster):
                 kept = self._joint.lasting() if self._joint else tables_of(reading.kept)
                 return concat([kept], self._described(reading))
 
-        return errands.call(read) or Tables()
+        return self.turns.call(read) or Tables()
 
     def keep_newest(self, max_bytes: int) -> None:
         with self.lock:
@@ -132,27 +130,38 @@ class Sink(Broadcaster):
     def subscribe(self, listener: Listener) -> Callable[[], None]:
         """Other listeners go on getting batches while this one is given everything so far."""
         held: list[Tables] = []
+        receiver: Listener = held.append
+
+        def forward(batch: Tables) -> None:
+            receiver(batch)
 
         def start_holding() -> Callable[[], Tables]:
             with self.lock:
-                self._set_listeners([*self.listeners, held.append])
+                self._set_listeners([*self.listeners, forward])
                 frozen = self.frozen()
                 # What came with that reading is in the snapshot.
                 held.clear()
             return frozen
 
-        try:
-            listener((errands.call(start_holding) or self.snapshot)())
+        def pass_held_on() -> None:
+            nonlocal receiver
             with self.lock:
-                for batch in held:
-                    listener(batch)
-                self._set_listeners([*self.listeners, listener])
-        finally:
-            self._unsubscribe(held.append)
-        return lambda: self._unsubscribe(listener)
+                receiver = listener
+                self._untold.extendleft((batch, [forward]) for batch in reversed(held))
+                held.clear()
+                self._tell_in_order()
+
+        try:
+            listener((self.turns.call(start_holding) or self.snapshot)())
+            self.turns.call(pass_held_on)
+        except BaseException:
+            self._unsubscribe(forward)
+            raise
+        return lambda: self._unsubscribe(forward)
 
     def _unsubscribe(self, listener: Listener) -> None:
-        self._set_listeners([other for other in self.listeners if other != listener])
+        with self.lock:
+            self._set_listeners([other for other in self.listeners if other != listener])
 
     def _set_listeners(self, listeners: list[Listener]) -> None:
         self.listeners = listeners
@@ -194,9 +203,23 @@ class Sink(Broadcaster):
         if self._uplink is not None:
             self._uplink.add(batch)
         told, self._told = self._told, self._info
-        if self.listeners and (batch.filled or told != self._info):
-            self._tell(batch.replace(self._described(reading)))
         self._write(batch, is_last)
+        if self.listeners and (batch.filled or told != self._info):
+            info = self._described(reading)
+            info = info.replace(lost_events=info.lost_events + reading.skipped)
+            self._untold.append((batch.replace(info), self.listeners))
+        self._tell_in_order()
+
+    def _tell_in_order(self) -> None:
+        """A listener may read the trace, and what comes with that must wait for the others."""
+        if self._is_telling:
+            return
+        self._is_telling = True
+        try:
+            for _ in range(len(self._untold)):
+                self._tell(*self._untold.popleft())
+        finally:
+            self._is_telling = False
 
     def _own(self, rows: _native.Rows) -> Tables:
         batch = tables_of(rows)

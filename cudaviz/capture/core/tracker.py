@@ -1,6 +1,5 @@
 """What all the recordings of a process share: the sources, and the route to each one's sink."""
 
-from _thread import RLock
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
@@ -48,7 +47,7 @@ class Tracker:
         self._on_fault, self._broken, self._collecting = on_fault, False, False
         self._open_ranges: dict[int, Row] = {}
         self._heard_fault = self._collected_fault = 0
-        self._working, self._is_closed = RLock(), False
+        self._turns, self._is_closed = errands.Turns(), False
         _native.start(*FOLDERS)
         _native.announce_generation(0)
         self._catching_up = _native.Errand(self.collect)
@@ -94,8 +93,8 @@ class Tracker:
     def before_fork(self, afterwards: ExitStack) -> None:
         # A child that records must inherit no errand's lock of Arrow's, or of an import.
         is_followed = any(each.follows_forks for each in self._serving)
-        if is_followed and self._working.acquire(timeout=_PATIENCE_FOR_A_FORK_S):
-            afterwards.callback(self._working.release)
+        if is_followed and self._turns.lock.acquire(timeout=_PATIENCE_FOR_A_FORK_S):
+            afterwards.callback(self._turns.lock.release)
         if not _native.cuda_is_initialised():
             afterwards.callback(self._collector.look_for_children)
         for source in self.sources:
@@ -104,7 +103,7 @@ class Tracker:
 
     def abandon(self) -> None:
         """For a forked child."""
-        self._working, self._is_closed = RLock(), True
+        self._turns, self._is_closed = errands.Turns(), True
         self._catching_up.close()
         for sink in self.sinks:
             sink.abandon()
@@ -132,7 +131,9 @@ class Tracker:
 
         def collect_then_read() -> Result:
             self._collect()
-            return function(self._collector.decoder)
+            result = function(self._collector.decoder)
+            self._poll_later()
+            return result
 
         return self._call(collect_then_read)
 
@@ -183,12 +184,9 @@ class Tracker:
 
     def _call(self, function: Callable[[], Result]) -> Result | None:
         """None once the tracker is closed."""
-
-        def in_turn() -> Result | None:
-            with self._working:
-                return None if self._is_closed else function()
-
-        return None if self._is_closed else errands.call(in_turn)
+        if self._is_closed:
+            return None
+        return self._turns.call(lambda: None if self._is_closed else function())
 
     def _call_if_needed(self) -> None:
         if self._is_polled or any(sink.file for sink in self.sinks):
@@ -209,6 +207,9 @@ class Tracker:
         return clean == len(self.sources)
 
     def _close(self) -> None:
+        # One is left only if a Ctrl-C came before it was asked to leave.
+        for sink in self.sinks:
+            self._leave(sink)
         self._is_closed = True
         self._collector.stop()
 
@@ -217,7 +218,7 @@ class Tracker:
             _native.add_user_folder(folder)
         self._collect()
         self._collector.join(sink.native, {"ranges": list(self._open_ranges.values())})
-        self.sinks = [*self.sinks, sink]
+        self.sinks, sink.turns = [*self.sinks, sink], self._turns
         sink.description.shared = self._provenance.info(self.context)
         sink.begin()
         self._poll_later()

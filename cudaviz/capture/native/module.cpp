@@ -5,6 +5,7 @@
 
 #include "binding_tools.h"
 #include "collector/bindings.h"
+#include "collector/collector.h"
 #include "core/journal.h"
 #include "core/live_memory.h"
 #include "core/requests.h"
@@ -46,6 +47,7 @@ std::optional<int64_t> unless(int64_t blank, int64_t value) {
 }
 
 void clear() {
+  Collector::stop_any();
   Drain().refill(false, false);
   functions::reset();
   live_memory::reset();
@@ -81,7 +83,11 @@ std::optional<int> wait_for_contexts(std::vector<uintptr_t> handles,
   auto wait = std::make_shared<std::packaged_task<std::optional<int>()>>(
       [contexts] { return handles::wait_for_contexts(contexts); });
   auto status = wait->get_future();
-  pthread_detach(start_thread("cudaviz wait", [wait] { (*wait)(); }));
+  try {
+    pthread_detach(start_thread("cudaviz wait", [wait] { (*wait)(); }));
+  } catch (const std::system_error&) {
+    return std::nullopt;
+  }
   auto has_ended = [&](int64_t patience_ns) {
     return status.wait_for(std::chrono::nanoseconds(patience_ns)) == std::future_status::ready;
   };

@@ -3,7 +3,9 @@
 import os
 import threading
 from collections.abc import Callable
+from threading import Thread
 
+from cudaviz._util.internal_errors import suppressed
 from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.source import Source
@@ -13,26 +15,27 @@ class ThreadSource(Source):
     needs_gpu = False
 
     def attach(self) -> None:
-        # A new thread calls it first of all, so that the wrapper is in none of its stacks.
-        self.undo.callback(wrap_function(threading.Thread, "_set_native_id", _on_start))
+        # A thread calls these first and last of all, so the wrapper is in none of its stacks.
+        for step in ("_set_native_id", "_delete"):
+            if hasattr(Thread, step):
+                self.undo.callback(wrap_function(Thread, step, _then_name))
 
     def before_collecting(self) -> None:
-        for thread in threading.enumerate():
+        # `enumerate` takes a lock, which a reader inside a signal handler may hold.
+        for thread in [*threading._active.values()]:  # type: ignore[attr-defined]
             _name(thread)
-        # After a fork, Python may still give it the id that it had in the parent.
-        _native.name_thread(os.getpid(), _printable(threading.main_thread().name))
 
 
-def _on_start(set_id: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    set_id(thread)
+def _then_name(step: Callable[[Thread], None], thread: Thread) -> None:
+    step(thread)
     _name(thread)
 
 
-def _name(thread: threading.Thread) -> None:
-    # gevent's threads all have the main thread's id.
-    if thread.native_id and thread.native_id != os.getpid():
-        _native.name_thread(thread.native_id, _printable(thread.name))
-
-
-def _printable(name: str) -> str:
-    return name.encode(errors="replace").decode()
+def _name(thread: Thread) -> None:
+    with suppressed("naming a thread"):
+        # After a fork, Python may still give the main thread the id that it had in the parent.
+        is_main = thread is threading.main_thread()
+        # gevent's threads all have the main thread's.
+        if is_main or thread.native_id not in (None, os.getpid()):
+            name = str(thread.name).encode(errors="replace").decode()
+            _native.name_thread(os.getpid() if is_main else thread.native_id or 0, name)

@@ -47,7 +47,7 @@ class Publisher:
         self._feed: Feed | None = None
         self._subscription: _Subscription | None = None
         self._sequence = 0
-        self._rows_since_resync = self._dropped_at_resync = 0
+        self._rows_since_resync = self._dropped_at_resync = self._lost = 0
         self._resync_due = math.inf
         self._resync_queued = False
         self._final_packet: bytes | None = None
@@ -149,7 +149,8 @@ class Publisher:
         self._publish(packet, whole=False, live=live)
         self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
         is_due = steady_s() > self._resync_due and self._rows_since_resync < _ROWS_OF_A_FLOOD
-        dropped = batch.info.dropped.events
+        is_due |= batch.info.lost_events > self._lost
+        self._lost, dropped = batch.info.lost_events, batch.info.dropped.events
         if is_due or dropped - self._dropped_at_resync > _DROPPED_BETWEEN_RESYNCS or not live:
             self._rows_since_resync, self._dropped_at_resync = 1, dropped
             self._resync_due = math.inf

@@ -70,3 +70,29 @@ def test_a_flood_stays_within_the_bound_and_the_file_has_it_all(tmp_path):
     grown_mb, dropped = map(float, output_of(program, tmp_path).split())
     assert grown_mb < 4 + 32 and dropped > 2_000_000
     assert cudaviz.load(tmp_path / "run.cudaviz")._tables.stored("allocator").num_rows == 3_000_000
+
+
+def test_a_listener_that_reads_the_trace_keeps_the_batches_in_order():
+    times = []
+    with cudaviz.record() as recording:
+        recording.feed.subscribe(lambda _: (time.sleep(0.15), recording.trace))
+        recording.feed.subscribe(lambda batch: times.extend(batch["allocator"].time_ns))
+        for _ in range(100):
+            flood(2)
+            time.sleep(0.01)
+    assert len(times) == 200 and times == sorted(times)
+
+
+@pytest.mark.slow
+def test_a_stuck_listener_is_told_what_it_missed_within_the_bound():
+    counts = []
+    with cudaviz.record(max_bytes="1 MB") as recording:
+        recording.feed.subscribe(
+            lambda batch: counts.append(
+                (batch.stored("allocator").num_rows, batch.info.lost_events)
+            )
+        )
+        with recording._sink.lock:
+            flood(2_400_000)
+    heard, missed = np.sum(counts, axis=0)
+    assert heard < 2_400_000 <= heard + missed and not recording.trace.info.lost_events

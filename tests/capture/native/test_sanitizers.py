@@ -41,6 +41,8 @@ LEFT_OUT = (
     "each_way_to_spend",
     "outlive_the_samples",
     "slow_reader",
+    "in_a_flood",
+    "a_thousand_starts",
     "[all]",
 )
 

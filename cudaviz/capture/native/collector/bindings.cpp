@@ -127,6 +127,7 @@ void bind_decoder(py::module_& module) {
 struct Reading {
   size_t lost, untimed, bytes;
   int64_t start_ns, end_ns;
+  size_t skipped = 0;
   Rows unread{}, kept{}, outstanding{};
   // From the recording, and from `kept`.
   std::map<std::string, int64_t> dropped{}, kept_dropped{};
@@ -139,6 +140,7 @@ Reading read_sink(Sink& sink, Extent extent, bool goes_on_reading, Decoder* deco
   return locked([&] {
     Reading reading{sink.lost, sink.untimed, sink.outside_bytes, sink.start_ns, sink.end_ns};
     if (sink.is_reader_behind()) backlog::set(backlog::kReader, false);
+    reading.skipped = std::exchange(sink.skipped, 0);
     if (sink.unread) reading.unread = std::move(*sink.unread);
     sink.unread = goes_on_reading ? std::optional(Rows{}) : std::nullopt;
     if (decoder) reading.outstanding = as_rows(sink.own_share(decoder->outstanding()));
@@ -167,6 +169,7 @@ void bind_sink(py::module_& module) {
       .def_readonly("outstanding", &Reading::outstanding)
       .def_readonly("dropped", &Reading::dropped)
       .def_readonly("kept_dropped", &Reading::kept_dropped)
+      .def_readonly("skipped", &Reading::skipped)
       .def_readonly("lost", &Reading::lost)
       .def_readonly("untimed", &Reading::untimed)
       .def_readonly("bytes", &Reading::bytes)
@@ -177,6 +180,8 @@ void bind_sink(py::module_& module) {
       .def("add", [](Spool& own, const py::dict& rows) { own.add(batch_from(rows)); })
       .def("is_refused", [](Spool& own) { return own.is_refused.load(); })
       .def("write_to", [](Spool& own, int file) { without_gil([&] { own.write_to(file); }); })
+      .def("stop_writing",
+           [](Spool& own) { return without_gil([&] { return own.stop_writing(); }); })
       .def("take_unwritten",
            [](Spool& own) { return py::bytes(without_gil([&] { return own.take_unwritten(); })); });
   py::class_<Sink, std::shared_ptr<Sink>>(module, "Sink")

@@ -20,8 +20,11 @@ constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
 constexpr size_t kCopiesOfATable = 3;
 
 std::mutex& collector_mutex = *new std::mutex;
+std::atomic<Collector*> running;
 
 bool is_queue_full() { return backlog::causes & backlog::kQueuedWork; }
+
+bool is_first(bool& has_been, bool is) { return is && !std::exchange(has_been, true); }
 
 void lock_for_fork() { collector_mutex.lock(); }
 void unlock_after_fork() { collector_mutex.unlock(); }
@@ -40,11 +43,20 @@ Collector::Collector(std::shared_ptr<Errand> catch_up)
   [[maybe_unused]] static int once =
       pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
   thread_ = start_thread("cudaviz collect", [this] { run(); });
+  running = this;
+}
+
+void Collector::stop_any() {
+  if (Collector* earlier = running) earlier->stop();
 }
 
 void Collector::stop() {
-  // A forked child has no such thread.
-  if (is_stopping_.exchange(true) || process_ != getpid()) return;
+  Collector* own = this;
+  running.compare_exchange_strong(own, nullptr);
+  // A forked child has no such thread, and its copy of what that thread changes may be half
+  // changed.
+  if (process_ != getpid()) return static_cast<void>(children_.release());
+  if (is_stopping_.exchange(true)) return;
   backlog::wake_collector();
   pthread_join(thread_, nullptr);
   backlog::set(backlog::kReader, false);
@@ -54,38 +66,57 @@ void Collector::stop() {
 }
 
 void Collector::run() {
-  int64_t due_ns = steady_ns() + kWatchedPeriodNs, children_due_ns = INT64_MAX;
-  for (;;) {
-    int64_t rest_ns = std::min(due_ns, children_due_ns) - steady_ns();
-    backlog::sleep(is_queue_full() ? std::min(rest_ns, kFullQueuePeriodNs) : rest_ns);
-    if (is_stopping_) return;
-    children_due_ns = INT64_MAX;
-    if (watches_children_) {
-      std::lock_guard looking(children_mutex_);
-      note_children(children_.look(has_forked_.exchange(false)));
-      children_due_ns = children_.closer_look_due_ns();
-    }
-    bool is_due = steady_ns() >= due_ns;
-    // CUPTI hands over full buffers by itself.
-    if (is_due || is_queue_full()) activity::flush(false);
-    if (!is_due && !backlog::is_step_due) continue;
-
-    std::vector<std::shared_ptr<Spool>> spools;
-    {
+  due_ns_ = steady_ns() + kWatchedPeriodNs;
+  for (backlog::sleep(kWatchedPeriodNs); !is_stopping_;) {
+    int64_t rest_ns = kUnwatchedPeriodNs;
+    try {
+      rest_ns = take_turn();
+    } catch (const std::exception& error) {
       auto held = lock();
-      step(Samples::if_due);
-      if (is_due) due_ns = steady_ns() + (is_watched() ? kWatchedPeriodNs : kUnwatchedPeriodNs);
-      for (const auto& sink : sinks_) {
-        if (sink->spool) spools.push_back(sink->spool);
-        if (is_due && sink->is_watched && sink->unread && sink->unread->count()) catch_up_->wake();
-      }
-      if (is_due) activity::end_period(is_watched() || !spools.empty());
+      fail(error);
     }
-    for (const auto& spool : spools) {
-      if (!spool->write()) catch_up_->wake();
-    }
-    errands::let_garbage_go();
+    backlog::sleep(is_queue_full() ? std::min(rest_ns, kFullQueuePeriodNs) : rest_ns);
   }
+}
+
+int64_t Collector::take_turn() {
+  int64_t children_due_ns = INT64_MAX;
+  if (watches_children_) {
+    std::lock_guard looking(children_mutex_);
+    note_children(children_->look(has_forked_.exchange(false)));
+    children_due_ns = children_->closer_look_due_ns();
+  }
+  bool is_due = steady_ns() >= due_ns_;
+  // CUPTI hands over full buffers by itself.
+  if (is_due || is_queue_full()) activity::flush(false);
+  std::vector<std::shared_ptr<Spool>> spools;
+  if (is_due || backlog::is_step_due) {
+    auto held = lock();
+    step(Samples::if_due);
+    for (const auto& sink : sinks_) {
+      if (sink->spool) spools.push_back(sink->spool);
+      if (is_due && sink->is_watched && sink->unread && sink->unread->count()) catch_up_->wake();
+    }
+    if (is_due) {
+      due_ns_ = steady_ns() + (is_watched() ? kWatchedPeriodNs : kUnwatchedPeriodNs);
+      activity::end_period(is_watched() || has_file());
+    }
+  }
+  for (const auto& spool : spools) {
+    if (!spool->write()) catch_up_->wake();
+  }
+  errands::let_garbage_go();
+  return std::min(due_ns_, children_due_ns) - steady_ns();
+}
+
+bool Collector::has_file() const {
+  return std::any_of(sinks_.begin(), sinks_.end(), [](auto& sink) { return !!sink->spool; });
+}
+
+void Collector::fail(const std::exception& error) {
+  is_broken_ = true;
+  news_.failure = error.what();
+  catch_up_->wake();
 }
 
 bool Collector::is_watched() const {
@@ -97,9 +128,7 @@ void Collector::step(Samples samples, bool with_live) {
   try {
     take_and_store(samples, with_live);
   } catch (const std::exception& error) {
-    is_broken_ = true;
-    news_.failure = error.what();
-    catch_up_->wake();
+    fail(error);
   }
 }
 
@@ -115,30 +144,34 @@ void Collector::take_and_store(Samples samples, bool with_live) {
   news_.add(drain_, decoded, has_failed_assertion);
   clues.add(drain_, decoded);
 
-  bool has_file = false, is_behind = false;
+  bool is_behind = false;
   for (const auto& sink : sinks_) {
     sink->outside_bytes = kCopiesOfATable * (names::bytes() + stacks::bytes());
     sink->lost += drain_.lost;
     sink->add(decoded.batch);
-    has_file |= sink->spool != nullptr;
     is_behind |= sink->is_reader_behind();
   }
   backlog::set(backlog::kReader, is_behind);
 
-  auto is_first = [](bool& has_been, bool is) { return is && !std::exchange(has_been, true); };
+  if ((has_file() && lacks_words(decoded)) || is_behind) catch_up_->wake();
   // What a failure leaves on the GPU does not last.
-  bool has_failure = has_failed_assertion || !drain_.refusals.empty();
-  has_failure |= is_first(has_fault_, callbacks::fatal_status);
-  // A file must say these too, in case the program never gets to close it.
-  bool lacks_words = drain_.lost;
-  lacks_words |= is_first(has_context_, !decoder->resources.live_contexts.empty());
-  lacks_words |= is_first(has_overflowed_, tables_overflowed);
-  for (const Place& place : decoded.places) {
-    lacks_words |= !place.is_on_disk && place.file != "<string>";
-  }
-  if (is_behind || (has_file && lacks_words)) catch_up_->wake();
+  bool has_failure = is_first(has_fault_, callbacks::fatal_status);
   // Not at once, as the step may be that of Python's last answer to the same failure.
-  if (has_failure) catch_up_->wake(kWatchedPeriodNs);
+  if (has_failure || has_failed_assertion || !drain_.refusals.empty())
+    catch_up_->wake(kWatchedPeriodNs);
+}
+
+bool Collector::lacks_words(const Decoder::Decoded& decoded) {
+  bool lacks = drain_.lost;
+  lacks |= is_first(has_context_, !decoder->resources.live_contexts.empty());
+  lacks |= is_first(has_overflowed_, tables_overflowed);
+  lacks |= is_first(has_untimed_, !clues.untimed.empty());
+  for (const Place& place : decoded.places) lacks |= !place.is_on_disk && place.file != "<string>";
+  for (const FunctionRecord& function : drain_.functions) {
+    if (function.users_module) unread_functions_.insert(function.id);
+  }
+  for (int32_t function : news_.long_functions) lacks |= unread_functions_.erase(function);
+  return lacks;
 }
 
 void Collector::note_children(const std::vector<int32_t>& pids) {
@@ -146,15 +179,14 @@ void Collector::note_children(const std::vector<int32_t>& pids) {
   auto held = lock();
   for (int32_t pid : pids) {
     news_.gpu_children[pid] = now_ns();
-    bool has_file = std::any_of(sinks_.begin(), sinks_.end(), [](auto& s) { return !!s->spool; });
-    if (gpu_children_.insert(pid).second && has_file) catch_up_->wake();
+    if (gpu_children_.insert(pid).second && has_file()) catch_up_->wake();
   }
 }
 
 News Collector::collect(bool is_final) {
   if (is_final && watches_children_) {
     std::lock_guard looking(children_mutex_);
-    note_children(children_.look(true));
+    note_children(children_->look(true));
   }
   activity::flush(is_final);
   auto held = lock();
@@ -172,8 +204,9 @@ Batch Collector::live_memory() {
   step(Samples::always, true);
   Batch batch;
   batch.add(decoder->rows.baseline(std::move(drain_.memory.live)));
+  const Batch& standing = decoder->standing();
   for (const char* frame : {"pools", "stacks", "sources", "files"}) {
-    if (const Table* rows = decoder->standing().find(frame)) batch.add(*rows);
+    if (const Table* rows = standing.find(frame)) batch.add(*rows);
   }
   return batch;
 }

@@ -25,6 +25,8 @@ class Collector {
   // Throws std::system_error if no thread can start.
   explicit Collector(std::shared_ptr<Errand> catch_up);
   ~Collector() { stop(); }
+  // One that a Ctrl-C has left without an owner would take the next one's events. Needs the GIL.
+  static void stop_any();
 
   // None of these may be called with the lock or the GIL.
   void stop();
@@ -45,10 +47,16 @@ class Collector {
   enum class Samples { if_due, always };
 
   void run();
+  // Returns how long to sleep.
+  int64_t take_turn();
   // These need the lock.
   void step(Samples samples, bool with_live = false);
   void take_and_store(Samples samples, bool with_live);
   bool is_watched() const;
+  bool has_file() const;
+  // Whether a file needs words from Python, in case the program never gets to close it.
+  bool lacks_words(const Decoder::Decoded& decoded);
+  void fail(const std::exception& error);
   void note_children(const std::vector<int32_t>& pids);
 
   const pid_t process_;
@@ -56,15 +64,17 @@ class Collector {
   std::atomic<bool> is_stopping_{false}, watches_children_{false}, has_forked_{false};
   pthread_t thread_;
   std::mutex children_mutex_;
-  GpuChildren children_;
+  std::unique_ptr<GpuChildren> children_ = std::make_unique<GpuChildren>();
 
   std::vector<std::shared_ptr<Sink>> sinks_;
   Drain drain_;
   News news_;
   std::set<int32_t> gpu_children_;
-  int64_t drained_ns_ = 0, sampled_ns_ = 0;
+  std::set<int32_t> unread_functions_;
+  int64_t due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0;
   // Each is set once Python has been called for it.
   bool is_broken_ = false, has_context_ = false, has_fault_ = false, has_overflowed_ = false;
+  bool has_untimed_ = false;
   bool had_events_ = false;
 };
 

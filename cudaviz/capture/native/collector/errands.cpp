@@ -110,7 +110,7 @@ ErrandPool* pool = new ErrandPool;
 }
 
 Errand::Errand(PyObject* function, int descriptor)
-    : function_(Py_NewRef(function)), descriptor_(descriptor) {}
+    : function_(Py_XNewRef(function)), descriptor_(descriptor) {}
 
 bool Errand::wake(int64_t after_ns) {
   std::lock_guard lock(pool->mutex);
@@ -155,7 +155,9 @@ namespace errands {
 bool is_own_thread() { return is_errand_thread; }
 
 void let_garbage_go() {
-  if (pool->may_enter_python()) garbage::collect_on_main_thread_if_overdue();
+  if (!pool->may_enter_python() || !garbage::ask_main_thread_if_overdue()) return;
+  // Python 3.11 notices the request only once the main thread has had to give up the GIL.
+  std::make_shared<Errand>(nullptr, -1)->wake();
 }
 
 void restart_in_forked_child() {

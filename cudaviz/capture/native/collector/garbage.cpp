@@ -2,55 +2,69 @@
 
 #include <Python.h>
 // Python.h must come before the standard headers.
-#include <array>
 #include <climits>
 
 #include "core/process.h"
+#include "hooks/patches.h"
 
 namespace cudaviz::garbage {
 namespace {
 
-using Generations = std::array<int, 3>;
-
-constexpr int kOutOfReach = INT_MAX - 7;
 constexpr int64_t kLongestHoldNs = 100'000'000;
 
-PyObject *get_threshold, *set_threshold, *get_count, *collect;
-Generations usual;
+// A function of `gc`, under any name that the program has for it.
+struct Function {
+  PyCFunction *slot, plain;
+};
+
+PyObject *gc, *out_of_reach;
+Function getter, setter;
+// The program's thresholds, during a hold.
+PyObject* usual;
 int holders;
 // 0 while there are none.
 std::atomic<int64_t> held_since_ns{0};
 std::atomic<bool> is_collection_asked_for{false};
 
-// These calls make tuples, which could start a collection.
-class NoCollection {
- public:
-  ~NoCollection() {
-    PyErr_Clear();
-    if (was_enabled) PyGC_Enable();
-  }
-  const bool was_enabled = PyGC_Disable();
-};
+void set_thresholds(PyObject* thresholds) { Py_XDECREF(setter.plain(gc, thresholds)); }
 
-Generations read(PyObject* getter) {
-  Generations values{};
-  PyObject* tuple = PyObject_CallNoArgs(getter);
-  if (tuple) PyArg_ParseTuple(tuple, "iii", &values[0], &values[1], &values[2]);
-  Py_XDECREF(tuple);
-  return values;
+void raise_thresholds() {
+  // Making the tuple could start a collection.
+  bool was_enabled = PyGC_Disable();
+  if (PyObject* now = getter.plain(gc, nullptr)) Py_XSETREF(usual, now);
+  set_thresholds(out_of_reach);
+  if (was_enabled) PyGC_Enable();
 }
 
-void set_thresholds(int young, int middle, int old) {
-  Py_XDECREF(PyObject_CallFunction(set_threshold, "iii", young, middle, old));
+PyObject* get_usual(PyObject*, PyObject*) { return Py_NewRef(usual); }
+
+PyObject* set_usual(PyObject*, PyObject* arguments) {
+  set_thresholds(usual);
+  PyObject *result = setter.plain(gc, arguments), *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback);
+  raise_thresholds();
+  PyErr_Restore(type, error, traceback);
+  return result;
+}
+
+Function function_of_gc(const char* name) {
+  PyObject* function = PyObject_GetAttrString(gc, name);
+  PyCFunction* slot = &definition_of(function).ml_meth;
+  Py_DECREF(function);
+  return {slot, *slot};
 }
 
 int collect_what_is_due(void*) {
   is_collection_asked_for = false;
-  if (!holders || !PyGC_IsEnabled()) return 0;
-  Generations counts = read(get_count);
-  if (usual[0] && counts[0] > usual[0]) {
-    Py_XDECREF(PyObject_CallFunction(collect, "i", counts[1] > usual[1]));
+  PyObject* counts =
+      holders && PyGC_IsEnabled() ? PyObject_CallMethod(gc, "get_count", "") : nullptr;
+  int count[3] = {}, threshold[3] = {};
+  if (counts && PyArg_ParseTuple(counts, "iii", count, count + 1, count + 2) &&
+      PyArg_ParseTuple(usual, "iii", threshold, threshold + 1, threshold + 2) && threshold[0] &&
+      count[0] > threshold[0]) {
+    Py_XDECREF(PyObject_CallMethod(gc, "collect", "i", count[1] > threshold[1]));
   }
+  Py_XDECREF(counts);
   PyErr_Clear();
   return 0;
 }
@@ -58,34 +72,26 @@ int collect_what_is_due(void*) {
 }  // namespace
 
 void prepare() {
-  // Now, as the program may come to replace them.
-  PyObject* gc = PyImport_ImportModule("gc");
-  get_threshold = PyObject_GetAttrString(gc, "get_threshold");
-  set_threshold = PyObject_GetAttrString(gc, "set_threshold");
-  get_count = PyObject_GetAttrString(gc, "get_count");
-  collect = PyObject_GetAttrString(gc, "collect");
+  gc = PyImport_ImportModule("gc");
+  out_of_reach = Py_BuildValue("iii", INT_MAX, INT_MAX, INT_MAX);
+  getter = function_of_gc("get_threshold");
+  setter = function_of_gc("set_threshold");
 }
 
 void hold() {
-  if (!holders++) held_since_ns = steady_ns();
-  NoCollection guard;
-  Generations now = read(get_threshold);
-  for (size_t at = 0; at < now.size(); ++at) {
-    if (now[at] != kOutOfReach) usual[at] = now[at];
-  }
-  set_thresholds(kOutOfReach, kOutOfReach, kOutOfReach);
+  if (holders++) return;
+  held_since_ns = steady_ns();
+  raise_thresholds();
+  *getter.slot = get_usual;
+  *setter.slot = set_usual;
 }
 
 void release() {
   if (!holders || --holders) return;
   held_since_ns = 0;
-  NoCollection guard;
-  // The program may have set some of its own meanwhile.
-  Generations now = read(get_threshold);
-  for (size_t at = 0; at < now.size(); ++at) {
-    if (now[at] == kOutOfReach) now[at] = usual[at];
-  }
-  set_thresholds(now[0], now[1], now[2]);
+  *getter.slot = getter.plain;
+  *setter.slot = setter.plain;
+  set_thresholds(usual);
 }
 
 void release_all() {
@@ -93,12 +99,12 @@ void release_all() {
   release();
 }
 
-void collect_on_main_thread_if_overdue() {
+bool ask_main_thread_if_overdue() {
   int64_t since_ns = held_since_ns;
-  if (!since_ns || steady_ns() < since_ns + kLongestHoldNs) return;
-  if (!is_collection_asked_for.exchange(true) && Py_AddPendingCall(collect_what_is_due, nullptr)) {
-    is_collection_asked_for = false;
-  }
+  if (!since_ns || steady_ns() < since_ns + kLongestHoldNs) return false;
+  if (is_collection_asked_for.exchange(true)) return false;
+  if (!Py_AddPendingCall(collect_what_is_due, nullptr)) return true;
+  return is_collection_asked_for = false;
 }
 
 }  // namespace cudaviz::garbage

@@ -90,8 +90,8 @@ void Sink::keep_unread(const Batch& batch) {
   for (const auto& [name, table] : batch.tables) {
     if (!is_full || !table.spec->is_bounded) {
       unread->newest.add(table);
-    } else if (!store) {
-      lost += table.rows;
+    } else {
+      (store ? skipped : lost) += table.rows;
     }
   }
   if (unread->newest.bytes() > kUnpackedBytesAChunk) unread->pack_newest();

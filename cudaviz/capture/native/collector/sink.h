@@ -9,7 +9,7 @@
 
 namespace cudaviz {
 
-// It belongs to the holder of collector::lock().
+// It belongs to the holder of Collector::lock().
 class Sink {
  public:
   // Nothing where Python keeps the rows, or sends them on.
@@ -23,6 +23,8 @@ class Sink {
   bool is_watched = false;
   int64_t start_ns = 0, end_ns = 0;
   size_t lost = 0, untimed = 0;
+  // Rows that the store has, and for which `unread` had no room.
+  size_t skipped = 0;
   // What the recorder holds elsewhere and counts against the same bound.
   size_t outside_bytes = 0;
 

@@ -6,7 +6,7 @@
 namespace cudaviz {
 namespace {
 
-constexpr size_t kMostNamesOfThreads = 4096, kMostDestroyedStreams = 1024;
+constexpr size_t kMostNamesOfThreads = 4096, kFewestStandingToTidy = 1024;
 
 }  // namespace
 
@@ -43,7 +43,7 @@ Decoder::Decoded Decoder::decode(Drain& drain, int64_t now_ns) {
   for (const auto& [name, table] : batch.tables) {
     if (!table.spec->is_bounded && !table.spec->key.empty()) standing_.add(table);
   }
-  if (standing_["streams"].rows > 2 * live_streams_ + kMostDestroyedStreams) forget_destroyed();
+  if (standing_.rows() > 2 * tidy_rows_ + kFewestStandingToTidy) tidy_standing();
   decoded.kernels = std::move(work.kernels);
   return decoded;
 }
@@ -65,7 +65,7 @@ std::vector<WorkRecord> Decoder::queued_kernels() {
 }
 
 const Batch& Decoder::standing() {
-  forget_destroyed();
+  tidy_standing();
   return standing_;
 }
 
@@ -122,14 +122,14 @@ void Decoder::add_threads(const Drain& drain, Batch& batch) {
   }
 }
 
-void Decoder::forget_destroyed() {
-  for (const char* frame : {"streams", "contexts"}) {
-    Table& table = standing_[frame];
-    table.drop_replaced_rows();
+void Decoder::tidy_standing() {
+  for (auto& [name, table] : standing_.tables) {
+    if (name != "stacks") table.drop_replaced_rows();
+    if (name != "streams" && name != "contexts") continue;
     const Column& destroyed = table["destroyed_ns"];
     table.keep_if([&](size_t row) { return destroyed[row] == kNull; });
   }
-  live_streams_ = standing_["streams"].rows;
+  tidy_rows_ = standing_.rows();
 }
 
 }  // namespace cudaviz

@@ -39,12 +39,12 @@ class Decoder {
  private:
   void place(PairedWork& work);
   void add_threads(const Drain& drain, Batch& batch);
-  void forget_destroyed();
+  void tidy_standing();
 
   int32_t process_;
   Places places_;
   Batch standing_;
-  size_t live_streams_ = 0;
+  size_t tidy_rows_ = 0;
   std::vector<RangeRecord> open_ranges_;
   std::set<int64_t> shown_threads_;
   std::unordered_map<int64_t, std::string> thread_names_;

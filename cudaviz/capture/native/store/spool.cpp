@@ -80,6 +80,12 @@ void Spool::write_to(int descriptor) {
   fstat(descriptor, &identity_);
 }
 
+bool Spool::stop_writing() {
+  std::lock_guard lock(file_mutex_);
+  descriptor_ = -1;
+  return is_refused;
+}
+
 std::string Spool::take_unwritten() {
   std::lock_guard lock(file_mutex_);
   encode(false);

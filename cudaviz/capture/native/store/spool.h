@@ -11,7 +11,7 @@
 
 namespace cudaviz {
 
-// Any thread may call it. Only `write` and `write_to` wait for the disk.
+// Any thread may call it. All but `add` may wait for the disk.
 class Spool {
  public:
   // Until it is next given a descriptor.
@@ -20,8 +20,9 @@ class Spool {
   void add(const Batch& batch);
   // Writes what is due. False if the file has refused it, or the program has closed the descriptor.
   bool write();
-  // With -1, rows wait.
   void write_to(int descriptor);
+  // Rows wait from now on. Returns whether the last write was refused, perhaps halfway.
+  bool stop_writing();
   // What is not yet in the file, for a caller who will write it.
   std::string take_unwritten();
 

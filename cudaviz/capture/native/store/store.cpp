@@ -35,6 +35,10 @@ void Store::add(const Batch& batch) {
   }
   if (newest_.bytes() <= std::min(kUnpackedBytesAChunk, max_bytes_ / kFewestChunks)) return;
   pack();
+  make_room();
+}
+
+void Store::make_room() {
   while (bytes() > max_bytes_ * kShareForEvents && chunks_.size() > 1) drop_oldest();
 }
 

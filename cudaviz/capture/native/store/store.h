@@ -23,6 +23,7 @@ class Store {
   Store(Store other, size_t max_bytes) : Store(std::move(other)) {
     max_bytes_ = max_bytes;
     outside_bytes = 0;
+    make_room();
   }
 
   void add(const Batch& batch);
@@ -35,6 +36,7 @@ class Store {
   void drop_oldest();
 
  private:
+  void make_room();
   void tidy(Table& table) const;
 
   int32_t process_;
