@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
-from cudaviz.capture._native import Decoder
+from cudaviz.capture import _native
 from cudaviz.capture.core.native_rows import Records, launch_rows
 from cudaviz.capture.core.source import News, Source
 from cudaviz.capture.core.stack_table import format_frames
@@ -17,7 +17,7 @@ _MAX_RECORDINGS = 4
 
 @dataclass(frozen=True)
 class Batch:
-    decoder: Decoder
+    decoder: _native.Decoder
     kernels: Records
     with_stacks: bool
 
@@ -30,7 +30,9 @@ class Batch:
         return [row | places[row["stack_id"]] for row in rows]
 
 
-def describe_stack(decoder: Decoder, stack_id: int | None, whole: bool = True) -> dict[str, Any]:
+def describe_stack(
+    decoder: _native.Decoder, stack_id: int | None, whole: bool = True
+) -> dict[str, Any]:
     frames = list(map(Frame._make, decoder.user_frames(stack_id or 0)))
     if not frames:
         return {}
@@ -50,7 +52,7 @@ class LaunchLog:
         self._count = 0
         self._lock = threading.RLock()
 
-    def add(self, decoder: Decoder, kernels: Records) -> None:
+    def add(self, decoder: _native.Decoder, kernels: Records) -> None:
         if not self.enabled or not len(kernels):
             return
         with self._lock:

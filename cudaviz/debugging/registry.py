@@ -10,7 +10,6 @@ import pandas as pd
 
 from cudaviz._util.units import is_integer
 from cudaviz.capture import _native
-from cudaviz.capture._native import Decoder
 from cudaviz.capture.core import lifecycle
 from cudaviz.capture.core.stack_table import PACKAGE, format_frames
 from cudaviz.capture.driver import cuda, gpus
@@ -169,7 +168,7 @@ def _catch_up() -> None:
         running.collect()
 
 
-def _queued_launches(decoder: Decoder) -> list[Row]:
+def _queued_launches(decoder: _native.Decoder) -> list[Row]:
     work = decoder.queued_kernels()
     return Batch(decoder, work, launch_log.with_stacks).rows() if len(work) else []
 

@@ -54,6 +54,9 @@ class CuptiSource(Source):
 
     _is_attached = _was_shared = _lent = _follows_forks = _is_over = False
     _mismatch: str | None = None
+    # As of so many modules. Looking for it takes milliseconds.
+    _rival: str | None = None
+    _modules = 0
     # What CUPTI is lent to: the id of PyTorch's profile, or the name of JAX's profiler.
     _borrower: int | str | None = None
 
@@ -84,7 +87,9 @@ class CuptiSource(Source):
     def flush(self) -> None:
         # Here, as a library that brings another CUPTI may be imported at any time.
         if self._is_attached:
-            for sentence in filter(None, (self._mismatch, rival())):
+            if len(sys.modules) != self._modules:
+                self._modules, self._rival = len(sys.modules), rival()
+            for sentence in filter(None, (self._mismatch, self._rival)):
                 self.context.note(sentence)
 
     def detach(self, *, is_idle: bool) -> bool:
@@ -119,6 +124,7 @@ class CuptiSource(Source):
             raise RecordingError(_why_refused(result))
         _attached_in, self._is_attached = os.getpid(), True
         self.context.versions["cupti"], self._mismatch = version(), mismatch()
+        self._modules, self._rival = len(sys.modules), rival()
         if not _native.records_operands():
             self.context.lacks[OPERANDS] = _NO_OPERANDS
         self.context.add_pool(DRIVER)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from cudaviz.capture import _native
-from cudaviz.capture._native import Decoder
 from cudaviz.capture.core.native_rows import Records
 from cudaviz.capture.driver import cuda
 from cudaviz.debugging.assertions import prelude
@@ -99,7 +98,7 @@ class Monitor:
                 del self._sources[next(iter(self._sources))]
 
     def harvest(
-        self, decoder: Decoder | None, kernels: Records, *, is_final: bool
+        self, decoder: _native.Decoder | None, kernels: Records, *, is_final: bool
     ) -> list[Failure]:
         """The failures whose launches have ended, or with `is_final` all of them."""
         if not self.has_news:
@@ -182,7 +181,7 @@ class Monitor:
         _native.set_pending_assertions(bool(self._unraised or self._open), owed)
 
     def _read(
-        self, box: Mailbox, decoder: Decoder | None, kernels: Records, is_final: bool
+        self, box: Mailbox, decoder: _native.Decoder | None, kernels: Records, is_final: bool
     ) -> list[Failure]:
         reports, ended = box.reports(), []
         found = _launches_by_grid(box, reports, decoder, kernels)
@@ -221,7 +220,7 @@ class Monitor:
 
 
 def _launches_by_grid(
-    box: Mailbox, reports: dict[int, Any], decoder: Decoder | None, kernels: Records
+    box: Mailbox, reports: dict[int, Any], decoder: _native.Decoder | None, kernels: Records
 ) -> dict[int, list[Row]]:
     if decoder is None or not len(kernels) or not reports:
         return {}

@@ -58,8 +58,8 @@ std::string name_of(const Dtype& dtype, int64_t item_bytes) {
 
 // `name_of(item_bytes)` gives the dtype that `kind` stands for.
 template <class Name>
-uint32_t intern_as(const Py_ssize_t* shape, size_t axes, uint64_t kind, int64_t bytes,
-                   Name name_of) {
+HOT uint32_t intern_as(const Py_ssize_t* shape, size_t axes, uint64_t kind, int64_t bytes,
+                       Name name_of) {
   // The bytes of an empty array do not tell the size of an item.
   if (std::count(shape, shape + axes, 0)) return 0;
   uint64_t hash = mix(mix(recording_number * kMixer, kind), bytes);
@@ -79,7 +79,7 @@ uint32_t intern_as(const Py_ssize_t* shape, size_t axes, uint64_t kind, int64_t 
 
 }  // namespace
 
-uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes) {
+HOT uint32_t intern(const Py_ssize_t* shape, size_t axes, PyObject* dtype, int64_t bytes) {
   const Dtype& described = *reinterpret_cast<Dtype*>(dtype);
   return intern_as(shape, axes, reinterpret_cast<uintptr_t>(described.scalar_type), bytes,
                    [&](int64_t item_bytes) { return name_of(described, item_bytes); });

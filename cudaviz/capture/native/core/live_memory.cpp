@@ -57,7 +57,7 @@ Action freeing(Level level) {
 
 auto& live_at(Level level) { return books.live[static_cast<int>(level)]; }
 
-Balance& balance_of(const MemoryRecord& record, Level level) {
+HOT Balance& balance_of(const MemoryRecord& record, Level level) {
   Account account{record.pool, record.device, level};
   if (!books.last_balance || books.last_balance->first != account) {
     books.last_balance = &*books.balances.try_emplace(account).first;
@@ -66,7 +66,7 @@ Balance& balance_of(const MemoryRecord& record, Level level) {
 }
 
 // The clock is read under the lock and never runs back, so row order is time order.
-const MemoryRecord& journal(MemoryRecord& record) {
+HOT const MemoryRecord& journal(MemoryRecord& record) {
   record.time_ns = books.last_time_ns = std::max(books.last_time_ns, now_ns());
   record.thread = this_thread().id;
   backlog::note(books.changes.size());
@@ -86,15 +86,15 @@ bool is_looked_up(const MemoryRecord& record) {
 
 // The key's entry, and whether it is new.
 template <class Map>
-std::pair<typename Map::iterator, bool> put(Map& map, typename Map::node_type& spare,
-                                            typename Map::key_type key) {
+HOT std::pair<typename Map::iterator, bool> put(Map& map, typename Map::node_type& spare,
+                                                typename Map::key_type key) {
   if (!spare) return map.try_emplace(key);
   spare.key() = key;
   auto [entry, is_new, unused] = map.insert(std::move(spare));
   return {entry, is_new};
 }
 
-void keep(Held& held, const MemoryRecord& record) {
+HOT void keep(Held& held, const MemoryRecord& record) {
   held = {record, &balance_of(record, level_of(record.action)), std::nullopt};
   held.balance->addressed += record.bytes;
   if (!is_looked_up(record)) return;
@@ -105,20 +105,20 @@ void keep(Held& held, const MemoryRecord& record) {
   if (record.bytes >= kSmallestOperandBytes) ++large_blocks;
 }
 
-void stop_counting(const Held& held) {
+HOT void stop_counting(const Held& held) {
   held.balance->addressed -= held.record.bytes;
   if (is_looked_up(held.record) && held.record.bytes >= kSmallestOperandBytes) --large_blocks;
   if (held.place) books.spare_address = books.blocks_by_address.extract(*held.place);
 }
 
-const MemoryRecord* block_around(int64_t address) {
+HOT const MemoryRecord* block_around(int64_t address) {
   auto after = books.blocks_by_address.upper_bound(address);
   if (after == books.blocks_by_address.begin()) return nullptr;
   const MemoryRecord* block = &std::prev(after)->second->record;
   return address < block->addr + block->bytes ? block : nullptr;
 }
 
-int64_t journal_free(Held& held, stacks::Stack stack) {
+HOT int64_t journal_free(Held& held, stacks::Stack stack) {
   stop_counting(held);
   MemoryRecord& record = held.record;
   bool is_mapped = record.action == Action::segment_map;
@@ -129,7 +129,7 @@ int64_t journal_free(Held& held, stacks::Stack stack) {
 }
 
 // The bytes that were freed, if any.
-std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack) {
+HOT std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack) {
   auto freed = live_at(level).extract(owner);
   if (!freed) return std::nullopt;
   books.spare_live = std::move(freed);
@@ -173,7 +173,7 @@ Pool pool_id(const std::string& name) {
 
 const std::string& pool_name(Pool pool) { return *names_by_pool[pool]; }
 
-void add(uintptr_t owner, MemoryRecord record) {
+HOT void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
   auto [entry, is_new] = put(live_at(level_of(record.action)), books.spare_live, owner);
   // Memory can go without a call that we see, as when its context is destroyed.
@@ -182,7 +182,7 @@ void add(uintptr_t owner, MemoryRecord record) {
   keep(entry->second, journal(record));
 }
 
-bool remove(uintptr_t owner, Level level) {
+HOT bool remove(uintptr_t owner, Level level) {
   stacks::Stack stack = stacks::current();
   std::lock_guard lock(mutex);
   return release(owner, level, stack).has_value();
@@ -264,7 +264,7 @@ std::optional<MemoryRecord> block_at(int64_t address) {
   return block ? std::optional(*block) : std::nullopt;
 }
 
-void note_operands(const Addresses& addresses, OperandRecord use) {
+HOT void note_operands(const Addresses& addresses, OperandRecord use) {
   if (addresses.empty()) return;
   use.thread = this_thread().id;
   std::lock_guard lock(mutex);

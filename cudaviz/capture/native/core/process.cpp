@@ -91,7 +91,7 @@ pthread_t start_thread(const char* name, std::function<void()> work) {
   return thread;
 }
 
-ThreadState& this_thread() {
+HOT ThreadState& this_thread() {
   ThreadState& state = thread_state;
   if (!state.id) state.id = static_cast<int32_t>(syscall(SYS_gettid));
   return state;

@@ -10,6 +10,9 @@
 #include <functional>
 #include <mutex>
 
+// For what every operation runs. The linker puts it on a few pages, which spares cache misses.
+#define HOT [[gnu::hot]]
+
 namespace cudaviz {
 
 inline int64_t clock_ns(clockid_t clock) {

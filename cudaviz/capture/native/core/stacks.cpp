@@ -181,7 +181,7 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
   return tables.ids[node] = static_cast<uint32_t>(tables.nodes.size());
 }
 
-Stack look_up(uint64_t hash, OwnWork own_work, uint64_t borrowed) {
+[[gnu::cold]] Stack look_up(uint64_t hash, OwnWork own_work, uint64_t borrowed) {
   std::pair<PyCodeObject*, int> frames[kMaxStackDepth];
   size_t depth = 0;
   walk_frames([&](PyCodeObject* code, int offset) {
@@ -295,7 +295,7 @@ bool names_generated_code(const std::string& function) {
   return starts_with_any(function, {"__", "<lambda>"});
 }
 
-Stack current(OwnWork own_work) {
+HOT Stack current(OwnWork own_work) {
   uint64_t hash =
       (2 * epoch.load(std::memory_order_relaxed) + (own_work == OwnWork::kept)) * kMixer;
   uint64_t borrowed = lent.load(std::memory_order_relaxed);

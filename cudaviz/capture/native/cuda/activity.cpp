@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <unordered_map>
+#include <utility>
 
 #include "core/journal.h"
 #include "cuda/correlations.h"
@@ -24,7 +25,7 @@ constexpr CUpti_ActivityKind kKinds[] = {
 // kernels live, large ones keep quick kernels cheap.
 constexpr size_t kMinBufferBytes = 4 << 10, kMaxPromptBufferBytes = 256 << 10,
                  kMaxBufferBytes = 1 << 20;
-constexpr size_t kBuffersAPeriod = 4;
+constexpr size_t kBuffersAPeriod = 4, kIdleBuffersOfASize = 2;
 
 std::atomic<size_t> most_buffer_bytes{kMaxPromptBufferBytes};
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
@@ -179,7 +180,7 @@ void put_aside(uint8_t* buffer, size_t bytes) {
   // Another profiler may have told CUPTI that buffers come empty.
   std::memset(buffer, 0, bytes);
   std::lock_guard lock(lent_mutex);
-  if (bytes == buffer_bytes && idle_buffers.count(bytes) < 2) {
+  if (idle_buffers.count(bytes) < kIdleBuffersOfASize) {
     idle_buffers.emplace(bytes, buffer);
   } else {
     std::free(buffer);
@@ -228,6 +229,8 @@ void disable() {
   std::lock_guard lock(*flush_mutex);
   is_enabled = false;
   for (CUpti_ActivityKind kind : kKinds) cupti.cuptiActivityDisable(kind);
+  std::lock_guard freeing(lent_mutex);
+  for (auto [bytes, buffer] : std::exchange(idle_buffers, {})) std::free(buffer);
 }
 
 void flush(bool forced) {

@@ -122,12 +122,12 @@ std::optional<CallKind> driver_work(Role role) {
   }
 }
 
-void enter_stream_call(const Call& call, Entered& entry) {
+HOT void enter_stream_call(const Call& call, Entered& entry) {
   entry.subject = handles::stream(call.stream(), call.data.context);
   entry.captured = handles::is_capturing(call.stream());
 }
 
-void enter(const Call& call) {
+HOT void enter(const Call& call) {
   calling_thread.note();
   if (Role role = call.facts.role; role <= Role::event_sync || role == Role::event_record) {
     unsigned heeded = backlog::kJournals | backlog::kReader;
@@ -206,7 +206,7 @@ void enter(const Call& call) {
   if (entry.is_timed) cuda_calls::enter(this_thread().id, entry.start_ns);
 }
 
-CallRecord new_record(CallKind kind, handles::Identity subject) {
+HOT CallRecord new_record(CallKind kind, handles::Identity subject) {
   CallRecord record;
   record.end_ns = entered.end_ns;
   record.start_ns = entered.start_ns;
@@ -219,7 +219,7 @@ CallRecord new_record(CallKind kind, handles::Identity subject) {
   return record;
 }
 
-CallRecord stream_record(const Call& call, CallKind kind) {
+HOT CallRecord stream_record(const Call& call, CallKind kind) {
   // The runtime may create the context only inside the call.
   if (entered.subject.id == kUnknown) {
     entered.subject = handles::stream(call.stream(), call.data.context);
@@ -243,8 +243,8 @@ void tell_order(const Call& call, const char* kind) {
   orders::add({kind, is_device ? waited_context(call) : entered.subject, call.event()});
 }
 
-void note_operands(const operands::Addresses& addresses, OperandKind kind,
-                   const CallRecord& record) {
+HOT void note_operands(const operands::Addresses& addresses, OperandKind kind,
+                       const CallRecord& record) {
   OperandRecord use;
   use.kind = kind;
   use.time_ns = record.start_ns;
@@ -254,7 +254,7 @@ void note_operands(const operands::Addresses& addresses, OperandKind kind,
   live_memory::note_operands(addresses, use);
 }
 
-void note_operands(const Call& call, OperandKind kind, const CallRecord& record) {
+HOT void note_operands(const Call& call, OperandKind kind, const CallRecord& record) {
   if (!operands::are_recorded() || !live_memory::has_large_block()) return;
   note_operands(operands::of_call(call.facts, call.data.functionParams), kind, record);
   if (call.facts.direction == Direction::upload) {
@@ -274,7 +274,7 @@ void note_graph(const Call& call, CUgraphExec executable) {
                 OperandKind::capture, new_record(CallKind::launch, {}));
 }
 
-void leave_launch(const Call& call) {
+HOT void leave_launch(const Call& call) {
   ThreadState& thread = this_thread();
   int64_t announced = std::exchange(thread.announced_generation, 0);
   bool is_graph = call.facts.role == Role::graph_launch;
@@ -376,7 +376,7 @@ void note_memory(const Call& call, uintptr_t address, size_t bytes, Action actio
   if (caller && caller->takes_blocks && is_stream_ordered) requests::note_block(record);
 }
 
-void leave_after_success(const Call& call) {
+[[gnu::noinline]] void leave_after_success(const Call& call) {
   constexpr size_t kSecond = sizeof(void*);
   switch (call.facts.role) {
     case Role::async_copy:
@@ -450,7 +450,7 @@ void leave_after_success(const Call& call) {
 }
 
 // The runtime makes a context, and the driver loads a module, inside whichever call needs it first.
-void note_driver_work(const Call& call) {
+HOT void note_driver_work(const Call& call) {
   // Libraries free a null pointer to be sure of a context.
   bool frees_nothing = call.facts.role == Role::free && !call.argument<uintptr_t>();
   std::optional<CallKind> kind = driver_work(frees_nothing ? Role::none : call.facts.role);
@@ -465,7 +465,7 @@ void note_driver_work(const Call& call) {
       new_record(*kind, has_context ? handles::context(call.data.context) : handles::Identity{}));
 }
 
-void leave(const Call& call) {
+HOT void leave(const Call& call) {
   if (call.result() && std::count(kFatalStatuses.begin(), kFatalStatuses.end(), call.result())) {
     int none = 0;
     fatal_status.compare_exchange_strong(none, call.result());
@@ -531,8 +531,8 @@ void on_runtime_device_sync(const CUpti_CallbackData& data) {
   }
 }
 
-void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id,
-                          const void* raw) {
+HOT void CUPTIAPI on_callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id,
+                              const void* raw) {
   if (!recording) return;
   if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
     return on_resource(id, static_cast<const CUpti_ResourceData*>(raw)->context);

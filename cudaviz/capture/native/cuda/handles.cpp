@@ -127,7 +127,7 @@ ResourceRecord new_record(void* handle, unsigned long long id, bool just_created
   return record;
 }
 
-Identity look_up_stream(CUstream handle, CUcontext current, bool just_created) {
+[[gnu::noinline]] Identity look_up_stream(CUstream handle, CUcontext current, bool just_created) {
   Key key = stream_key(handle, current);
   auto known = find(key);
   if (known && state.with_cupti && !just_created) return identity(*known);
@@ -180,7 +180,7 @@ Identity context(CUcontext handle, bool just_created) {
   return remember(context_key(handle), record);
 }
 
-Identity stream(CUstream handle, CUcontext current, bool just_created) {
+HOT Identity stream(CUstream handle, CUcontext current, bool just_created) {
   if (!driver.loaded) return {};
   LastStream& last = last_stream;
   uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
@@ -208,7 +208,7 @@ RefusalRecord refusal_on_current_device() {
 
 Identity stream_in_current_context(CUstream handle) { return stream(handle, current_handle()); }
 
-int64_t stream_id_on(int device, CUstream handle) {
+HOT int64_t stream_id_on(int device, CUstream handle) {
   LastContext& last = last_context;
   uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
   if (!last.handle || last.device != device || last.epoch != epoch || !state.with_cupti) {

@@ -34,7 +34,7 @@ void add(Addresses& found, CUdeviceptr address, int16_t argument) {
   found.push_back({static_cast<int64_t>(address), argument});
 }
 
-void add_words(Addresses& found, const void* bytes, size_t size, int16_t argument) {
+HOT void add_words(Addresses& found, const void* bytes, size_t size, int16_t argument) {
   for (size_t offset = 0; offset + kWord <= size; offset += kWord) {
     int64_t word;
     std::memcpy(&word, static_cast<const char*>(bytes) + offset, kWord);
@@ -67,7 +67,7 @@ Sizes ask_for_sizes(CUfunction function) {
   return sizes;
 }
 
-void add_parameters(Addresses& found, CUfunction function, void** parameters) {
+HOT void add_parameters(Addresses& found, CUfunction function, void** parameters) {
   std::unique_lock lock(known.mutex);
   auto entry = known.functions.find(function);
   if (entry == known.functions.end()) {
@@ -168,7 +168,7 @@ bool are_recorded() {
 
 void allow(bool on) { is_allowed = on; }
 
-Addresses of_call(const DriverCall& call, const void* parameters) {
+HOT Addresses of_call(const DriverCall& call, const void* parameters) {
   Addresses found;
   found.reserve(8);
   const auto* words = static_cast<const CUdeviceptr*>(parameters);

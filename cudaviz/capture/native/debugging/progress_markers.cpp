@@ -103,7 +103,8 @@ bool before_launch(CUstream handle, handles::Identity stream, bool single_out) {
   return drop(handle, stream, previous);
 }
 
-bool after_launch(CUstream handle, handles::Identity stream, int64_t generation, bool single_out) {
+HOT bool after_launch(CUstream handle, handles::Identity stream, int64_t generation,
+                      bool single_out) {
   if (stream.id == kUnknown) return false;
   {
     std::lock_guard lock(state.mutex);

@@ -11,7 +11,7 @@
 namespace cudaviz::arrow {
 namespace {
 
-constexpr size_t kHugePageBytes = 2 << 20, kRowsWorthAThread = 50'000;
+constexpr size_t kHugePageBytes = 2 << 20, kRowsWorthThreads = 80'000;
 
 size_t bitmap_bytes(size_t bits) { return (bits + 63) / 64 * 8; }
 
@@ -136,47 +136,50 @@ class ColumnBuilder {
   Column texts_;
 };
 
+// Builds the columns from `first` to before `end`.
 class FrameBuilder {
  public:
-  FrameBuilder(const FrameSpec& spec, size_t rows) : spec_(spec) {
+  FrameBuilder(const FrameSpec& spec, size_t rows, size_t first, size_t end) : first_(first) {
     size_t bytes = 0;
-    for (const ColumnSpec& column : spec.columns) {
-      bytes += bitmap_bytes(rows) + value_bytes(column.type, rows);
+    for (size_t at = first; at < end; ++at) {
+      bytes += bitmap_bytes(rows) + value_bytes(spec.columns[at].type, rows);
     }
     Buffer room(bytes);
-    for (const ColumnSpec& column : spec.columns) columns_.emplace_back(column.type, rows, room);
+    for (size_t at = first; at < end; ++at)
+      columns_.emplace_back(spec.columns[at].type, rows, room);
   }
 
   void add(const Table& piece) {
-    for (size_t at = 0; at < columns_.size(); ++at) columns_[at].add(piece.columns[at], rows_);
+    for (size_t at = 0; at < columns_.size(); ++at)
+      columns_[at].add(piece.columns[first_ + at], rows_);
     rows_ += piece.rows;
   }
 
-  Frame finish() && {
-    Frame frame{&spec_, rows_, {}};
-    for (ColumnBuilder& column : columns_) frame.columns.push_back(std::move(column).finish());
-    return frame;
+  std::vector<Array> finish() && {
+    std::vector<Array> arrays;
+    for (ColumnBuilder& column : columns_) arrays.push_back(std::move(column).finish());
+    return arrays;
   }
 
  private:
-  const FrameSpec& spec_;
   std::vector<ColumnBuilder> columns_;
-  size_t rows_ = 0;
+  size_t first_, rows_ = 0;
 };
 
 struct Parts {
   std::vector<const PackedTable*> packed;
+  const Table* newest = nullptr;
   size_t rows = 0;
 };
 
-Frame build(const FrameSpec& spec, const Parts& parts, const Table* newest) {
-  FrameBuilder builder(spec, parts.rows);
+std::vector<Array> build(const FrameSpec& spec, const Parts& parts, size_t first, size_t end) {
+  FrameBuilder builder(spec, parts.rows, first, end);
   Table unpacked(spec);
   for (const PackedTable* part : parts.packed) {
-    part->unpack(unpacked);
+    part->unpack(unpacked, first, end);
     builder.add(unpacked);
   }
-  if (newest) builder.add(*newest);
+  if (parts.newest) builder.add(*parts.newest);
   return std::move(builder).finish();
 }
 
@@ -204,9 +207,8 @@ Buffer Buffer::split_off(size_t size) {
 }
 
 Frame frame_of(const Table& table) {
-  FrameBuilder builder(*table.spec, table.rows);
-  builder.add(table);
-  return std::move(builder).finish();
+  return {table.spec, table.rows,
+          build(*table.spec, {{}, &table, table.rows}, 0, table.columns.size())};
 }
 
 std::vector<Frame> frames_of(const Rows& rows) {
@@ -218,19 +220,31 @@ std::vector<Frame> frames_of(const Rows& rows) {
     }
   }
   for (const auto& [name, table] : rows.newest.tables) {
-    if (table.rows) by_frame[table.spec].rows += table.rows;
+    if (!table.rows) continue;
+    by_frame[table.spec].newest = &table;
+    by_frame[table.spec].rows += table.rows;
   }
-  // Most of the time goes to touching new memory, which each core does as quickly as one.
-  std::vector<std::future<Frame>> built;
-  for (const auto& [spec, pieces] : by_frame) {
-    SignalsBlocked for_its_thread;
-    auto policy = std::launch::deferred;
-    if (pieces.rows > kRowsWorthAThread) policy |= std::launch::async;
-    built.push_back(std::async(policy, build, std::cref(*spec), std::cref(pieces),
-                               rows.newest.find(spec->name)));
+  // Most of the time goes to touching new memory, which several cores do as quickly as one.
+  std::multimap<const FrameSpec*, std::future<std::vector<Array>>> building;
+  for (const auto& [spec, parts] : by_frame) {
+    auto start = [&, spec = spec, &parts = parts](std::launch how, size_t first, size_t end) {
+      building.emplace(spec,
+                       std::async(how, build, std::cref(*spec), std::cref(parts), first, end));
+    };
+    if (size_t columns = spec->columns.size(); parts.rows < kRowsWorthThreads) {
+      start(std::launch::deferred, 0, columns);
+    } else {
+      SignalsBlocked for_the_threads;
+      start(std::launch::async | std::launch::deferred, 0, columns * 2 / 5);
+      start(std::launch::async | std::launch::deferred, columns * 2 / 5, columns);
+    }
   }
   std::vector<Frame> frames;
-  for (auto& frame : built) frames.push_back(frame.get());
+  for (auto& [spec, arrays] : building) {
+    if (frames.empty() || frames.back().spec != spec)
+      frames.push_back({spec, by_frame[spec].rows, {}});
+    for (Array& array : arrays.get()) frames.back().columns.push_back(std::move(array));
+  }
   return frames;
 }
 

@@ -65,6 +65,7 @@ PackedTable::PackedTable(const Table& table) : spec(table.spec), rows(table.rows
   std::unique_ptr<char[]> content(new char[room]);
   char* at = content.get();
   for (const Column& column : table.columns) {
+    starts_.push_back(static_cast<uint32_t>(at - content.get()));
     put_values(at, column.values);
     put_varint(at, column.texts.size());
     for (const std::string& text : column.texts) {
@@ -76,12 +77,12 @@ PackedTable::PackedTable(const Table& table) : spec(table.spec), rows(table.rows
   payload_ = compressed({content.get(), unpacked_bytes_});
 }
 
-void PackedTable::unpack(Table& table) const {
+void PackedTable::unpack(Table& table, size_t first_column, size_t end_column) const {
   std::string content = decompressed(payload_, unpacked_bytes_);
-  const char* at = content.data();
   table.rows = rows;
-  for (Column& column : table.columns) {
-    Column fresh;
+  for (size_t index = first_column; index < std::min(end_column, table.columns.size()); ++index) {
+    const char* at = content.data() + starts_[index];
+    Column &column = table.columns[index], fresh;
     fresh.values = std::move(column.values);
     get_values(at, fresh.values);
     fresh.texts.resize(get_varint(at));

@@ -13,13 +13,17 @@ class PackedTable {
   size_t rows;
 
   explicit PackedTable(const Table& table);
-  // Into a table of its frame, whose memory is used again.
-  void unpack(Table& table) const;
-  size_t bytes() const { return payload_.size() + sizeof *this; }
+  // Into a table of its frame, whose memory is used again. Other columns are left null.
+  void unpack(Table& table, size_t first_column = 0, size_t end_column = SIZE_MAX) const;
+  size_t bytes() const {
+    return payload_.size() + starts_.size() * sizeof(uint32_t) + sizeof *this;
+  }
 
  private:
   std::string payload_;
   size_t unpacked_bytes_;
+  // Of each column, once the payload is decompressed.
+  std::vector<uint32_t> starts_;
 };
 
 // Consecutive rows, packed. It never changes, so any thread may read it.

@@ -150,7 +150,7 @@ void restore() {
   layout = {};
 }
 
-Contents requested(int64_t bytes) {
+HOT Contents requested(int64_t bytes) {
   if (!layout.shape) return {};
   PyObject* array = newest.of_this_thread();
   if (!array || field<PyObject*>(array, layout.data) != Py_None) return {0, true};

@@ -70,7 +70,7 @@ py::object memory_of(PyObject* pointer) {
 }
 
 // Where a memory object lies. No exception may be pending.
-MemoryRecord describe(PyObject* memory, Pool pool) {
+HOT MemoryRecord describe(PyObject* memory, Pool pool) {
   MemoryRecord record;
   record.pool = pool;
   if (PyObject_TypeCheck(memory, config.base_memory)) {
@@ -87,7 +87,7 @@ MemoryRecord describe(PyObject* memory, Pool pool) {
   return record;
 }
 
-int64_t current_stream_id(int device) {
+HOT int64_t current_stream_id(int device) {
   if (device < 0 || !driver.loaded) return kUnknown;
   intptr_t handle = config.takes_device
                         ? reinterpret_cast<intptr_t (*)(int)>(config.current_stream)(device)
@@ -99,7 +99,7 @@ int64_t current_stream_id(int device) {
   return handles::stream_id_on(device, reinterpret_cast<CUstream>(handle));
 }
 
-void note_allocation(PyObject* memory, Pool pool, Action action, int64_t requested_bytes) {
+HOT void note_allocation(PyObject* memory, Pool pool, Action action, int64_t requested_bytes) {
   MemoryRecord record = describe(memory, pool);
   if (record.addr <= 0 || record.bytes <= 0) return;
   record.action = action;
@@ -156,8 +156,8 @@ struct PoolHook {
   Pool pool;
 
   template <class Entry>
-  static PyObject* run(Entry& entry, PyObject* self, PyObject* const* values, Py_ssize_t count,
-                       PyObject* names) {
+  HOT static PyObject* run(Entry& entry, PyObject* self, PyObject* const* values, Py_ssize_t count,
+                           PyObject* names) {
     Request& current = request;
     Pool pool = entry.hook.pool;
     // A pool under another pool hands out that one's segments; its own are noted further down.
@@ -234,7 +234,7 @@ struct ConstructorHook {
 };
 
 // Runs while an exception may be pending, so it reads only plain fields.
-void note_release(PyObject* memory, bool may_be_segment) {
+HOT void note_release(PyObject* memory, bool may_be_segment) {
   bool was_block = live_memory::remove(owner(memory), Level::block);
   bool is_pooled = std::string_view(Py_TYPE(memory)->tp_name) == "cupy.cuda.memory.PooledMemory";
   bool was_segment = !is_pooled && live_memory::remove(owner(memory), Level::segment);
@@ -255,7 +255,7 @@ struct DestructorHook {
   bool calls_driver;
 
   template <class Entry>
-  static void run(Entry& entry, PyObject* self) {
+  HOT static void run(Entry& entry, PyObject* self) {
     // First, as another thread may be given the address as soon as it is free.
     if (recording) note_release(self, entry.hook.calls_driver);
     if (!entry.hook.calls_driver) return entry.plain(self);

@@ -54,7 +54,7 @@ int attribute(CUfunction function, CUfunction_attribute which) {
   return is_known ? value : kUnknown;
 }
 
-int32_t id_of(CUfunction function, uint32_t name, bool is_users) {
+[[gnu::cold]] int32_t id_of(CUfunction function, uint32_t name, bool is_users) {
   std::unique_lock lock(launched.mutex);
   auto entry = launched.by_handle.find(function);
   if (entry != launched.by_handle.end() && entry->second.name == name) return entry->second.id;
@@ -76,7 +76,8 @@ int32_t id_of(CUfunction function, uint32_t name, bool is_users) {
 
 }  // namespace
 
-Known note_launch(const DriverCall& call, const void* parameters, const char* name, bool is_users) {
+HOT Known note_launch(const DriverCall& call, const void* parameters, const char* name,
+                      bool is_users) {
   CUfunction function = request_of(call, parameters).function;
   uint64_t epoch = handles_epoch.load(std::memory_order_relaxed);
   LastSeen& last = last_seen[mix(0, reinterpret_cast<uintptr_t>(function)) >> 57];
