@@ -14,9 +14,12 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+HERE = Path(__file__).resolve().parent
 EVENTS = 40
 PAUSE_SECONDS = (0.08, 0.16)
 CELL = """%%cudaviz
@@ -54,37 +57,42 @@ def report(pause: str, seconds: list[float]) -> None:
     print(f"{pause:12} median {median:4.0f} ms, slowest {slowest:4.0f} ms of {len(seconds)}")
 
 
-def until_painted() -> None:
-    here = Path(__file__).resolve().parent
-    sys.path.insert(0, str(here.parent / "tests"))
+@contextmanager
+def open_lab() -> Iterator[Any]:
+    """The browser tests' `Lab`, on a server of its own."""
+    sys.path.insert(0, str(HERE.parent / "tests"))
     from browser.lab import Lab, LabServer
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=120_000)
-    setup = f"import sys; sys.path.append({str(here)!r})\nimport numpy as np\n"
-    setup += "from live_latency import *\n%load_ext cudaviz\n%cudaviz off"
     with (
         sync_playwright() as playwright,
         tempfile.TemporaryDirectory() as folder,
         LabServer(Path(folder)) as server,
+        playwright.chromium.launch(executable_path=shutil.which("chromium")) as browser,
     ):
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        lab = Lab(browser.new_page(viewport={"width": 1400, "height": 1200}), server)
-        lab.page.set_default_timeout(120_000)
+        page = browser.new_page(viewport={"width": 1400, "height": 1200})
+        page.set_default_timeout(120_000)
+        yield Lab(page, server)
+
+
+def until_painted() -> None:
+    setup = f"import sys; sys.path.append({str(HERE)!r})\nimport numpy as np\n"
+    setup += "from live_latency import *\n%load_ext cudaviz\n%cudaviz off"
+    with open_lab() as lab:
         lab.new_notebook(setup, *(CELL.format(pause=pause) for pause in PAUSES))
         lab.run(0)
         for cell, pause in enumerate(PAUSES, 1):
             lab.start(cell)
             lab.viewer(cell).figure("Peak in NumPy").evaluate(WATCH)
             # Playwright's own polling would take the browser's time.
-            while not (result := server.root / "times.json").exists():
+            while not (result := lab.server.root / "times.json").exists():
                 time.sleep(0.5)
             lab.wait_for_cell(cell)
             painted, times = lab.page.evaluate("painted"), json.loads(result.read_text())
             result.unlink()
             shown = (min(at for size, at in painted if size > n) for n in range(1, EVENTS + 1))
             report(pause, [at - made for at, made in zip(shown, times, strict=True)])
-        browser.close()
 
 
 def until_sent(pause: str) -> None:

@@ -6,13 +6,9 @@ has loaded cudaviz.
 
 import itertools
 import json
-import shutil
-import sys
-import tempfile
 import time
-from pathlib import Path
 
-from live_latency import WATCH
+from live_latency import WATCH, open_lab
 
 IDLE_S, STEPS, EVENTS_A_STEP = 20, 140, 50_000
 SETUP = """import itertools, json, os, time, numpy as np
@@ -45,23 +41,12 @@ def share_of_a_core(pid: str) -> float:
 
 
 def main() -> None:
-    sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
-    from browser.lab import Lab, LabServer
-    from browser.viewer import Viewer
-    from playwright.sync_api import expect, sync_playwright
+    with open_lab() as lab:
+        from browser.viewer import Viewer
 
-    expect.set_options(timeout=120_000)
-    with (
-        sync_playwright() as playwright,
-        tempfile.TemporaryDirectory() as folder,
-        LabServer(Path(folder)) as server,
-    ):
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        lab = Lab(browser.new_page(viewport={"width": 1400, "height": 1200}), server)
-        lab.page.set_default_timeout(120_000)
         lab.new_notebook(SETUP, "%load_ext cudaviz", "kept = [np.empty(2**20, np.uint8)]", FLOOD)
         lab.run(0)
-        pid = (server.root / "pid").read_text()
+        pid = (lab.server.root / "pid").read_text()
         plain = share_of_a_core(pid)
         lab.command("cudaviz:show-panel")
         lab.run(1)
@@ -72,7 +57,7 @@ def main() -> None:
         print(f"idle: {share_of_a_core(pid):.3%} of a core, and {plain:.3%} without (must be 0.2%)")
 
         lab.start(3)
-        while not (result := server.root / "times.json").exists():
+        while not (result := lab.server.root / "times.json").exists():
             time.sleep(0.02)
         interrupted_at = time.time()
         interrupt_s = lab.page.evaluate(INTERRUPT) - interrupted_at
@@ -80,7 +65,6 @@ def main() -> None:
         while not any(size > STEPS for size, _ in lab.page.evaluate("painted")):
             time.sleep(0.5)
         painted = lab.page.evaluate("painted")
-        browser.close()
     shown = [min(at for size, at in painted if size > n) for n in range(1, STEPS + 1)]
     still_s = max(later - at for at, later in itertools.pairwise([times[0], *shown]))
     behind_s = max(at - made for at, made in zip(shown, times, strict=True))

@@ -26,7 +26,7 @@ class ColumnEncoder:
     def plain(self, table: pa.Table, spec: FrameSpec) -> dict[str, Any]:
         """Arrow's own buffers, untouched.
 
-        Nothing here gives up the GIL, which would take 5 ms to get back from a busy cell.
+        No column gives up the GIL, which would take 5 ms to get back from a busy cell.
         """
         return self._frame(table, spec, self._plain_column)
 
@@ -38,7 +38,10 @@ class ColumnEncoder:
         text = msgspec.json.encode({**header, "origin_ns": str(self._origin_ns)})
         text += b" " * (-len(text) % 8)
         sizes = struct.pack("<II", len(text), self._size)
-        return sizes + zlib.compress(b"".join([text, *self._parts]), 1)
+        # Arrow joins them without the GIL, which a thread that launches kernels is waiting for.
+        parts = map(pa.py_buffer, [text, *self._parts])
+        arrays = [pa.Array.from_buffers(pa.uint8(), part.size, [None, part]) for part in parts]
+        return sizes + zlib.compress(pa.concat_arrays(arrays).buffers()[1], 1)
 
     def _frame(self, table: pa.Table, spec: FrameSpec, describe: Any) -> dict[str, Any]:
         columns = {}
