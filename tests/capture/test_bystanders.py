@@ -133,7 +133,7 @@ PROGRAMS = dict(
     it_waits_for_all_its_children="""
         import os, subprocess
         busy(0.3)
-        subprocess.Popen(["true"])
+        child = subprocess.Popen(["true"])
         try:
             while True:
                 print(os.wait()[1])
@@ -148,7 +148,7 @@ UNREAD_PROGRAMS = dict(
         seen, audited = set(), []
         sys.addaudithook(lambda event, _: audited.append(event))
         busy(1.5, lambda: seen.add(len(sys._current_frames())))
-        print(seen, set(audited))
+        print(seen, sorted(set(audited)))
     """,
 )
 WATCHED = """
