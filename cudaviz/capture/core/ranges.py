@@ -14,6 +14,8 @@ _ids = itertools.count(1)
 class Range(ContextDecorator):
     """Does nothing while no recording runs."""
 
+    now_ns = staticmethod(_native.now_ns)
+
     def __init__(self, name: str, kind: str, cell_id: str | None = None) -> None:
         self._columns = dict(
             name=name.encode(errors="replace").decode(), kind=kind, cell_id=cell_id
@@ -21,7 +23,7 @@ class Range(ContextDecorator):
         self._opened: list[tuple[object, dict[str, Any]]] = []
 
     def open(self) -> None:
-        row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=_native.now_ns())
+        row: dict[str, Any] = dict(self._columns, id=next(_ids), start_ns=self.now_ns())
         if running := lifecycle.current():
             row = running.open_range(row)
         self._opened.append((running, row))
@@ -29,6 +31,7 @@ class Range(ContextDecorator):
     def close(self) -> None:
         opened_in, row = self._opened.pop()
         if running := lifecycle.current():
+            row = row | {"end_ns": self.now_ns()}
             # A stack's id means nothing to a later recording.
             running.close_range(row if running is opened_in else row | {"stack_id": None})
 

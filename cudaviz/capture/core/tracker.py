@@ -174,7 +174,7 @@ class Tracker:
 
     def close_range(self, row: Row) -> None:
         self._open_ranges.pop(row["id"], None)
-        self.context.emit("ranges", **row, end_ns=_native.now_ns())
+        self.context.emit("ranges", **row)
 
     def _settle_for_source(self, deadline_s: float | None) -> None:
         if _native.is_on_errand():

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 import uuid
 from collections import UserDict, deque
 from typing import Any, ClassVar
@@ -136,6 +137,13 @@ class _Reporter:
             raise ConnectionError("The client has closed its queue.") from error
 
 
+class _TaskRange(Range):
+    @staticmethod
+    def now_ns() -> int:
+        """By the clock that is compared with the scheduler's."""
+        return time.time_ns()
+
+
 class _WatchedThreads(UserDict[int, Any]):
     """Stands in for `Worker.active_threads`, where each thread lists its task while it runs it.
 
@@ -151,7 +159,7 @@ class _WatchedThreads(UserDict[int, Any]):
     def __setitem__(self, thread: int, key: Any) -> None:
         self.data[thread] = key
         if thread == threading.get_ident():
-            self._ranges[thread] = task = Range(str(key), kind="task")
+            self._ranges[thread] = task = _TaskRange(str(key), kind="task")
             task.open()
 
     def __delitem__(self, thread: int) -> None:
