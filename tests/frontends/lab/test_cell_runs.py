@@ -106,7 +106,7 @@ def test_a_cells_end_reads_only_recent_events(children):
         recording.feed.subscribe(runs.add)
         with Range("In[1]", "cell", "long"):
             np.empty(700 * MiB, np.uint8)
-            for size in range(200_000):
+            for size in range(400_000):
                 np.empty(size % 997)
         recording.feed.newest()
         with Range("In[2]", "cell", "short"):
@@ -114,7 +114,7 @@ def test_a_cells_end_reads_only_recent_events(children):
         newest, whole = recording.feed.newest(), recording.feed.snapshot()
     runs.judge([*runs.latest.values()], newest)
 
-    assert newest.stored("allocator").num_rows < whole.stored("allocator").num_rows * 0.75
+    assert newest.stored("allocator").num_rows < whole.stored("allocator").num_rows / 2
     assert not whole.info.dropped.events
     long, short = runs.latest["long"], runs.latest["short"]
     assert (long.peak_host_bytes, long.judged_whole) == (700 * MiB, False)
