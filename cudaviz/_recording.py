@@ -194,6 +194,7 @@ class _LiveFeed(Feed):
         self._sink.keep_newest(max_bytes)
 
     def newest(self) -> Tables:
+        self._tracker.collect()
         return self._sink.newest()
 
     def snapshot(self) -> Tables:

@@ -14,7 +14,7 @@ from cudaviz.trace.tables import Tables
 _SHORTEST_FUNCTION = 28
 _LONGEST_WORD = 28
 # Not `checks`, which spells a kernel as the user did, and would make it its own namesake.
-_FRAMES = ("launches", "assertions", "faults")
+FAILURES = ("assertions", "faults")
 
 
 def short_names(kernels: Iterable[str]) -> dict[str, str]:
@@ -110,11 +110,12 @@ class KernelNames:
         return KernelNames([*self._names, *added]) if added else self
 
 
-def kernels_in(tables: Tables) -> set[str]:
+def kernels_in(tables: Tables, frames: Iterable[str] = ("launches", *FAILURES)) -> set[str]:
     """The full names, also of kernels that only a failure tells of."""
     return {
         kernel
-        for frame in _FRAMES
+        for frame in frames
+        if frame in tables.filled
         for chunk in tables.stored(frame)["kernel"].chunks
         for kernel in pc.unique(chunk).to_pylist()
         if kernel

@@ -65,17 +65,22 @@ def reordered(table: pa.Table, order: Ints) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=table.schema)
 
 
-def to_pandas(table: pa.Table) -> pd.DataFrame:
-    """Nullable integers, categoricals for labels, and tuples for lists."""
-    integers = [field for field in table.schema if field.type in (INT, SMALL)]
-    # One allocation, which is large enough for huge pages where a column's is not.
-    sizes = [table.num_rows * field.type.byte_width for field in integers]
-    memory = np.zeros(sum(sizes) + 8 * len(sizes), np.uint8)
-    columns, start = {}, 0
-    for field, size in zip(integers, sizes, strict=True):
-        values = memory[start : start + size].view(f"i{field.type.byte_width}")
-        columns[field.name] = _nullable_integers(table[field.name], values)
-        start += size + -size % 8
+def to_pandas(table: pa.Table, *, takes_memory: bool = False) -> pd.DataFrame:
+    """Nullable integers, categoricals for labels, and tuples for lists.
+
+    With `takes_memory`, changing the frame would change `table`, so nobody else may have that.
+    """
+    integers = {
+        field.name: table[field.name] for field in table.schema if field.type in (INT, SMALL)
+    }
+    values = _viewed(integers) if takes_memory else _copied(integers)
+    # Only the pages of a column with nulls are ever touched.
+    masks = np.zeros((len(integers), table.num_rows), bool)
+    columns = {}
+    for (name, column), is_null in zip(integers.items(), masks, strict=True):
+        if column.null_count:
+            is_null[:] = True if column.null_count == len(column) else np.asarray(column.is_null())
+        columns[name] = pd.arrays.IntegerArray(values[name], is_null)
     ordered = {
         name: columns[name] if name in columns else _other_column(table[name])
         for name in table.column_names
@@ -83,16 +88,28 @@ def to_pandas(table: pa.Table) -> pd.DataFrame:
     return pd.DataFrame(ordered, pd.RangeIndex(table.num_rows), copy=False)
 
 
-def _nullable_integers(column: pa.ChunkedArray, zeros: NDArray[Any]) -> Any:
-    if column.null_count == len(column):
-        return pd.arrays.IntegerArray(zeros, np.ones(len(column), bool))
-    parts = (
-        np.frombuffer(each.buffers()[1], zeros.dtype, len(each), each.offset * zeros.itemsize)
-        for each in column.chunks
-        if len(each)
-    )
-    is_null = np.array(column.is_null()) if column.null_count else np.zeros(len(column), bool)
-    return pd.arrays.IntegerArray(np.concatenate([*parts], out=zeros), is_null)
+def _viewed(columns: dict[str, pa.ChunkedArray]) -> dict[str, NDArray[Any]]:
+    whole = pa.table(columns).combine_chunks()
+    return {name: _values(whole[name].chunk(0)) for name in columns}
+
+
+def _copied(columns: dict[str, pa.ChunkedArray]) -> dict[str, NDArray[Any]]:
+    # One allocation, which is large enough for huge pages where a column's is not.
+    sizes = [len(column) * column.type.byte_width for column in columns.values()]
+    memory = np.zeros(sum(sizes) + 8 * len(sizes), np.uint8)
+    copies, start = {}, 0
+    for (name, column), size in zip(columns.items(), sizes, strict=True):
+        copies[name] = memory[start : start + size].view(f"i{column.type.byte_width}")
+        if column.null_count < len(column):
+            np.concatenate([_values(each) for each in column.chunks if len(each)], out=copies[name])
+        start += size + -size % 8
+    return copies
+
+
+def _values(array: pa.Array) -> NDArray[Any]:
+    """A null has any value."""
+    width = array.type.byte_width
+    return np.frombuffer(array.buffers()[1], f"i{width}", len(array), array.offset * width)
 
 
 def _other_column(column: pa.ChunkedArray) -> Any:

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from cudaviz.trace.columns import Rows, conform, reordered, to_pandas, value_codes, with_columns
 from cudaviz.trace.info import TraceInfo
+from cudaviz.trace.packed import PackedFrames
 from cudaviz.trace.schema import FRAMES
 
 
@@ -20,23 +21,34 @@ class Tables:
 
     def __init__(self, frames: Mapping[str, Rows] | None = None, info: TraceInfo | None = None):
         self.info = info or TraceInfo()
-        conformed = {name: conform(name, rows) for name, rows in (frames or {}).items()}
-        self._stored = {name: table for name, table in conformed.items() if table.num_rows}
+        self._stored = frames if isinstance(frames, PackedFrames) else _conformed(frames or {})
         self._located: dict[str, pa.Table] = {}
         self._frames: dict[str, pd.DataFrame] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self._frames:
-            self._frames[name] = to_pandas(self.arrow(name))
+            self._frames[name] = self._to_pandas(name)
         return self._frames[name]
 
     def __reduce__(self) -> tuple[type["Tables"], tuple[dict[str, pa.Table], TraceInfo]]:
-        return Tables, (self._stored, self.info)
+        return Tables, (dict(self._stored), self.info)
 
     @property
     def filled(self) -> Mapping[str, pa.Table]:
         """The frames that have rows, as they were given."""
         return self._stored
+
+    @property
+    def packed(self) -> PackedFrames | None:
+        """The frames as the recorder packed them, if they come straight from it."""
+        return self._stored if isinstance(self._stored, PackedFrames) else None
+
+    @property
+    def row_count(self) -> int:
+        """Of all frames. Packed rows count even if later ones replace them."""
+        if self.packed is not None:
+            return sum(self.packed.counts.values())
+        return sum(table.num_rows for table in self._stored.values())
 
     def stored(self, name: str) -> pa.Table:
         """One frame as it was given: the cheapest view, but `file` and `line` may be blank."""
@@ -49,7 +61,7 @@ class Tables:
         return self._located[name]
 
     def replace(self, info: TraceInfo | None = None, **frames: Rows) -> "Tables":
-        return Tables({**self._stored, **frames}, info or self.info)
+        return Tables({**self._stored, **frames} if frames else self._stored, info or self.info)
 
     def extended(self, frames: Mapping[str, Rows]) -> "Tables":
         """With more rows after those that it has."""
@@ -59,11 +71,27 @@ class Tables:
         }
         return self.replace(**joined) if joined else self
 
+    def _to_pandas(self, name: str) -> pd.DataFrame:
+        if self.packed and name in self.packed and name not in self.packed.unpacked:
+            # New memory is most of the cost, so pandas takes the only copy.
+            unshared = _locate(self.packed.unpack(name), self.stored("stacks"))
+            return to_pandas(unshared, takes_memory=True)
+        return to_pandas(self.arrow(name))
+
+
+def _conformed(frames: Mapping[str, Rows]) -> Mapping[str, pa.Table]:
+    conformed = {name: conform(name, rows) for name, rows in frames.items()}
+    return {name: table for name, table in conformed.items() if table.num_rows}
+
 
 def concat(parts: Iterable[Tables], info: TraceInfo) -> Tables:
     """Consecutive batches of one recording as a whole."""
+    filled = [part for part in parts if part.filled]
+    packed = [part.packed.rows for part in filled if part.packed]
+    if packed and len(packed) == len(filled):
+        return Tables(PackedFrames(sum(packed[1:], packed[0]), join_rows), info)
     pieces: dict[str, list[pa.Table]] = {}
-    for part in parts:
+    for part in filled:
         for name, table in part.filled.items():
             pieces.setdefault(name, []).append(table)
     return Tables({name: join_rows(name, tables) for name, tables in pieces.items()}, info)
@@ -102,10 +130,10 @@ def _locate(events: pa.Table, stacks: pa.Table) -> pa.Table:
         own = pc.subtract(events["stack_id"], pa.scalar(1, ids.type))
     else:
         own = pc.index_in(events["stack_id"], ids)
-    rows = pc.index_in(stacks["site"], ids).take(own)
+    places = places.combine_chunks().take(pc.index_in(stacks["site"], ids))
     if events["file"].null_count < events.num_rows:
         # A row that has a place keeps it, as in traces of different sources that were merged.
         places = pa.concat_tables([places, events.select(["file", "line"])])
-        rows = pc.if_else(blank, rows, np.arange(stacks.num_rows, places.num_rows))
-    places = places.combine_chunks().take(rows)
+        own = pc.if_else(blank, own, np.arange(stacks.num_rows, places.num_rows))
+    places = places.combine_chunks().take(own)
     return with_columns(events, file=places["file"], line=places["line"])

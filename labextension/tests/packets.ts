@@ -32,10 +32,9 @@ export function packet(given: Frames, rows?: Partial<Rows>): Packet {
 }
 
 export function encoded({ body, origin, ...header }: Packet): Uint8Array<ArrayBuffer> {
-  const json = JSON.stringify({ ...header, origin_ns: String(origin) });
-  const text = Buffer.from(json.padEnd(Math.ceil(json.length / 8) * 8));
-  const sizes = new Uint8Array(Uint32Array.of(text.length, body.length).buffer);
-  return new Uint8Array(Buffer.concat([sizes, deflateSync(Buffer.concat([text, body]))]));
+  const text = Buffer.from(JSON.stringify({ ...header, origin_ns: String(origin) }));
+  const sizes = new Uint8Array(Uint32Array.of(text.length, text.length, body.length).buffer);
+  return new Uint8Array(Buffer.concat([sizes, text, deflateSync(body)]));
 }
 
 /** The same numbers in [0, 1) on every run. */

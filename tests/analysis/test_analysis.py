@@ -7,11 +7,11 @@ import pickle
 import sys
 import threading
 import weakref
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
+from support.messages import inflated
 from support.paths import DATA
 
 import cudaviz
@@ -169,9 +169,7 @@ def report_of(trace, path, **options):
         lambda trace, _: json.loads(summary_json(analysis_of(trace), []))["notes"],
         lambda trace, _: str(cudaviz.diff(trace, trace)),
         lambda trace, _: trace.show()._still["text/html"],
-        lambda trace, _: (
-            zlib.decompressobj().decompress(encode_trace(analysis_of(trace))[8:]).decode("latin-1")
-        ),
+        lambda trace, _: inflated(encode_trace(analysis_of(trace))).decode("latin-1"),
         lambda trace, path: report_of(trace, path),
         lambda trace, path: report_of(trace, path, source=False),
     ],

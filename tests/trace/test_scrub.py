@@ -4,11 +4,11 @@ import base64
 import html
 import os
 import re
-import zlib
 
 import msgspec
 import pytest
 from support import samples
+from support.messages import inflated
 from support.paths import DATA
 from support.processes import command
 from support.shells import fresh_shell, run
@@ -63,7 +63,7 @@ def decoded(page):
     packet = base64.b64decode("".join(re.findall(r"<i>([^<]*)</i>", page)))
     picture = base64.b64decode(re.search(r'svg\+xml;base64,([^"]*)', page)[1])
     markup = re.sub(r'<i>[^<]*</i>|base64,[^"]*', "", page)
-    return html.unescape(markup) + (zlib.decompress(packet[8:]) + picture).decode(errors="replace")
+    return html.unescape(markup) + (inflated(packet) + picture).decode(errors="replace")
 
 
 def leaks(text):

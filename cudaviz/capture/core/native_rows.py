@@ -1,15 +1,15 @@
-"""Tells the native recorder the schema, and takes its rows as Arrow tables without a copy."""
+"""Tells the native recorder the schema, and takes its rows as tables."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from cudaviz.capture import _native
 from cudaviz.trace.columns import Row
 from cudaviz.trace.info import TraceInfo
-from cudaviz.trace.schema import FLAG, FRAMES, INT, INTS, LABEL, SMALL, TEXT
+from cudaviz.trace.packed import PackedFrames
+from cudaviz.trace.schema import FLAG, FRAMES, INT, INTS, LABEL, SMALL, TEXT, Column, FrameSpec
 from cudaviz.trace.tables import Tables
 
 # The structs of native/core/records.h.
@@ -20,12 +20,7 @@ _TYPES = (INT, SMALL, FLAG, TEXT, LABEL, INTS)
 
 
 def tables_of(rows: _native.Rows, info: TraceInfo | None = None) -> Tables:
-    frames = {}
-    for name, columns in rows.arrays().items():
-        spec = FRAMES[name]
-        arrays = list(map(_array, spec.columns.values(), columns))
-        frames[name] = pa.Table.from_arrays(arrays, schema=spec.arrow)
-    return Tables(frames, info)
+    return Tables(PackedFrames(rows), info)
 
 
 def launch_rows(decoder: _native.Decoder, kernels: Records) -> list[Row]:
@@ -33,22 +28,18 @@ def launch_rows(decoder: _native.Decoder, kernels: Records) -> list[Row]:
     return rows
 
 
-def _array(kind: pa.DataType, parts: tuple[int, int, list[Any], Any]) -> pa.Array:
-    length, nulls, buffers, child = parts
-    buffers = [None if each is None else pa.py_buffer(each) for each in buffers]
-    if child is None:
-        return pa.Array.from_buffers(kind, length, buffers, nulls)
-    items = _array(kind.value_type, child)
-    if kind == LABEL:
-        return pa.DictionaryArray.from_buffers(kind, length, buffers, items, nulls)
-    return pa.Array.from_buffers(kind, length, buffers, nulls, children=[items])
+def _sending(frame: FrameSpec, column: Column) -> int:
+    """Its place in the C++'s Sending."""
+    if frame.sent != "columns" or not column.sent:
+        return 0
+    return 3 if column.role == "moment" else 2 if column.pattern == "rising" else 1
 
 
 _native.describe_frames(
     [
         (
             name,
-            [(column, _TYPES.index(c.type), c.labels) for column, c in spec.facts.items()],
+            [(n, _TYPES.index(c.type), _sending(spec, c), c.labels) for n, c in spec.facts.items()],
             spec.times,
             spec.key,
             spec.bounded,

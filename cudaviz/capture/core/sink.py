@@ -34,7 +34,7 @@ class Sink(Broadcaster):
         self.turns = errands.Turns()
         self.family: Family | None = None
         self._on_full_disk = on_full_disk
-        self._info = self._told = TraceInfo()
+        self._info = TraceInfo()
         self._untold: deque[tuple[Tables, list[Listener]]] = deque()
         self._is_telling = False
         self._uplink: Uplink | None = None
@@ -190,7 +190,10 @@ class Sink(Broadcaster):
         batch = self._own(reading.unread)
         if self.family and (parts := self.family.close() if is_last else self.family.take()):
             batch = concat([batch, *parts], batch.info)
-        self._info = self.description.info(self.settings, reading, self.family, is_last)
+        told, self._info = (
+            self._info,
+            self.description.info(self.settings, reading, self.family, is_last),
+        )
         self.native.set_gpu_unseen(
             self._info.is_unknown(GPU_ACTIVITY) and self._info.sources != ("numpy",)
         )
@@ -202,7 +205,6 @@ class Sink(Broadcaster):
             self._newest_joint.add(batch)
         if self._uplink is not None:
             self._uplink.add(batch)
-        told, self._told = self._told, self._info
         self._write(batch, is_last)
         if self.listeners and (batch.filled or told != self._info):
             info = self._described(reading)

@@ -51,10 +51,11 @@ class Tracker:
         _native.start(*FOLDERS)
         _native.announce_generation(0)
         self._catching_up = _native.Errand(self.collect)
+        self._passing_on = _native.Errand(lambda: self._call(self._pass_rows_on))
         try:
-            self._collector = _native.Collector(self._catching_up)
+            self._collector = _native.Collector(self._catching_up, self._passing_on)
         except RuntimeError as error:
-            self._catching_up.close()
+            self._close_errands()
             _native.stop()
             raise RecordingError(
                 f"cudaviz {error}. Raise the limit on processes, as with `ulimit -u`."
@@ -82,7 +83,7 @@ class Tracker:
     def close(self, *, is_settled: bool) -> bool:
         """Returns whether nothing that costs time stays behind."""
         try:
-            self._catching_up.close()
+            self._close_errands()
             self._call(self._close)
         finally:
             is_idle = is_settled and not self.fatal_status and not _native.has_other_cuda_thread()
@@ -104,7 +105,7 @@ class Tracker:
     def abandon(self) -> None:
         """For a forked child."""
         self._turns, self._is_closed = errands.Turns(), True
-        self._catching_up.close()
+        self._close_errands()
         for sink in self.sinks:
             sink.abandon()
         self._detach(is_idle=False)
@@ -188,8 +189,12 @@ class Tracker:
             return None
         return self._turns.call(lambda: None if self._is_closed else function())
 
+    def _close_errands(self) -> None:
+        self._catching_up.close()
+        self._passing_on.close()
+
     def _call_if_needed(self) -> None:
-        if self._is_polled or any(sink.file for sink in self.sinks):
+        if self._is_polled or any(sink.file or sink.listeners for sink in self.sinks):
             self._catching_up.wake()
 
     @property
@@ -236,13 +241,21 @@ class Tracker:
         return concat([live], self._provenance.info(self.context))
 
     def _collect(self, *, is_settled: bool = False, is_last: bool = False) -> None:
+        self._update(lambda: self._pass_on_news(is_settled, is_last))
+
+    def _pass_rows_on(self) -> None:
+        """Ten times a second beside a running program, so it asks no source."""
+        for sink in self.sinks:
+            if sink.listeners:
+                self._update(sink.pass_on)
+
+    def _update(self, step: Callable[[], None]) -> None:
         # A listener may ask for a trace.
         if self._broken or self._collecting:
             return
         self._collecting = True
         try:
-            self._pass_on_news(is_settled, is_last)
-            self._poll_later()
+            step()
         except Exception as error:
             self._broken = True
             self._on_fault(error)
@@ -272,6 +285,7 @@ class Tracker:
         for sink in self.sinks:
             sink.description.shared = self._provenance.info(self.context)
             sink.pass_on()
+        self._poll_later()
 
     def _poll_later(self) -> None:
         if self._is_polled:

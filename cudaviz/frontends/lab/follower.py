@@ -18,6 +18,8 @@ ROWS_FOR_A_HIDDEN_PANEL = 200_000
 # Warnings come from the newest events that fit in this much, packed.
 _NEWEST_BYTES = 2_000_000
 _PAUSE_SECONDS = 0.15
+# Adding batches up takes the GIL from a running cell, whose figures nobody sees until it ends.
+_PAUSE_IN_A_CELL_SECONDS, _MOST_ROWS_WAITING = 1.0, 100_000
 # The panel's findings need the whole trace, so the longer it is the more rarely they are renewed.
 _SECONDS_BETWEEN_REFRESHES_A_ROW = 20e-6
 # Looking for warnings takes at most this share of the time, however quickly cells end.
@@ -51,9 +53,6 @@ class Follower:
         self._orders.put(order)
         self._errand.wake()
 
-    def _wake_soon(self) -> None:
-        self._errand.wake(_PAUSE_SECONDS)
-
     def _work(self) -> None:
         try:
             self._catch_up()
@@ -68,7 +67,7 @@ class Follower:
         if self._followed is not None:
             self._followed.catch_up(self._shown)
             if self._followed.has_work:
-                self._wake_soon()
+                self._errand.wake(_PAUSE_SECONDS)
 
     def _close(self) -> None:
         self._errand.close()
@@ -85,7 +84,7 @@ class Follower:
         if feed is None:
             self._send({"type": "state", "recording": None}, [])
         else:
-            self._followed = _Followed(feed, self._count, self._send, self._wake_soon)
+            self._followed = _Followed(feed, self._count, self._send, self._errand.wake)
 
     def _watch(self, shown: bool, resend: bool) -> None:
         was_shown, self._shown = self._shown, shown
@@ -96,17 +95,19 @@ class Follower:
 class _Followed:
     """One recording."""
 
-    def __init__(self, feed: Feed, number: int, send: Send, on_batch: Callable[[], None]) -> None:
+    def __init__(
+        self, feed: Feed, number: int, send: Send, wake: Callable[[float], object]
+    ) -> None:
         self._feed = feed
         self._number, self._send = number, send
         self._runs = CellRuns()
         self._unjudged: dict[str, CellRun] = {}
         self._publisher: Publisher | None = None
-        self._rows = self._rows_unseen = 0
+        self._rows_received = self._rows = self._rows_unseen = 0
         self._active, self._stale, self._paused = True, False, False
         self._refreshed_at = self._judge_at = 0.0
         self._batches: SimpleQueue[Tables] = SimpleQueue()
-        self._on_batch = on_batch
+        self._wake = wake
         feed.keep_newest(_NEWEST_BYTES)
         self._unsubscribe = feed.subscribe(self._receive)
         self._send_state()
@@ -135,13 +136,16 @@ class _Followed:
 
     def _receive(self, batch: Tables) -> None:
         self._batches.put(batch)
-        self._on_batch()
+        self._rows_received += batch.row_count
+        may_end_a_cell = "ranges" in batch.filled or batch.info.end_ns is not None
+        is_urgent = may_end_a_cell or self._rows_received - self._rows > _MOST_ROWS_WAITING
+        self._wake(_PAUSE_SECONDS if is_urgent else _PAUSE_IN_A_CELL_SECONDS)
 
     def _take_batches(self) -> None:
         if not (batches := [self._batches.get() for _ in range(self._batches.qsize())]):
             return
         batch = concat(batches, batches[-1].info)
-        rows = sum(table.num_rows for table in batch.filled.values())
+        rows = sum(each.row_count for each in batches)
         self._rows += rows
         self._rows_unseen += rows
         if runs := self._runs.add(batch):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 from cudaviz._util.clock import steady_s, thread_cpu_s
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.analysis.kernel_names import KernelNames, kernel_names, kernels_in
+from cudaviz.analysis.kernel_names import KernelNames, kernel_names
 from cudaviz.live.feed import Feed, report_stopped
 from cudaviz.trace.tables import Tables
 from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
@@ -145,9 +145,9 @@ class Publisher:
         live = batch.info.end_ns is None
         if live and not batch.filled:
             return
-        packet = encode_batch(batch, self.origin_ns or 0, names.changed_by(batch))
+        packet = encode_batch(batch, self.origin_ns or 0, names.changed_by)
         self._publish(packet, whole=False, live=live)
-        self._rows_since_resync += sum(table.num_rows for table in batch.filled.values())
+        self._rows_since_resync += batch.row_count
         is_due = steady_s() > self._resync_due and self._rows_since_resync < _ROWS_OF_A_FLOOD
         is_due |= batch.info.lost_events > self._lost
         self._lost, dropped = batch.info.lost_events, batch.info.dropped.events
@@ -172,8 +172,8 @@ class _SentNames:
     def __init__(self, names: KernelNames) -> None:
         self._names = names
 
-    def changed_by(self, batch: Tables) -> dict[str, str]:
-        sent, self._names = self._names, self._names.joined(kernels_in(batch))
+    def changed_by(self, kernels: set[str]) -> dict[str, str]:
+        sent, self._names = self._names, self._names.joined(kernels)
         if sent is self._names:
             return {}
         return dict(self._names.shortened.items() - sent.shortened.items())

@@ -13,6 +13,15 @@ from cudaviz.trace.schema import INT, LABEL, TEXT, Column, FrameSpec
 
 # Beyond this many distinct values, a list of them costs more than it saves.
 _MOST_DISTINCT = 1 << 14
+# zlib gives up the GIL, which would take 5 ms to get back from a busy cell.
+_HEADER_WORTH_DEFLATING = 1 << 14
+
+
+def packet(header: dict[str, Any], origin_ns: int, body_size: int, deflated_body: bytes) -> bytes:
+    """The header's size, its size as sent, and the body's size. Then those two."""
+    text = msgspec.json.encode({**header, "origin_ns": str(origin_ns)})
+    sent = zlib.compress(text, 1) if len(text) > _HEADER_WORTH_DEFLATING else text
+    return struct.pack("<III", len(text), len(sent), body_size) + sent + deflated_body
 
 
 class ColumnEncoder:
@@ -35,13 +44,11 @@ class ColumnEncoder:
         return self._frame(table, spec, self._packed_column)
 
     def finish(self, header: dict[str, Any]) -> bytes:
-        text = msgspec.json.encode({**header, "origin_ns": str(self._origin_ns)})
-        text += b" " * (-len(text) % 8)
-        sizes = struct.pack("<II", len(text), self._size)
         # Arrow joins them without the GIL, which a thread that launches kernels is waiting for.
-        parts = map(pa.py_buffer, [text, *self._parts])
+        parts = map(pa.py_buffer, [b"", *self._parts])
         arrays = [pa.Array.from_buffers(pa.uint8(), part.size, [None, part]) for part in parts]
-        return sizes + zlib.compress(pa.concat_arrays(arrays).buffers()[1], 1)
+        body = zlib.compress(pa.concat_arrays(arrays).buffers()[1], 1)
+        return packet(header, self._origin_ns, self._size, body)
 
     def _frame(self, table: pa.Table, spec: FrameSpec, describe: Any) -> dict[str, Any]:
         columns = {}

@@ -1,6 +1,6 @@
 """A trace or a batch as the viewer takes it, with what the browser cannot work out by summing."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.coverage import is_all_clear, no_findings
 from cudaviz.analysis.findings import findings, owners_of_findings
-from cudaviz.analysis.kernel_names import kernel_names
+from cudaviz.analysis.kernel_names import FAILURES, kernel_names, kernels_in
 from cudaviz.analysis.libraries import LIBRARY_NAMES
 from cudaviz.analysis.memory.lifetimes import Lifetimes
 from cudaviz.analysis.time.waits import Waits, host_waits
@@ -20,7 +20,7 @@ from cudaviz.trace.info import TIMES, TraceInfo
 from cudaviz.trace.intervals import extent
 from cudaviz.trace.schema import END, FRAMES, INT, LABEL, MOMENT, SIZE, Column, FrameSpec
 from cudaviz.trace.tables import Tables
-from cudaviz.views.viewer.column_codec import ColumnEncoder
+from cudaviz.views.viewer.column_codec import ColumnEncoder, packet
 from cudaviz.views.viewer.kernel_rows import kernel_figures, listings
 from cudaviz.views.viewer.time_rows import TIME, time_rows
 from cudaviz.views.viewer.use_rows import USES, use_rows
@@ -105,9 +105,23 @@ def encode_trace(analysis: Analysis, origin_ns: int | None = None) -> bytes:
 def encode_batch(
     batch: Tables,
     origin_ns: int,
-    short_names: Mapping[str, str] | None = None,
+    short_names: Callable[[set[str]], Mapping[str, str]] = lambda kernels: {},
 ) -> bytes:
-    """New rows of a recording, and the short names that are new with them. The viewer adds both."""
+    """New rows of a recording. `short_names` gives those that are new with the batch's kernels."""
+
+    def header(frames: dict[str, Any]) -> dict[str, Any]:
+        launched = frames.get("launches", {}).get("columns", {}).get("kernel", {})
+        kernels = {*launched.get("labels", ())} | kernels_in(batch, FAILURES)
+        return {
+            "info": _info(batch.info, origin_ns),
+            "rows": _rows_of(batch, origin_ns),
+            "short_names": short_names(kernels),
+            "frames": frames,
+        }
+
+    if batch.packed:
+        frames, size, body = batch.packed.rows.viewer_columns(origin_ns)
+        return packet(header(frames), origin_ns, size, body)
     encoder = ColumnEncoder(origin_ns)
     frames = {
         name: (encoder.plain if len(rows) < _ROWS_WORTH_PACKING else encoder.packed)(
@@ -115,14 +129,7 @@ def encode_batch(
         )
         for name, rows in _columns_of(batch).items()
     }
-    return encoder.finish(
-        {
-            "info": _info(batch.info, origin_ns),
-            "rows": _rows_of(batch, origin_ns),
-            "short_names": short_names or {},
-            "frames": frames,
-        }
-    )
+    return encoder.finish(header(frames))
 
 
 def _gpus(analysis: Analysis) -> list[dict[str, Any]]:
@@ -151,10 +158,10 @@ def _columns_of(tables: Tables) -> dict[str, pa.Table]:
 
 def _rows_of(tables: Tables, origin_ns: int) -> dict[str, list[dict[str, Any]]]:
     frames = {}
-    for name, table in tables.filled.items():
+    for name in tables.filled:
         if (spec := FRAMES[name]).sent == "rows":
             sent = [column for column, facts in spec.facts.items() if facts.sent]
-            frames[name] = _rows(table.select(sent), spec.having("moment"), origin_ns)
+            frames[name] = _rows(tables.stored(name).select(sent), spec.having("moment"), origin_ns)
     return frames
 
 

@@ -70,11 +70,15 @@ export interface Packet {
 }
 
 export async function readPacket(bytes: Uint8Array<ArrayBuffer>): Promise<Packet> {
-  const sizes = new DataView(bytes.buffer, bytes.byteOffset, 8);
-  const headerSize = sizes.getUint32(0, true);
-  const inflated = await inflate(bytes.subarray(8), headerSize + sizes.getUint32(4, true));
-  const header = JSON.parse(new TextDecoder().decode(inflated.subarray(0, headerSize)));
-  return { ...header, origin: BigInt(header.origin_ns), body: inflated.subarray(headerSize) };
+  const sizes = new DataView(bytes.buffer, bytes.byteOffset, 12);
+  const [headerSize, sentSize, bodySize] = [0, 4, 8].map((at) => sizes.getUint32(at, true));
+  const sent = bytes.subarray(12, 12 + sentSize);
+  const [text, body] = await Promise.all([
+    sentSize === headerSize ? sent : inflate(sent, headerSize),
+    inflate(bytes.subarray(12 + sentSize), bodySize),
+  ]);
+  const header = JSON.parse(new TextDecoder().decode(text));
+  return { ...header, origin: BigInt(header.origin_ns), body };
 }
 
 async function inflate(bytes: Uint8Array<ArrayBuffer>, size: number): Promise<Uint8Array> {

@@ -41,10 +41,13 @@ export class Frame<Name extends string = string> {
   /** Ids and label codes, with -1 for unknown. May be longer than the frame. */
   small(name: Name): Ids {
     const column = entry(this.#small, name, () => ({ values: new Int8Array(), piecesRead: 0 }));
+    let labels = this.#labels.get(name)?.texts.length ?? 0;
     for (let piece = column.piecesRead; piece < this.#pieces.length; piece++) {
       const encoded = this.#pieces[piece].columns[name];
       const bound = encoded?.codec === "packed" ? encoded.bound : Number.POSITIVE_INFINITY;
-      if (encoded) column.values = holding(column.values, bound);
+      // A piece's labels may all be new, and are numbered after the earlier ones.
+      labels += encoded?.labels?.length ?? 0;
+      if (encoded) column.values = holding(column.values, Math.max(bound, labels));
     }
     return this.#read(name, column, -1);
   }

@@ -3,11 +3,11 @@
 import base64
 import html
 import re
-import zlib
 from xml.etree import ElementTree
 
 import pytest
 from support import samples
+from support.messages import inflated
 from support.paths import DATA
 
 import cudaviz
@@ -24,7 +24,7 @@ def unpacked(report):
     """The page without the viewer's code, and with its trace inflated."""
     page = report.partition("<script>")[0]
     packet = base64.b64decode("".join(re.findall(r"<i>([^<]*)</i>", page)))
-    return page + zlib.decompress(packet[8:]).decode("latin-1")
+    return page + inflated(packet).decode("latin-1")
 
 
 def picture_texts(still):

@@ -265,7 +265,7 @@ void bind_collector(py::module_& module) {
   py::class_<GpuChildren>(module, "GpuChildren").def(py::init<>()).def("look", &GpuChildren::look);
   using Joining = const std::shared_ptr<Sink>&;
   py::class_<Collector>(module, "Collector")
-      .def(py::init<std::shared_ptr<Errand>>())
+      .def(py::init<std::shared_ptr<Errand>, std::shared_ptr<Errand>>())
       .def_readonly("decoder", &Collector::decoder)
       .def("collect", collect)
       .def("store_emitted", [](Collector& own) { without_gil([&] { own.store_emitted(); }); })

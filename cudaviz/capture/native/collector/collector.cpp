@@ -16,6 +16,8 @@ constexpr int64_t kWatchedPeriodNs = 100'000'000, kUnwatchedPeriodNs = 200'000'0
 constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 // Samples alone are not worth a batch more often than this, unless someone watches.
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
+// For what a source reads only when it is asked, such as a counter.
+constexpr int64_t kSourcesPeriodNs = 1'000'000'000;
 // A stack or name is held by the recorder, the decoder and the store.
 constexpr size_t kCopiesOfATable = 3;
 
@@ -35,10 +37,11 @@ std::unique_lock<std::mutex> Collector::lock() { return std::unique_lock(collect
 
 std::unique_lock<std::mutex> Collector::try_lock() { return {collector_mutex, std::try_to_lock}; }
 
-Collector::Collector(std::shared_ptr<Errand> catch_up)
+Collector::Collector(std::shared_ptr<Errand> catch_up, std::shared_ptr<Errand> pass_on)
     : decoder(std::make_shared<Decoder>(getpid(), now_ns())),
       process_(getpid()),
-      catch_up_(std::move(catch_up)) {
+      catch_up_(std::move(catch_up)),
+      pass_on_(std::move(pass_on)) {
   // After the LeafMutexes' handler, and so before them in a fork.
   [[maybe_unused]] static int once =
       pthread_atfork(lock_for_fork, unlock_after_fork, unlock_after_fork);
@@ -95,9 +98,9 @@ int64_t Collector::take_turn() {
     step(Samples::if_due);
     for (const auto& sink : sinks_) {
       if (sink->spool) spools.push_back(sink->spool);
-      if (is_due && sink->is_watched && sink->unread && sink->unread->count()) catch_up_->wake();
     }
     if (is_due) {
+      call_listeners();
       due_ns_ = steady_ns() + (is_watched() ? kWatchedPeriodNs : kUnwatchedPeriodNs);
       activity::end_period(is_watched() || has_file());
     }
@@ -107,6 +110,19 @@ int64_t Collector::take_turn() {
   }
   errands::let_garbage_go();
   return std::min(due_ns_, children_due_ns) - steady_ns();
+}
+
+void Collector::call_listeners() {
+  bool has_rows = false;
+  for (const auto& sink : sinks_) {
+    if (!sink->is_watched || !sink->unread || !sink->unread->count()) continue;
+    has_rows = true;
+    // A listener may keep its batches, and frees them with the GIL held.
+    if (sink->unread->newest.rows()) sink->unread->pack_newest();
+  }
+  if (!has_rows) return;
+  bool is_due = wants_words_ || steady_ns() >= caught_up_ns_ + kSourcesPeriodNs;
+  (is_due ? catch_up_ : pass_on_)->wake();
 }
 
 bool Collector::has_file() const {
@@ -153,7 +169,9 @@ void Collector::take_and_store(Samples samples, bool with_live) {
   }
   backlog::set(backlog::kReader, is_behind);
 
-  if ((has_file() && lacks_words(decoded)) || is_behind) catch_up_->wake();
+  bool lacks = lacks_words(decoded);
+  wants_words_ |= lacks || !decoded.places.empty();
+  if ((lacks && has_file()) || is_behind) catch_up_->wake();
   // What a failure leaves on the GPU does not last.
   bool has_failure = is_first(has_fault_, callbacks::fatal_status);
   // Not at once, as the step may be that of Python's last answer to the same failure.
@@ -191,6 +209,8 @@ News Collector::collect(bool is_final) {
   activity::flush(is_final);
   auto held = lock();
   step(Samples::always);
+  wants_words_ = false;
+  caught_up_ns_ = steady_ns();
   return std::exchange(news_, {});
 }
 

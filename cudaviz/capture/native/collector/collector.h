@@ -22,8 +22,9 @@ class Collector {
   const std::shared_ptr<Decoder> decoder;
   Clues clues;
 
+  // `catch_up` has the sources look at the news, and `pass_on` only hands rows to the listeners.
   // Throws std::system_error if no thread can start.
-  explicit Collector(std::shared_ptr<Errand> catch_up);
+  Collector(std::shared_ptr<Errand> catch_up, std::shared_ptr<Errand> pass_on);
   ~Collector() { stop(); }
   // One that a Ctrl-C has left without an owner would take the next one's events. Needs the GIL.
   static void stop_any();
@@ -54,13 +55,14 @@ class Collector {
   void take_and_store(Samples samples, bool with_live);
   bool is_watched() const;
   bool has_file() const;
-  // Whether a file needs words from Python, in case the program never gets to close it.
+  void call_listeners();
+  // Whether a listener needs words from Python, or a file that the program may never get to close.
   bool lacks_words(const Decoder::Decoded& decoded);
   void fail(const std::exception& error);
   void note_children(const std::vector<int32_t>& pids);
 
   const pid_t process_;
-  const std::shared_ptr<Errand> catch_up_;
+  const std::shared_ptr<Errand> catch_up_, pass_on_;
   std::atomic<bool> is_stopping_{false}, watches_children_{false}, has_forked_{false};
   pthread_t thread_;
   std::mutex children_mutex_;
@@ -71,11 +73,11 @@ class Collector {
   News news_;
   std::set<int32_t> gpu_children_;
   std::set<int32_t> unread_functions_;
-  int64_t due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0;
+  int64_t due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0, caught_up_ns_ = 0;
   // Each is set once Python has been called for it.
   bool is_broken_ = false, has_context_ = false, has_fault_ = false, has_overflowed_ = false;
   bool has_untimed_ = false;
-  bool had_events_ = false;
+  bool had_events_ = false, wants_words_ = false;
 };
 
 }  // namespace cudaviz

@@ -17,7 +17,7 @@ bool is_telling(const ActivityRecord& ran) {
 }
 
 void keep_latest(std::deque<WorkRecord>& kernels, size_t most) {
-  if (kernels.size() > most) kernels.erase(kernels.begin(), kernels.end() - most);
+  while (kernels.size() > most) kernels.pop_front();
 }
 
 void note_wait(std::map<int64_t, int64_t>& waited, int64_t id, int64_t start_ns) {
@@ -37,7 +37,7 @@ void News::add(const Drain& drain, Decoder::Decoded& decoded, bool has_failed_as
   for (const WorkRecord& kernel : decoded.kernels) {
     if (is_telling(kernel.activity)) long_functions.insert(kernel.call.function);
     kernels.push_back(kernel);
-    if (kernels.size() > most) kernels.pop_front();
+    keep_latest(kernels, most);
   }
   if (suspects || has_failed_assertion) {
     suspects = std::min(suspects + decoded.kernels.size(), kernels.size());

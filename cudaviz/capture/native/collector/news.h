@@ -14,7 +14,7 @@ struct News {
   size_t suspects = 0;
   // Those of the user's that were launched for the first time.
   std::vector<FunctionRecord> functions;
-  // Those of the user's that ran for long enough for their code to matter.
+  // Any that ran for long enough for their code to matter.
   std::set<int32_t> long_functions;
   std::vector<RefusalRecord> refusals;
   std::vector<Place> places;

@@ -11,7 +11,7 @@
 namespace cudaviz::stacks {
 namespace {
 
-constexpr size_t kThreadCacheSize = 256;
+constexpr size_t kThreadCachePairs = 256;
 constexpr size_t kMaxSharedCacheSize = 1 << 16, kMaxSampledCacheSize = 1 << 14;
 constexpr size_t kBytesANode = 128;
 
@@ -86,7 +86,8 @@ struct ThreadCache {
   // The last walk's. Most are still there, and fetching them all at once spares a cache miss each.
   size_t depth;
   _PyInterpreterFrame* frames[3 * kMaxStackDepth];
-  CacheEntry entries[kThreadCacheSize];
+  // In pairs, or two stacks of one loop would often push each other out.
+  CacheEntry entries[kThreadCachePairs][2];
 };
 thread_local ThreadCache thread_cache;
 
@@ -315,9 +316,11 @@ HOT Stack current(OwnWork own_work) {
     hash = mix(hash, instruction_of(frame));
   }
   own.depth = depth;
-  CacheEntry& entry = own.entries[(hash >> 40) % kThreadCacheSize];
-  if (entry.hash != hash) entry = {hash, look_up(hash, own_work, borrowed)};
-  return entry.stack;
+  auto& [newer, older] = own.entries[(hash >> 40) % kThreadCachePairs];
+  if (newer.hash == hash) return newer.stack;
+  if (older.hash == hash) return older.stack;
+  older = std::exchange(newer, {hash, look_up(hash, own_work, borrowed)});
+  return newer.stack;
 }
 
 Loan::Loan() {

@@ -311,7 +311,10 @@ void leave_wait(const Call& call, CallRecord record, const char* kind) {
   record.failed = call.result() != CUDA_SUCCESS;
   record.operand = call.event();
   calls.add(record);
-  if (!record.failed) tell_order(call, kind);
+  if (!record.failed) {
+    tell_order(call, kind);
+    if (record.kind == CallKind::stream) progress_markers::note_wait(record.stream);
+  }
   report_failed_assertions(call);
 }
 

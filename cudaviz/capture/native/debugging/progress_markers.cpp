@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include <optional>
+#include <utility>
 
 #include "core/process.h"
 
@@ -23,7 +23,9 @@ struct Page {
 struct Trail {
   CUdeviceptr slot = 0;
   int64_t last_generation = 0;
-  int launches_since_marker = 0;
+  bool ends_in_marker = true;
+  // Since the last marker or the last wait, which tells as much.
+  int doubtful_launches = 0;
 };
 
 struct State {
@@ -84,7 +86,7 @@ bool drop(CUstream handle, handles::Identity stream, int64_t generation) {
   if (write(handle, stream, generation)) return true;
   // Or the next launch would count on a marker that is not there.
   std::lock_guard lock(state.mutex);
-  ++state.trails[stream.id].launches_since_marker;
+  state.trails[stream.id].ends_in_marker = false;
   return false;
 }
 
@@ -96,8 +98,8 @@ bool before_launch(CUstream handle, handles::Identity stream, bool single_out) {
   {
     std::lock_guard lock(state.mutex);
     Trail& trail = state.trails[stream.id];
-    if (!trail.launches_since_marker) return true;
-    trail.launches_since_marker = 0;
+    if (std::exchange(trail.ends_in_marker, true)) return true;
+    trail.doubtful_launches = 0;
     previous = trail.last_generation;
   }
   return drop(handle, stream, previous);
@@ -110,10 +112,17 @@ HOT bool after_launch(CUstream handle, handles::Identity stream, int64_t generat
     std::lock_guard lock(state.mutex);
     Trail& trail = state.trails[stream.id];
     trail.last_generation = generation;
-    if (!single_out && ++trail.launches_since_marker < kLaunchesAMarker) return false;
-    trail.launches_since_marker = 0;
+    trail.ends_in_marker = single_out || ++trail.doubtful_launches >= kLaunchesAMarker;
+    if (!trail.ends_in_marker) return false;
+    trail.doubtful_launches = 0;
   }
   return drop(handle, stream, generation);
+}
+
+void note_wait(int64_t stream) {
+  std::lock_guard lock(state.mutex);
+  auto trail = state.trails.find(stream);
+  if (trail != state.trails.end()) trail->second.doubtful_launches = 0;
 }
 
 std::unordered_map<int64_t, uint32_t> progress() {

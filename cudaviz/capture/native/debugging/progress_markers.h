@@ -12,6 +12,8 @@ namespace cudaviz::progress_markers {
 // both sides is singled out; others get one now and then, since a marker costs device time.
 bool before_launch(CUstream handle, handles::Identity stream, bool single_out);
 bool after_launch(CUstream handle, handles::Identity stream, int64_t generation, bool single_out);
+// The host has waited for the stream, so its next marker is needed only later.
+void note_wait(int64_t stream);
 
 // The low 32 bits of each stream's latest finished generation.
 std::unordered_map<int64_t, uint32_t> progress();

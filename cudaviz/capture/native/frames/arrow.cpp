@@ -11,7 +11,7 @@
 namespace cudaviz::arrow {
 namespace {
 
-constexpr size_t kHugePageBytes = 2 << 20, kRowsWorthThreads = 80'000;
+constexpr size_t kHugePageBytes = 2 << 20, kRowsWorthAThread = 25'000, kMostThreads = 4;
 
 size_t bitmap_bytes(size_t bits) { return (bits + 63) / 64 * 8; }
 
@@ -166,13 +166,8 @@ class FrameBuilder {
   size_t first_, rows_ = 0;
 };
 
-struct Parts {
-  std::vector<const PackedTable*> packed;
-  const Table* newest = nullptr;
-  size_t rows = 0;
-};
-
-std::vector<Array> build(const FrameSpec& spec, const Parts& parts, size_t first, size_t end) {
+std::vector<Array> build(const FrameSpec& spec, const Rows::Parts& parts, size_t first,
+                         size_t end) {
   FrameBuilder builder(spec, parts.rows, first, end);
   Table unpacked(spec);
   for (const PackedTable* part : parts.packed) {
@@ -206,46 +201,23 @@ Buffer Buffer::split_off(size_t size) {
   return first;
 }
 
-Frame frame_of(const Table& table) {
-  return {table.spec, table.rows,
-          build(*table.spec, {{}, &table, table.rows}, 0, table.columns.size())};
-}
+Frame frame_of(const Table& table) { return frame_of(*table.spec, {{}, &table, table.rows}); }
 
-std::vector<Frame> frames_of(const Rows& rows) {
-  std::map<const FrameSpec*, Parts> by_frame;
-  for (const auto& chunk : rows.chunks) {
-    for (const PackedTable& table : chunk->tables) {
-      by_frame[table.spec].packed.push_back(&table);
-      by_frame[table.spec].rows += table.rows;
-    }
-  }
-  for (const auto& [name, table] : rows.newest.tables) {
-    if (!table.rows) continue;
-    by_frame[table.spec].newest = &table;
-    by_frame[table.spec].rows += table.rows;
-  }
+Frame frame_of(const FrameSpec& spec, const Rows::Parts& parts) {
   // Most of the time goes to touching new memory, which several cores do as quickly as one.
-  std::multimap<const FrameSpec*, std::future<std::vector<Array>>> building;
-  for (const auto& [spec, parts] : by_frame) {
-    auto start = [&, spec = spec, &parts = parts](std::launch how, size_t first, size_t end) {
-      building.emplace(spec,
-                       std::async(how, build, std::cref(*spec), std::cref(parts), first, end));
-    };
-    if (size_t columns = spec->columns.size(); parts.rows < kRowsWorthThreads) {
-      start(std::launch::deferred, 0, columns);
-    } else {
-      SignalsBlocked for_the_threads;
-      start(std::launch::async | std::launch::deferred, 0, columns * 2 / 5);
-      start(std::launch::async | std::launch::deferred, columns * 2 / 5, columns);
-    }
+  size_t threads = std::clamp<size_t>(parts.rows / kRowsWorthAThread, 1, kMostThreads);
+  std::vector<std::future<std::vector<Array>>> building;
+  for (size_t at = 0, columns = spec.columns.size(); at < threads; ++at) {
+    SignalsBlocked for_the_thread;
+    auto how = at ? std::launch::async | std::launch::deferred : std::launch::deferred;
+    building.push_back(std::async(how, build, std::cref(spec), std::cref(parts),
+                                  columns * at / threads, columns * (at + 1) / threads));
   }
-  std::vector<Frame> frames;
-  for (auto& [spec, arrays] : building) {
-    if (frames.empty() || frames.back().spec != spec)
-      frames.push_back({spec, by_frame[spec].rows, {}});
-    for (Array& array : arrays.get()) frames.back().columns.push_back(std::move(array));
+  Frame frame{&spec, parts.rows, {}};
+  for (auto& arrays : building) {
+    for (Array& array : arrays.get()) frame.columns.push_back(std::move(array));
   }
-  return frames;
+  return frame;
 }
 
 }  // namespace cudaviz::arrow

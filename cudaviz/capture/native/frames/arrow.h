@@ -38,8 +38,7 @@ struct Frame {
 };
 
 Frame frame_of(const Table& table);
-// Each frame that has rows, in one piece.
-std::vector<Frame> frames_of(const Rows& rows);
+Frame frame_of(const FrameSpec& spec, const Rows::Parts& parts);
 
 // An Arrow IPC stream.
 std::string stream_of(const Frame& frame);

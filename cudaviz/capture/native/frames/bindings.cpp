@@ -2,14 +2,15 @@
 
 #include "binding_tools.h"
 #include "frames/arrow.h"
+#include "frames/viewer_columns.h"
 
 namespace py = pybind11;
 
 namespace cudaviz {
 namespace {
 
-// A name, a type and the labels.
-using ColumnFacts = std::tuple<std::string, int, std::vector<std::string>>;
+// A name, a type, how it is sent, and the labels.
+using ColumnFacts = std::tuple<std::string, int, int, std::vector<std::string>>;
 using Names = std::vector<std::string>;
 using FrameFacts =
     std::tuple<std::string, std::vector<ColumnFacts>, Names, Names, bool, std::string>;
@@ -19,8 +20,9 @@ void describe_frames(const std::vector<FrameFacts>& facts) {
   for (const auto& [name, columns, times, key, is_bounded, arrow_schema] : facts) {
     FrameSpec& frame =
         frames.emplace_back(FrameSpec{name, {}, times, key, is_bounded, arrow_schema});
-    for (const auto& [column, type, labels] : columns) {
-      frame.columns.push_back({column, static_cast<ColumnType>(type), labels});
+    for (const auto& [column, type, sending, labels] : columns) {
+      frame.columns.push_back(
+          {column, static_cast<ColumnType>(type), static_cast<Sending>(sending), labels});
     }
   }
   schema::describe(std::move(frames));
@@ -64,17 +66,48 @@ py::tuple as_tuple(arrow::Array& array) {
   return py::make_tuple(array.length, array.nulls, buffers, child);
 }
 
-py::dict arrays_of(const Rows& rows) {
-  // Getting the GIL back from a busy thread takes 5 ms.
-  auto unpack = [&] { return arrow::frames_of(rows); };
-  std::vector<arrow::Frame> frames = rows.count() > 10'000 ? without_gil(unpack) : unpack();
-  py::dict by_frame;
-  for (arrow::Frame& frame : frames) {
-    py::list columns;
-    for (arrow::Array& column : frame.columns) columns.append(as_tuple(column));
-    by_frame[frame.spec->name.c_str()] = columns;
+// Getting the GIL back from a busy thread takes 5 ms, so a few rows are not worth giving it up.
+template <class Work>
+auto on_rows(size_t count, Work work) {
+  constexpr size_t kFewRows = 2000;
+  return count > kFewRows ? without_gil(work) : work();
+}
+
+py::dict counts_of(const Rows& rows) {
+  py::dict counts;
+  for (const auto& [spec, parts] : rows.by_frame()) counts[spec->name.c_str()] = parts.rows;
+  return counts;
+}
+
+py::list arrays_of(const Rows& rows, std::string_view name) {
+  const FrameSpec& spec = schema::frame(name);
+  Rows::Parts parts = rows.by_frame()[&spec];
+  arrow::Frame frame = on_rows(parts.rows, [&] { return arrow::frame_of(spec, parts); });
+  py::list columns;
+  for (arrow::Array& column : frame.columns) columns.append(as_tuple(column));
+  return columns;
+}
+
+py::dict described(const viewer::SentColumn& column) {
+  using namespace py::literals;
+  py::dict facts("codec"_a = "packed", "at"_a = column.at, "planes"_a = column.planes,
+                 "least"_a = column.least, "bound"_a = column.bound);
+  if (column.valid) facts["valid"] = *column.valid;
+  if (column.first) facts["first"] = *column.first;
+  if (column.spec->has_texts()) facts["labels"] = column.labels;
+  return facts;
+}
+
+py::tuple viewer_columns_of(const Rows& rows, int64_t origin_ns) {
+  using namespace py::literals;
+  auto sent = on_rows(rows.count(), [&] { return viewer::columns_of(rows, origin_ns); });
+  py::dict frames;
+  for (const viewer::SentFrame& frame : sent.frames) {
+    py::dict columns;
+    for (const auto& column : frame.columns) columns[column.spec->name.c_str()] = described(column);
+    frames[frame.spec->name.c_str()] = py::dict("length"_a = frame.rows, "columns"_a = columns);
   }
-  return by_frame;
+  return py::make_tuple(frames, sent.body_bytes, py::bytes(sent.deflated_body));
 }
 
 }  // namespace
@@ -92,9 +125,16 @@ void bind_frames(py::module_& module) {
   module.def("describe_frames", describe_frames);
   py::class_<arrow::Buffer>(module, "Buffer", py::buffer_protocol())
       .def_buffer([](arrow::Buffer& buffer) {
-        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()), buffer.size(), true);
+        return py::buffer_info(reinterpret_cast<uint8_t*>(buffer.data()), buffer.size());
       });
-  py::class_<Rows>(module, "Rows").def("arrays", arrays_of);
+  py::class_<Rows>(module, "Rows")
+      .def("counts", counts_of)
+      .def("arrays", arrays_of)
+      .def("viewer_columns", viewer_columns_of)
+      .def("__add__", [](Rows earlier, const Rows& later) {
+        earlier.append(later);
+        return earlier;
+      });
 }
 
 }  // namespace cudaviz

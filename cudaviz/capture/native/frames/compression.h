@@ -16,6 +16,8 @@ size_t ZSTD_compressBound(size_t size);
 size_t ZSTD_decompress(void* to, size_t room, const void* from, size_t size);
 unsigned ZSTD_isError(size_t result);
 unsigned long crc32(unsigned long so_far, const unsigned char* bytes, unsigned size);
+unsigned long compressBound(unsigned long size);
+int compress2(char* to, unsigned long* room, const char* from, unsigned long size, int level);
 }
 
 namespace cudaviz {
@@ -39,6 +41,17 @@ inline std::string decompressed(std::string_view payload, size_t size) {
     throw std::bad_alloc();
   }
   return content;
+}
+
+// For a browser, which has no zstd.
+inline std::string deflated(std::string_view content) {
+  constexpr int kLevel = 1;
+  unsigned long size = compressBound(content.size());
+  std::unique_ptr<char[]> payload(new char[size]);
+  if (compress2(payload.get(), &size, content.data(), content.size(), kLevel)) {
+    throw std::bad_alloc();
+  }
+  return {payload.get(), size};
 }
 
 inline uint32_t checksum(const void* bytes, size_t size) {

@@ -110,6 +110,28 @@ const Chunk& Rows::pack_newest() {
   return *chunks.back();
 }
 
+void Rows::append(const Rows& later) {
+  if (newest.rows() && !later.chunks.empty()) pack_newest();
+  chunks.insert(chunks.end(), later.chunks.begin(), later.chunks.end());
+  newest.add(later.newest);
+}
+
+std::map<const FrameSpec*, Rows::Parts> Rows::by_frame() const {
+  std::map<const FrameSpec*, Parts> frames;
+  for (const auto& chunk : chunks) {
+    for (const PackedTable& table : chunk->tables) {
+      frames[table.spec].packed.push_back(&table);
+      frames[table.spec].rows += table.rows;
+    }
+  }
+  for (const auto& [name, table] : newest.tables) {
+    if (!table.rows) continue;
+    frames[table.spec].newest = &table;
+    frames[table.spec].rows += table.rows;
+  }
+  return frames;
+}
+
 size_t Rows::count() const {
   size_t total = newest.rows();
   for (const auto& chunk : chunks) total += chunk->rows;

@@ -41,9 +41,19 @@ struct Rows {
   std::vector<std::shared_ptr<const Chunk>> chunks;
   Batch newest;
 
+  // One frame's.
+  struct Parts {
+    std::vector<const PackedTable*> packed;
+    const Table* newest = nullptr;
+    size_t rows = 0;
+  };
+
   // Returns the new chunk.
   const Chunk& pack_newest();
+  void append(const Rows& later);
   size_t count() const;
+  // Each frame that has rows.
+  std::map<const FrameSpec*, Parts> by_frame() const;
 };
 
 }  // namespace cudaviz

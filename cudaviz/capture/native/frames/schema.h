@@ -10,9 +10,13 @@ namespace cudaviz {
 
 enum class ColumnType : uint8_t { int64, int32, flag, text, label, ints };
 
+// How a live view gets a column: the last two as differences, and moments from its own origin.
+enum class Sending : uint8_t { never, values, steps, moments };
+
 struct ColumnSpec {
   std::string name;
   ColumnType type;
+  Sending sending;
   // All that it may hold, where the schema lists them.
   std::vector<std::string> labels;
 
