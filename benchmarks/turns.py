@@ -1,13 +1,16 @@
 """What the benchmarks of overhead share: a process for each mode, and CUPTI alone as a peer.
 
-The processes take turns on the same four cores, so the recorder's background work counts, and a
-host whose speed drifts slows all alike.
+The processes take turns on the same four cores, so the recorder's background work counts. A shared
+host slows single cores by a third, now and then. So in `alternate` a turn is short, and every mode
+runs it on the same core. A round adds many turns up, with all their rare stalls.
 """
 
 import contextlib
 import ctypes
+import itertools
 import multiprocessing
 import os
+import random
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,21 +18,30 @@ from typing import Any
 # CUPTI's numbers: copies, memsets and kernels; the driver's domain; three ways to launch.
 ACTIVITY_KINDS, DRIVER_API, LAUNCH_CALLS = (1, 2, 10), 1, (307, 514, 652)
 BUFFER_BYTES = 8 << 20
+CORES = sorted(os.sched_getaffinity(0))[-4:]
+
+
+# Calls a worker's method by its name.
+Ask = Callable[..., Any]
+
+# In a worker.
+_parent: Any = None
 
 
 def _serve(connection: Any, make: Callable[..., object], arguments: tuple[Any, ...]) -> None:
-    worker, cores = make(*arguments), sorted(os.sched_getaffinity(0))[-4:]
+    global _parent
+    _parent, worker = connection, make(*arguments)
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(int(thread), cores)
+            os.sched_setaffinity(int(thread), CORES)
     with contextlib.suppress(EOFError):
         while True:
             method, *rest = connection.recv()
             connection.send(getattr(worker, method)(*rest))
 
 
-def start(make: Callable[..., object], *arguments: Any) -> Callable[..., Any]:
-    """Returns what calls a method of `make(*arguments)`, in a process of its own."""
+def start(make: Callable[..., object], *arguments: Any) -> Ask:
+    """Makes `make(*arguments)` in a process of its own."""
     ours, theirs = multiprocessing.Pipe()
     spawning = multiprocessing.get_context("spawn")
     spawning.Process(target=_serve, args=(theirs, make, arguments), daemon=True).start()
@@ -40,6 +52,30 @@ def start(make: Callable[..., object], *arguments: Any) -> Callable[..., Any]:
         return ours.recv()
 
     return ask
+
+
+def take_turns(timed: Callable[[], float]) -> None:
+    """For a worker's `measure`, once its tool is on. It returns after the last round."""
+    _parent.send(timed())
+    while core := _parent.recv():
+        os.sched_setaffinity(0, core)
+        figure = timed()
+        # Threads that start from this one must have all the cores.
+        os.sched_setaffinity(0, CORES)
+        _parent.send(figure)
+
+
+def alternate(workers: dict[str, Ask], rounds: int, turns: int) -> dict[str, list[float]]:
+    """Each mode's mean in each round."""
+    for ask in workers.values():
+        ask("measure")
+    figures: dict[str, list[float]] = {mode: [0.0] * rounds for mode in workers}
+    for number, turn in itertools.product(range(rounds), range(turns)):
+        for mode in random.sample(list(workers), len(workers)):
+            figures[mode][number] += workers[mode](CORES[turn % len(CORES)]) / turns
+    for ask in workers.values():
+        ask()
+    return figures
 
 
 def report(name: str, figures: list[float], unit: str = "µs") -> float:

@@ -11,11 +11,11 @@ import time
 
 import cupy as cp
 from IPython.core.interactiveshell import InteractiveShell
-from turns import bare_cupti, start
+from turns import alternate, bare_cupti, start, take_turns
 
 import cudaviz
 
-ROUNDS, ROUND_S = 7, 0.5
+ROUNDS, TURNS, TURN_S = 7, 16, 0.025
 MODES = ("plain", "plain again", "bare CUPTI", "cudaviz")
 MEDIAN_KERNEL_NS = 100_000
 SMALL = 10_000
@@ -94,14 +94,14 @@ def seconds(step, repeats):
 
 
 class Worker:
-    def __init__(self):
-        self.shell = InteractiveShell.instance()
+    def __init__(self, mode):
+        self.mode, self.shell = mode, InteractiveShell.instance()
 
     def plan(self, workload, is_small):
         size = SMALL if is_small else sized_for_target(workload)
         step = workload(size)
         kernel_us = median_kernel_ns(step) / 1000
-        return size, max(1, round(ROUND_S / seconds(step, 10) * 10)), kernel_us
+        return size, max(1, round(TURN_S / seconds(step, 10) * 10)), kernel_us
 
     def prepare(self, workload, size, repeats):
         self.shell.user_ns["run"] = None
@@ -109,34 +109,34 @@ class Worker:
         step = workload(size)
         step()
 
-        def run():
-            step()
+        def turn():
+            # The GPU takes a while to come back from another process.
+            cp.zeros(1).get()
             return seconds(step, repeats)
 
-        self.shell.user_ns["run"] = run
+        self.shell.user_ns["run"] = lambda: take_turns(turn)
 
-    def turn(self, mode):
-        with contextlib.redirect_stdout(io.StringIO()):
-            if mode != "cudaviz":
-                with bare_cupti() if mode == "bare CUPTI" else contextlib.nullcontext():
-                    return self.shell.run_cell("run()").result
-            self.shell.run_cell("%load_ext cudaviz").raise_error()
-            watched = self.shell.run_cell("%%cudaviz\nrun()").result
-            self.shell.run_cell("%unload_ext cudaviz").raise_error()
-        return watched
+    def measure(self):
+        is_ours = self.mode == "cudaviz"
+        cells = ["%load_ext cudaviz", "%%cudaviz\nrun()", "%unload_ext cudaviz"]
+        tool = bare_cupti if self.mode == "bare CUPTI" else contextlib.nullcontext
+        with contextlib.redirect_stdout(io.StringIO()), tool():
+            for cell in cells if is_ours else ["run()"]:
+                self.shell.run_cell(cell).raise_error()
 
 
 def main():
-    workers = {mode: start(Worker) for mode in MODES}
+    workers = {mode: start(Worker, mode) for mode in MODES}
     for is_small in (False, True):
         for workload in (conjugate_gradient, fft_filter, k_means):
             size, repeats, kernel_us = workers["cudaviz"]("plan", workload, is_small)
             for ask in workers.values():
                 ask("prepare", workload, size, repeats)
-            rounds = [{m: ask("turn", m) for m, ask in workers.items()} for _ in range(ROUNDS)]
+            figures = alternate(workers, ROUNDS, TURNS)
             print(f"{workload.__name__}, median kernel {kernel_us:.1f} µs")
             for mode in MODES[1:]:
-                percents = [100 * (each[mode] / each["plain"] - 1) for each in rounds]
+                pairs = zip(figures[mode], figures["plain"], strict=True)
+                percents = [100 * (ours / plain - 1) for ours, plain in pairs]
                 low, middle, high = statistics.quantiles(percents, n=4)
                 print(f"  {mode:<12}{middle:+6.1f}% (quartiles {low:+.1f} to {high:+.1f})")
     print("At 100 µs it must be 3% or less, and the aim is 1%. At 1 µs those are 30% and 20%.")

@@ -158,8 +158,8 @@ class Recording:
         if self.active:
             lifecycle.hear_from_children(self._sink)
             self._tracker.flush()
-        trace = Trace(self.feed.snapshot())
-        if trace.info.end_ns is not None:
+        trace = Trace(tables := self.feed.snapshot())
+        if tables.info.end_ns is not None:
             self._final = trace
         return trace
 

@@ -18,6 +18,7 @@
 #include "cuda/nvtx.h"
 #include "cuda/operands.h"
 #include "cuda/orders.h"
+#include "cuda/work_calls.h"
 #include "debugging/pending_assertions.h"
 #include "debugging/probes.h"
 #include "debugging/progress_markers.h"
@@ -285,7 +286,7 @@ void bind_cuda(py::module_& module) {
   module.def("allow_operands", operands::allow);
   module.def("keep_orders", orders::keep);
   module.def("take_orders", take_orders);
-  module.def("single_out_all_launches", [](bool on) { callbacks::single_out_all = on; });
+  module.def("single_out_all_launches", [](bool on) { work_calls::single_out_all = on; });
   module.def("fatal_status", [] { return callbacks::fatal_status.load(); });
   module.def("progress_markers", progress_markers::progress);
   module.def("watch_assertion_flags", pending_assertions::watch);

@@ -25,12 +25,12 @@ OnAnalysis: TypeAlias = Callable[[Analysis, bool], None]
 _MESSAGE_BYTES = 4 << 20
 # The recording forgets old rows and the browser must too, so this many bring a fresh start.
 _DROPPED_BETWEEN_RESYNCS = 4_000_000
-# After more rows than this, fresh findings would hold the plot up for seconds.
-_ROWS_OF_A_FLOOD = 1_000_000
 # How long `refresh` holds up the next cell. A longer resync ends in the background.
 _PATIENCE_SECONDS = 0.5
-# Findings and memory by line need a resync. During a long cell they get this much of a core.
+# Findings and memory by line need a resync. It takes the GIL from a long cell, so it gets only this
+# share of the time. A cell that makes rows quicker than that allows has none until it ends.
 _SHARE_FOR_RESYNCS = 0.02
+_RESYNC_SECONDS_A_ROW = 3e-6
 _SECONDS_BETWEEN_RESYNCS = 5.0
 
 
@@ -148,7 +148,8 @@ class Publisher:
         packet = encode_batch(batch, self.origin_ns or 0, names.changed_by)
         self._publish(packet, whole=False, live=live)
         self._rows_since_resync += batch.row_count
-        is_due = steady_s() > self._resync_due and self._rows_since_resync < _ROWS_OF_A_FLOOD
+        rest_for_rows = self._rows_since_resync * _RESYNC_SECONDS_A_ROW / _SHARE_FOR_RESYNCS
+        is_due = steady_s() > self._resync_due + rest_for_rows
         is_due |= batch.info.lost_events > self._lost
         self._lost, dropped = batch.info.lost_events, batch.info.dropped.events
         if is_due or dropped - self._dropped_at_resync > _DROPPED_BETWEEN_RESYNCS or not live:

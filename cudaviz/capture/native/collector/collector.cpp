@@ -13,6 +13,11 @@ namespace cudaviz {
 namespace {
 
 constexpr int64_t kWatchedPeriodNs = 100'000'000, kUnwatchedPeriodNs = 200'000'000;
+// Each batch takes the GIL for most of a millisecond. A program that queues this much work in a
+// period keeps the GPU waiting meanwhile, so it is watched at the slower pace.
+constexpr size_t kDenseWork = 400;
+// So many rows do not wait for their period's end, or they would hold the program back.
+constexpr size_t kRowsWorthABatch = kMostUnreadRows / 2;
 constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 // Samples alone are not worth a batch more often than this, unless someone watches.
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
@@ -90,8 +95,9 @@ int64_t Collector::take_turn() {
     children_due_ns = children_->closer_look_due_ns();
   }
   bool is_due = steady_ns() >= due_ns_;
-  // CUPTI hands over full buffers by itself.
-  if (is_due || is_queue_full()) activity::flush(false);
+  // CUPTI hands over full buffers by itself, and a flush holds launches up.
+  bool is_stale = is_due && !activity::came_unasked_within(period_ns_ / 2);
+  if (is_stale || is_queue_full()) activity::flush(false);
   std::vector<std::shared_ptr<Spool>> spools;
   if (is_due || backlog::is_step_due) {
     auto held = lock();
@@ -99,9 +105,11 @@ int64_t Collector::take_turn() {
     for (const auto& sink : sinks_) {
       if (sink->spool) spools.push_back(sink->spool);
     }
+    call_listeners(is_due ? 1 : kRowsWorthABatch);
     if (is_due) {
-      call_listeners();
-      due_ns_ = steady_ns() + (is_watched() ? kWatchedPeriodNs : kUnwatchedPeriodNs);
+      bool is_dense = std::exchange(work_this_period_, 0) >= kDenseWork;
+      period_ns_ = is_watched() && !is_dense ? kWatchedPeriodNs : kUnwatchedPeriodNs;
+      due_ns_ = steady_ns() + period_ns_;
       activity::end_period(is_watched() || has_file());
     }
   }
@@ -112,10 +120,10 @@ int64_t Collector::take_turn() {
   return std::min(due_ns_, children_due_ns) - steady_ns();
 }
 
-void Collector::call_listeners() {
+void Collector::call_listeners(size_t fewest_rows) {
   bool has_rows = false;
   for (const auto& sink : sinks_) {
-    if (!sink->is_watched || !sink->unread || !sink->unread->count()) continue;
+    if (!sink->is_watched || !sink->unread || sink->unread->count() < fewest_rows) continue;
     has_rows = true;
     // A listener may keep its batches, and frees them with the GIL held.
     if (sink->unread->newest.rows()) sink->unread->pack_newest();
@@ -154,6 +162,7 @@ void Collector::take_and_store(Samples samples, bool with_live) {
   if (with_samples) sampled_ns_ = steady_ns();
   drain_.refill(with_live, with_samples);
   drained_ns_ = now_ns();
+  work_this_period_ += drain_.activities.size();
   Decoder::Decoded decoded = decoder->decode(drain_, drained_ns_);
   had_events_ = decoded.batch.rows() > drain_.samples.size();
   bool has_failed_assertion = pending_assertions::any();

@@ -55,7 +55,7 @@ class Collector {
   void take_and_store(Samples samples, bool with_live);
   bool is_watched() const;
   bool has_file() const;
-  void call_listeners();
+  void call_listeners(size_t fewest_rows);
   // Whether a listener needs words from Python, or a file that the program may never get to close.
   bool lacks_words(const Decoder::Decoded& decoded);
   void fail(const std::exception& error);
@@ -73,7 +73,8 @@ class Collector {
   News news_;
   std::set<int32_t> gpu_children_;
   std::set<int32_t> unread_functions_;
-  int64_t due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0, caught_up_ns_ = 0;
+  size_t work_this_period_ = 0;
+  int64_t period_ns_ = 0, due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0, caught_up_ns_ = 0;
   // Each is set once Python has been called for it.
   bool is_broken_ = false, has_context_ = false, has_fault_ = false, has_overflowed_ = false;
   bool has_untimed_ = false;

@@ -5,7 +5,6 @@
 namespace cudaviz {
 namespace {
 
-constexpr size_t kMostUnreadRows = 100'000;
 // For a reader that is stuck. A smaller `max_bytes` must not cost one that is only slow its rows.
 constexpr size_t kLeastRoomForUnread = 8 << 20;
 

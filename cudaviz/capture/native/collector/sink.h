@@ -9,6 +9,9 @@
 
 namespace cudaviz {
 
+// With more, the program waits for the reader.
+constexpr size_t kMostUnreadRows = 100'000;
+
 // It belongs to the holder of Collector::lock().
 class Sink {
  public:

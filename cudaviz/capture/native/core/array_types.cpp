@@ -64,7 +64,7 @@ HOT uint32_t intern_as(const Py_ssize_t* shape, size_t axes, uint64_t kind, int6
   if (std::count(shape, shape + axes, 0)) return 0;
   uint64_t hash = mix(mix(recording_number * kMixer, kind), bytes);
   for (size_t axis = 0; axis < axes; ++axis) hash = mix(hash, shape[axis]);
-  Cached& cached = cache[(hash >> 40) % kCacheSize];
+  Cached& cached = located(cache)[(hash >> 40) % kCacheSize];
   if (cached.hash == hash) return cached.id;
   std::string text = "(";
   int64_t item_bytes = bytes;

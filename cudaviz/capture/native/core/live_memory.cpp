@@ -5,11 +5,14 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "core/block_index.h"
 #include "core/journal.h"
 #include "core/stacks.h"
 
 namespace cudaviz::live_memory {
 namespace {
+
+constexpr size_t kMostSpareNodes = 16;
 
 using Account = std::tuple<Pool, int, Level>;
 
@@ -18,23 +21,18 @@ struct Balance {
   int64_t remainder = 0;
 };
 
-struct Held;
-using ByAddress = std::map<int64_t, Held*>;
-
 // With where it is counted, so that its free searches for nothing more.
 struct Held {
   MemoryRecord record;
   Balance* balance;
-  std::optional<ByAddress::iterator> place;
 };
 using Live = std::unordered_map<uintptr_t, Held>;
 
 struct Books {
   Live live[2];
-  ByAddress blocks_by_address;
-  // Those of the latest free, which spare the next allocation two of its own.
-  Live::node_type spare_live;
-  ByAddress::node_type spare_address;
+  BlockIndex blocks;
+  // Those of the latest frees, which spare the next allocations one of their own.
+  std::vector<Live::node_type> spare_nodes;
   std::map<Account, Balance> balances;
   std::pair<const Account, Balance>* last_balance = nullptr;
   std::vector<MemoryRecord> changes;
@@ -45,7 +43,12 @@ struct Books {
 LeafMutex& mutex = *new LeafMutex;
 Books& books = *new Books;
 
-std::atomic<size_t> large_blocks{0};
+// Changed only under the lock, and read without it.
+std::atomic<int64_t> large_blocks{0};
+
+void add_large_blocks(int64_t count) {
+  large_blocks.store(large_blocks + count, std::memory_order_relaxed);
+}
 
 Level level_of(Action action) { return action == Action::alloc ? Level::block : Level::segment; }
 Action allocating(Level level) {
@@ -84,38 +87,28 @@ bool is_looked_up(const MemoryRecord& record) {
          (record.device != kUnknown || record.bytes >= kSmallestOperandBytes);
 }
 
-// The key's entry, and whether it is new.
-template <class Map>
-HOT std::pair<typename Map::iterator, bool> put(Map& map, typename Map::node_type& spare,
-                                                typename Map::key_type key) {
-  if (!spare) return map.try_emplace(key);
-  spare.key() = key;
-  auto [entry, is_new, unused] = map.insert(std::move(spare));
+// The owner's entry, and whether it is new.
+HOT std::pair<Live::iterator, bool> put(Live& live, uintptr_t owner) {
+  if (books.spare_nodes.empty()) return live.try_emplace(owner);
+  books.spare_nodes.back().key() = owner;
+  auto [entry, is_new, unused] = live.insert(std::move(books.spare_nodes.back()));
+  books.spare_nodes.pop_back();
   return {entry, is_new};
 }
 
 HOT void keep(Held& held, const MemoryRecord& record) {
-  held = {record, &balance_of(record, level_of(record.action)), std::nullopt};
+  held = {record, &balance_of(record, level_of(record.action))};
   held.balance->addressed += record.bytes;
   if (!is_looked_up(record)) return;
-  auto [place, is_new] = put(books.blocks_by_address, books.spare_address, record.addr);
-  if (!is_new) place->second->place.reset();
-  place->second = &held;
-  held.place = place;
-  if (record.bytes >= kSmallestOperandBytes) ++large_blocks;
+  books.blocks.add(held.record);
+  if (record.bytes >= kSmallestOperandBytes) add_large_blocks(1);
 }
 
 HOT void stop_counting(const Held& held) {
   held.balance->addressed -= held.record.bytes;
-  if (is_looked_up(held.record) && held.record.bytes >= kSmallestOperandBytes) --large_blocks;
-  if (held.place) books.spare_address = books.blocks_by_address.extract(*held.place);
-}
-
-HOT const MemoryRecord* block_around(int64_t address) {
-  auto after = books.blocks_by_address.upper_bound(address);
-  if (after == books.blocks_by_address.begin()) return nullptr;
-  const MemoryRecord* block = &std::prev(after)->second->record;
-  return address < block->addr + block->bytes ? block : nullptr;
+  if (!is_looked_up(held.record)) return;
+  books.blocks.remove(held.record);
+  if (held.record.bytes >= kSmallestOperandBytes) add_large_blocks(-1);
 }
 
 HOT int64_t journal_free(Held& held, stacks::Stack stack) {
@@ -132,8 +125,9 @@ HOT int64_t journal_free(Held& held, stacks::Stack stack) {
 HOT std::optional<int64_t> release(uintptr_t owner, Level level, stacks::Stack stack) {
   auto freed = live_at(level).extract(owner);
   if (!freed) return std::nullopt;
-  books.spare_live = std::move(freed);
-  return journal_free(books.spare_live.mapped(), stack);
+  int64_t bytes = journal_free(freed.mapped(), stack);
+  if (books.spare_nodes.size() < kMostSpareNodes) books.spare_nodes.push_back(std::move(freed));
+  return bytes;
 }
 
 MemoryRecord remainder_record(const Account& account, Action action, int64_t bytes) {
@@ -175,7 +169,7 @@ const std::string& pool_name(Pool pool) { return *names_by_pool[pool]; }
 
 HOT void add(uintptr_t owner, MemoryRecord record) {
   std::lock_guard lock(mutex);
-  auto [entry, is_new] = put(live_at(level_of(record.action)), books.spare_live, owner);
+  auto [entry, is_new] = put(live_at(level_of(record.action)), owner);
   // Memory can go without a call that we see, as when its context is destroyed.
   if (!is_new) journal_free(entry->second, {0, false, kUnknown});
   number(record);
@@ -208,7 +202,7 @@ void adopt(uintptr_t owner, MemoryRecord record) {
 
 int64_t disown_block_at(int64_t address) {
   std::lock_guard lock(mutex);
-  const MemoryRecord* block = block_around(address);
+  const MemoryRecord* block = books.blocks.around(address);
   auto found = block ? live_at(Level::block).find(block->addr) : live_at(Level::block).end();
   if (found == live_at(Level::block).end()) return 0;
   int64_t bytes = block->bytes;
@@ -260,7 +254,7 @@ int64_t add_failure(MemoryRecord record) {
 
 std::optional<MemoryRecord> block_at(int64_t address) {
   std::lock_guard lock(mutex);
-  const MemoryRecord* block = block_around(address);
+  const MemoryRecord* block = books.blocks.around(address);
   return block ? std::optional(*block) : std::nullopt;
 }
 
@@ -271,7 +265,7 @@ HOT void note_operands(const Addresses& addresses, OperandRecord use) {
   size_t earlier = books.operands.size();
   bool has_large = false;
   for (auto [address, argument, elements] : addresses) {
-    const MemoryRecord* block = block_around(address);
+    const MemoryRecord* block = books.blocks.around(address);
     if (!block || (block->block == use.block && argument == use.argument)) continue;
     has_large |= block->bytes >= kSmallestOperandBytes;
     use.block = block->block;
@@ -292,7 +286,7 @@ bool has_large_block() { return large_blocks.load(std::memory_order_relaxed); }
 void keep_those_in_blocks(Addresses& addresses, int64_t smallest_bytes) {
   std::lock_guard lock(mutex);
   auto is_outside = [&](Address address) {
-    const MemoryRecord* block = block_around(address.value);
+    const MemoryRecord* block = books.blocks.around(address.value);
     return !block || block->bytes < smallest_bytes;
   };
   addresses.erase(std::remove_if(addresses.begin(), addresses.end(), is_outside), addresses.end());

@@ -92,7 +92,7 @@ pthread_t start_thread(const char* name, std::function<void()> work) {
 }
 
 HOT ThreadState& this_thread() {
-  ThreadState& state = thread_state;
+  ThreadState& state = located(thread_state);
   if (!state.id) state.id = static_cast<int32_t>(syscall(SYS_gettid));
   return state;
 }

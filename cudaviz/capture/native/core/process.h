@@ -75,6 +75,15 @@ extern std::atomic<bool> recording;
 // Grows with each start, since the ids of stacks and names begin again.
 extern std::atomic<uint64_t> recording_number;
 
+// For a thread_local. GCC otherwise calls the dynamic linker for its address at each use, even in
+// a loop.
+template <class Value>
+Value& located(Value& variable) {
+  Value* address = &variable;
+  asm("" : "+r"(address));
+  return *address;
+}
+
 // Trivially destructible, since hooks still run while a thread's destructors do.
 struct ThreadState {
   int32_t id;

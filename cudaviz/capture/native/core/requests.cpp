@@ -31,7 +31,7 @@ Wanted array(const ssize_t* shape, size_t axes, std::string_view dtype, int64_t 
   return {{array_types::intern(shape, axes, dtype, bytes), false}, bytes};
 }
 
-State& of_this_thread() { return state; }
+State& of_this_thread() { return located(state); }
 
 void note_block(MemoryRecord block) {
   State& current = state;

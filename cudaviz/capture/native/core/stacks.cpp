@@ -304,7 +304,7 @@ HOT Stack current(OwnWork own_work) {
   if (borrowed) hash = mix(hash, borrowed);
   ++this_thread().stacks_taken;
   // An instruction's address tells its code too, so no code object is read. Shims count here.
-  ThreadCache& own = thread_cache;
+  ThreadCache& own = located(thread_cache);
   for (size_t at = 0; at < own.depth; ++at) {
     __builtin_prefetch(&own.frames[at]->previous);
     __builtin_prefetch(&instruction_field(own.frames[at]));

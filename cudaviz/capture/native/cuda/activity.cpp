@@ -23,13 +23,14 @@ constexpr CUpti_ActivityKind kKinds[] = {
 // One unfinished record holds its whole buffer back, and a launch that needs a new buffer waits
 // some 70 µs for CUPTI's thread. So buffers follow the rate of finished work: small ones keep slow
 // kernels live, large ones keep quick kernels cheap.
-constexpr size_t kMinBufferBytes = 4 << 10, kMaxPromptBufferBytes = 256 << 10,
+constexpr size_t kMinBufferBytes = 4 << 10, kMaxPromptBufferBytes = 512 << 10,
                  kMaxBufferBytes = 1 << 20;
-constexpr size_t kBuffersAPeriod = 4, kIdleBuffersOfASize = 2;
+constexpr size_t kBuffersAPeriod = 2, kIdleBuffersOfASize = 2;
 
 std::atomic<size_t> most_buffer_bytes{kMaxPromptBufferBytes};
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
 std::atomic<size_t> bytes_this_period{0};
+std::atomic<int64_t> came_unasked_ns{0};
 std::atomic<size_t> lost{0};
 std::atomic<size_t> most_lent_bytes{SIZE_MAX};
 
@@ -196,6 +197,7 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
     Decoded decoded;
     while (!cupti.cuptiActivityGetNextRecord(buffer, used, &record)) decoded.add(record);
     activities.add(decoded.records);
+    came_unasked_ns = steady_ns();
     buffer_bytes = std::max(buffer_bytes.load(), buffer_size_for(bytes_this_period += used));
   }
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
@@ -237,6 +239,11 @@ void flush(bool forced) {
   std::lock_guard lock(*flush_mutex);
   if (!is_enabled) return;
   cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
+  came_unasked_ns = 0;
+}
+
+bool came_unasked_within(int64_t nanoseconds) {
+  return came_unasked_ns > steady_ns() - nanoseconds;
 }
 
 void end_period(bool must_be_prompt) {

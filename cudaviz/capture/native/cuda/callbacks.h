@@ -1,4 +1,4 @@
-// CUPTI's callbacks: what the host asked of the driver, and from which Python line.
+// CUPTI's callbacks: each driver call is timed here, and recorded by work_calls or resource_calls.
 #pragma once
 
 #include <array>
@@ -32,7 +32,5 @@ constexpr std::array<int, 13> kFatalStatuses = {CUDA_ERROR_ILLEGAL_ADDRESS,
                                                 CUDA_ERROR_EXTERNAL_DEVICE};
 // The first error that ruined a context, or 0.
 extern std::atomic<int> fatal_status;
-// Progress markers around every launch, not only the user's own kernels.
-extern std::atomic<bool> single_out_all;
 
 }  // namespace cudaviz::callbacks

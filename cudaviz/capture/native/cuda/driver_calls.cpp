@@ -23,6 +23,7 @@ const std::vector<DriverCall>& driver_calls() {
                  Given::configured_kernel),
       ON_STREAM(cuGraphLaunch, graph_launch, Given::graph),
       CALL(cuModuleUnload, unload_module),
+      CALL(cuLibraryUnload, unload_library),
 
       ON_STREAM(cuMemcpyAsync, async_copy, Given::target_and_source),
       ON_STREAM(cuMemcpyPeerAsync, peer_copy, Given::target_and_source),
@@ -135,11 +136,11 @@ const std::vector<DriverCall>& driver_calls() {
       CALL(cuModuleLoadData, load_module),
       CALL(cuModuleLoadDataEx, load_module),
       CALL(cuModuleLoadFatBinary, load_module),
-      CALL(cuModuleGetFunction, load_module),
+      CALL(cuModuleGetFunction, find_function),
       CALL(cuLibraryLoadData, load_module),
       CALL(cuLibraryLoadFromFile, load_module),
-      CALL(cuLibraryGetModule, load_module),
-      CALL(cuKernelGetFunction, load_module),
+      CALL(cuLibraryGetModule, find_function),
+      CALL(cuKernelGetFunction, find_function),
       CALL(cuLinkComplete, load_module),
       CALL(cuMemGetInfo_v2, memory_query),
   };

@@ -48,6 +48,7 @@ enum class Role : uint8_t {
   graph_update,
   graph_destroy,
   unload_module,
+  unload_library,
   export_memory,
   texture_create,
   // Only their time is recorded.
@@ -56,6 +57,8 @@ enum class Role : uint8_t {
   pin,
   unpin,
   load_module,
+  // It may load the code. cuBLAS makes such a call before each launch.
+  find_function,
   // Only its thread is noted.
   memory_query,
 };

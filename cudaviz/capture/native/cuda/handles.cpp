@@ -182,7 +182,7 @@ Identity context(CUcontext handle, bool just_created) {
 
 HOT Identity stream(CUstream handle, CUcontext current, bool just_created) {
   if (!driver.loaded) return {};
-  LastStream& last = last_stream;
+  LastStream& last = located(last_stream);
   uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
   if (last.handle == handle && last.current == current && last.epoch == epoch && !just_created) {
     return last.found;
@@ -209,7 +209,7 @@ RefusalRecord refusal_on_current_device() {
 Identity stream_in_current_context(CUstream handle) { return stream(handle, current_handle()); }
 
 HOT int64_t stream_id_on(int device, CUstream handle) {
-  LastContext& last = last_context;
+  LastContext& last = located(last_context);
   uint64_t epoch = state.epoch.load(std::memory_order_relaxed);
   if (!last.handle || last.device != device || last.epoch != epoch || !state.with_cupti) {
     last = {current_handle(), device, epoch};

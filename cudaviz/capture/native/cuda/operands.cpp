@@ -2,14 +2,16 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <unordered_map>
 
 #include "core/peek.h"
+#include "kernels/handle_cache.h"
 
 namespace cudaviz::operands {
 namespace {
 
-// A short string lies inside its object, which spares each launch a cache miss.
+// Of a kernel's parameters.
 using Sizes = std::u16string;
 
 constexpr size_t kWord = sizeof(int64_t);
@@ -20,10 +22,12 @@ constexpr int16_t kTarget = 0, kSource = 1;
 
 struct Known {
   LeafMutex mutex;
-  std::unordered_map<CUfunction, Sizes> functions;
+  // Never emptied, as threads keep views of them. Few kernels differ in these.
+  std::set<Sizes> sizes;
   std::unordered_map<CUgraphExec, Addresses> graphs;
 };
 Known& known = *new Known;
+auto& sizes_by_handle = *new HandleCache<std::u16string_view>;
 std::atomic<bool> is_allowed{true};
 
 void add(Addresses& found, const void* address, int16_t argument) {
@@ -68,16 +72,13 @@ Sizes ask_for_sizes(CUfunction function) {
 }
 
 HOT void add_parameters(Addresses& found, CUfunction function, void** parameters) {
-  std::unique_lock lock(known.mutex);
-  auto entry = known.functions.find(function);
-  if (entry == known.functions.end()) {
-    lock.unlock();
-    Sizes sizes = ask_for_sizes(function);
-    lock.lock();
-    entry = known.functions.insert_or_assign(function, std::move(sizes)).first;
-  }
-  for (size_t index = 0; index < entry->second.size(); ++index) {
-    size_t first = found.size(), size = entry->second[index];
+  std::u16string_view sizes = sizes_by_handle.get(function, [=]() -> std::u16string_view {
+    Sizes asked = ask_for_sizes(function);
+    std::lock_guard lock(known.mutex);
+    return *known.sizes.insert(std::move(asked)).first;
+  });
+  for (size_t index = 0; index < sizes.size(); ++index) {
+    size_t first = found.size(), size = sizes[index];
     add_words(found, parameters[index], size, static_cast<int16_t>(index));
     if (found.size() > first) found[first].elements = distinct_elements(parameters[index], size);
   }
@@ -262,14 +263,8 @@ void forget_graph(CUgraphExec executable) {
   known.graphs.erase(executable);
 }
 
-void forget_functions() {
-  std::lock_guard lock(known.mutex);
-  known.functions.clear();
-}
-
 void reset() {
   std::lock_guard lock(known.mutex);
-  known.functions.clear();
   known.graphs.clear();
 }
 

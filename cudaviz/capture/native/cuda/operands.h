@@ -22,8 +22,6 @@ Addresses in_upload(const void* host, size_t bytes);
 Addresses remember_graph(CUgraphExec executable, CUgraph graph);
 void forget_graph(CUgraphExec executable);
 
-// A new function may have the handle of one that is gone.
-void forget_functions();
 void reset();
 
 }  // namespace cudaviz::operands

@@ -158,7 +158,7 @@ struct PoolHook {
   template <class Entry>
   HOT static PyObject* run(Entry& entry, PyObject* self, PyObject* const* values, Py_ssize_t count,
                            PyObject* names) {
-    Request& current = request;
+    Request& current = located(request);
     Pool pool = entry.hook.pool;
     // A pool under another pool hands out that one's segments; its own are noted further down.
     bool has_size = count + (names ? PyTuple_GET_SIZE(names) : 0) == 1;

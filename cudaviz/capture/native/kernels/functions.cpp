@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "core/journal.h"
+#include "kernels/handle_cache.h"
 
 namespace cudaviz::functions {
 namespace {
@@ -14,15 +15,8 @@ struct Launched {
 };
 Launched& launched = *new Launched;
 
-// Spares most launches the lock, and the hashing of a name that may be thousands of bytes long.
-struct LastSeen {
-  CUfunction handle;
-  uint64_t epoch;
-  int32_t id;
-  uint32_t name;
-};
-thread_local LastSeen last_seen[128];
-std::atomic<uint64_t> handles_epoch{1};
+// Spares most launches the hashing of a name that may be thousands of bytes long.
+HandleCache<Known>& known_by_handle = *new HandleCache<Known>;
 
 struct Request {
   CUfunction function;
@@ -79,13 +73,10 @@ int attribute(CUfunction function, CUfunction_attribute which) {
 HOT Known note_launch(const DriverCall& call, const void* parameters, const char* name,
                       bool is_users) {
   CUfunction function = request_of(call, parameters).function;
-  uint64_t epoch = handles_epoch.load(std::memory_order_relaxed);
-  LastSeen& last = last_seen[mix(0, reinterpret_cast<uintptr_t>(function)) >> 57];
-  if (last.handle != function || last.epoch != epoch) {
+  return known_by_handle.get(function, [=] {
     uint32_t interned = name ? names::intern(name) : 0;
-    last = {function, epoch, interned ? id_of(function, interned, is_users) : kUnknown, interned};
-  }
-  return {last.id, last.name};
+    return Known{interned ? id_of(function, interned, is_users) : kUnknown, interned};
+  });
 }
 
 void note_refusal(const DriverCall& call, const void* parameters, const CallRecord& launch,
@@ -118,8 +109,6 @@ void note_refusal(const DriverCall& call, const void* parameters, const CallReco
   record.cooperative = is_cooperative || status == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
   refused_launches.add(record);
 }
-
-void doubt_handles() { ++handles_epoch; }
 
 void forget_module(CUmodule module) {
   doubt_handles();

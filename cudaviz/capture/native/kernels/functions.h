@@ -18,8 +18,6 @@ Known note_launch(const DriverCall& call, const void* parameters, const char* na
 void note_refusal(const DriverCall& call, const void* parameters, const CallRecord& launch,
                   CUresult status);
 
-// A new function may get the handle of one that is gone.
-void doubt_handles();
 void forget_module(CUmodule module);
 void forget_handles();
 void reset();
