@@ -21,7 +21,7 @@ MOST_SAMPLED = 16
 _SHARED_ID = 1 << 22
 _SHARED_NAME = "more workers"
 _OF_SAMPLES = ("samples", "threads", "stacks", "sources", "files")
-_ROWS_BETWEEN_PAIRINGS = 50_000
+_FEWEST_ROWS_BETWEEN_PAIRINGS = 4000
 _KILLED = "This process was killed. What it had sent is kept, and its last moments are missing."
 _SILENT = "This process did not answer when the recording stopped, so its last moments are missing."
 
@@ -161,7 +161,8 @@ class Children:
             maps = events.filter(is_label(events, "action", "segment_map"))
             child.mapping_pools.update(maps["pool"].to_pylist())
             child.memory = child.memory.extended({"allocator": events})
-            if child.memory.stored("allocator").num_rows > _ROWS_BETWEEN_PAIRINGS:
+            unpaired, live = (child.memory.stored(n).num_rows for n in ("allocator", "baseline"))
+            if unpaired > max(_FEWEST_ROWS_BETWEEN_PAIRINGS, live):
                 child.memory = Tables({"baseline": _live(child.memory)})
         return batch.replace(None, **owned)
 

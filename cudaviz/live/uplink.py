@@ -23,6 +23,8 @@ from cudaviz.live.claim import is_at
 from cudaviz.trace.tables import Tables, concat
 
 _LENGTHS = struct.Struct(">QQ")
+# Python unpacks and stores the rows of a flood in batches of about this many, to bound its memory.
+ROWS_AT_A_TIME = 8000
 _SEND_EVERY_S = 0.35
 # Each message costs the parent milliseconds, and a DataLoader has many workers.
 _SEND_SAMPLES_EVERY_S = 3.0
@@ -103,7 +105,8 @@ class Uplink:
         self._batches.append(batch)
         self._has_events |= bool(batch.filled.keys() - {"samples", "stacks", "sources"})
         period_s = _SEND_EVERY_S if self._has_events else _SEND_SAMPLES_EVERY_S
-        if batch.info.end_ns is not None or steady_s() - self._sent_at >= period_s:
+        is_full = sum(each.row_count for each in self._batches) >= ROWS_AT_A_TIME
+        if is_full or batch.info.end_ns is not None or steady_s() - self._sent_at >= period_s:
             self.flush()
 
     def flush(self) -> None:

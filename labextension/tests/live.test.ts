@@ -1,5 +1,6 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
+import { Frame } from "../viewer/data/frame.ts";
 import { carried } from "../viewer/data/picks.ts";
 import { Receiver } from "../viewer/data/receiver.ts";
 import type { Finding } from "../viewer/data/rows.ts";
@@ -35,6 +36,20 @@ test("batches append, each with labels of its own, and a whole trace replaces th
   await send(3, true, "d");
   assert.deepEqual(kernels(), ["d"]);
   assert.equal(asked.length, 0);
+});
+
+test("packed batches may together have more labels than a narrow array holds", () => {
+  const frame = new Frame();
+  const names = Array.from({ length: 300 }, (_, number) => `kernel ${number}`);
+  for (const name of names) {
+    const kernel = { codec: "packed", at: 0, planes: 0, least: 0, bound: 0 } as const;
+    frame.append(packet({}), { length: 1, columns: { kernel: { ...kernel, labels: [name] } } });
+    frame.small("kernel");
+  }
+  assert.deepEqual(
+    names.map((_, row) => frame.text("kernel", row)),
+    names,
+  );
 });
 
 test("kernels go by Python's short names, which a batch may change", () => {

@@ -355,6 +355,24 @@ def test_the_file_is_whole_though_memory_dropped_events(folder):
     assert command("summary", "program.cudaviz", "--max-host-memory", "21MiB").returncode == 0
 
 
+def test_floods_in_children_are_held_back_and_lose_nothing(folder):
+    program = """
+        import subprocess, sys, time, cudaviz
+        resident_mb = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 / 1e6
+        flood = "import numpy\\nfor _ in range(400_000): numpy.empty(77)"
+        with cudaviz.record(max_bytes="4 MB", children=True) as recording:
+            start, most = resident_mb(), 0
+            children = [subprocess.Popen([sys.executable, "-c", flood]) for _ in range(2)]
+            while any(child.poll() is None for child in children):
+                most = max(most, resident_mb() - start)
+                time.sleep(0.01)
+        trace = recording.trace
+        print(most, trace.info.lost_events, trace.info.dropped.events + len(trace.allocator))
+    """
+    grown_mb, lost, events = map(float, output_of(program, folder).split())
+    assert grown_mb < 120 and not lost and events >= 2 * 2 * 400_000
+
+
 def test_the_account_is_of_the_worker_and_not_of_the_parent_that_waits(folder):
     trace = recorded(
         """

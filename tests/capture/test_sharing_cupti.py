@@ -32,9 +32,10 @@ def shared(monkeypatch):
     module = SimpleNamespace(profile=Profile, _run_on_profiler_stop=lambda: None)
     native = Mock(**{"start_cupti.return_value": 0})
     monkeypatch.setitem(sys.modules, "torch.autograd.profiler", module)
-    monkeypatch.setattr(cupti, "_native", native)
+    for user in (cupti, cupti.lending):
+        monkeypatch.setattr(user, "_native", native)
     source = cupti.CuptiSource(SourceContext(Mock(), Mock()))
-    source._share_with_torch(source.undo)
+    source._lending.share_with_torch(source.undo)
     return source, module, native
 
 
@@ -76,7 +77,7 @@ def jax_profiler(shared, monkeypatch):
     module.stop_trace = lambda: setattr(module, "folder", None)
     monkeypatch.setitem(sys.modules, "jax.profiler", module)
     monkeypatch.delitem(sys.modules, "jax._src.profiler", raising=False)
-    source._share_with_jax(source.undo)
+    source._lending.share_with_jax(source.undo)
     return source, module, native
 
 

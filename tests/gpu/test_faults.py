@@ -86,6 +86,28 @@ def test_one_of_cupys_own_kernels(checks, keep):
     assert len(faults) == 1 if checks else 1 < len(faults) <= 16
 
 
+@pytest.mark.parametrize("is_users", [False, True])
+def test_waits_spare_progress_markers_and_blur_no_verdict(is_users):
+    data, store = cp.ones(8, cp.float32), cp.RawKernel(SOURCE, "store")
+    store((1,), (1,), (cp.negative(data + 1), np.int64(0)))
+    spin = _spinner()
+
+    def program():
+        for _ in range(5):
+            for _ in range(13):
+                data + 1
+            cp.cuda.get_current_stream().synchronize()
+        spin((1,), (1,), _ms(100))
+        for _ in range(3):
+            data + 1
+        store((1,), (1,), (data, FAR)) if is_users else cp.negative(wild(8))
+        for _ in range(40):
+            data + 1
+
+    kernels = trace_of(program).faults.kernel.tolist()
+    assert kernels == ["store"] if is_users else len(kernels) == 16 and "negative" in kernels[3]
+
+
 def test_several_busy_streams_give_suspects(keep):
     data, spin, poke = cp.zeros(8), _spinner(), _kernel("poke")
     streams = [cp.cuda.Stream(non_blocking=True) for _ in range(3)]

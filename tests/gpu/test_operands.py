@@ -177,15 +177,22 @@ def test_a_last_use_outlives_dropped_events():
     assert recording.trace.live_blocks()["last_used_line"][0] == line
 
 
-def test_a_kernel_that_takes_the_place_of_another_is_read_by_its_own_parameters():
+@pytest.mark.parametrize("loads_ahead", [False, True])
+def test_a_kernel_that_takes_the_place_of_another_is_read_by_its_own_parameters(loads_ahead):
     wide = 'struct Wide { float* at[64]; }; extern "C" __global__ void k(Wide w, float* p) {}'
     narrow = 'extern "C" __global__ void k(float* p) {}'
+
+    def loaded(turn):
+        module = cp.cuda.Module()
+        module.load(cp.cuda.compiler.compile_using_nvrtc(narrow if turn % 2 else wide)[0])
+        return module
+
     with cudaviz.record() as recording:
         values = cp.empty(MiB, cp.float32)
+        ahead = [loaded(turn) for turn in range(6 * loads_ahead)]
         for turn in range(6):
-            source, first = (narrow, ()) if turn % 2 else (wide, (np.zeros(1, "V512"),))
-            module = cp.cuda.Module()
-            module.load(cp.cuda.compiler.compile_using_nvrtc(source)[0])
+            module = ahead.pop(0) if loads_ahead else loaded(turn)
+            first = () if turn % 2 else (np.zeros(1, "V512"),)
             module.get_function("k")((1,), (1,), (*first, values))
             cp.cuda.Device().synchronize()
             del module

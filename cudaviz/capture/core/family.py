@@ -3,7 +3,7 @@
 import multiprocessing.spawn
 import os
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -60,18 +60,17 @@ class Family:
     def ask(self, request: bytes) -> None:
         startup.ask(request, [(self._inbox.address, pid) for pid in self.children.running_pids])
 
-    def take(self) -> list[Tables]:
-        """The rows that have come."""
-        parts: list[Tables] = []
+    def take(self) -> Iterator[Tables]:
+        """The rows that have come, each message unpacked only once it is asked for."""
         with internal_errors.suppressed("reading a child's events"):
             for delivery in self._inbox.read():
-                parts += self.children.take(delivery)
-        return parts
+                yield from self.children.take(delivery)
 
-    def close(self) -> list[Tables]:
+    def close(self) -> Iterator[Tables]:
         """The last rows."""
         try:
-            return self.take() + self.children.give_up()
+            yield from self.take()
+            yield from self.children.give_up()
         finally:
             self._inbox.close()
 

@@ -1,7 +1,7 @@
 """One recording: its rows as the native collector keeps them, its description, and its readers."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from cudaviz._util.files import WriteError
@@ -14,7 +14,7 @@ from cudaviz.capture.core.native_rows import tables_of
 from cudaviz.capture.core.settings import Settings
 from cudaviz.live.feed import Broadcaster, Listener
 from cudaviz.live.store import Store, with_dropped
-from cudaviz.live.uplink import Uplink
+from cudaviz.live.uplink import ROWS_AT_A_TIME, Uplink
 from cudaviz.trace.info import GPU_ACTIVITY, Dropped, TraceInfo
 from cudaviz.trace.tables import Tables, concat
 
@@ -30,6 +30,8 @@ class Sink(Broadcaster):
         self.description = Description(settings)
         self.native = _native.Sink(settings.max_bytes, settings.host)
         self.has_ended = False
+        # Whether more rows are likely to be waiting already.
+        self.is_flooded = False
         # The tracker's, once it has joined.
         self.turns = errands.Turns()
         self.family: Family | None = None
@@ -187,9 +189,23 @@ class Sink(Broadcaster):
             return reading
 
     def _pass_on(self, reading: _native.Reading, is_last: bool) -> None:
-        batch = self._own(reading.unread)
-        if self.family and (parts := self.family.close() if is_last else self.family.take()):
-            batch = concat([batch, *parts], batch.info)
+        parts: list[Tables] = []
+        self.is_flooded = False
+        for part in self._new_rows(reading.unread, is_last):
+            parts.append(part)
+            if self.is_relayed and sum(each.row_count for each in parts) >= ROWS_AT_A_TIME:
+                self._add(parts, reading, is_last=False)
+                parts, self.is_flooded = [], True
+                _native.note_readers_progress()
+        self._add(parts, reading, is_last)
+        self._tell_in_order()
+
+    def _new_rows(self, unread: _native.Rows, is_last: bool) -> Iterator[Tables]:
+        yield from map(self._own, unread.pieces() if self.is_relayed else [unread])
+        if self.family:
+            yield from self.family.close() if is_last else self.family.take()
+
+    def _add(self, parts: list[Tables], reading: _native.Reading, is_last: bool) -> None:
         told, self._info = (
             self._info,
             self.description.info(self.settings, reading, self.family, is_last),
@@ -197,7 +213,7 @@ class Sink(Broadcaster):
         self.native.set_gpu_unseen(
             self._info.is_unknown(GPU_ACTIVITY) and self._info.sources != ("numpy",)
         )
-        batch = batch.replace(self._info)
+        batch = parts[0].replace(self._info) if len(parts) == 1 else concat(parts, self._info)
         if self._joint is not None:
             self._joint.outside_bytes = reading.bytes
             self._joint.add(batch)
@@ -210,7 +226,6 @@ class Sink(Broadcaster):
             info = self._described(reading)
             info = info.replace(lost_events=info.lost_events + reading.skipped)
             self._untold.append((batch.replace(info), self.listeners))
-        self._tell_in_order()
 
     def _tell_in_order(self) -> None:
         """A listener may read the trace, and what comes with that must wait for the others."""

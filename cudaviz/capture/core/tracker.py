@@ -288,7 +288,9 @@ class Tracker:
         self._poll_later()
 
     def _poll_later(self) -> None:
-        if self._is_polled:
+        if any(sink.is_flooded for sink in self.sinks):
+            self._catching_up.wake()
+        elif self._is_polled:
             is_watched = any(sink.listeners for sink in self.sinks)
             self._catching_up.wake(_WATCHED_POLLING_PERIOD_S if is_watched else _POLLING_PERIOD_S)
 

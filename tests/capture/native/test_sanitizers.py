@@ -24,6 +24,8 @@ ALLOCATORS = {"address": "malloc", "thread": "pymalloc"}
 TESTS = [
     "tests/capture/native/test_without_the_gil.py",
     "tests/capture/native/test_gpu_children.py",
+    "tests/capture/native/test_live_blocks.py",
+    "tests/capture/native/test_packed_rows.py",
     "tests/capture/native/test_store.py",
     "tests/capture/core/test_backlog.py",
     "tests/capture/core/test_decoder.py",

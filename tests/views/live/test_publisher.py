@@ -104,6 +104,18 @@ def test_a_long_cell_gets_fresh_findings_now_and_then(live, monkeypatch):
     assert [page.next(), page.next()] == [(False, True, 1), (True, True, 3)]
 
 
+def test_a_cell_that_makes_rows_quickly_is_not_held_up_for_findings(live, monkeypatch):
+    store, page, sender = live
+    due = sender._resync_due
+    monkeypatch.setattr(publisher, "steady_s", lambda: due + 1)
+    store.add(launches(20_000))
+    store.add(launches(1))
+    assert [page.next(), page.next()] == [(False, True, 20_000), (False, True, 1)]
+    assert sender._resync_due == due
+    sender.refresh()
+    assert page.next() == (True, True, 20_003)
+
+
 def test_a_large_trace_goes_in_parts(monkeypatch):
     monkeypatch.setattr(publisher, "_MESSAGE_BYTES", 100)
     page = Page()

@@ -256,6 +256,7 @@ void bind_collector(py::module_& module) {
   bind_decoder(module);
   bind_sink(module);
   module.def("emit", emit_rows);
+  module.def("note_readers_progress", [] { ++backlog::readers_progress; });
   module.def("name_thread", [](int32_t thread, std::string name) {
     if (recording) name_thread(thread, std::move(name));
   });

@@ -16,8 +16,6 @@ constexpr int64_t kWatchedPeriodNs = 100'000'000, kUnwatchedPeriodNs = 200'000'0
 // Each batch takes the GIL for most of a millisecond. A program that queues this much work in a
 // period keeps the GPU waiting meanwhile, so it is watched at the slower pace.
 constexpr size_t kDenseWork = 400;
-// So many rows do not wait for their period's end, or they would hold the program back.
-constexpr size_t kRowsWorthABatch = kMostUnreadRows / 2;
 constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 // Samples alone are not worth a batch more often than this, unless someone watches.
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
@@ -105,7 +103,7 @@ int64_t Collector::take_turn() {
     for (const auto& sink : sinks_) {
       if (sink->spool) spools.push_back(sink->spool);
     }
-    call_listeners(is_due ? 1 : kRowsWorthABatch);
+    call_readers(is_due);
     if (is_due) {
       bool is_dense = std::exchange(work_this_period_, 0) >= kDenseWork;
       period_ns_ = is_watched() && !is_dense ? kWatchedPeriodNs : kUnwatchedPeriodNs;
@@ -120,17 +118,18 @@ int64_t Collector::take_turn() {
   return std::min(due_ns_, children_due_ns) - steady_ns();
 }
 
-void Collector::call_listeners(size_t fewest_rows) {
-  bool has_rows = false;
+void Collector::call_readers(bool is_due) {
+  bool has_rows = false, asks_sources = wants_words_;
   for (const auto& sink : sinks_) {
-    if (!sink->is_watched || !sink->unread || sink->unread->count() < fewest_rows) continue;
+    bool is_awaited = is_due && sink->is_watched && sink->unread && sink->unread->count();
+    if (!is_awaited && !sink->is_reader_falling_behind()) continue;
     has_rows = true;
+    asks_sources |= !sink->is_watched;
     // A listener may keep its batches, and frees them with the GIL held.
     if (sink->unread->newest.rows()) sink->unread->pack_newest();
   }
-  if (!has_rows) return;
-  bool is_due = wants_words_ || steady_ns() >= caught_up_ns_ + kSourcesPeriodNs;
-  (is_due ? catch_up_ : pass_on_)->wake();
+  asks_sources |= steady_ns() >= caught_up_ns_ + kSourcesPeriodNs;
+  if (has_rows) (asks_sources ? catch_up_ : pass_on_)->wake();
 }
 
 bool Collector::has_file() const {

@@ -55,7 +55,7 @@ class Collector {
   void take_and_store(Samples samples, bool with_live);
   bool is_watched() const;
   bool has_file() const;
-  void call_listeners(size_t fewest_rows);
+  void call_readers(bool is_due);
   // Whether a listener needs words from Python, or a file that the program may never get to close.
   bool lacks_words(const Decoder::Decoded& decoded);
   void fail(const std::exception& error);

@@ -5,6 +5,9 @@
 namespace cudaviz {
 namespace {
 
+// Rows that Python keeps or sends on are put in time order with those of other processes, which
+// takes memory for as many as are late.
+constexpr size_t kMostUnreadRows = 100'000, kMostRowsToRelay = 16'000;
 // For a reader that is stuck. A smaller `max_bytes` must not cost one that is only slow its rows.
 constexpr size_t kLeastRoomForUnread = 8 << 20;
 
@@ -96,6 +99,12 @@ void Sink::keep_unread(const Batch& batch) {
   if (unread->newest.bytes() > kUnpackedBytesAChunk) unread->pack_newest();
 }
 
-bool Sink::is_reader_behind() const { return unread && unread->count() > kMostUnreadRows; }
+size_t Sink::most_unread_rows() const { return store ? kMostUnreadRows : kMostRowsToRelay; }
+
+bool Sink::is_reader_behind() const { return unread && unread->count() > most_unread_rows(); }
+
+bool Sink::is_reader_falling_behind() const {
+  return unread && unread->count() > most_unread_rows() / 2;
+}
 
 }  // namespace cudaviz

@@ -9,9 +9,6 @@
 
 namespace cudaviz {
 
-// With more, the program waits for the reader.
-constexpr size_t kMostUnreadRows = 100'000;
-
 // It belongs to the holder of Collector::lock().
 class Sink {
  public:
@@ -37,9 +34,13 @@ class Sink {
   void add(const Batch& batch);
   // `batch` without what only another recording, or an earlier time, should have.
   Batch own_share(Batch batch) const;
+  // Then the program waits for it.
   bool is_reader_behind() const;
+  // Then it is called before its time.
+  bool is_reader_falling_behind() const;
 
  private:
+  size_t most_unread_rows() const;
   bool is_all_own(const Batch& batch) const;
   void keep(const Batch& batch);
   void keep_unread(const Batch& batch);

@@ -40,10 +40,13 @@ void wait(unsigned heeded, Gil gil) {
   auto remaining = [&] { return recording ? causes & heeded & ~given_up : 0; };
   if (!remaining()) return;
   PyThreadState* thread = has_gil && gil == Gil::may_be_released ? PyEval_SaveThread() : nullptr;
-  for (int64_t deadline_ns = steady_ns() + kPatienceNs; remaining() && steady_ns() < deadline_ns;) {
+  // One operation passes at each sign of progress, so that the program still hears a Ctrl-C.
+  unsigned progress = readers_progress;
+  for (int64_t deadline_ns = steady_ns() + kPatienceNs;
+       remaining() && progress == readers_progress;) {
+    if (steady_ns() >= deadline_ns) given_up |= remaining();
     usleep(kNapUs);
   }
-  given_up |= remaining();
   if (thread) PyEval_RestoreThread(thread);
 }
 

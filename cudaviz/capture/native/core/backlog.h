@@ -36,6 +36,9 @@ inline void note(size_t waiting) {
 // Just before the journals are emptied.
 void clear();
 
+// A reader that is slow but not stuck says so now and then, and is not given up on.
+inline std::atomic<unsigned> readers_progress{0};
+
 enum class Gil { may_be_released, kept };
 void wait(unsigned heeded, Gil gil);
 

@@ -129,6 +129,7 @@ void bind_frames(py::module_& module) {
       });
   py::class_<Rows>(module, "Rows")
       .def("counts", counts_of)
+      .def("pieces", &Rows::pieces)
       .def("arrays", arrays_of)
       .def("viewer_columns", viewer_columns_of)
       .def("__add__", [](Rows earlier, const Rows& later) {

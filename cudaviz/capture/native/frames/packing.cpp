@@ -116,6 +116,13 @@ void Rows::append(const Rows& later) {
   newest.add(later.newest);
 }
 
+std::vector<Rows> Rows::pieces() const {
+  std::vector<Rows> all;
+  for (const auto& chunk : chunks) all.push_back({{chunk}, {}});
+  all.push_back({{}, newest});
+  return all;
+}
+
 std::map<const FrameSpec*, Rows::Parts> Rows::by_frame() const {
   std::map<const FrameSpec*, Parts> frames;
   for (const auto& chunk : chunks) {

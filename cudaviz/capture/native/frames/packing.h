@@ -52,6 +52,8 @@ struct Rows {
   const Chunk& pack_newest();
   void append(const Rows& later);
   size_t count() const;
+  // One for each chunk, and one for the newest.
+  std::vector<Rows> pieces() const;
   // Each frame that has rows.
   std::map<const FrameSpec*, Parts> by_frame() const;
 };
