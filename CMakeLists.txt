@@ -26,6 +26,10 @@ set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
 target_include_directories(_native SYSTEM PRIVATE "${pybind11_headers}" "${cuda_headers}")
 target_include_directories(_native PRIVATE cudaviz/capture/native)
 target_compile_options(_native PRIVATE -Wall -Wextra -fno-strict-aliasing -fno-plt)
+# Without it, a prefetch for writing only reads.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(_native PRIVATE -mprfchw)
+endif()
 # pybind11 puts __FILE__ in messages. pip's temporary folder there would make each build differ.
 target_compile_options(_native PRIVATE "-fmacro-prefix-map=${pybind11_headers}=.")
 # The compiler and the package manager need both, so they are there even without their headers.

@@ -9,9 +9,9 @@ import sys
 import time
 from contextlib import contextmanager, nullcontext
 
-from turns import alternate, bare_cupti, report, start, take_turns
+from turns import PIECES, alternate, bare_cupti, report, start, take_turns
 
-ROUNDS, TURNS, OPERATIONS = 9, 20, 1000
+ROUNDS, OPERATIONS = 9, 25_000 // PIECES
 # These wake the GPU and the caches up after another process's turn.
 UNTIMED = 20
 NOTEBOOK_DEPTH = 25
@@ -124,7 +124,7 @@ def main():
     if has_torch:
         workers["plain PyTorch"] = start(Worker, nullcontext, "torch")
         workers["memory history"] = start(Worker, with_memory_history, "torch")
-    figures = alternate(workers, ROUNDS, TURNS)
+    figures = alternate(workers, ROUNDS)
     report("one operation, unrecorded", figures["plain"])
     costs = {mode: added(figures, mode) for mode in tools}
     if has_torch:
@@ -133,7 +133,7 @@ def main():
     events, seconds = sorted(workers["cudaviz"]("stop_to_frames") for _ in range(3))[1]
     workers["cudaviz"]("put_tool_down")
     pair = {"plain": workers["plain"], "cudaviz, once it has stopped": workers["cudaviz"]}
-    added(alternate(pair, ROUNDS, TURNS // 2), "cudaviz, once it has stopped")
+    added(alternate(pair, ROUNDS), "cudaviz, once it has stopped")
     ours = costs["cudaviz"]
     print(f"cudaviz / bare CUPTI: {ours / costs['bare CUPTI']:.2f}")
     times_cheaper = costs["LineProfileHook"] / ours

@@ -10,7 +10,7 @@ import overhead
 from turns import alternate, bare_cupti, report, start
 
 # torch.profiler takes seconds to stop after more.
-ROUNDS, TURNS = 7, 12
+ROUNDS = 4
 TOOLS = {
     "a second plain process": nullcontext,
     "bare CUPTI": bare_cupti,
@@ -24,7 +24,7 @@ TOOLS = {
 def main():
     tools = {"plain": nullcontext} | TOOLS
     workers = {mode: start(overhead.Worker, tool, "torch") for mode, tool in tools.items()}
-    figures = alternate(workers, ROUNDS, TURNS)
+    figures = alternate(workers, ROUNDS)
     report("one operation, unrecorded", figures["plain"])
     costs = {mode: overhead.added(figures, mode) for mode in TOOLS}
     for profiler in list(TOOLS)[-2:]:

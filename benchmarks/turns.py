@@ -1,8 +1,10 @@
 """What the benchmarks of overhead share: a process for each mode, and CUPTI alone as a peer.
 
-The processes take turns on the same four cores, so the recorder's background work counts. A shared
-host slows single cores by a third, now and then. So in `alternate` a turn is short, and every mode
-runs it on the same core. A round adds many turns up, with all their rare stalls.
+The processes take turns on the same four cores, and a turn is longer than the collector's period, so
+the recorder's background work counts. In `alternate` each mode's main thread has the same core.
+
+A busy host can swamp the differences. `--short-turns` cuts each turn into 16, which it then slows
+alike. But most of the background work falls between cudaviz's turns, so those figures are too low.
 """
 
 import contextlib
@@ -12,12 +14,14 @@ import multiprocessing
 import os
 import random
 import statistics
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 # CUPTI's numbers: copies, memsets and kernels; the driver's domain; three ways to launch.
 ACTIVITY_KINDS, DRIVER_API, LAUNCH_CALLS = (1, 2, 10), 1, (307, 514, 652)
 BUFFER_BYTES = 8 << 20
+PIECES = 16 if "--short-turns" in sys.argv else 1
 CORES = sorted(os.sched_getaffinity(0))[-4:]
 
 
@@ -65,14 +69,14 @@ def take_turns(timed: Callable[[], float]) -> None:
         _parent.send(figure)
 
 
-def alternate(workers: dict[str, Ask], rounds: int, turns: int) -> dict[str, list[float]]:
+def alternate(workers: dict[str, Ask], rounds: int) -> dict[str, list[float]]:
     """Each mode's mean in each round."""
     for ask in workers.values():
         ask("measure")
     figures: dict[str, list[float]] = {mode: [0.0] * rounds for mode in workers}
-    for number, turn in itertools.product(range(rounds), range(turns)):
+    for number, turn in itertools.product(range(rounds), range(PIECES)):
         for mode in random.sample(list(workers), len(workers)):
-            figures[mode][number] += workers[mode](CORES[turn % len(CORES)]) / turns
+            figures[mode][number] += workers[mode](CORES[(number + turn) % len(CORES)]) / PIECES
     for ask in workers.values():
         ask()
     return figures

@@ -11,11 +11,11 @@ import time
 
 import cupy as cp
 from IPython.core.interactiveshell import InteractiveShell
-from turns import alternate, bare_cupti, start, take_turns
+from turns import PIECES, alternate, bare_cupti, start, take_turns
 
 import cudaviz
 
-ROUNDS, TURNS, TURN_S = 7, 16, 0.025
+ROUNDS, TURN_S = 7, 0.5 / PIECES
 MODES = ("plain", "plain again", "bare CUPTI", "cudaviz")
 MEDIAN_KERNEL_NS = 100_000
 SMALL = 10_000
@@ -132,7 +132,7 @@ def main():
             size, repeats, kernel_us = workers["cudaviz"]("plan", workload, is_small)
             for ask in workers.values():
                 ask("prepare", workload, size, repeats)
-            figures = alternate(workers, ROUNDS, TURNS)
+            figures = alternate(workers, ROUNDS)
             print(f"{workload.__name__}, median kernel {kernel_us:.1f} µs")
             for mode in MODES[1:]:
                 pairs = zip(figures[mode], figures["plain"], strict=True)

@@ -23,8 +23,6 @@ from cudaviz.live.claim import is_at
 from cudaviz.trace.tables import Tables, concat
 
 _LENGTHS = struct.Struct(">QQ")
-# Python unpacks and stores the rows of a flood in batches of about this many, to bound its memory.
-ROWS_AT_A_TIME = 8000
 _SEND_EVERY_S = 0.35
 # Each message costs the parent milliseconds, and a DataLoader has many workers.
 _SEND_SAMPLES_EVERY_S = 3.0
@@ -101,11 +99,11 @@ class Uplink:
         self._batches: list[Tables] = []
         self._sent_at, self._has_events, self._is_lost = steady_s(), False, False
 
-    def add(self, batch: Tables) -> None:
+    def add(self, batch: Tables, most_rows: int) -> None:
         self._batches.append(batch)
         self._has_events |= bool(batch.filled.keys() - {"samples", "stacks", "sources"})
         period_s = _SEND_EVERY_S if self._has_events else _SEND_SAMPLES_EVERY_S
-        is_full = sum(each.row_count for each in self._batches) >= ROWS_AT_A_TIME
+        is_full = sum(each.row_count for each in self._batches) >= most_rows
         if is_full or batch.info.end_ns is not None or steady_s() - self._sent_at >= period_s:
             self.flush()
 

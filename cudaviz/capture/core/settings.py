@@ -45,6 +45,14 @@ class Settings:
     def follows_forks(self) -> bool:
         return self.children or self.uplink is not None
 
+    @property
+    def rows_at_a_time(self) -> int:
+        """In which Python relays and stores a flood from a child, or beside one.
+
+        Few take less memory, but a busy parent needs a second for a batch of any size.
+        """
+        return 8000 if self.max_bytes < SENDERS_MAX_BYTES else 100_000
+
     def for_children(self) -> str:
         bound = min(self.max_bytes, SENDERS_MAX_BYTES)
         shared = [self.assertions, self.checks, self.host, None, bound, self.user_code]

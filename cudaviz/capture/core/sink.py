@@ -14,7 +14,7 @@ from cudaviz.capture.core.native_rows import tables_of
 from cudaviz.capture.core.settings import Settings
 from cudaviz.live.feed import Broadcaster, Listener
 from cudaviz.live.store import Store, with_dropped
-from cudaviz.live.uplink import ROWS_AT_A_TIME, Uplink
+from cudaviz.live.uplink import Uplink
 from cudaviz.trace.info import GPU_ACTIVITY, Dropped, TraceInfo
 from cudaviz.trace.tables import Tables, concat
 
@@ -28,7 +28,7 @@ class Sink(Broadcaster):
         super().__init__()
         self.settings = settings
         self.description = Description(settings)
-        self.native = _native.Sink(settings.max_bytes, settings.host)
+        self.native = _native.Sink(settings.max_bytes, settings.host, settings.rows_at_a_time)
         self.has_ended = False
         # Whether more rows are likely to be waiting already.
         self.is_flooded = False
@@ -57,7 +57,7 @@ class Sink(Broadcaster):
         else:
             so_far = tables_of(self._read(Extent.handed_over).kept, self._info)
             self._uplink = self.settings.uplink
-            self._uplink.add(so_far)
+            self._uplink.add(so_far, self.settings.rows_at_a_time)
         self.invite_children()
 
     def invite_children(self) -> None:
@@ -190,10 +190,10 @@ class Sink(Broadcaster):
 
     def _pass_on(self, reading: _native.Reading, is_last: bool) -> None:
         parts: list[Tables] = []
-        self.is_flooded = False
+        most_rows, self.is_flooded = self.settings.rows_at_a_time, False
         for part in self._new_rows(reading.unread, is_last):
             parts.append(part)
-            if self.is_relayed and sum(each.row_count for each in parts) >= ROWS_AT_A_TIME:
+            if self.is_relayed and sum(each.row_count for each in parts) >= most_rows:
                 self._add(parts, reading, is_last=False)
                 parts, self.is_flooded = [], True
                 _native.note_readers_progress()
@@ -220,7 +220,7 @@ class Sink(Broadcaster):
         if self._newest_joint is not None:
             self._newest_joint.add(batch)
         if self._uplink is not None:
-            self._uplink.add(batch)
+            self._uplink.add(batch, self.settings.rows_at_a_time)
         self._write(batch, is_last)
         if self.listeners and (batch.filled or told != self._info):
             info = self._described(reading)

@@ -105,6 +105,7 @@ class _Followed:
         self._publisher: Publisher | None = None
         self._rows_received = self._rows = self._rows_unseen = 0
         self._active, self._stale, self._paused = True, False, False
+        self._is_in_a_cell = False
         self._refreshed_at = self._judge_at = 0.0
         self._batches: SimpleQueue[Tables] = SimpleQueue()
         self._wake = wake
@@ -138,8 +139,9 @@ class _Followed:
         self._batches.put(batch)
         self._rows_received += batch.row_count
         may_end_a_cell = "ranges" in batch.filled or batch.info.end_ns is not None
-        is_urgent = may_end_a_cell or self._rows_received - self._rows > _MOST_ROWS_WAITING
-        self._wake(_PAUSE_SECONDS if is_urgent else _PAUSE_IN_A_CELL_SECONDS)
+        is_flood = self._rows_received - self._rows > _MOST_ROWS_WAITING
+        can_wait = self._is_in_a_cell and not (may_end_a_cell or is_flood)
+        self._wake(_PAUSE_IN_A_CELL_SECONDS if can_wait else _PAUSE_SECONDS)
 
     def _take_batches(self) -> None:
         if not (batches := [self._batches.get() for _ in range(self._batches.qsize())]):
@@ -152,6 +154,7 @@ class _Followed:
             self._send_cells(runs)
             self._unjudged |= {run.cell_id: run for run in runs}
             self._stale = True
+        self._is_in_a_cell = any(run.end_ns is None for run in self._runs.latest.values())
         if self._active and batch.info.end_ns is not None:
             self._active = False
             self._send_state()

@@ -65,6 +65,15 @@ def test_the_cell_magic_runs_the_cell_as_it_is_written(shell):
     assert trace._tables["files"].set_index("file").label[event.file] == "In[3]"
 
 
+def test_cells_that_a_cell_runs_keep_the_lines_that_ran_them(shell):
+    inner = "get_ipython().run_cell('for _ in range(3): np.empty(500)')"
+    run(shell, f"for _ in range(20):\n    {inner}\n    {inner}\n    np.empty(500)")
+    trace = trace_of(shell)
+    stacks = (trace.stack(stack) for stack in big_allocations(trace).stack_id)
+    lines = [stack[stack.file.str.contains("ipython-input")].line.tolist() for stack in stacks]
+    assert lines == 20 * [*3 * [[2, 1]], *3 * [[3, 1]], [4]]
+
+
 def test_an_error_in_a_watched_cell_is_the_cells_error(shell, capsys):
     result = shell.run_cell("%%cudaviz\nx = np.empty(500)\n1 / 0", store_history=True)
     assert isinstance(result.error_in_exec, ZeroDivisionError)

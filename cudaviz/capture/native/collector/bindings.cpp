@@ -185,7 +185,7 @@ void bind_sink(py::module_& module) {
       .def("take_unwritten",
            [](Spool& own) { return py::bytes(without_gil([&] { return own.take_unwritten(); })); });
   py::class_<Sink, std::shared_ptr<Sink>>(module, "Sink")
-      .def(py::init<size_t, bool>())
+      .def(py::init<size_t, bool, size_t>())
       .def("read", read_sink)
       .def("set_spool",
            [](Sink& own, std::shared_ptr<Spool> spool) { locked([&] { own.spool = spool; }); })

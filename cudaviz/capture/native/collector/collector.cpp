@@ -20,7 +20,7 @@ constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 // Samples alone are not worth a batch more often than this, unless someone watches.
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
 // For what a source reads only when it is asked, such as a counter.
-constexpr int64_t kSourcesPeriodNs = 1'000'000'000;
+constexpr int64_t kSourcesPeriodNs = 2'000'000'000;
 // A stack or name is held by the recorder, the decoder and the store.
 constexpr size_t kCopiesOfATable = 3;
 
@@ -93,9 +93,8 @@ int64_t Collector::take_turn() {
     children_due_ns = children_->closer_look_due_ns();
   }
   bool is_due = steady_ns() >= due_ns_;
-  // CUPTI hands over full buffers by itself, and a flush holds launches up.
-  bool is_stale = is_due && !activity::came_unasked_within(period_ns_ / 2);
-  if (is_stale || is_queue_full()) activity::flush(false);
+  // CUPTI hands over full buffers by itself.
+  if (is_due || is_queue_full()) activity::flush(false);
   std::vector<std::shared_ptr<Spool>> spools;
   if (is_due || backlog::is_step_due) {
     auto held = lock();
@@ -106,8 +105,7 @@ int64_t Collector::take_turn() {
     call_readers(is_due);
     if (is_due) {
       bool is_dense = std::exchange(work_this_period_, 0) >= kDenseWork;
-      period_ns_ = is_watched() && !is_dense ? kWatchedPeriodNs : kUnwatchedPeriodNs;
-      due_ns_ = steady_ns() + period_ns_;
+      due_ns_ = steady_ns() + (is_watched() && !is_dense ? kWatchedPeriodNs : kUnwatchedPeriodNs);
       activity::end_period(is_watched() || has_file());
     }
   }

@@ -74,7 +74,7 @@ class Collector {
   std::set<int32_t> gpu_children_;
   std::set<int32_t> unread_functions_;
   size_t work_this_period_ = 0;
-  int64_t period_ns_ = 0, due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0, caught_up_ns_ = 0;
+  int64_t due_ns_ = 0, drained_ns_ = 0, sampled_ns_ = 0, caught_up_ns_ = 0;
   // Each is set once Python has been called for it.
   bool is_broken_ = false, has_context_ = false, has_fault_ = false, has_overflowed_ = false;
   bool has_untimed_ = false;

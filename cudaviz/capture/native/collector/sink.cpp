@@ -5,9 +5,7 @@
 namespace cudaviz {
 namespace {
 
-// Rows that Python keeps or sends on are put in time order with those of other processes, which
-// takes memory for as many as are late.
-constexpr size_t kMostUnreadRows = 100'000, kMostRowsToRelay = 16'000;
+constexpr size_t kMostUnreadRows = 100'000;
 // For a reader that is stuck. A smaller `max_bytes` must not cost one that is only slow its rows.
 constexpr size_t kLeastRoomForUnread = 8 << 20;
 
@@ -99,7 +97,10 @@ void Sink::keep_unread(const Batch& batch) {
   if (unread->newest.bytes() > kUnpackedBytesAChunk) unread->pack_newest();
 }
 
-size_t Sink::most_unread_rows() const { return store ? kMostUnreadRows : kMostRowsToRelay; }
+// Putting the rows of several processes in time order takes memory for as many as are late.
+size_t Sink::most_unread_rows() const {
+  return store ? kMostUnreadRows : std::min(kMostUnreadRows, 2 * rows_at_a_time_);
+}
 
 bool Sink::is_reader_behind() const { return unread && unread->count() > most_unread_rows(); }
 

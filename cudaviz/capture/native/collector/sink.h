@@ -28,7 +28,9 @@ class Sink {
   // What the recorder holds elsewhere and counts against the same bound.
   size_t outside_bytes = 0;
 
-  Sink(size_t max_bytes, bool wants_host) : max_bytes_(max_bytes), wants_host_(wants_host) {}
+  // Once it has no store, Python takes its rows in batches of `rows_at_a_time`.
+  Sink(size_t max_bytes, bool wants_host, size_t rows_at_a_time)
+      : max_bytes_(max_bytes), rows_at_a_time_(rows_at_a_time), wants_host_(wants_host) {}
 
   void begin(int32_t process, int64_t at_ns, const Batch& state);
   void add(const Batch& batch);
@@ -45,7 +47,7 @@ class Sink {
   void keep(const Batch& batch);
   void keep_unread(const Batch& batch);
 
-  size_t max_bytes_;
+  size_t max_bytes_, rows_at_a_time_;
   bool wants_host_;
   std::set<std::string, std::less<>> unwanted_pools_;
 };

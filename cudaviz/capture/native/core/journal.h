@@ -25,10 +25,10 @@ void exchange_records(std::vector<Record>& records, std::vector<Record>& used) {
 template <class Record>
 void append_record(std::vector<Record>& records, const Record& record) {
   records.push_back(record);
-  // The collector's core last had this memory, and the next record must not wait for it.
+  // The collector's core last had this memory, and the next records must not wait for it.
   const char* next = reinterpret_cast<const char*>(records.data() + records.size());
-  __builtin_prefetch(next + sizeof(Record), 1);
-  __builtin_prefetch(next + sizeof(Record) + 64, 1);
+  __builtin_prefetch(next + 3 * sizeof(Record), 1);
+  __builtin_prefetch(next + 3 * sizeof(Record) + 64, 1);
 }
 
 template <class Record>

@@ -16,7 +16,7 @@ constexpr size_t kMaxSharedCacheSize = 1 << 16, kMaxSampledCacheSize = 1 << 14;
 constexpr size_t kBytesANode = 128;
 
 struct Code {
-  bool inside_cudaviz, is_left_out, is_users, is_string;
+  bool inside_cudaviz, is_left_out, is_users, is_string, runs_cells;
   // 0 until a node needs them.
   uint32_t file = 0, function = 0;
 };
@@ -83,6 +83,10 @@ struct CacheEntry {
   Stack stack;
 };
 struct ThreadCache {
+  // IPython compiles a cell's statement to run it once. So while that code lives, it stands for the
+  // dozens of frames around it, and a walk can end there.
+  PyCodeObject* cell;
+  uint64_t epoch_of_cell;
   // The last walk's. Most are still there, and fetching them all at once spares a cache miss each.
   size_t depth;
   _PyInterpreterFrame* frames[3 * kMaxStackDepth];
@@ -155,7 +159,9 @@ Code& describe(PyCodeObject* code) {
     bool is_string = file == "<string>";
     entry->second = {
         is_ours && !starts_with_any(file, folders.go_betweens), is_ours,
-        is_string ? !names_generated_code(to_utf8(code->co_name)) : is_users_file(file), is_string};
+        is_string ? !names_generated_code(to_utf8(code->co_name)) : is_users_file(file), is_string,
+        file.find("/IPython/core/interactiveshell.py") != file.npos &&
+            to_utf8(code->co_name) == "run_code"};
   }
   return entry->second;
 }
@@ -182,8 +188,24 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
   return tables.ids[node] = static_cast<uint32_t>(tables.nodes.size());
 }
 
+using Frames = std::pair<PyCodeObject*, int>[kMaxStackDepth];
+
+void note_innermost_cell(const Frames& frames, size_t depth) {
+  for (size_t at = 0; at + 1 < depth; ++at) {
+    PyCodeObject* code = frames[at].first;
+    // One that awaits is resumed from elsewhere, and `run_code` calls ordinary functions too.
+    bool is_statement = !(code->co_flags & (CO_OPTIMIZED | CO_COROUTINE));
+    if (!is_statement || !describe(frames[at + 1].first).runs_cells) continue;
+    // So that its death raises the epoch.
+    describe(code);
+    thread_cache.cell = code;
+    thread_cache.epoch_of_cell = epoch;
+    return;
+  }
+}
+
 [[gnu::cold]] Stack look_up(uint64_t hash, OwnWork own_work, uint64_t borrowed) {
-  std::pair<PyCodeObject*, int> frames[kMaxStackDepth];
+  Frames frames;
   size_t depth = 0;
   walk_frames([&](PyCodeObject* code, int offset) {
     frames[depth++] = {code, offset};
@@ -191,6 +213,7 @@ uint32_t intern(uint32_t parent, PyCodeObject* code, int offset, double most_ful
   });
 
   std::lock_guard lock(mutex);
+  note_innermost_cell(frames, depth);
   if (auto found = tables.by_hash.find(hash); found != tables.by_hash.end()) return found->second;
   Stack stack{0, false, kUnknown};
   for (size_t i = 0; i < depth; ++i) {
@@ -297,8 +320,8 @@ bool names_generated_code(const std::string& function) {
 }
 
 HOT Stack current(OwnWork own_work) {
-  uint64_t hash =
-      (2 * epoch.load(std::memory_order_relaxed) + (own_work == OwnWork::kept)) * kMixer;
+  uint64_t now = epoch.load(std::memory_order_relaxed);
+  uint64_t hash = (2 * now + (own_work == OwnWork::kept)) * kMixer;
   uint64_t borrowed = lent.load(std::memory_order_relaxed);
   if (borrowed && !is_autograd_thread()) borrowed = 0;
   if (borrowed) hash = mix(hash, borrowed);
@@ -310,10 +333,12 @@ HOT Stack current(OwnWork own_work) {
     __builtin_prefetch(&instruction_field(own.frames[at]));
   }
   size_t depth = 0;
+  PyCodeObject* cell = own.epoch_of_cell == now ? own.cell : nullptr;
   for (auto* frame = innermost_frame(); frame && depth < std::size(own.frames);
        frame = frame->previous) {
     own.frames[depth++] = frame;
     hash = mix(hash, instruction_of(frame));
+    if (cell && code_of(frame) == cell) break;
   }
   own.depth = depth;
   auto& [newer, older] = own.entries[(hash >> 40) % kThreadCachePairs];

@@ -30,7 +30,6 @@ constexpr size_t kBuffersAPeriod = 2, kIdleBuffersOfASize = 2;
 std::atomic<size_t> most_buffer_bytes{kMaxPromptBufferBytes};
 std::atomic<size_t> buffer_bytes{kMinBufferBytes};
 std::atomic<size_t> bytes_this_period{0};
-std::atomic<int64_t> came_unasked_ns{0};
 std::atomic<size_t> lost{0};
 std::atomic<size_t> most_lent_bytes{SIZE_MAX};
 
@@ -197,7 +196,6 @@ void CUPTIAPI take_buffer(CUcontext context, uint32_t stream, uint8_t* buffer, s
     Decoded decoded;
     while (!cupti.cuptiActivityGetNextRecord(buffer, used, &record)) decoded.add(record);
     activities.add(decoded.records);
-    came_unasked_ns = steady_ns();
     buffer_bytes = std::max(buffer_bytes.load(), buffer_size_for(bytes_this_period += used));
   }
   if (size_t dropped; !cupti.cuptiActivityGetNumDroppedRecords(context, stream, &dropped)) {
@@ -239,11 +237,6 @@ void flush(bool forced) {
   std::lock_guard lock(*flush_mutex);
   if (!is_enabled) return;
   cupti.cuptiActivityFlushAll(forced ? CUPTI_ACTIVITY_FLAG_FLUSH_FORCED : 0);
-  came_unasked_ns = 0;
-}
-
-bool came_unasked_within(int64_t nanoseconds) {
-  return came_unasked_ns > steady_ns() - nanoseconds;
 }
 
 void end_period(bool must_be_prompt) {

@@ -12,8 +12,6 @@ void disable();
 // Only while it is enabled. A plain flush holds back buffers with unfinished work; a forced one
 // loses that work's times.
 void flush(bool forced);
-// Whether CUPTI has lately handed a buffer over without a flush.
-bool came_unasked_within(int64_t nanoseconds);
 // The work that finished since the last call sets the size of the next buffers.
 void end_period(bool must_be_prompt);
 // Records that CUPTI could not store since the last call.

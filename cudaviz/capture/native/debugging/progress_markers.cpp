@@ -10,6 +10,8 @@ namespace cudaviz::progress_markers {
 namespace {
 
 constexpr int kLaunchesAMarker = 16;
+// A marker holds only the low bits of its generation, so waits must not put the next off for ever.
+constexpr int kMostWaitsAMarker = 1000;
 constexpr size_t kSlots = 4096;
 
 // A context's slots. Queued writes may land at any later time, so a page is never unmapped.
@@ -26,6 +28,7 @@ struct Trail {
   bool ends_in_marker = true;
   // Since the last marker or the last wait, which tells as much.
   int doubtful_launches = 0;
+  unsigned waits = 0;
 };
 
 struct State {
@@ -122,7 +125,9 @@ HOT bool after_launch(CUstream handle, handles::Identity stream, int64_t generat
 void note_wait(int64_t stream) {
   std::lock_guard lock(state.mutex);
   auto trail = state.trails.find(stream);
-  if (trail != state.trails.end()) trail->second.doubtful_launches = 0;
+  if (trail == state.trails.end()) return;
+  bool is_overdue = ++trail->second.waits % kMostWaitsAMarker == 0;
+  trail->second.doubtful_launches = is_overdue ? kLaunchesAMarker : 0;
 }
 
 std::unordered_map<int64_t, uint32_t> progress() {
