@@ -21,6 +21,7 @@ constexpr int64_t kFullQueuePeriodNs = 5'000'000;
 constexpr int64_t kSamplesPeriodNs = 1'000'000'000;
 // For what a source reads only when it is asked, such as a counter.
 constexpr int64_t kSourcesPeriodNs = 2'000'000'000;
+constexpr size_t kRowsWorthAChunk = backlog::kWorthAStep / 2;
 // A stack or name is held by the recorder, the decoder and the store.
 constexpr size_t kCopiesOfATable = 3;
 
@@ -166,11 +167,17 @@ void Collector::take_and_store(Samples samples, bool with_live) {
   news_.add(drain_, decoded, has_failed_assertion);
   clues.add(drain_, decoded);
 
+  // Packed once, for all the recordings and their readers.
+  SharedChunk events;
+  if (decoded.batch.rows() >= kRowsWorthAChunk) {
+    events = std::make_shared<Chunk>(decoded.batch, Chunk::Frames::bounded);
+    if (!events->rows) events.reset();
+  }
   bool is_behind = false;
   for (const auto& sink : sinks_) {
     sink->outside_bytes = kCopiesOfATable * (names::bytes() + stacks::bytes());
     sink->lost += drain_.lost;
-    sink->add(decoded.batch);
+    sink->add(decoded.batch, events);
     is_behind |= sink->is_reader_behind();
   }
   backlog::set(backlog::kReader, is_behind);

@@ -35,14 +35,14 @@ void Sink::begin(int32_t process, int64_t at_ns, const Batch& state) {
   add(state);
 }
 
-void Sink::add(const Batch& batch) {
+void Sink::add(const Batch& batch, const SharedChunk& events) {
   if (const Table* pools = batch.find("pools"); pools && !wants_host_) {
     for (size_t row = 0; row < pools->rows; ++row) {
       if ((*pools)["memory"].text(row) == "host")
         unwanted_pools_.emplace((*pools)["name"].text(row));
     }
   }
-  is_all_own(batch) ? keep(batch) : keep(own_share(batch));
+  is_all_own(batch) ? keep(batch, events) : keep(own_share(batch), nullptr);
 }
 
 bool Sink::is_all_own(const Batch& batch) const {
@@ -69,31 +69,32 @@ Batch Sink::own_share(Batch batch) const {
   return batch;
 }
 
-void Sink::keep(const Batch& batch) {
+void Sink::keep(const Batch& batch, const SharedChunk& events) {
   if (const Table* launches = batch.find("launches")) {
     const Column& ends = (*launches)["end_ns"];
     for (size_t row = 0; row < launches->rows; ++row) untimed += ends[row] == kNull;
   }
   if (store) {
     store->outside_bytes = outside_bytes;
-    store->add(batch);
+    store->add(batch, events);
   }
-  if (newest) newest->add(batch);
+  if (newest) newest->add(batch, events);
   if (spool) spool->add(batch);
-  if (unread) keep_unread(batch);
+  if (unread) keep_unread(batch, events);
 }
 
-void Sink::keep_unread(const Batch& batch) {
+void Sink::keep_unread(const Batch& batch, const SharedChunk& events) {
   size_t held = 0;
   for (const auto& chunk : unread->chunks) held += charged_bytes(*chunk);
   bool is_full = held > std::max(kLeastRoomForUnread, max_bytes_ / 4);
   for (const auto& [name, table] : batch.tables) {
-    if (!is_full || !table.spec->is_bounded) {
-      unread->newest.add(table);
-    } else {
+    if (is_full && table.spec->is_bounded) {
       (store ? skipped : lost) += table.rows;
+    } else if (!events || !table.spec->is_bounded) {
+      unread->newest.add(table);
     }
   }
+  if (events && !is_full) unread->append({{events}, {}});
   if (unread->newest.bytes() > kUnpackedBytesAChunk) unread->pack_newest();
 }
 

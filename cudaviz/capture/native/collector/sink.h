@@ -33,7 +33,8 @@ class Sink {
       : max_bytes_(max_bytes), rows_at_a_time_(rows_at_a_time), wants_host_(wants_host) {}
 
   void begin(int32_t process, int64_t at_ns, const Batch& state);
-  void add(const Batch& batch);
+  // As Store::add.
+  void add(const Batch& batch, const SharedChunk& events = nullptr);
   // `batch` without what only another recording, or an earlier time, should have.
   Batch own_share(Batch batch) const;
   // Then the program waits for it.
@@ -44,8 +45,8 @@ class Sink {
  private:
   size_t most_unread_rows() const;
   bool is_all_own(const Batch& batch) const;
-  void keep(const Batch& batch);
-  void keep_unread(const Batch& batch);
+  void keep(const Batch& batch, const SharedChunk& events);
+  void keep_unread(const Batch& batch, const SharedChunk& events);
 
   size_t max_bytes_, rows_at_a_time_;
   bool wants_host_;

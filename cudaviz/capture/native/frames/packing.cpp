@@ -77,27 +77,33 @@ PackedTable::PackedTable(const Table& table) : spec(table.spec), rows(table.rows
   payload_ = compressed({content.get(), unpacked_bytes_});
 }
 
+std::string PackedTable::open() const { return decompressed(payload_, unpacked_bytes_); }
+
+void PackedTable::unpack(const std::string& content, size_t index, Column& column) const {
+  const char* at = content.data() + starts_[index];
+  Column fresh;
+  fresh.values = std::move(column.values);
+  get_values(at, fresh.values);
+  fresh.texts.resize(get_varint(at));
+  for (std::string& text : fresh.texts) {
+    size_t size = get_varint(at);
+    text.assign(at, size);
+    at += size;
+  }
+  column = std::move(fresh);
+}
+
 void PackedTable::unpack(Table& table, size_t first_column, size_t end_column) const {
-  std::string content = decompressed(payload_, unpacked_bytes_);
+  std::string content = open();
   table.rows = rows;
   for (size_t index = first_column; index < std::min(end_column, table.columns.size()); ++index) {
-    const char* at = content.data() + starts_[index];
-    Column &column = table.columns[index], fresh;
-    fresh.values = std::move(column.values);
-    get_values(at, fresh.values);
-    fresh.texts.resize(get_varint(at));
-    for (std::string& text : fresh.texts) {
-      size_t size = get_varint(at);
-      text.assign(at, size);
-      at += size;
-    }
-    column = std::move(fresh);
+    unpack(content, index, table.columns[index]);
   }
 }
 
-Chunk::Chunk(const Batch& batch) {
+Chunk::Chunk(const Batch& batch, Frames frames) {
   for (const auto& [name, table] : batch.tables) {
-    if (!table.rows) continue;
+    if (!table.rows || (frames == Frames::bounded && !table.spec->is_bounded)) continue;
     bytes += tables.emplace_back(table).bytes();
     rows += table.rows;
     if (name != "ranges") first_ns = std::min(first_ns, time_span(table).start);

@@ -15,6 +15,9 @@ class PackedTable {
   explicit PackedTable(const Table& table);
   // Into a table of its frame, whose memory is used again. Other columns are left null.
   void unpack(Table& table, size_t first_column = 0, size_t end_column = SIZE_MAX) const;
+  // For one column at a time, from what `open` has returned.
+  std::string open() const;
+  void unpack(const std::string& content, size_t index, Column& column) const;
   size_t bytes() const {
     return payload_.size() + starts_.size() * sizeof(uint32_t) + sizeof *this;
   }
@@ -33,12 +36,15 @@ struct Chunk {
   // Of any event but a range, which may have begun long ago.
   int64_t first_ns = INT64_MAX;
 
-  explicit Chunk(const Batch& batch);
+  enum class Frames { all, bounded };
+  explicit Chunk(const Batch& batch, Frames frames = Frames::all);
 };
+
+using SharedChunk = std::shared_ptr<const Chunk>;
 
 // Rows in the order in which they came.
 struct Rows {
-  std::vector<std::shared_ptr<const Chunk>> chunks;
+  std::vector<SharedChunk> chunks;
   Batch newest;
 
   // One frame's.

@@ -8,27 +8,11 @@ namespace {
 
 constexpr size_t kBytesAText = 100;
 
-// All of them, if none are chosen.
 void append_rows(Table& target, const Table& source, const RowNumbers* chosen) {
   for (size_t at = 0; at < target.columns.size(); ++at) {
     const ColumnSpec& spec = target.spec->columns[at];
     int own = source.spec == target.spec ? static_cast<int>(at) : source.spec->find(spec.name);
-    if (own < 0 || source.columns[own].values.empty()) continue;
-    const Column& from = source.columns[own];
-    Column& to = target.columns[at];
-    to.values.resize(target.rows, kNull);
-    if (chosen) {
-      for (uint32_t row : *chosen) to.values.push_back(from[row]);
-    } else {
-      to.values.insert(to.values.end(), from.values.begin(), from.values.end());
-    }
-    if (!spec.has_texts()) continue;
-    std::vector<int64_t> codes(from.texts.size(), kNull);
-    for (auto value = to.values.begin() + target.rows; value != to.values.end(); ++value) {
-      if (*value == kNull) continue;
-      if (codes[*value] == kNull) codes[*value] = to.code_of(from.texts[*value]);
-      *value = codes[*value];
-    }
+    if (own >= 0) target.columns[at].append(source.columns[own], target.rows, chosen);
   }
   target.rows += chosen ? chosen->size() : source.rows;
 }
@@ -53,6 +37,23 @@ size_t character_bytes(std::string_view bytes) {
 void Column::set(size_t row, int64_t value) {
   if (row >= values.size()) values.resize(row + 1, kNull);
   values[row] = value;
+}
+
+void Column::append(const Column& other, size_t first_row, const RowNumbers* chosen) {
+  if (other.values.empty()) return;
+  values.resize(first_row, kNull);
+  if (chosen) {
+    for (uint32_t row : *chosen) values.push_back(other[row]);
+  } else {
+    values.insert(values.end(), other.values.begin(), other.values.end());
+  }
+  if (other.texts.empty()) return;
+  std::vector<int64_t> codes(other.texts.size(), kNull);
+  for (auto value = values.begin() + first_row; value != values.end(); ++value) {
+    if (*value == kNull) continue;
+    if (codes[*value] == kNull) codes[*value] = code_of(other.texts[*value]);
+    *value = codes[*value];
+  }
 }
 
 int64_t Column::code_of(const std::string& text) {

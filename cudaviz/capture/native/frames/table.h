@@ -29,6 +29,8 @@ class Column {
   }
   void set(size_t row, int64_t value);
   void set_text(size_t row, const std::string& text) { set(row, code_of(text)); }
+  // All of its rows, if none are chosen.
+  void append(const Column& other, size_t first_row, const RowNumbers* chosen = nullptr);
   // Adds the text if it is new.
   int64_t code_of(const std::string& text);
   size_t bytes() const;

@@ -15,18 +15,33 @@ bool is_sent(const ColumnSpec& column) { return column.sending != Sending::never
 uint64_t minus(uint64_t one, uint64_t other) { return one - other; }
 uint64_t magnitude(int64_t value) { return value < 0 ? minus(0, value) : value; }
 
-Table sent_rows(const FrameSpec& spec, const Rows::Parts& parts) {
-  Table all(spec), piece(spec);
-  for (const PackedTable* part : parts.packed) {
-    part->unpack(piece);
-    for (size_t at = 0; at < spec.columns.size(); ++at) {
-      if (!is_sent(spec.columns[at])) piece.columns[at].values.clear();
-    }
-    all.append(piece);
+// One at a time and in the same memory, which then stays in the core's cache.
+class ColumnReader {
+ public:
+  explicit ColumnReader(const Rows::Parts& parts) : parts_(parts) {
+    for (const PackedTable* part : parts.packed) contents_.push_back(part->open());
+    whole_.values.reserve(parts.rows);
   }
-  if (parts.newest) all.append(*parts.newest);
-  return all;
-}
+
+  Column& read(size_t index) {
+    Values memory = std::move(whole_.values);
+    memory.clear();
+    whole_ = {};
+    whole_.values = std::move(memory);
+    size_t rows = 0;
+    for (size_t at = 0; at < contents_.size(); rows += parts_.packed[at++]->rows) {
+      parts_.packed[at]->unpack(contents_[at], index, piece_);
+      whole_.append(piece_, rows);
+    }
+    if (parts_.newest) whole_.append(parts_.newest->columns[index], rows);
+    return whole_;
+  }
+
+ private:
+  const Rows::Parts& parts_;
+  std::vector<std::string> contents_;
+  Column piece_, whole_;
+};
 
 // Where the new bytes start.
 size_t grow(std::string& body, size_t bytes) {
@@ -63,7 +78,7 @@ void add_planes(const Values& values, SentColumn& sent, std::string& body) {
 }
 
 // Nothing if all its rows are null.
-std::optional<SentColumn> add_column(const ColumnSpec& spec, Column column, size_t rows,
+std::optional<SentColumn> add_column(const ColumnSpec& spec, Column& column, size_t rows,
                                      int64_t origin_ns, std::string& body) {
   Values& values = column.values;
   auto known = std::find_if(values.begin(), values.end(), [](int64_t v) { return v != kNull; });
@@ -93,12 +108,11 @@ Columns columns_of(const Rows& rows, int64_t origin_ns) {
   std::string body;
   for (const auto& [spec, parts] : rows.by_frame()) {
     if (std::none_of(spec->columns.begin(), spec->columns.end(), is_sent)) continue;
-    Table table = sent_rows(*spec, parts);
-    SentFrame& frame = packed.frames.emplace_back(SentFrame{spec, table.rows, {}});
+    ColumnReader columns(parts);
+    SentFrame& frame = packed.frames.emplace_back(SentFrame{spec, parts.rows, {}});
     for (size_t at = 0; at < spec->columns.size(); ++at) {
       if (!is_sent(spec->columns[at])) continue;
-      auto sent =
-          add_column(spec->columns[at], std::move(table.columns[at]), table.rows, origin_ns, body);
+      auto sent = add_column(spec->columns[at], columns.read(at), parts.rows, origin_ns, body);
       if (sent) frame.columns.push_back(std::move(*sent));
     }
   }

@@ -20,12 +20,12 @@ Batch unpacked(const Chunk& chunk, bool with_memory) {
 
 }  // namespace
 
-void Store::add(const Batch& batch) {
+void Store::add(const Batch& batch, const SharedChunk& events) {
   for (const auto& [name, table] : batch.tables) {
     if (name == "baseline") {
       dropped.memory.start_from(table);
     } else if (table.spec->is_bounded) {
-      newest_.add(table);
+      if (!events) newest_.add(table);
     } else {
       lasting_.add(table);
       if (lasting_[name].rows < 2 * tidy_rows_[name] + kFewestRowsToTidy) continue;
@@ -33,8 +33,10 @@ void Store::add(const Batch& batch) {
       tidy_rows_[name] = lasting_[name].rows;
     }
   }
-  if (newest_.bytes() <= std::min(kUnpackedBytesAChunk, max_bytes_ / kFewestChunks)) return;
+  if (!events && newest_.bytes() <= std::min(kUnpackedBytesAChunk, max_bytes_ / kFewestChunks))
+    return;
   pack();
+  if (events) keep(events);
   make_room();
 }
 
@@ -45,9 +47,13 @@ void Store::make_room() {
 void Store::pack() {
   if (!newest_.rows()) return;
   if (newest_.find("ranges")) newest_["ranges"].drop_replaced_rows();
-  chunks_.push_back(std::make_shared<Chunk>(newest_));
-  chunk_bytes_ += charged_bytes(*chunks_.back());
+  keep(std::make_shared<Chunk>(newest_));
   newest_ = {};
+}
+
+void Store::keep(SharedChunk chunk) {
+  chunk_bytes_ += charged_bytes(*chunk);
+  chunks_.push_back(std::move(chunk));
 }
 
 void Store::drop_oldest() {

@@ -26,7 +26,8 @@ class Store {
     make_room();
   }
 
-  void add(const Batch& batch);
+  // `events` has its bounded frames, if those are packed already.
+  void add(const Batch& batch, const SharedChunk& events = nullptr);
   // With `with_events` false, only the frames that are never dropped.
   Rows copy(bool with_events) const;
   size_t bytes() const;
@@ -36,6 +37,7 @@ class Store {
   void drop_oldest();
 
  private:
+  void keep(SharedChunk chunk);
   void make_room();
   void tidy(Table& table) const;
 
@@ -46,7 +48,7 @@ class Store {
   Batch lasting_;
   // The rows of each when it was last tidied.
   std::map<std::string_view, size_t> tidy_rows_;
-  std::deque<std::shared_ptr<const Chunk>> chunks_;
+  std::deque<SharedChunk> chunks_;
   size_t chunk_bytes_ = 0;
   Batch newest_;
 };
