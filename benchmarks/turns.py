@@ -1,7 +1,7 @@
 """What the benchmarks of overhead share: a process for each mode, and CUPTI alone as a peer.
 
-The processes take turns on the same four cores, and a turn is longer than the collector's period, so
-the recorder's background work counts. In `alternate` each mode's main thread has the same core.
+The processes take turns on the same four cores, and a turn is longer than the collector's period,
+so the recorder's background work counts. In `alternate` each mode's main thread has the same core.
 
 A busy host can swamp the differences. `--short-turns` cuts each turn into 16, which it then slows
 alike. But most of the background work falls between cudaviz's turns, so those figures are too low.
