@@ -10,11 +10,25 @@ export function holding(array: Ids, bound: number): Ids {
   return Kind.BYTES_PER_ELEMENT > array.BYTES_PER_ELEMENT ? new Kind(array) : array;
 }
 
-/** `array`, or a longer copy of it, with room for `length` values. */
+/** Copying millions of values would stall a live view, so from this many on they grow in place. */
+const LONG = 200_000;
+/** Address space that is set aside for that costs no memory. */
+const [RESERVED_TIMES, MOST_RESERVED_BYTES] = [128, 2 ** 31 - 8];
+
+/** `array`, or a longer one with its values, with room for `length` of them. */
 export function withRoom<T extends Numbers>(array: T, length: number): T {
   if (length <= array.length) return array;
-  const Kind = array.constructor as new (length: number) => T;
-  const longer = new Kind(Math.max(length, 2 * array.length + 16));
+  const Kind = array.constructor as new (buffer: ArrayBuffer, at: number, length: number) => T;
+  const room = Math.max(length, 2 * array.length + 16);
+  const size = room * array.BYTES_PER_ELEMENT;
+  const buffer = array.buffer as ArrayBuffer;
+  if (buffer.resizable && size <= buffer.maxByteLength) {
+    buffer.resize(size);
+    return new Kind(buffer, 0, room);
+  }
+  const maxByteLength = Math.max(size, Math.min(RESERVED_TIMES * size, MOST_RESERVED_BYTES));
+  const options = array.length < LONG ? undefined : { maxByteLength };
+  const longer = new Kind(new ArrayBuffer(size, options), 0, room);
   longer.set(array);
   return longer;
 }
