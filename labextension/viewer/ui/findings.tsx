@@ -34,7 +34,7 @@ export function Findings({ session }: { session: Session }) {
   );
   if (!findings.length) return verdict || null;
   const rows = (chosen: Finding[]) =>
-    chosen.map((finding, index) => <Row key={index} session={session} finding={finding} />);
+    chosen.map((finding, index) => <FindingRow key={index} session={session} finding={finding} />);
   return (
     <section class="findings" aria-label="Findings">
       {verdict}
@@ -50,7 +50,7 @@ export function Findings({ session }: { session: Session }) {
   );
 }
 
-function Row({ session, finding }: { session: Session; finding: Finding }) {
+export function FindingRow({ session, finding }: { session: Session; finding: Finding }) {
   const open = session.state.finding === finding;
   const place = session.trace.places.of(finding);
   const toggle = () => {
