@@ -7,6 +7,7 @@ import ctypes
 import importlib.util
 import sys
 import threading
+import time
 
 import pytest
 
@@ -37,8 +38,12 @@ def share_one_threads_store(native):
 
     store = native.Store(0, 0, 10**6)
 
+    # The GIL orders any two calls that do not overlap, and on a busy machine few do. So this goes
+    # on until the sanitizer ends the process.
+    deadline = time.monotonic() + 120
+
     def add():
-        for _ in range(200):
+        while time.monotonic() < deadline:
             store.add({"samples": [dict(start_ns=1)] * 500})
 
     other = threading.Thread(target=add)
