@@ -20,7 +20,7 @@ MOST_SAMPLED = 16
 # No pid is as large as this.
 _SHARED_ID = 1 << 22
 _SHARED_NAME = "more workers"
-_OF_SAMPLES = ("samples", "threads", "stacks", "sources", "files")
+_OF_SAMPLES = ("samples", "threads", "stacks", "sources", "texts", "files")
 _FEWEST_ROWS_BETWEEN_PAIRINGS = 4000
 _KILLED = "This process was killed. What it had sent is kept, and its last moments are missing."
 _SILENT = "This process did not answer when the recording stopped, so its last moments are missing."
@@ -145,7 +145,7 @@ class Children:
     def _shared_rows(self, key: int, batch: Tables) -> list[Tables]:
         child = self._running[key]
         child.id = _SHARED_ID
-        child.held = batch.replace(samples=[], stacks=[], sources=[], files=[])
+        child.held = batch.replace(samples=[], stacks=[], sources=[], texts=[], files=[])
         row = dict(id=_SHARED_ID, name=_SHARED_NAME, host=platform.node(), has_operands=False)
         shared = Tables({name: batch.stored(name) for name in _OF_SAMPLES})
         return [self._own_rows(key, shared), Tables({"processes": [row]})]

@@ -101,7 +101,7 @@ class Uplink:
 
     def add(self, batch: Tables, most_rows: int) -> None:
         self._batches.append(batch)
-        self._has_events |= bool(batch.filled.keys() - {"samples", "stacks", "sources"})
+        self._has_events |= bool(batch.filled.keys() - {"samples", "stacks", "sources", "texts"})
         period_s = _SEND_EVERY_S if self._has_events else _SEND_SAMPLES_EVERY_S
         is_full = sum(each.row_count for each in self._batches) >= most_rows
         if is_full or batch.info.end_ns is not None or steady_s() - self._sent_at >= period_s:

@@ -483,6 +483,10 @@ FRAMES: Mapping[str, FrameSpec] = {
     "sources": FrameSpec(bounded=False, key=("file", "line"), public=False).of(
         file=FILE, line=SMALL, text=SOURCE
     ),
+    # The whole of each file or cell that has such a line, as it was when the first one ran.
+    "texts": FrameSpec(bounded=False, key=("file",), public=False).of(
+        file=_as_text(FILE), text=SOURCE
+    ),
     # What to call a file whose name means nothing to the user, such as a notebook cell's.
     "files": FrameSpec(bounded=False, key=("file",), public=False).of(
         file=_as_text(FILE), label=_as_text(NAME), cell_id=_as_text(CELL)

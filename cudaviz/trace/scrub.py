@@ -41,7 +41,7 @@ _NO_SENTENCE = "A remark was left out here, as it may name a folder or a host."
 
 def without_source(tables: Tables) -> Tables:
     """No line of Python or of a kernel. An assertion's condition stays, as its message."""
-    return _changed(with_line_ids(tables).replace(sources=[]), {"source": None})
+    return _changed(with_line_ids(tables).replace(sources=[], texts=[]), {"source": None})
 
 
 def without_folders(tables: Tables) -> Tables:

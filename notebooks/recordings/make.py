@@ -104,9 +104,12 @@ def _publish(
         dict(row, cell_id=id_of.get(row["label"])) for row in tables.stored("files").to_pylist()
     ]
     own = {"examples.py", "pipeline.py", *(row["file"] for row in files if row["cell_id"])}
-    sources = [row for row in tables.stored("sources").to_pylist() if row["file"] in own]
+    code = {
+        name: [row for row in tables.stored(name).to_pylist() if row["file"] in own]
+        for name in ("sources", "texts")
+    }
     info = tables.info.replace(title=title)
-    container.save(tables.replace(info, files=files, sources=sources), path)
+    container.save(tables.replace(info, files=files, **code), path)
     findings = cudaviz.load(path).findings()[["severity", "kind", "line"]]
     print(f"{path}: {path.stat().st_size:,} bytes\n{findings.to_string(index=False)}")
 

@@ -210,6 +210,12 @@ def test_columns_of_a_later_release_are_left_out_with_a_note(tmp_path):
     assert "launches.heat" in trace.summary()["notes"]
 
 
+def test_the_first_releases_demo_opens():
+    trace = cudaviz.load(DATA / "gpu" / "version_1_demo.cudaviz")
+    assert (len(trace.launches), len(trace.allocator), len(trace.copies)) == (109, 155, 32)
+    assert "assertion" in set(trace.findings()["kind"])
+
+
 def test_a_version_1_file_always_opens():
     """Recorded on an H200. Never replace this file: users keep others like it."""
     path = DATA / "gpu" / "version_1.cudaviz"

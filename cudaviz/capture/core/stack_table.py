@@ -30,7 +30,8 @@ FOLDERS = (
     _GO_BETWEENS,
     (*_NOT_THE_USERS, "<frozen ", "<built-in", "<eval_with_key>"),
 )
-_MAX_SOURCE_CHARACTERS = 500
+# As in native/decoding/places.cpp.
+_MAX_SOURCE_CHARACTERS, _MAX_TEXT_BYTES = 500, 200_000
 
 
 def source_rows(places: Iterable[tuple[str, int]]) -> list[Row]:
@@ -39,6 +40,16 @@ def source_rows(places: Iterable[tuple[str, int]]) -> list[Row]:
     for file, line in places:
         if text := linecache.getline(file, line).rstrip()[:_MAX_SOURCE_CHARACTERS]:
             rows.append(dict(file=file, line=line, text=text.encode(errors="replace").decode()))
+    return rows
+
+
+def text_rows(files: Iterable[str]) -> list[Row]:
+    """The `texts` rows for cells and files that this process can see."""
+    rows = []
+    for file in files:
+        text = (cells.text(file) or "".join(linecache.getlines(file))).encode(errors="replace")
+        if 0 < len(text) <= _MAX_TEXT_BYTES:
+            rows.append(dict(file=file, text=text.decode()))
     return rows
 
 

@@ -13,7 +13,7 @@ from cudaviz.capture.core.provenance import Provenance
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.source import News, Source, SourceContext, with_origin
-from cudaviz.capture.core.stack_table import FOLDERS, source_rows
+from cudaviz.capture.core.stack_table import FOLDERS, source_rows, text_rows
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.errors import RecordingError
 from cudaviz.trace.columns import Row
@@ -45,6 +45,7 @@ class Tracker:
         self._serving: Sequence[Settings] = ()
         self._provenance = Provenance()
         self._on_fault, self._broken, self._collecting = on_fault, False, False
+        self._files_with_text: set[str] = set()
         self._open_ranges: dict[int, Row] = {}
         self._heard_fault = self._collected_fault = 0
         self._turns, self._is_closed = errands.Turns(), False
@@ -274,6 +275,11 @@ class Tracker:
         rows: dict[str, list[Row]] = defaultdict(list)
         rows["sources"] = source_rows((file, line) for file, line, is_read in places if not is_read)
         rows["files"] = cells.file_rows(dict.fromkeys(file for file, _, _ in places))
+        unread = (file for file, _, is_read in places if not is_read or cells.label(file))
+        rows["texts"] = text_rows(
+            f for f in dict.fromkeys(unread) if f not in self._files_with_text
+        )
+        self._files_with_text.update(row["file"] for row in rows["texts"])
         news = News(self._collector, is_settled or is_over, new_fault, rows, **heard)
         for source in self.sources:
             source.collect(news)

@@ -20,7 +20,7 @@ from cudaviz._util import internal_errors
 from cudaviz._util.units import parse_bytes
 from cudaviz.capture import _native
 from cudaviz.capture.core import cells, errands
-from cudaviz.capture.core.stack_table import source_rows
+from cudaviz.capture.core.stack_table import source_rows, text_rows
 from cudaviz.errors import ArgumentError, CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.formats import container
 from cudaviz.frontends.dask_plugin.scheduler_clock import offset_to_scheduler
@@ -103,8 +103,9 @@ class TaskSources:
         if not missing and not renamed:
             return batch
         self._described |= missing
-        files = cells.file_rows(sorted({file for file, _ in missing}))
-        news = Tables(dict(stacks=renamed, sources=source_rows(sorted(missing)), files=files))
+        files, sources = sorted({file for file, _ in missing}), source_rows(sorted(missing))
+        texts, labels = text_rows(files), cells.file_rows(files)
+        news = Tables(dict(stacks=renamed, sources=sources, texts=texts, files=labels))
         return concat([batch, news], batch.info)
 
 

@@ -140,6 +140,10 @@ export interface RowOf {
     line?: number;
     text?: string;
   };
+  texts: {
+    file?: string;
+    text?: string;
+  };
   files: {
     file?: string;
     label?: string;
@@ -170,7 +174,7 @@ export interface RowOf {
   };
 }
 
-export const ROW_FRAMES = ["ooms", "assertions", "faults", "checks", "streams", "contexts", "threads", "processes", "pools", "sources", "files", "holders", "ledger"] as const;
+export const ROW_FRAMES = ["ooms", "assertions", "faults", "checks", "streams", "contexts", "threads", "processes", "pools", "sources", "texts", "files", "holders", "ledger"] as const;
 
 /** The columns of each frame that travels as columns. */
 export interface ColumnOf {

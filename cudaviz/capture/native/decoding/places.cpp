@@ -6,6 +6,8 @@ namespace cudaviz {
 namespace {
 
 constexpr size_t kMostSourceCharacters = 500;
+// Of a larger file, or once the others come to this much, only the lines that ran are kept.
+constexpr size_t kMostTextBytes = 200'000, kMostBytesOfTexts = 2'000'000;
 
 // As Python counts them.
 std::vector<std::string_view> lines_of(std::string_view text) {
@@ -28,24 +30,36 @@ std::string_view shortened(std::string_view line) {
   return line;
 }
 
+}  // namespace
+
 // Now, as the file may be edited long before anybody reads the trace.
-void read_sources(const std::string& file, const std::vector<Place*>& places, Table& sources) {
+void Places::read(const std::string& file, const std::vector<Place*>& places, Batch& batch) {
   std::string content = read_file(file);
+  // Python knows the other encodings.
+  if (content.empty() || as_utf8(content) != content) return;
   std::vector<std::string_view> lines = lines_of(content);
+  Table& sources = batch["sources"];
   for (Place* place : places) {
     if (place->line < 1 || static_cast<size_t>(place->line) > lines.size()) continue;
     std::string text(shortened(lines[place->line - 1]));
-    // Python knows the other encodings.
-    place->is_on_disk = !text.empty() && as_utf8(text) == text;
+    place->is_on_disk = !text.empty();
     if (!place->is_on_disk) continue;
     size_t row = sources.rows++;
     sources["file"].set_text(row, file);
     sources["line"].set(row, place->line);
     sources["text"].set_text(row, text);
   }
-}
 
-}  // namespace
+  bool fits = content.size() <= std::min(kMostTextBytes, kMostBytesOfTexts - text_bytes_);
+  if (!fits || !files_with_text_.insert(file).second) return;
+  text_bytes_ += content.size();
+  std::string text;
+  for (std::string_view line : lines) text.append(line).push_back('\n');
+  Table& texts = batch["texts"];
+  size_t row = texts.rows++;
+  texts["file"].set_text(row, file);
+  texts["text"].set_text(row, text);
+}
 
 uint32_t Places::site_of(const stacks::Frame& frame, uint32_t id) const {
   uint32_t site = nodes_.at(frame.parent).site;
@@ -84,7 +98,7 @@ std::vector<Place> Places::add(const std::vector<stacks::Frame>& frames, Batch& 
 
   std::map<std::string, std::vector<Place*>> by_file;
   for (Place& place : fresh) by_file[place.file].push_back(&place);
-  for (const auto& [file, places] : by_file) read_sources(file, places, batch["sources"]);
+  for (const auto& [file, places] : by_file) read(file, places, batch);
   return fresh;
 }
 

@@ -1,4 +1,4 @@
-// Turns the interned frames into rows of `stacks`, and reads the text of the user's lines.
+// Turns the interned frames into rows of `stacks`, and reads the user's lines and files.
 #pragma once
 
 #include <set>
@@ -29,10 +29,13 @@ class Places {
   };
 
   uint32_t site_of(const stacks::Frame& frame, uint32_t id) const;
+  void read(const std::string& file, const std::vector<Place*>& places, Batch& batch);
 
   // By id. The first stands for none.
   std::vector<Node> nodes_{{0, false}};
   std::set<std::pair<std::string, int>> seen_;
+  std::set<std::string> files_with_text_;
+  size_t text_bytes_ = 0;
 };
 
 }  // namespace cudaviz
