@@ -5,6 +5,7 @@ import { Lifetimes } from "../viewer/data/blocks.ts";
 import { readPacket } from "../viewer/data/column-codec.ts";
 import { keyFigures } from "../viewer/data/figures.ts";
 import { Model } from "../viewer/data/model.ts";
+import { costsOfLines } from "../viewer/data/source.ts";
 import { timeByStack } from "../viewer/data/time.ts";
 import { byKernel, byLine } from "../viewer/data/totals.ts";
 import { type Span, Trace } from "../viewer/data/trace.ts";
@@ -41,6 +42,9 @@ console.log(
     spaces: model.spaces.all().map(({ key, label }) => [label, model.memory(key)?.used.highest]),
     kernels: byKernel(trace, span),
     lines: byLine(trace, span).map((total) => ({ ...total, place: lineOf(total.place) })),
+    source: [...costsOfLines(trace, span, model.fullest).files].flatMap(([file, lines]) =>
+      [...lines].map(([line, cost]) => ({ file, line, ...cost })),
+    ),
     time: timeByStack(trace, "duration_ns", span),
     blocks: blocks.map((block) => [block.bytes, block.addr, ...lineOf(block.place)]),
     bands: [...(memory?.bands.at(memory.used.peak) ?? [])],

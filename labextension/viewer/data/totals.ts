@@ -28,7 +28,7 @@ export interface LineTotal {
 }
 
 /** A test for rows that touch a span. Work that never ran counts where it was launched. */
-function touching(frame: Frame, span: Span | null, start = "start_ns", end = "end_ns") {
+export function touching(frame: Frame, span: Span | null, start = "start_ns", end = "end_ns") {
   if (!span) return () => true;
   const [from, to] = span;
   const [starts, ends] = [frame.wide(start), frame.wide(end)];

@@ -8,6 +8,7 @@ import { FlameGraph } from "./flame-graph.tsx";
 import { Holders, Ledger } from "./holdings.tsx";
 import { KernelLines } from "./kernel-lines.tsx";
 import { atMoment, BlockTable } from "./live-blocks.tsx";
+import { hasSource, Source } from "./source.tsx";
 import { TimeGraph } from "./time-graph.tsx";
 import { Kernels, Lines } from "./totals.tsx";
 
@@ -20,6 +21,7 @@ interface Tab {
 
 const hasBlocks = (session: Session) => session.memory?.used.highest;
 const TABS: Tab[] = [
+  { key: "source", title: "Source", Panel: Source, offered: hasSource },
   {
     key: "kernels",
     title: "Kernels",

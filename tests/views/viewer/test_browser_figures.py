@@ -84,6 +84,30 @@ def test_totals_by_kernel_and_by_line(tables, ask, part):
     }
     assert lines
 
+    # The Source view has the peak of the span. A cut trace has lost the lines of a counter's rises.
+    figures, blocks = ("gpu_ns", "peak_bytes"), trace.live_blocks()
+    counted = set(rows(blocks[blocks["addr"].isna()], "file", "line")) if part else set()
+    own = [(n["file"], n["line"], *map(n["own"].get, figures)) for n in seen["source"]]
+    by_line = trace.by_line().dropna(subset="file").fillna(dict.fromkeys(figures, 0))
+    first, second = (
+        {line for line in each if any(line[2:]) and line[:2] not in counted}
+        for each in (own, rows(by_line, "file", "line", *figures))
+    )
+    assert first == second
+
+
+def test_a_line_of_source_includes_what_it_calls_once(ask):
+    sketch = Sketch(unit=MiB).launch(1, MS)
+    with sketch.call(1, "descend"), sketch.call(5, "descend"):
+        sketch.launch(5, 2 * MS).alloc(6, 1, 8).work(6, 40 * MS)
+    seen = {line["line"]: line for line in ask(encode_trace(Analysis(sketch.tables())))["source"]}
+    gpu_ms = {n: [line[each]["gpu_ns"] / MS for each in ("own", "all")] for n, line in seen.items()}
+    assert gpu_ms == {1: [1, 3], 5: [2, 2], 6: [0, 0]}
+    assert [seen[n]["all"]["peak_bytes"] / MiB for n in (1, 5, 6)] == [8, 8, 8]
+    assert [seen[n]["own"]["peak_bytes"] / MiB for n in (1, 5, 6)] == [0, 0, 8]
+    assert seen[1]["all"]["host_ns"] == sum(line["own"]["host_ns"] for line in seen.values())
+    assert seen[6]["own"]["host_ns"] == 40 * MS
+
 
 @pytest.mark.parametrize(("name", "slack"), [("slow_loader", 0), ("slow_solver", 0.002)])
 @pytest.mark.parametrize("part", [(0, 1), (0.3, 0.65)])

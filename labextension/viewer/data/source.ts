@@ -1,0 +1,158 @@
+/** Each cell or file with what its lines cost. A line's own figures equal those of `by_line`. */
+
+import { entry } from "./arrays.ts";
+import { Lifetimes } from "./blocks.ts";
+import type { Memory } from "./model.ts";
+import type { Place } from "./places.ts";
+import { timeByStack } from "./time.ts";
+import { touching } from "./totals.ts";
+import type { Span, Trace } from "./trace.ts";
+
+export const FIGURES = ["host_ns", "gpu_ns", "peak_bytes"] as const;
+export type Figure = (typeof FIGURES)[number];
+export type Figures = Record<Figure, number>;
+
+export interface LineCost {
+  own: Figures;
+  /** With that of the user's functions that it calls. */
+  all: Figures;
+}
+
+export interface Costs {
+  /** By file, and then by line. */
+  files: Map<string, Map<number, LineCost>>;
+  totals: Figures;
+  /** What is at no line of the user's. */
+  unplaced: Figures;
+  /** When `peak_bytes` were held. */
+  peakAt?: number;
+}
+
+const nothing = (): Figures => ({ host_ns: 0, gpu_ns: 0, peak_bytes: 0 });
+
+export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): Costs {
+  const costs: Costs = { files: new Map(), totals: nothing(), unplaced: nothing() };
+  const { places } = trace;
+  const lineOf = ({ file, line = 0 }: Place) =>
+    entry(
+      entry(costs.files, file, () => new Map()),
+      line,
+      () => ({ own: nothing(), all: nothing() }),
+    );
+  const callers = new Map<number, LineCost[]>();
+  const callersOf = (stack: number) =>
+    entry(callers, stack, () => places.stack(stack).flatMap((at) => (at.user ? lineOf(at) : [])));
+  const add = (figure: Figure, amount: number, stack: number, place: Place | undefined) => {
+    costs.totals[figure] += amount;
+    if (place?.line === undefined) {
+      costs.unplaced[figure] += amount;
+      return;
+    }
+    const own = lineOf(place);
+    own.own[figure] += amount;
+    // A line that is in its stack twice, as in a recursion, counts once.
+    for (const line of new Set([own, ...callersOf(stack)])) line.all[figure] += amount;
+  };
+
+  for (const { stack, place, ns } of timeByStack(trace, "host_ns", span)) {
+    add("host_ns", ns, stack, places.byId(place));
+  }
+  for (const name of ["launches", "copies"]) {
+    const frame = trace.frame(name);
+    const [starts, ends] = [frame.wide("start_ns"), frame.wide("end_ns")];
+    const inSpan = touching(frame, span);
+    // Some sources give each event a line, and no stack.
+    const hasLines = frame.has("file");
+    const keys = hasLines ? places.column(frame) : frame.small("stack_id");
+    const sums: number[] = [];
+    for (let row = 0; row < frame.length; row++) {
+      const slot = keys[row] + 1;
+      if (inSpan(row)) sums[slot] = (sums[slot] ?? 0) + (ends[row] - starts[row] || 0);
+    }
+    sums.forEach((ns, slot) => {
+      if (hasLines) add("gpu_ns", ns, -1, places.byId(slot - 1));
+      else add("gpu_ns", ns, slot - 1, places.of({ stack_id: slot ? slot - 1 : undefined }));
+    });
+  }
+  if (memory?.used.highest) {
+    const step = peakWithin(trace, memory, span);
+    costs.peakAt = Math.max(memory.used.timeOf(step), span?.[0] ?? Number.NEGATIVE_INFINITY);
+    const blocks = new Lifetimes(trace, "blocks");
+    for (const block of blocks.liveAfter(memory.used.rows[step] + 1, memory.space)) {
+      add("peak_bytes", block.bytes, block.stack ?? -1, places.byId(block.place));
+    }
+  }
+  return costs;
+}
+
+/** Among the steps whose blocks Python has paired. */
+function peakWithin(trace: Trace, { used }: Memory, span: Span | null): number {
+  const paired = used.after(trace.interpreted("allocator"));
+  if (!span && used.peak <= paired) return used.peak;
+  const last = Math.min(span ? used.at(span[1]) : paired, paired);
+  let peak = Math.min(span ? used.at(span[0] - 1) : 0, last);
+  for (let step = peak; step <= last; step++)
+    if (used.totals[step] > used.totals[peak]) peak = step;
+  return peak;
+}
+
+export interface Text {
+  /** By line number. It has holes if only the lines that ran are known. */
+  lines: (string | undefined)[];
+  isWhole: boolean;
+}
+
+export function textOf(trace: Trace, file: string): Text {
+  const { texts, sources, files } = trace.rows;
+  const recorded: Text["lines"] = [];
+  for (const row of sources) if (row.file === file) recorded[row.line ?? 0] = row.text;
+  const text = texts.findLast((row) => row.file === file)?.text;
+  if (text === undefined) return { lines: recorded, isWhole: false };
+  const lines = [undefined, ...text.trimEnd().split("\n")];
+  // A file may have been edited and loaded again. A cell's magics run as other text.
+  const isSame = recorded.every((line = "", number) => lines[number]?.startsWith(line));
+  const isWhole = isSame || files.some((row) => row.file === file);
+  return { lines: isWhole ? lines : recorded, isWhole };
+}
+
+/** Up to this many lines are shown whole. */
+const SHORT = 30;
+const CONTEXT = 2;
+/** A fold takes a line itself. */
+const FEWEST_FOLDED = 4;
+
+export interface Stretch {
+  first: number;
+  last: number;
+  kind: "shown" | "folded" | "unknown";
+}
+
+/** A long text opens around the lines that matter, with the blocks that they are in. */
+export function stretchesOf({ lines, isWhole }: Text, notable: number[]): Stretch[] {
+  const shown = new Set(notable);
+  for (const number of isWhole ? notable : []) {
+    for (let near = -CONTEXT; near <= CONTEXT; near++) shown.add(number + near);
+    for (let above = number, depth = indent(lines[number]); above > 0 && depth > 0; above--) {
+      if (indent(lines[above]) >= depth) continue;
+      depth = indent(lines[above]);
+      shown.add(above);
+    }
+  }
+  const stretches: Stretch[] = [];
+  for (let number = 1; number < lines.length; number++) {
+    const isShown = !isWhole || lines.length <= SHORT || shown.has(number);
+    const kind = lines[number] === undefined ? "unknown" : isShown ? "shown" : "folded";
+    const open = stretches.at(-1);
+    if (open?.kind === kind) open.last = number;
+    else stretches.push({ first: number, last: number, kind });
+  }
+  for (const each of stretches) {
+    if (each.kind === "folded" && each.last - each.first + 1 < FEWEST_FOLDED) each.kind = "shown";
+  }
+  return stretches;
+}
+
+/** Blank lines, comments and closing brackets begin no block. */
+function indent(line = ""): number {
+  return /^\s*($|[#)\]}])/.test(line) ? Number.POSITIVE_INFINITY : line.search(/\S/);
+}
