@@ -28,7 +28,7 @@ if (existsSync(LAB_ENTRY)) {
     outdir: "build",
     format: "esm",
     splitting: true,
-    external: ["@jupyterlab/*", "@lumino/*"],
+    external: ["@jupyterlab/*", "@lumino/*", "@codemirror/*"],
   });
 }
 

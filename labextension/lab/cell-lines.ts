@@ -1,16 +1,22 @@
-/** The line under each recorded cell. */
+/** The line under each recorded cell, and the figures in its margin. */
 
 import type { Cell } from "@jupyterlab/cells";
 import { NotebookActions, type NotebookPanel } from "@jupyterlab/notebook";
 import { type PanelLayout, Widget } from "@lumino/widgets";
 import { bytes, duration, words } from "../viewer/units.ts";
+import { latestByCell, type MarginSetting, updateMargin } from "./cell-margins.ts";
 import { button, element } from "./dom.ts";
 import type { Jump } from "./jump.ts";
 import type { CellRun, Link, Warning } from "./link.ts";
 
 const MOST_WARNINGS = 4;
 
-export function showCellLines(notebook: NotebookPanel, link: Link, jump: Jump): void {
+export function showCellLines(
+  notebook: NotebookPanel,
+  link: Link,
+  jump: Jump,
+  margin: MarginSetting,
+): void {
   const lines = new WeakMap<Cell, { widget: Widget; drawn: string }>();
   /** Runs whose cell has been run again. A late figure for one must not bring its line back. */
   const outdated = new Set<string>();
@@ -30,19 +36,28 @@ export function showCellLines(notebook: NotebookPanel, link: Link, jump: Jump): 
       if (!widget.isDisposed && !cell.isDisposed) (cell.layout as PanelLayout).addWidget(widget);
     });
   };
-  const updateAll = () => notebook.content.widgets.forEach(update);
+  const updateAll = () => {
+    const runs = [...link.runs.values()].filter((run) => !outdated.has(run.start_ns));
+    const latest = latestByCell(margin.isOn ? runs : []);
+    for (const cell of notebook.content.widgets) {
+      update(cell);
+      if (cell.model.type === "code") updateMargin(cell, latest.get(cell.model.id) ?? null);
+    }
+  };
   const outdate = (_: unknown, { cell }: { cell: Cell }) => {
     const run = notebook.content.widgets.includes(cell) && link.runs.get(cell.model.id);
     if (!run) return;
     outdated.add(run.start_ns);
-    update(cell);
+    updateAll();
   };
 
   const unsubscribe = link.subscribe(updateAll);
   // Moving a cell makes a new widget for it.
   notebook.model?.cells.changed.connect(() => queueMicrotask(updateAll));
   NotebookActions.executionScheduled.connect(outdate);
+  margin.changed.connect(updateAll);
   notebook.disposed.connect(() => {
+    margin.changed.disconnect(updateAll);
     unsubscribe();
     NotebookActions.executionScheduled.disconnect(outdate);
   });

@@ -5,6 +5,7 @@ import type { Kernel } from "@jupyterlab/services";
 import { entry } from "../viewer/data/arrays.ts";
 import type { Place } from "../viewer/data/places.ts";
 import { type Message, Receiver } from "../viewer/data/receiver.ts";
+import type { Margins } from "./cell-margins.ts";
 
 const TARGET = "cudaviz";
 
@@ -28,6 +29,7 @@ export interface CellRun {
   warnings: Warning[];
   judged_whole: boolean;
   failed_rules: string[];
+  margins?: Margins | null;
 }
 
 interface State {

@@ -14,6 +14,7 @@ from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import places_of, quoted_place
+from cudaviz.trace.window import allocator_rows_until
 
 # A gain is worth a remark from the first of each pair, and may be worth a warning from the second.
 REMARK_BYTES, WARNING_BYTES = 64 * 2**20, 256 * 2**20
@@ -32,6 +33,14 @@ class Explanation(NamedTuple):
     sentence: str
     # The bytes of each part, which add up to the peak.
     parts: dict[str, int]
+
+
+class PeakOfSpan(NamedTuple):
+    is_on_gpu: bool
+    bytes: int
+    # Of the arrays that were live then, and had been allocated within the span.
+    stacks: Ints
+    sizes: Ints
 
 
 class Moment:
@@ -136,6 +145,19 @@ class Peak:
 
     def blocks(self) -> pd.DataFrame:
         return self._lifetimes.blocks_at(self.rows_before, self.memory)
+
+    def during(self, start_ns: int, end_ns: int) -> PeakOfSpan:
+        lifetimes = self._lifetimes
+        first, last = (allocator_rows_until(lifetimes.tables, at) for at in (start_ns - 1, end_ns))
+        rows = first + int(self._used[first : last + 1].argmax())
+        is_new = lifetimes.arrays_before(rows, self.memory)
+        is_new &= lifetimes.values("time_ns") >= start_ns
+        # Of some blocks only the free was seen, whose time and stack are not the allocation's.
+        is_new &= (lifetimes.columns.allocated >= 0) | (
+            lifetimes.columns.source < len(lifetimes.tables.stored("baseline"))
+        )
+        stacks, sizes = lifetimes.values("stack_id")[is_new], lifetimes.columns.bytes[is_new]
+        return PeakOfSpan(self.memory == DEVICE, int(self._used[rows]), stacks, sizes)
 
     def by_line(self) -> pd.DataFrame | None:
         """The bytes that each line had live at the peak."""

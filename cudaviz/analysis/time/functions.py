@@ -7,6 +7,7 @@ import pandas as pd
 import pyarrow as pa
 
 from cudaviz.analysis.time.account import TimeAccount
+from cudaviz.trace.callers import Callers
 from cudaviz.trace.columns import Ints, ints, is_label, known
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.pieces import NONE
@@ -35,7 +36,7 @@ def by_function(tables: Tables, account: TimeAccount) -> pd.DataFrame:
         0
     )
     members = pd.DataFrame(
-        _members(tables.stored("stacks"), by_stack.index), columns=["id", "is_own", *_FUNCTION]
+        _members(Callers(tables), by_stack.index), columns=["id", "is_own", *_FUNCTION]
     ).astype({"id": int, "is_own": bool, "file": "string", "function": "string", "line": "Int32"})
     rows = members.join(by_stack, on="id")
     for name in figures:
@@ -59,14 +60,9 @@ def _by_stack(rows: pa.Table, values: Ints) -> "pd.Series[int]":
     return pd.Series(values).groupby(ints(rows, "stack_id", NONE)).sum()
 
 
-def _members(stacks: pa.Table, ids: "pd.Index[int]") -> Iterator[tuple[Any, ...]]:
+def _members(callers: Callers, ids: "pd.Index[int]") -> Iterator[tuple[Any, ...]]:
     """Each stack with each of the user's functions in it, once, and whether that is innermost."""
-    frames = {row["id"]: row for row in stacks.to_pylist()}
     for stack_id in ids:
-        functions: dict[tuple[Any, ...], None] = {}
-        frame = frames.get(stack_id)
-        while frame and (frame := frames.get(frame["site"])):
-            functions[frame["file"], frame["function"], frame["function_line"]] = None
-            frame = frames.get(frame["parent"])
-        for depth, function in enumerate(functions):
+        functions = ((c.file, c.function, c.function_line) for c in callers.of(stack_id))
+        for depth, function in enumerate(dict.fromkeys(functions)):
             yield stack_id, depth == 0, *function

@@ -1,5 +1,6 @@
 """What each run of a notebook cell cost, kept up batch by batch so that no trace is rescanned."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
+from cudaviz.frontends.lab.line_costs import Costs, Reading
 from cudaviz.trace.columns import Ints, ints, is_label, known, with_columns
 from cudaviz.trace.info import DEVICE_MEMORY, GPU_ACTIVITY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
@@ -19,6 +21,8 @@ from cudaviz.trace.tables import Tables
 
 _KINDS = {DEVICE_MEMORY: DEVICE, HOST_MEMORY: HOST}
 _NEVER = np.iinfo(np.int64).max
+# A shorter run with no events has too few samples for figures by line.
+_WORTH_A_MARGIN_NS = 20_000_000
 
 
 @dataclass
@@ -41,6 +45,8 @@ class CellRun:
     # False if it made more events than were kept to look for warnings in.
     judged_whole: bool = True
     failed_rules: list[str] = field(default_factory=list)
+    # What the lines of this cell cost, and those of the cells whose functions it called.
+    margins: dict[str, Any] | None = None
 
 
 class CellRuns:
@@ -48,6 +54,8 @@ class CellRuns:
 
     def __init__(self) -> None:
         self.latest: dict[str, CellRun] = {}
+        self._costs: dict[str, Costs] = {}
+        self._host_ns = Counter[int]()
         # A pool is described once, in the first batch that has it.
         self._described = Tables()
         self._levels: dict[str, dict[int, int]] = {memory: {} for memory in _KINDS}
@@ -64,14 +72,28 @@ class CellRuns:
         return [self.latest[cell] for cell in changed if self.latest[cell].end_ns is not None]
 
     def judge(self, runs: list[CellRun], newest: Tables) -> None:
-        """Give each run the errors and warnings whose evidence ends in it.
+        """Give each run the errors and warnings whose evidence ends in it, and its margins.
 
         `newest` must have no event that has not been added.
         """
-        runs = [run for run in runs if run.events]
-        if not runs:
-            return
         analysis = Analysis(newest)
+        if eventful := [run for run in runs if run.events]:
+            self._find_warnings(eventful, analysis)
+        if costly := [run for run in runs if run.events or _is_long(run)]:
+            self._find_margins(costly, analysis)
+
+    def _find_margins(self, runs: list[CellRun], analysis: Analysis) -> None:
+        reading = Reading(analysis, self._host_ns)
+        self._host_ns = reading.host_ns
+        running = [run for run in self.latest.values() if run.end_ns is None]
+        for run in {run.cell_id: run for run in runs + running}.values():
+            costs, span = self._costs[run.cell_id], (run.start_ns, run.end_ns or _NEVER)
+            reading.update_host_time(costs, run.cell_id, span)
+            if run.end_ns is not None:
+                reading.update_peak(costs, span, run.peak_used_bytes, run.peak_host_bytes)
+                run.margins = reading.as_json(costs)
+
+    def _find_warnings(self, runs: list[CellRun], analysis: Analysis) -> None:
         found = findings(analysis)
         found = found[found["severity"] != "info"]
         starts = np.sort([*(run.start_ns for run in self.latest.values()), _NEVER])
@@ -96,6 +118,7 @@ class CellRuns:
             if run is None or run.start_ns < row["start_ns"]:
                 gpu_ns = None if GPU_ACTIVITY in batch.info.lacks else 0
                 self.latest[row["cell_id"]] = CellRun(**row, gpu_ns=gpu_ns)
+                self._costs[row["cell_id"]] = Costs()
             elif run.start_ns == row["start_ns"]:
                 run.end_ns = run.end_ns or row["end_ns"]
         return {row["cell_id"] for row in rows}
@@ -148,8 +171,9 @@ class CellRuns:
         durations = np.zeros(len(times), np.int64)
         timed = np.concatenate([_durations(rows) for rows in work])
         durations[: len(timed)] = timed
+        stacks = np.concatenate([ints(rows, "stack_id", -1) for rows in work + failures])
         order = np.argsort(times, kind="stable")
-        times, totals = times[order], np.append(0, np.cumsum(durations[order]))
+        times, durations, stacks = times[order], durations[order], stacks[order]
         changed = set()
         for cell, run in self.latest.items():
             first, last = _rows_during(run, times)
@@ -157,8 +181,13 @@ class CellRuns:
                 changed.add(cell)
                 run.events += last - first
                 if run.gpu_ns is not None:
-                    run.gpu_ns += int(totals[last] - totals[first])
+                    run.gpu_ns += int(durations[first:last].sum())
+                    self._costs[cell].add_work(stacks[first:last], durations[first:last])
         return changed
+
+
+def _is_long(run: CellRun) -> bool:
+    return (run.end_ns or _NEVER) - run.start_ns >= _WORTH_A_MARGIN_NS
 
 
 def _rows_during(run: CellRun, times: Ints) -> tuple[int, int]:
