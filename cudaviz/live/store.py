@@ -223,7 +223,7 @@ def fold(
     later = kept_starting_before(until_ns)
     if kept := [frame for part in later for frame in _work(part)]:
         totals["busy_ns"] = busy_ns(*_work(oldest), *kept) - busy_ns(*kept)
-    totals["events"] = sum(table.num_rows for table in oldest.filled.values())
+    totals["events"] = oldest.row_count
 
     figures = {name: getattr(dropped, name) + total for name, total in totals.items()}
     on_cards = memory.replace(processes=lasting.stored("processes"))

@@ -61,10 +61,8 @@ function follow({ indices }: Placed, { startState, changes, newDoc }: Transactio
   });
 }
 
-/** Both times have one scale. Zero for a figure that is too small to show. */
-function shareOf({ totals }: Ran, figure: Figure, amount = 0): number {
-  const whole = figure === "peak_bytes" ? totals[figure] : Math.max(totals.host_ns, totals.gpu_ns);
-  return amount >= Math.max(KINDS[figure].least, LEAST_SHARE * totals[figure]) ? amount / whole : 0;
+function isWorthShowing({ totals }: Ran, figure: Figure, amount: number): boolean {
+  return amount >= Math.max(KINDS[figure].least, LEAST_SHARE * totals[figure]);
 }
 
 class Marker extends GutterMarker {
@@ -84,9 +82,10 @@ class Marker extends GutterMarker {
   override toDOM(): Node {
     const [ran, figure, amount] = [this.#ran, this.#figure, this.#amount];
     const { format, label, noun } = KINDS[figure];
+    const share = amount / ran.totals[figure];
     const made = element("span", "", `${format(amount)} ${label}`.trim());
-    made.style.setProperty("--share", `${100 * shareOf(ran, figure, amount)}%`);
-    made.title = `${percent(amount / ran.totals[figure])} of the run's ${noun}, with what this line calls`;
+    made.style.setProperty("--share", `${100 * share}%`);
+    made.title = `${percent(share)} of the run's ${noun}, with what this line calls`;
     return made;
   }
 }
@@ -96,7 +95,7 @@ function markers({ state }: EditorView, figure: Figure): RangeSet<GutterMarker> 
   if (!now) return RangeSet.empty;
   const ranges = Object.entries(now.ran.lines).flatMap(([number, { [figure]: amount = 0 }]) => {
     const index = now.indices[Number(number) - 1];
-    if (index === undefined || !shareOf(now.ran, figure, amount)) return [];
+    if (index === undefined || !isWorthShowing(now.ran, figure, amount)) return [];
     return new Marker(now.ran, figure, amount).range(state.doc.line(index + 1).from);
   });
   return RangeSet.of(ranges, true);

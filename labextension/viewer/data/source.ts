@@ -2,6 +2,7 @@
 
 import { entry } from "./arrays.ts";
 import { Lifetimes } from "./blocks.ts";
+import type { Frame } from "./frame.ts";
 import type { Memory } from "./model.ts";
 import type { Place } from "./places.ts";
 import { timeByStack } from "./time.ts";
@@ -59,19 +60,12 @@ export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): 
   }
   for (const name of ["launches", "copies"]) {
     const frame = trace.frame(name);
-    const [starts, ends] = [frame.wide("start_ns"), frame.wide("end_ns")];
-    const inSpan = touching(frame, span);
-    // Some sources give each event a line, and no stack.
-    const hasLines = frame.has("file");
-    const keys = hasLines ? places.column(frame) : frame.small("stack_id");
-    const sums: number[] = [];
-    for (let row = 0; row < frame.length; row++) {
-      const slot = keys[row] + 1;
-      if (inSpan(row)) sums[slot] = (sums[slot] ?? 0) + (ends[row] - starts[row] || 0);
-    }
-    sums.forEach((ns, slot) => {
-      if (hasLines) add("gpu_ns", ns, -1, places.byId(slot - 1));
-      else add("gpu_ns", ns, slot - 1, places.of({ stack_id: slot ? slot - 1 : undefined }));
+    const [ofStacks, ofPlaces] = gpuTime(trace, frame, span);
+    ofStacks.forEach((ns, stack) => {
+      add("gpu_ns", ns, stack, places.of({ stack_id: stack }));
+    });
+    ofPlaces.forEach((ns, slot) => {
+      add("gpu_ns", ns, -1, places.byId(slot - 1));
     });
   }
   if (memory?.used.highest) {
@@ -83,6 +77,21 @@ export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): 
     }
   }
   return costs;
+}
+
+/** By stack, and for work that has none, by its place's id plus one. */
+function gpuTime(trace: Trace, work: Frame, span: Span | null): [number[], number[]] {
+  const [starts, ends] = [work.wide("start_ns"), work.wide("end_ns")];
+  const [stacks, inSpan] = [work.small("stack_id"), touching(work, span)];
+  const places = work.has("file") ? trace.places.column(work) : undefined;
+  const [ofStacks, ofPlaces]: number[][] = [[], []];
+  for (let row = 0; row < work.length; row++) {
+    if (!inSpan(row)) continue;
+    const sums = stacks[row] < 0 ? ofPlaces : ofStacks;
+    const key = stacks[row] < 0 ? (places?.[row] ?? -1) + 1 : stacks[row];
+    sums[key] = (sums[key] ?? 0) + (ends[row] - starts[row] || 0);
+  }
+  return [ofStacks, ofPlaces];
 }
 
 /** Among the steps whose blocks Python has paired. */

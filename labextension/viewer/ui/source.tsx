@@ -63,10 +63,8 @@ export function Source({ session }: { session: Session }) {
   );
 }
 
-/** Both times have one scale, so that the longer bar is the longer time. */
 function shareOf({ totals }: Costs, figure: Figure, amount: number): number {
-  const whole = figure === "peak_bytes" ? totals[figure] : Math.max(totals.host_ns, totals.gpu_ns);
-  return amount / whole || 0;
+  return amount / totals[figure] || 0;
 }
 
 /** Those with errors and warnings first, and then the costliest. */
@@ -83,9 +81,10 @@ function listingsOf({ trace, state: { selection } }: Session, costs: Costs): Lis
     if (place?.line) listingOf(place.file).findings.push(finding);
   }
   const weight = ({ lines, findings }: Listing) => {
-    let sum = findings.some(({ severity }) => severity !== "info") ? FIGURES.length : 0;
+    let sum = findings.some(({ severity }) => severity !== "info") ? 2 : 0;
     for (const { own } of lines.values()) {
-      for (const figure of FIGURES) sum += shareOf(costs, figure, own[figure]);
+      sum += (own.host_ns + own.gpu_ns) / (costs.totals.host_ns + costs.totals.gpu_ns) || 0;
+      sum += shareOf(costs, "peak_bytes", own.peak_bytes);
     }
     return sum;
   };
@@ -128,7 +127,7 @@ function File({ session, costs, listing }: Props) {
           <Bar key={figure} costs={costs} figure={figure} cost={lines.get(line)} />
         ))}
         <LineNumber session={session} file={file} line={line} source={text.lines[line]} />
-        <code>{text.lines[line]}</code>
+        <code style={{ "--indent": text.lines[line]?.search(/\S|$/) }}>{text.lines[line]}</code>
       </div>
       {findings.map(
         (each, at) => lineOf(each) === line && <Remark key={at} session={session} finding={each} />,
@@ -143,7 +142,11 @@ function File({ session, costs, listing }: Props) {
     >
       <div class="line heads">
         {figures.map((figure) => (
-          <span key={figure}>{COLUMNS[figure].title}</span>
+          <span key={figure}>
+            {COLUMNS[figure].title}
+            <br />
+            of {COLUMNS[figure].format(costs.totals[figure])}
+          </span>
         ))}
         <span class="name" title={file}>
           <b>{name}</b> {!text.isWhole && "· only the lines that were recorded"}
@@ -174,7 +177,7 @@ function Bar({ costs, figure, cost }: { costs: Costs; figure: Figure; cost?: Lin
     <span
       class={`amount ${figure} ${share < MINOR_SHARE ? "minor" : own < all / 2 ? "caller" : ""}`}
       style={{ "--own": `${100 * shareOf(costs, figure, own)}%`, "--all": `${100 * share}%` }}
-      title={`${format(all)}, ${percent(all / costs.totals[figure])} of the ${noun}${called}`}
+      title={`${format(all)}, ${percent(share)} of the ${noun}${called}`}
     >
       {format(all)}
     </span>
@@ -209,7 +212,7 @@ function Remark({ session, finding }: { session: Session; finding: Finding }) {
   return (
     <details ref={element} class={`in-place ${severity}`} open={isChosen}>
       <summary>
-        <span class="level">{severity}</span> <b>{kindTitle(kind)}</b>
+        <span class="grade">{severity}</span> <b>{kindTitle(kind)}</b>
         {gains.length > 0 && <span class="muted"> · saves about {gains.join(" and ")}</span>}
       </summary>
       <p>
@@ -236,8 +239,8 @@ function Key({ session, costs }: { session: Session; costs: Costs }) {
     hasCallers && "The pale part of a bar is in your functions that the line calls.",
     totals.host_ns && totals.gpu_ns && "Host time leaves out waiting for the GPU, and compiling.",
     totals.peak_bytes &&
-      `The peak is ${bytes(totals.peak_bytes)} of ${memory?.space.label} ` +
-        `at ${moment(peakAt, (to - from) / 100, trace.timed)}, by the line that allocated it.`,
+      `${memory?.space.label} peaks at ${moment(peakAt, (to - from) / 100, trace.timed)}, ` +
+        "and counts for the line that allocated it.",
     elsewhere.length && `At no line of yours: ${elsewhere.join(", ")}.`,
   ];
   return <p class="scope">{sentences.filter(Boolean).join(" ")}</p>;

@@ -13,7 +13,7 @@ from support import samples, several
 from support.paths import CHECKOUT, DATA
 from support.sketch import MS, US, MiB, Sketch
 
-from cudaviz import Trace, load
+from cudaviz import Trace, demo, load
 from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.trace.tables import Tables
@@ -94,6 +94,12 @@ def test_totals_by_kernel_and_by_line(tables, ask, part):
         for each in (own, rows(by_line, "file", "line", *figures))
     )
     assert first == second
+
+
+def test_the_outermost_line_has_all_the_gpu_time_of_a_real_recording(ask):
+    trace = demo()
+    lines = ask(encode_trace(trace._tables))["source"]
+    assert max(line["all"]["gpu_ns"] for line in lines) == trace.by_line()["gpu_ns"].sum()
 
 
 def test_a_line_of_source_includes_what_it_calls_once(ask):
