@@ -37,7 +37,7 @@ class Reading:
         """`earlier` is the `host_ns` of the reading before."""
         self._analysis, self._earlier = analysis, earlier
         self._callers = Callers(analysis)
-        self._cell_ids = _column_by_file(analysis, "files", "cell_id")
+        self._cell_ids: dict[str, str | None] = _column_by_file(analysis, "files", "cell_id")
         self._own_time = own_time(analysis.account.threads)
         totals = analysis.account.host_totals
         self.host_ns = _by_stack(totals["stack_id"].to_numpy(), totals["host_ns"].to_numpy())
