@@ -1,7 +1,7 @@
 /** Opens trace files as documents. cudaviz/frontends/lab/server.py reads them. */
 
 import type { ILayoutRestorer, JupyterFrontEnd } from "@jupyterlab/application";
-import { WidgetTracker } from "@jupyterlab/apputils";
+import { Dialog, showDialog, WidgetTracker } from "@jupyterlab/apputils";
 import { URLExt } from "@jupyterlab/coreutils";
 import {
   ABCWidgetFactory,
@@ -20,9 +20,9 @@ import { mount } from "./mount.ts";
 const FACTORY = "cudaviz";
 const MODEL = "cudaviz-unread";
 const FILE_TYPES = {
-  "cudaviz trace": [".cudaviz"],
+  "cudaviz trace": [".cudaviz", ".cudaviz.gz"],
   "PyTorch memory snapshot": [".pickle", ".pkl", ".pickle.gz", ".pkl.gz"],
-  "PyTorch profiler trace": [".pt.trace.json", ".pt.trace.json.gz"],
+  "PyTorch profiler trace": [".pt.trace.json", ".json.gz"],
 };
 
 /** Keeps JupyterLab from downloading the file itself, which may be gigabytes. */
@@ -34,6 +34,24 @@ class UnreadModelFactory extends Base64ModelFactory {
   override get fileFormat(): Contents.FileFormat {
     return null;
   }
+}
+
+/**
+ * The model is empty, so there is nothing to save, and a checkpoint would copy the whole file.
+ * JupyterLab tries both on any file that the server may write, even in a read-only viewer.
+ */
+function neverWrite(context: DocumentRegistry.Context): void {
+  context.save = async () => {};
+  context.listCheckpoints = async () => [];
+  context.createCheckpoint = async () => ({ id: "", last_modified: "" });
+  context.saveAs = async () => {
+    await showDialog({
+      title: "A trace is only read here",
+      body: "To copy it, choose Duplicate on it in the file browser.",
+      buttons: [Dialog.okButton()],
+    });
+    return false;
+  };
 }
 
 class TraceFile extends Widget {
@@ -98,6 +116,7 @@ export function addTraceFiles(
 ): void {
   class Factory extends ABCWidgetFactory<DocumentWidget> {
     protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget {
+      neverWrite(context);
       return new DocumentWidget({ context, content: new TraceFile(context, jumper.from()) });
     }
   }
