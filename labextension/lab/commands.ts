@@ -1,16 +1,12 @@
-/** Start, stop and export. cudaviz/frontends/lab/commands.py carries them out. */
+/** Start, stop and export, and the notifications that say how they went. */
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
-import {
-  Dialog,
-  type ICommandPalette,
-  InputDialog,
-  Notification,
-  showDialog,
-} from "@jupyterlab/apputils";
-import { PathExt } from "@jupyterlab/coreutils";
+import { Dialog, type ICommandPalette, Notification, showDialog } from "@jupyterlab/apputils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import type { Widget } from "@lumino/widgets";
+import { call } from "./evaluate.ts";
+import { askForName, Exporter } from "./export.ts";
+import { linkOf } from "./link.ts";
 
 export const COMMANDS = {
   start: "cudaviz:start",
@@ -19,12 +15,10 @@ export const COMMANDS = {
   panel: "cudaviz:show-panel",
 };
 
-const MODULE = '__import__("importlib").import_module("cudaviz.frontends.lab.commands")';
 const SHOWN_MS = 5000;
-
-type Answer =
-  | { status: "ok"; data: { "text/plain": string } }
-  | { status: "error"; ename: string; evalue: string };
+/** JupyterLab cuts a longer notification short. */
+const MOST_LETTERS = 140;
+const REFRESH_FILES = "filebrowser:refresh";
 
 export function addCommands(
   app: JupyterFrontEnd,
@@ -39,73 +33,60 @@ export function addCommands(
       isEnabled: () => notebooks.currentWidget !== null,
       execute: () => notebooks.currentWidget && act(notebooks.currentWidget),
     });
+  const change = (notebook: NotebookPanel, verb: "start" | "stop") =>
+    tellOutcome(`${verb} recording`, (what) =>
+      inKernel(notebook, COMMANDS[verb], what, call(notebook, "commands", verb)),
+    );
 
   forNotebook(COMMANDS.start, "Start Recording", (notebook) => {
     showPanel();
-    return inKernel(notebook, "start recording", "start()");
+    return change(notebook, "start");
   });
-  forNotebook(COMMANDS.stop, "Stop Recording", (notebook) =>
-    inKernel(notebook, "stop recording", "stop()"),
-  );
+  forNotebook(COMMANDS.stop, "Stop Recording", (notebook) => change(notebook, "stop"));
   forNotebook(COMMANDS.export, "Export Recording…", async (notebook) => {
-    const name = await askForName(app, notebook);
-    // A JSON string is also a Python string.
-    if (name) await inKernel(notebook, `export ${name}`, `export(${JSON.stringify(name)})`);
+    const name = await askForName(notebook);
+    if (!name) return;
+    const exporter = new Exporter(app.serviceManager.contents, notebook);
+    await tellOutcome(`export ${name}`, async (what) => {
+      const target = await exporter.target(name);
+      if (!target) return;
+      if (!(await inKernel(notebook, COMMANDS.export, what, exporter.write(target)))) return;
+      if (app.commands.hasCommand(REFRESH_FILES)) app.commands.execute(REFRESH_FILES);
+      return `Wrote ${target.path}.`;
+    });
   });
   app.commands.addCommand(COMMANDS.panel, { label: "cudaviz: Show Panel", execute: showPanel });
   for (const command of Object.values(COMMANDS)) palette?.addItem({ command, category: "cudaviz" });
 }
 
-async function askForName(app: JupyterFrontEnd, notebook: NotebookPanel): Promise<string | null> {
-  const { path } = notebook.context;
-  const { value } = await InputDialog.getText({
-    title: "Export the recording",
-    label: "End the name with .html for a report, .cudaviz for a trace or .json for Perfetto.",
-    text: `${PathExt.basename(path, ".ipynb")}.html`,
-    okLabel: "Export",
-  });
-  const name = value?.trim();
-  if (!name) return null;
-  const exists = await app.serviceManager.contents
-    .get(PathExt.join(PathExt.dirname(path), name), { content: false })
-    .catch(() => false);
-  if (!exists) return name;
-  const { button } = await showDialog({
-    title: "Replace the file?",
-    body: `${name} exists already.`,
-    buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: "Replace" })],
-  });
-  return button.accept ? name : null;
-}
-
-async function inKernel(notebook: NotebookPanel, what: string, call: string): Promise<void> {
-  const busy = notebook.sessionContext.session?.kernel?.status === "busy";
-  const id = Notification.emit(
-    busy ? `cudaviz will ${what} when the running cell ends.` : `cudaviz is about to ${what}.`,
-    "in-progress",
-    { autoClose: false },
-  );
-  // A new notification, as JupyterLab loses the update of one that it has not drawn yet.
-  try {
-    Notification.success(await evaluate(notebook, `${MODULE}.${call}`), { autoClose: SHOWN_MS });
-  } catch (error) {
-    Notification.error(`Could not ${what}. ${(error as Error).message}`, { autoClose: false });
+/**
+ * The panel shows the wait. A notification of progress would spin for ever after a quick command,
+ * as JupyterLab cannot dismiss one that it has not drawn yet.
+ */
+function inKernel<T>(notebook: NotebookPanel, command: string, what: string, work: Promise<T>) {
+  if (notebook.sessionContext.session?.kernel?.status === "busy") {
+    notify(`cudaviz will ${what} when the running cell ends.`, "info");
   }
-  Notification.dismiss(id);
+  return linkOf(notebook).waitFor({ command, what }, work);
 }
 
-/** An expression leaves no trace in the kernel's history, nor a traceback if it fails. */
-async function evaluate(notebook: NotebookPanel, expression: string): Promise<string> {
-  const kernel = notebook.sessionContext.session?.kernel;
-  if (!kernel) throw new Error("This notebook has no kernel. Start one first.");
-  const request = { code: "", silent: true, user_expressions: { answer: expression } };
-  const { content } = await kernel.requestExecute(request).done;
-  // A cell that fails or is interrupted cancels what waits behind it.
-  if (content.status.startsWith("abort")) return evaluate(notebook, expression);
-  const answer =
-    content.status === "ok" && (content.user_expressions?.answer as Answer | undefined);
-  if (!answer) throw new Error("cudaviz needs an IPython kernel.");
-  if (answer.status === "ok") return answer.data["text/plain"];
-  if (answer.ename !== "ModuleNotFoundError") throw new Error(answer.evalue);
-  throw new Error(`${answer.evalue}. Install cudaviz where this notebook's kernel runs.`);
+async function tellOutcome(what: string, act: (what: string) => Promise<string | undefined>) {
+  try {
+    const answer = await act(what);
+    if (answer) notify(answer, "success");
+  } catch (error) {
+    notify(`Could not ${what}. ${(error as Error).message}`, "error");
+  }
+}
+
+function notify(message: string, type: "info" | "success" | "error"): void {
+  const text = message.replaceAll("`", "");
+  const showAll = () => showDialog({ title: "cudaviz", body: text, buttons: [Dialog.okButton()] });
+  const isCut = text.length > MOST_LETTERS;
+  // Code in backticks is there to be copied, which takes a while.
+  const stays = type === "error" || isCut || text !== message;
+  Notification.emit(text, type, {
+    autoClose: stays ? false : SHOWN_MS,
+    actions: isCut ? [{ label: "Read all", callback: showAll }] : [],
+  });
 }

@@ -1,13 +1,18 @@
 /** One notebook's end of the comm that cudaviz/frontends/lab/link.py opens. */
 
+import type { ISessionContext } from "@jupyterlab/apputils";
+import { PageConfig } from "@jupyterlab/coreutils";
 import type { NotebookPanel } from "@jupyterlab/notebook";
-import type { Kernel } from "@jupyterlab/services";
+import { type Kernel, KernelMessage } from "@jupyterlab/services";
 import { entry } from "../viewer/data/arrays.ts";
 import type { Place } from "../viewer/data/places.ts";
 import { type Message, Receiver } from "../viewer/data/receiver.ts";
 import type { Margins } from "./cell-margins.ts";
 
 const TARGET = "cudaviz";
+const REQUEST = "comm_info_request";
+/** Where it is tracked, the end of our request would show a busy kernel as idle. */
+const MAY_USE_CONTROL = PageConfig.getOption("untracked_message_types").includes(REQUEST);
 
 export interface Warning {
   kind: string;
@@ -40,24 +45,53 @@ interface State {
   paused?: boolean;
 }
 
-type Incoming = Message | ({ type: "state" } & State) | { type: "cells"; cells: CellRun[] };
+type Incoming =
+  | Message
+  | ({ type: "state" } & State)
+  | { type: "cells"; cells: CellRun[] }
+  | { type: "unloaded" };
+
+/** A command that the kernel has not finished. */
+interface Wait {
+  command: string;
+  what: string;
+}
 
 export class Link {
+  /** Whether cudaviz is loaded in the kernel. Undefined until the kernel has said. */
+  loaded?: boolean;
   state: State = { recording: null };
   receiver?: Receiver;
   readonly runs = new Map<string, CellRun>();
-  #kernel: Kernel.IKernelConnection | null = null;
-  #comm?: Kernel.IComm;
+  readonly waits = new Set<Wait>();
+  readonly #session: ISessionContext;
+  #commId?: string;
   #shown = false;
   readonly #listeners = new Set<() => void>();
 
   constructor(notebook: NotebookPanel) {
     const session = notebook.sessionContext;
-    session.kernelChanged.connect((_, { newValue }) => this.#use(newValue));
+    this.#session = session;
+    session.kernelChanged.connect(() => this.#meetKernel());
     session.statusChanged.connect((_, status) => {
       if (["restarting", "autorestarting", "dead"].includes(status)) this.#forget();
     });
-    this.#use(session.session?.kernel ?? null);
+    // After a page reload, a restart or a break in the network.
+    session.connectionStatusChanged.connect(() => {
+      this.#tell(true);
+      this.#changed();
+    });
+    session.iopubMessage.connect((_, message) => this.#hear(message));
+    notebook.context.pathChanged.connect(() => this.#changed());
+    this.#meetKernel();
+  }
+
+  get hasKernel(): boolean {
+    return this.#kernel !== undefined;
+  }
+
+  get isConnected(): boolean {
+    return this.#kernel?.connectionStatus === "connected";
   }
 
   /** Returns what unsubscribes. */
@@ -73,31 +107,65 @@ export class Link {
     this.#tell(false);
   }
 
-  async #use(kernel: Kernel.IKernelConnection | null): Promise<void> {
-    this.#forget();
-    this.#kernel = kernel;
-    if (!kernel?.handleComms) return;
-    kernel.registerCommTarget(TARGET, (comm) => this.#attach(comm, false));
-    // After a page reload the kernel's end is open already.
-    const reply = await kernel.requestCommInfo({ target_name: TARGET }).catch(() => undefined);
-    if (reply?.content.status !== "ok" || kernel !== this.#kernel || this.#comm) return;
-    const [id] = Object.keys(reply.content.comms);
-    if (id && !kernel.hasComm(id)) this.#attach(kernel.createComm(TARGET, id), true);
+  async waitFor<T>(wait: Wait, work: Promise<T>): Promise<T> {
+    this.waits.add(wait);
+    this.#changed();
+    try {
+      return await work;
+    } finally {
+      this.waits.delete(wait);
+      this.#changed();
+    }
   }
 
-  #attach(comm: Kernel.IComm, resend: boolean): void {
+  get #kernel(): Kernel.IKernelConnection | undefined {
+    return this.#session.session?.kernel ?? undefined;
+  }
+
+  #meetKernel(): void {
     this.#forget();
-    this.#comm = comm;
-    comm.onMsg = ({ content, buffers }) => {
-      this.#receive(content.data as unknown as Incoming, buffers ?? []);
+    // JupyterLab closes a comm whose target it does not know.
+    this.#kernel?.registerCommTarget(TARGET, () => {});
+    this.#tell(true);
+  }
+
+  /** A busy kernel reads no comm message, but it answers this request on its control channel. */
+  async #tell(resend: boolean): Promise<void> {
+    const kernel = this.#kernel;
+    const language = (await kernel?.spec.catch(() => undefined))?.language;
+    if (!kernel || kernel !== this.#kernel || !this.isConnected || kernel.status === "dead") return;
+    const useControl = MAY_USE_CONTROL && language?.toLowerCase() === "python";
+    const request = KernelMessage.createMessage<KernelMessage.ICommInfoRequestMsg>({
+      msgType: REQUEST,
+      channel: (useControl ? "control" : "shell") as "shell",
+      session: kernel.clientId,
+      username: kernel.username,
+      content: { target_name: TARGET },
+      metadata: { [TARGET]: { shown: this.#shown, resend } },
+    });
+    const future = useControl
+      ? kernel.sendControlMessage(request as unknown as KernelMessage.IControlMessage, true)
+      : kernel.sendShellMessage(request, true);
+    // A restart cancels it, and is followed by a new one.
+    future.done.catch(() => {});
+    future.onReply = ({ content }: KernelMessage.IMessage) => {
+      const { comms } = content as { comms?: object };
+      if (kernel !== this.#kernel || this.#commId || Object.keys(comms ?? {}).length) return;
+      this.loaded = false;
+      this.#changed();
     };
-    comm.onClose = () => this.#forget();
-    this.#tell(resend);
   }
 
-  #tell(resend: boolean): void {
-    if (!this.#comm || this.#comm.isDisposed || this.#kernel?.isDisposed) return;
-    this.#comm.send({ type: "watch", shown: this.#shown, resend });
+  /** Reads IOPub itself: JupyterLab hands on only the comms that this very connection saw open. */
+  #hear({ header, content, buffers }: KernelMessage.IMessage): void {
+    const { comm_id: id, data } = content as { comm_id?: string; data?: unknown };
+    if (!id?.startsWith(`${TARGET}-`) || header.msg_type === "comm_close") return;
+    if (id !== this.#commId) {
+      this.#forget();
+      this.#commId = id;
+    }
+    if (header.msg_type === "comm_open") this.#tell(false);
+    else this.#receive(data as Incoming, buffers ?? []);
   }
 
   #receive(message: Incoming, buffers: (ArrayBuffer | ArrayBufferView)[]): void {
@@ -107,19 +175,25 @@ export class Link {
     }
     if (message.type === "cells") {
       for (const run of message.cells) this.runs.set(run.cell_id, run);
+    } else if (message.type === "unloaded") {
+      this.#forget();
+      this.loaded = false;
     } else {
       if (message.recording !== this.state.recording) {
         const ask = () => this.#tell(true);
         this.receiver = message.recording === null ? undefined : new Receiver(ask);
       }
+      this.loaded = true;
       this.state = message;
+      // Another page on this kernel said that its panel was hidden.
+      if (message.paused && this.#shown) this.#tell(false);
     }
     this.#changed();
   }
 
   /** The lines under cells stay, as their outputs do. */
   #forget(): void {
-    this.#comm = this.receiver = undefined;
+    this.#commId = this.loaded = this.receiver = undefined;
     this.state = { recording: null };
     this.#changed();
   }

@@ -1,6 +1,7 @@
 /** The side panel, which follows the active notebook's recording. */
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
+import { PathExt } from "@jupyterlab/coreutils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { Widget } from "@lumino/widgets";
 import type { Receiver } from "../viewer/data/receiver.ts";
@@ -10,6 +11,8 @@ import { icon } from "./icon.ts";
 import type { Jumper } from "./jump.ts";
 import { type Link, linkOf } from "./link.ts";
 import { mount } from "./mount.ts";
+
+const NO_NOTEBOOK = "Open a notebook to see its GPU memory, streams and findings here.";
 
 export class SidePanel extends Widget {
   readonly #jumper: Jumper;
@@ -40,6 +43,7 @@ export class SidePanel extends Widget {
       element("h2", "", "cudaviz"),
       ...Object.values(this.#buttons),
     );
+    this.#hint.setAttribute("role", "status");
     this.node.append(bar, element("div", "cudaviz-scroll", this.#hint, this.#body));
     notebooks.currentChanged.connect((_, notebook) => this.#follow(notebook));
     // A closed page must not leave the kernel sending for no one.
@@ -69,8 +73,13 @@ export class SidePanel extends Widget {
   #draw(visible: boolean): void {
     const link = this.#link;
     if (link) link.shown = visible;
-    this.#hint.textContent = hint(link, this.#notebook?.title.label);
-    this.#buttons.start.hidden = !link || Boolean(link.state.active);
+    const name = PathExt.basename(this.#notebook?.context.localPath ?? "");
+    this.#hint.textContent = link ? hint(link, name) : NO_NOTEBOOK;
+    const waiting = [...(link?.waits ?? [])].map(({ command }) => command);
+    for (const key of ["start", "stop"] as const) {
+      this.#buttons[key].toggleAttribute("disabled", waiting.includes(COMMANDS[key]));
+    }
+    this.#buttons.start.hidden = link?.loaded === undefined || Boolean(link.state.active);
     this.#buttons.stop.hidden = !link?.state.active;
     this.#buttons.export.hidden = !link?.receiver;
 
@@ -85,9 +94,16 @@ export class SidePanel extends Widget {
   }
 }
 
-function hint(link?: Link, name?: string): string {
-  if (!link) return "Open a notebook to see its GPU memory, streams and findings here.";
-  if (link.state.paused) return "Recording. This panel catches up when the kernel is free.";
+function hint(link: Link, name: string): string {
+  const [wait] = link.waits;
+  if (wait) return `Waiting for the kernel to ${wait.what}…`;
+  if (!link.hasKernel) return `${name} is not connected to a kernel.`;
+  if (link.loaded === undefined) {
+    return `Waiting for the kernel to say whether ${name} is being recorded…`;
+  }
+  if (!link.isConnected) return "The kernel is not connected. This panel catches up when it is.";
+  if (link.state.paused) return "Waiting for the kernel to send the recording…";
   if (link.receiver) return "";
-  return `${name} is not being recorded. Press Start, or run %load_ext cudaviz in a cell.`;
+  const magic = link.loaded ? "%cudaviz on" : "%load_ext cudaviz";
+  return `${name} is not being recorded. Press Start, or run ${magic} in a cell.`;
 }

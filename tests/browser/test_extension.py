@@ -1,76 +1,32 @@
-"""The JupyterLab extension, on real NumPy recordings and real trace files."""
+"""The JupyterLab extension's panel, lines and jumps, on real NumPy recordings."""
 
-import pickle
-import shutil
-import urllib.error
-import urllib.request
-from fractions import Fraction
+import os
 from pathlib import Path
 
 import pytest
-from browser.viewer import Viewer
+from browser.extension import (
+    IN_STEPS,
+    LEAK,
+    LOAD,
+    expect_selected,
+    line,
+    palette,
+    panel,
+    panel_viewer,
+)
 from playwright.sync_api import expect
-from support.paths import PYTORCH
-
-import cudaviz
 
 pytestmark = pytest.mark.slow
 
-LOAD = "%load_ext cudaviz\nimport os, time\nimport numpy as np"
-LEAK = """kept = []
-for _ in range(8):
-    scratch = np.ones(2**19)
-    field = scratch + 1
-    kept.append(field[:4])"""
-# Holds more memory each time that the test makes a file, and so is busy until the test says.
-IN_STEPS = """arrays = []
-for step in range(3):
-    arrays.append(np.ones(2**20))
-    while not os.path.exists(f"{gate}{step}"):
-        time.sleep(0.02)"""
-
-
-def panel(lab):
-    return lab.page.locator(".cudaviz-panel")
-
-
-def panel_viewer(lab):
-    return Viewer(lab.page, panel(lab))
-
-
-def line(lab, index):
-    return lab.cell(index).locator(".cudaviz-cell-line")
-
-
-def told(lab, text):
-    return lab.page.locator(".jp-toast-message").filter(has_text=text)
-
-
-def palette(lab, label):
-    lab.command("apputils:activate-command-palette")
-    lab.page.locator(".lm-CommandPalette-input").fill(f"cudaviz {label}")
-    lab.page.locator(".lm-CommandPalette-item").filter(has_text=f"cudaviz: {label}").click()
-
-
-def export(lab, name):
-    palette(lab, "Export Recording")
-    dialog = lab.page.locator(".jp-Dialog")
-    dialog.locator("input").fill(name)
-    dialog.get_by_role("button", name="Export").click()
-
-
-def expect_selected(lab, text):
-    lab.page.wait_for_function("text => getSelection().toString().trim() === text", arg=text)
-
-
-def open_file_browser(lab):
-    lab.page.goto(f"{lab.server.url}lab?reset&token={lab.server.token}")
-    expect(lab.page.locator(".jp-Launcher")).to_be_visible()
-
-
-def double_click(lab, name):
-    lab.page.locator(".jp-DirListing-item").filter(has_text=name).dblclick()
-    return lab.page.locator(".cudaviz-file:visible")
+WATCH_THE_PANEL = """new MutationObserver(() => {
+  const text = document.querySelector(".cudaviz-panel")?.textContent ?? "";
+  window.saidNotRecorded ||= text.includes("not being recorded");
+}).observe(document, { childList: true, characterData: true, subtree: true })"""
+SERVERS_VIEW_OF_THE_KERNEL = """async () => {
+  const { kernels } = jupyterapp.serviceManager;
+  await kernels.refreshRunning();
+  return [...kernels.running()][0].execution_state;
+}"""
 
 
 @pytest.fixture
@@ -117,6 +73,71 @@ def test_lines_and_panel_survive_a_page_reload(lab):
     expect(line(lab, 1)).to_contain_text("warning")
     lab.command("cudaviz:show-panel")
     expect(panel(lab).get_by_role("region", name="Findings")).to_contain_text("keeps more")
+
+
+def test_after_a_reload_the_panel_is_live_while_the_cell_is_still_busy(lab, gate):
+    path = lab.new_notebook(
+        f"{LOAD}\ngate = {gate!r}", "small = np.ones(2**17); del small", IN_STEPS
+    )
+    lab.command("notebook:run-all-cells")
+    lab.command("cudaviz:show-panel")
+    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
+    lab.save()
+    lab.page.add_init_script(WATCH_THE_PANEL)
+    lab.open(path.name)
+    lab.command("cudaviz:show-panel")
+    expect(line(lab, 1)).to_have_text("peak 1 MiB in NumPy")
+    for step, size in enumerate(("8 MiB", "16 MiB", "24 MiB")):
+        expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text(size)
+        assert lab.page.evaluate(SERVERS_VIEW_OF_THE_KERNEL) == "busy"
+        Path(f"{gate}{step}").touch()
+    expect(line(lab, 2)).to_have_text("peak 24 MiB in NumPy")
+    assert not lab.page.evaluate("window.saidNotRecorded")
+
+
+def test_the_panel_says_that_it_waits_for_a_kernel_that_cannot_answer(lab, gate):
+    os.mkfifo(gate)
+    # PyDLL keeps the GIL, here until the test opens the pipe.
+    stuck = f"import ctypes\nctypes.PyDLL(None).system({f'touch {gate}.in; cat {gate}'.encode()})"
+    path = lab.new_notebook(f"{LOAD}\na = np.ones(2**20)", stuck)
+    lab.run(0)
+    lab.start(1)
+    while not os.path.exists(f"{gate}.in"):
+        assert lab.page.evaluate(SERVERS_VIEW_OF_THE_KERNEL) != "dead"
+    try:
+        lab.save()
+        lab.page.add_init_script(WATCH_THE_PANEL)
+        lab.open(path.name)
+        lab.command("cudaviz:show-panel")
+        expect(panel(lab)).to_contain_text("Waiting for the kernel to say whether")
+        expect(panel(lab).get_by_role("button", name="Start")).to_be_hidden()
+    finally:
+        Path(gate).write_text("")
+    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
+    assert not lab.page.evaluate("window.saidNotRecorded")
+
+
+def test_the_panel_follows_a_kernel_that_a_console_had_first(lab):
+    lab.new_notebook(LOAD, "a = np.ones(2**20)")
+    lab.page.evaluate(
+        """async () => {
+          const notebook = jupyterapp.shell.currentWidget;
+          const console = await jupyterapp.commands.execute(
+            "console:create", { kernelPreference: { name: "python3" } });
+          await console.sessionContext.ready;
+          await notebook.sessionContext.changeKernel(console.sessionContext.session.kernel.model);
+          jupyterapp.shell.activateById(notebook.id);
+        }"""
+    )
+    lab.cell(0).click()
+    lab.wait_until_idle()
+    lab.command("cudaviz:show-panel")
+    lab.run(0)
+    expect(panel(lab).get_by_role("button", name="Stop")).to_be_visible()
+    lab.run(1)
+    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+    expect(panel(lab)).to_contain_text("is not connected to a kernel")
 
 
 def test_a_cells_line_names_a_rule_that_failed(lab, internal_errors):
@@ -179,91 +200,3 @@ def test_a_widgets_stack_jumps_to_cells_and_to_a_file(lab):
     ):
         blocks.locator(".stack").get_by_role("button", name=label).click()
         expect_selected(lab, text)
-
-
-def test_the_palette_starts_stops_and_exports(lab):
-    lab.new_notebook("import os, numpy as np\na = np.ones(2**20)\nos.chdir('..')")
-    palette(lab, "Start Recording")
-    expect(told(lab, "Recording started.")).to_be_visible()
-    lab.run(0)
-    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
-    palette(lab, "Stop Recording")
-    expect(panel(lab).get_by_role("button", name="Start")).to_be_visible()
-
-    name = 'it\'s "{mine}".cudaviz'
-    export(lab, name)
-    expect(told(lab, f"Wrote {name}.")).to_be_visible()
-    assert cudaviz.load(lab.server.root / name).summary()["final_host_bytes"] == 8 * 2**20
-    export(lab, "report.html")
-    expect(told(lab, "Wrote report.html.")).to_be_visible()
-    assert "cudaviz-trace" in (lab.server.root / "report.html").read_text()
-    export(lab, "report.html")
-    lab.page.locator(".jp-Dialog").get_by_role("button", name="Cancel").click()
-    export(lab, "report.txt")
-    expect(told(lab, "End its name with .html")).to_be_visible()
-
-
-def test_export_without_a_recording_says_what_to_do(lab):
-    lab.new_notebook("")
-    export(lab, "nothing.html")
-    expect(told(lab, "There is nothing to export. Start recording")).to_be_visible()
-
-
-def test_a_command_waits_for_a_busy_cell_and_says_so_even_if_the_cell_fails(lab, gate):
-    lab.new_notebook(f"{LOAD}\ngate = {gate!r}", f"{IN_STEPS}\n1 / 0")
-    lab.command("cudaviz:show-panel")
-    lab.command("notebook:run-all-cells")
-    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
-    palette(lab, "Stop Recording")
-    expect(told(lab, "will stop recording when the running cell ends")).to_be_visible()
-    for step in range(3):
-        Path(f"{gate}{step}").touch()
-    expect(told(lab, "Recording stopped.")).to_be_visible()
-    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("24 MiB")
-
-
-def test_a_double_click_opens_a_snapshot_and_a_trace_with_no_kernel(lab):
-    shutil.copy(PYTORCH / "fragmented_oom.pickle", lab.server.root / "50% #1.pickle")
-    cudaviz.load(PYTORCH / "profile.json.gz").save(lab.server.root / "profile.cudaviz")
-    open_file_browser(lab)
-    snapshot = Viewer(lab.page, double_click(lab, "50% #1.pickle")).wait()
-    expect(snapshot.figure("Peak used")).to_have_text("2 GiB")
-    trace = Viewer(lab.page, double_click(lab, "profile.cudaviz"))
-    launches = len(cudaviz.load(PYTORCH / "profile.json.gz").launches)
-    expect(trace.figure("Launches")).to_have_text(f"{launches:,}")
-
-
-def test_a_finding_in_a_file_jumps_to_the_open_notebook_that_made_it(lab):
-    lab.new_notebook(LOAD, LEAK, "%cudaviz save made.cudaviz")
-    lab.command("notebook:run-all-cells")
-    lab.wait_for_cell(2)
-    lab.command("docmanager:open", path="made.cudaviz")
-    viewer = Viewer(lab.page, lab.page.locator(".cudaviz-file"))
-    viewer.root.get_by_role("button", name="keeps more each time").click()
-    viewer.root.locator(".evidence").get_by_role("button", name="In[2] line 4").click()
-    expect_selected(lab, "field = scratch + 1")
-
-
-def test_a_pickle_that_is_no_snapshot_gets_a_clear_error(lab):
-    (lab.server.root / "other.pkl").write_bytes(pickle.dumps(Fraction(1, 3)))
-    open_file_browser(lab)
-    alert = double_click(lab, "other.pkl").get_by_role("alert")
-    expect(alert).to_contain_text("other.pkl")
-    expect(alert).to_contain_text("names a global")
-
-
-def test_the_server_gives_traces_only_with_a_token_and_from_its_folder(lab_server):
-    for folder in (lab_server.root, lab_server.root.parent):
-        shutil.copy(PYTORCH / "leak.pickle", folder / "served.pickle")
-
-    def status(path, token):
-        headers = {"Authorization": f"token {token}"} if token else {}
-        request = urllib.request.Request(f"{lab_server.url}cudaviz/traces/{path}", headers=headers)
-        try:
-            return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request).status
-        except urllib.error.HTTPError as error:
-            return error.code
-
-    assert status("served.pickle", lab_server.token) == 200
-    assert status("served.pickle", None) == 403
-    assert status("..%2Fserved.pickle", lab_server.token) == 404

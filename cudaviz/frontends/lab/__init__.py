@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 def connect(shell: "InteractiveShell", notebook: "NotebookRecorder") -> Callable[[], None]:
     """Let the extension follow the notebook's recordings. Returns what undoes that."""
     zmqshell = sys.modules.get("ipykernel.zmqshell")
-    if zmqshell is None or not isinstance(shell, zmqshell.ZMQInteractiveShell):
+    if zmqshell is None or not isinstance(shell, zmqshell.ZMQInteractiveShell) or not shell.kernel:
         return lambda: None
     from cudaviz.frontends.lab.link import Link
 
-    return Link(shell, notebook).close
+    return Link(shell, shell.kernel, notebook).close

@@ -9,8 +9,11 @@ from typing import Any
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler, path_regex
 from jupyter_server.serverapp import ServerApp
+from jupyter_server.services.contents.fileio import FileManagerMixin
 from jupyter_server.utils import ApiPath, ensure_async, to_os_path, url_path_join
 from tornado import web
+
+from cudaviz.frontends.lab.folders import identity
 
 
 class TraceHandler(APIHandler):
@@ -46,4 +49,8 @@ def _load_jupyter_server_extension(server: ServerApp) -> None:
     route = url_path_join(settings["base_url"], "cudaviz", "traces") + path_regex
     server.web_app.add_handlers(".*$", [(route, TraceHandler)])
     # With this the extension tells which files in a stack it can open.
-    settings.setdefault("page_config_data", {})["cudavizRoot"] = server.root_dir
+    page = settings.setdefault("page_config_data", {})
+    page["cudavizRoot"] = server.root_dir
+    # A kernel that finds the same folder there exports into it, and the browser carries nothing.
+    if isinstance(server.contents_manager, FileManagerMixin):
+        page["cudavizDisk"] = identity(server.contents_manager.root_dir) or ""

@@ -69,3 +69,21 @@ def test_unloading_closes_the_comm(client):
     closed = run(client, "%unload_ext cudaviz", cellId="b")["comm_close"]
     assert closed["comm_id"] == opened["comm_id"]
     assert not is_following(client)
+
+
+def test_a_busy_kernel_hears_the_extension_and_other_requests_are_answered_as_ever(client):
+    assert "comm_open" not in run(client, "%load_ext cudaviz")
+    client.execute("input()", allow_stdin=True)
+    client.get_stdin_msg(timeout=120)
+
+    def comms(**metadata):
+        client.control_channel.send(client.session.msg("comm_info_request", {}, metadata=metadata))
+        return client.control_channel.get_msg(timeout=120)["content"]["comms"]
+
+    assert comms() == {}
+    (comm_id,) = opened = comms(cudaviz={"shown": True, "resend": True})
+    assert comms() == opened
+    content = {}
+    while content.get("data", {}).get("type") != "packet":
+        content = client.get_iopub_msg(timeout=120)["content"]
+    assert content["comm_id"] == comm_id and content["data"]["whole"]
