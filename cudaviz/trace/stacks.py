@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -114,8 +114,29 @@ def place(tables: Tables, file: Any, line: Any) -> str:
         return "an unknown line"
     files = tables.stored("files")
     labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
-    name = labels.get(file) or PurePath(file.replace("\\", "/")).name
+    name = labels.get(file) or file_name(file, _rivals(tables, file))
     return name if pd.isna(line) else f"{name} line {line}"
+
+
+def file_name(file: str, others: Iterable[str]) -> str:
+    """The end of a path, with as many folders as tell it from the others."""
+    parts, length = re.split(r"[/\\]", file), 1
+    rivals = [re.split(r"[/\\]", other) for other in others if other != file]
+    while length < len(parts) and any(rival[-length:] == parts[-length:] for rival in rivals):
+        length += 1
+    return "/".join(parts[-length:]) or file
+
+
+def _rivals(tables: Tables, file: str) -> set[str]:
+    """A library's file gives way, so that it does not lengthen the name of one of the user's."""
+    stacks = tables.stored("stacks")
+    codes, files = label_codes(stacks, "file")
+    is_users = ints(stacks, "id") == ints(stacks, "site", -1)
+    users, every = (
+        {files[code] for code in np.unique(chosen) if code >= 0}
+        for chosen in (codes[is_users], codes)
+    )
+    return every if file in every - users else users
 
 
 def quoted_place(tables: Tables, file: Any, line: Any) -> str:
