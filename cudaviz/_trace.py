@@ -3,6 +3,7 @@
 The doors import when they are used, so that reading a frame loads no widget or plotting code.
 """
 
+import os
 from collections.abc import Iterable
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,9 @@ _COPIES_ON_WRITE = int(pd.__version__.split(".")[0]) >= 3
 
 class Trace(PublicFrames):
     """An immutable recording. docs/frames.md describes its frames."""
+
+    # The file that it was loaded from, by which a comparison names it.
+    _path: str | None = None
 
     def __init__(self, tables: Tables) -> None:
         self._analysis = Analysis(tables)
@@ -198,14 +202,16 @@ def load(
     """
     from cudaviz.formats.reader import read_trace
 
-    return Trace(read_trace(path, max_bytes=max_bytes, max_depth=max_depth))
+    trace = Trace(read_trace(path, max_bytes=max_bytes, max_depth=max_depth))
+    trace._path = os.fsdecode(path)
+    return trace
 
 
 def diff(before: Trace, after: Trace) -> "Diff":
     """What changed between two traces, by kernel and by line."""
     from cudaviz.views.diff import Diff
 
-    return Diff(analysis_of(before), analysis_of(after))
+    return Diff(analysis_of(before), analysis_of(after), (before._path, after._path))
 
 
 def merge(traces: Iterable[Trace]) -> Trace:

@@ -18,11 +18,13 @@ _ROWS_IN_TEXT, _ROWS_IN_HTML = 6, 12
 class Diff:
     """What changed between two traces. A notebook draws it, and `print` gives it as text."""
 
-    def __init__(self, before: Analysis, after: Analysis) -> None:
+    def __init__(
+        self, before: Analysis, after: Analysis, paths: tuple[str | None, str | None] = (None, None)
+    ) -> None:
         self._comparison = compare(before, after)
         # Made now, so that a Diff keeps neither trace alive.
-        self._for_text = outline(self._comparison, before, after, _ROWS_IN_TEXT)
-        self._for_html = outline(self._comparison, before, after, _ROWS_IN_HTML)
+        self._for_text = outline(self._comparison, before, after, paths, _ROWS_IN_TEXT)
+        self._for_html = outline(self._comparison, before, after, paths, _ROWS_IN_HTML)
 
     def summary(self) -> pd.DataFrame:
         """`before`, `after` and `change` for each key figure."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -15,9 +16,12 @@ from cudaviz.analysis.diff import SIDES, Comparison
 from cudaviz.analysis.gpu_figures import failures
 from cudaviz.analysis.kernel_names import KernelNames
 from cudaviz.trace import caveats
+from cudaviz.trace.columns import is_label
+from cudaviz.trace.info import TIMES
 from cudaviz.trace.pools import Pools
-from cudaviz.trace.stacks import place
+from cudaviz.trace.stacks import file_name, place
 from cudaviz.trace.tables import Tables
+from cudaviz.views.text.layout import printable_path
 
 _FIGURES = {
     "peak_used_bytes": "Peak GPU memory",
@@ -46,6 +50,15 @@ _LINE_SECTIONS = {
     "host_wait_ns": "Host waiting, by line",
     "allocated_bytes": "Allocated in all, by line",
 }
+_SOURCES = dict(
+    cupy="GPU recording",
+    numpy="NumPy recording",
+    snapshot="PyTorch memory snapshot",
+    kineto="PyTorch profiler trace",
+    merged="Merged recordings",
+)
+# Some profilers count from the machine's start. This is in 2001.
+_EARLIEST_DATE_NS = 10**18
 # A row that changed by less than this share of its section's total is left to the frames.
 _LEAST_SHARE = 0.01
 
@@ -111,7 +124,16 @@ class FindingChange:
 
 
 @dataclass(frozen=True)
+class Side:
+    """One of the two traces."""
+
+    name: str
+    about: str
+
+
+@dataclass(frozen=True)
 class Outline:
+    sides: list[Side]
     figures: list[Change]
     notes: list[str]
     findings: list[FindingChange]
@@ -120,7 +142,14 @@ class Outline:
     no_findings: list[str]
 
 
-def outline(comparison: Comparison, before: Analysis, after: Analysis, most_rows: int) -> Outline:
+def outline(
+    comparison: Comparison,
+    before: Analysis,
+    after: Analysis,
+    paths: tuple[str | None, str | None],
+    most_rows: int,
+) -> Outline:
+    """`paths` are the files that the traces were loaded from."""
     host = " or ".join(dict.fromkeys(Pools(side).host_libraries for side in (before, after)))
     figures = [
         Change(
@@ -152,13 +181,27 @@ def outline(comparison: Comparison, before: Analysis, after: Analysis, most_rows
     )
     sections.insert(1, kernels)
     found: list[Any] = list(comparison.findings.itertuples())
+    names = [path and printable_path(file_name(path, filter(None, paths))) for path in paths]
     return Outline(
+        list(map(_side, (before, after), names)),
         [change for change in figures if change.before or change.after],
         _notes(comparison, before, after),
         [_finding(row, before, after) for row in found],
         [section for section in sections if section.changes],
         _no_findings(before, after),
     )
+
+
+def _side(tables: Tables, file: str | None) -> Side:
+    info, ranges = tables.info, tables.stored("ranges")
+    labels = ranges.filter(is_label(ranges, "kind", "cell"))["name"].drop_null().to_pylist()
+    ran = " to ".join(dict.fromkeys(labels[:1] + labels[-1:]))
+    start_ns = 0 if TIMES in info.lacks else info.start_ns or 0
+    date = datetime.fromtimestamp(start_ns // 10**9, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    facts = [file, info.title, ran, _SOURCES.get(info.source, "Trace")]
+    facts += [device.get("name") for device in info.devices]
+    name, *about = dict.fromkeys(filter(None, [*facts, date * (start_ns >= _EARLIEST_DATE_NS)]))
+    return Side(name, " · ".join(about))
 
 
 def _by_gpu(figures: list[Change], before: Analysis, after: Analysis) -> list[Change]:

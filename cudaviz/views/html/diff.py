@@ -2,8 +2,8 @@
 
 from html import escape
 
-from cudaviz.views.diff_outline import Change, FindingChange, Outline, Section
-from cudaviz.views.html.page import page
+from cudaviz.views.diff_outline import Change, FindingChange, Outline, Section, Side
+from cudaviz.views.html.page import page, prose
 
 # Blue and orange tell less from more for colour-blind readers too, and a sign says the same.
 _STYLE = """
@@ -11,6 +11,8 @@ _STYLE = """
   font: 13px/1.45 system-ui, sans-serif; max-width: 1100px; text-align: left }
 .cudaviz-diff h3 { font-size: 14px !important; margin: 20px 0 6px !important; font-weight: 600 }
 .cudaviz-diff p { margin: 4px 0 !important }
+.cudaviz-diff .sides { display: grid; grid-template-columns: auto 1fr; gap: 0 12px;
+  margin-bottom: 12px; overflow-wrap: anywhere }
 .cudaviz-diff .figures { display: grid; gap: 8px; margin-bottom: 8px;
   grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)) }
 .cudaviz-diff .figures > div { border: 1px solid var(--faint); border-radius: 6px;
@@ -44,21 +46,30 @@ _HEAD = (
 def diff_page(outline: Outline) -> str:
     style = "body { margin: 16px auto; padding: 0 16px; max-width: 1100px } h1 { font-size: 18px }"
     body = f"<h1>Before and after</h1>\n{diff_html(outline)}"
-    return page("cudaviz: before and after", body, style)
+    before, after = outline.sides
+    return page(f"{before.name} → {after.name} · cudaviz diff", body, style)
 
 
 def diff_html(outline: Outline) -> str:
     parts = [
+        f'<div class="sides">{"".join(map(_side, ("Before", "After"), outline.sides))}</div>',
         f'<div class="figures">{"".join(map(_figure, outline.figures))}</div>',
-        *(f'<p class="quiet">{escape(note)}</p>' for note in outline.notes),
+        *(f'<p class="quiet">{prose(note)}</p>' for note in outline.notes),
         "<h3>Findings</h3>",
         "".join(map(_finding, outline.findings))
-        or "".join(f"<p>{escape(line)}</p>" for line in outline.no_findings),
+        or "".join(f"<p>{prose(line)}</p>" for line in outline.no_findings),
         *map(_section, outline.sections),
     ]
     # The last two classes keep a notebook from reading `$` in source lines as mathematics.
     classes = "cudaviz-diff tex2jax_ignore mathjax_ignore"
     return f'<style>{_STYLE}</style><div class="{classes}">{"".join(parts)}</div>'
+
+
+def _side(which: str, side: Side) -> str:
+    return (
+        f'<div class="quiet">{which}</div>'
+        f'<div><b>{escape(side.name)}</b> <span class="quiet">{escape(side.about)}</span></div>'
+    )
 
 
 def _direction(change: Change) -> str:
@@ -75,11 +86,11 @@ def _figure(change: Change) -> str:
 
 def _finding(finding: FindingChange) -> str:
     heading = f"<b>{finding.status.capitalize()}</b> {finding.severity}: {escape(finding.heading)}"
-    fix = "" if finding.status == "gone" else f"<div>Fix: {escape(finding.fix)}</div>"
-    doubt = f"<div>{escape(finding.doubt)}</div>" if finding.doubt else ""
+    fix = "" if finding.status == "gone" else f"<div>Fix: {prose(finding.fix)}</div>"
+    doubt = f"<div>{prose(finding.doubt)}</div>" if finding.doubt else ""
     return (
         f'<div class="finding {finding.status}">{heading}{doubt}'
-        f'<div class="quiet">{escape(finding.message)}</div>{fix}</div>'
+        f'<div class="quiet">{prose(finding.message)}</div>{fix}</div>'
     )
 
 

@@ -1,6 +1,20 @@
-"""The shell of a page that fetches nothing."""
+"""The shell of a page that fetches nothing, and sentences for one."""
 
+import re
 from html import escape
+
+# A sentence that was cut short leaves its code open.
+_CODE = re.compile(r"`([^`]*[^`\s](?=`)|[^`]*?…)`?")
+
+
+def prose(text: str) -> str:
+    """Sentences as HTML, with what they set between backticks as code."""
+    return _CODE.sub(r"<code>\1</code>", escape(text))
+
+
+def quoting(sentence: str) -> str:
+    """As `prose`, for a sentence that quotes one line, which may have backticks of its own."""
+    return re.sub(r"`(.*)`", r"<code>\1</code>", escape(sentence), flags=re.DOTALL)
 
 
 def page(title: str, body: str, style: str, *, scripts: bool = False) -> str:

@@ -20,6 +20,7 @@ from cudaviz.trace.memory import running_bytes
 from cudaviz.trace.pools import DEVICE, HOST
 from cudaviz.trace.stacks import place
 from cudaviz.views import kernel_lines
+from cudaviz.views.html.page import prose, quoting
 from cudaviz.views.reduction import Axis, stream_lanes
 from cudaviz.views.text.summary import folded_remarks
 from cudaviz.views.text.time import costliest_kernel_lines
@@ -54,16 +55,16 @@ def static_text(analysis: Analysis) -> str:
 def static_html(analysis: Analysis) -> str:
     """Plain HTML, which survives the sanitisers of GitHub and of untrusted notebooks."""
     items = "".join(
-        f"<li><b>{escape(label)}</b> {escape(text)}</li>" for label, text in _findings(analysis)
+        f"<li><b>{escape(label)}</b> {prose(text)}</li>" for label, text in _findings(analysis)
     )
     gpus = "".join(f"<br>{escape(line)}" for line in _gpus(analysis))
     notes, peak = " ".join(_notes(analysis)), analysis.peak.explanation
     return (
-        f"{_account(analysis)}{f'<p>{escape(peak.sentence)}</p>' if peak else ''}"
+        f"{_account(analysis)}{f'<p>{quoting(peak.sentence)}</p>' if peak else ''}"
         f"<p><b>{escape(_key_figures(analysis))}</b>{gpus}</p>"
-        f"{f'<ul>{items}</ul>' if items else f'<p>{escape(no_findings(analysis))}</p>'}"
+        f"{f'<ul>{items}</ul>' if items else f'<p>{prose(no_findings(analysis))}</p>'}"
         f"{_kernel_lines(analysis)}{_picture(in_event_order(analysis))}"
-        f"<p><small>A static picture. {escape(notes)}</small></p>"
+        f"<p><small>A static picture. {prose(notes)}</small></p>"
     )
 
 
@@ -101,7 +102,7 @@ def _account(analysis: Analysis) -> str:
             shapes.append(f'<text x="{label_left + 14}" y="29" fill="{_INK}">{label}</text>')
             label_left += 94
     bar = _image("Where the time went", shapes, 34)
-    return f"<p>{escape(analysis.headline.sentence)}</p><p>{bar}</p>"
+    return f"<p>{quoting(analysis.headline.sentence)}</p><p>{bar}</p>"
 
 
 def _image(title: str, shapes: list[str], height: int) -> str:
