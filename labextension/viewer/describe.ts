@@ -6,7 +6,7 @@ import type { Frame } from "./data/frame.ts";
 import { assertionSite, streamName } from "./data/lanes.ts";
 import type { Model } from "./data/model.ts";
 import { originOf } from "./data/places.ts";
-import type { Assertion, Check, Fault, Finding, Oom, Origin } from "./data/rows.ts";
+import type { Assertion, Check, Fault, Oom, Origin } from "./data/rows.ts";
 import type { Item, Span, Trace } from "./data/trace.ts";
 import {
   address,
@@ -78,7 +78,7 @@ export function describe(model: Model, item: Item): Description {
   if (isFailure(item.frame)) {
     const failure: Check = trace.rows[item.frame][item.row];
     const { message, fix } = failure;
-    const span = model.lanes.culprits.spanOf(failure);
+    const span = model.lanes.culprits.wholeSpanOf(failure);
     return { title, message, fix, facts: failureFacts(trace, failure), origin: failure, span };
   }
   const frame = trace.frame(item.frame);
@@ -102,18 +102,6 @@ function describeBlock(trace: Trace, row: number): Description {
   ];
   const span: Span = [block.allocated ?? trace.extent[0], block.freed ?? trace.extent[1]];
   return { title: block.contents ?? "block", facts, origin: { stack_id: block.stack }, span };
-}
-
-/** The span that a finding is about. A failure is noticed some time after its launch ran. */
-export function evidenceOf({ trace, lanes }: Model, finding: Finding): Span | undefined {
-  const { start_ns: start, end_ns: end = start } = finding;
-  if (start === undefined || end === undefined || !trace.timed) return undefined;
-  const { assertions, checks } = trace.rows;
-  const failures = finding.kind === "assertion" ? assertions : checks;
-  const first = failures.find((failure) => failure.time_ns === start);
-  if (!first) return [start, end];
-  const [began, ended] = lanes.culprits.spanOf(first);
-  return [Math.min(began, start), end > start ? Math.max(end, ended) : ended];
 }
 
 function shown<T>(value: T | undefined, format: (value: T) => string): string | undefined {
@@ -190,8 +178,12 @@ export function fullName(trace: Trace, { frame, row }: Item): string | undefined
 export function related(model: Model, item: Item): [label: string, item: Item][] {
   const { trace } = model;
   if (isFailure(item.frame)) {
-    const launch = model.lanes.culprits.launchOf(trace.rows[item.frame][item.row]);
-    return launch ? [["Launch", launch]] : [];
+    const [{ culprits }, failure] = [model.lanes, trace.rows[item.frame][item.row]];
+    const race = culprits.raceOf(failure);
+    const named = race
+      ? { "Queued first": race.first, "Queued second": race.second }
+      : { Launch: culprits.launchOf(failure) };
+    return Object.entries(named).flatMap(([label, work]) => (work ? [[label, work]] : []));
   }
   const waits = trace.frame("waits");
   const rows = waits.small("row");

@@ -7,6 +7,7 @@ import { type Options, Session } from "./session.ts";
 import { STYLES } from "./styles/index.ts";
 import { pageTheme, watchPageTheme } from "./theme.ts";
 import { App } from "./ui/app.tsx";
+import { bringIntoSight } from "./ui/sight.ts";
 
 export { fromBase64 } from "./data/column-codec.ts";
 export type { Place } from "./data/places.ts";
@@ -41,6 +42,7 @@ export function mountViewer(
       [<style key="style">{STYLES}</style>, <App key="app" session={session} ready={ready} />],
       root,
     );
+    bringIntoSight(root, session.sought.splice(0));
   };
   const drawSoon = () => {
     frame ||= requestAnimationFrame(draw);

@@ -1,14 +1,15 @@
 /** What one viewer is showing: its zoom, selection and search. */
 
-import { owns } from "./data/gpus.ts";
 import { type Memory, Model } from "./data/model.ts";
 import { carried, type Picks } from "./data/picks.ts";
 import type { Place } from "./data/places.ts";
 import type { Receiver } from "./data/receiver.ts";
-import type { Owner } from "./data/rows.ts";
+import type { Finding } from "./data/rows.ts";
 import { Search } from "./data/search.ts";
-import type { Span, Trace } from "./data/trace.ts";
+import type { Item, Span, Trace } from "./data/trace.ts";
+import { evidenceOf, opening } from "./evidence.ts";
 import { PALETTES, type Palette, type Theme } from "./theme.ts";
+import type { Part } from "./ui/sight.ts";
 
 export interface Options {
   /** For a side panel: figures, findings and time views only. */
@@ -27,6 +28,7 @@ export interface State extends Picks {
   space: string | null;
   stacking: "line" | "library";
   query: string;
+  /** Null leaves the choice to `Session.opening`. */
   tab: string | null;
 }
 
@@ -42,6 +44,10 @@ export class Session {
   state: State;
   /** Changes when the tables should be summed again. */
   revision = 0;
+  /** What to scroll to once it is drawn. */
+  sought: Part[] = [];
+  /** What to show until the user chooses. */
+  opening: ReturnType<typeof opening> = { tabs: [] };
   #revisedAt = 0;
   #model?: Model;
   #search?: { key: string; search: Search };
@@ -75,12 +81,21 @@ export class Session {
       this.#model = models.get(trace) ?? new Model(trace);
       models.set(trace, this.#model);
       this.#search = undefined;
+      this.#open();
     }
     if (replaced || !live || performance.now() - this.#revisedAt > TABLE_MS) {
       this.revision++;
       this.#revisedAt = performance.now();
     }
     return true;
+  }
+
+  #open(): void {
+    const earlier = this.opening;
+    this.opening = opening(this.model);
+    const { moment, space } = this.state;
+    if (earlier.moment === undefined && moment === null && space === null)
+      this.state = { ...this.state, moment: this.opening.moment ?? null };
   }
 
   get model(): Model {
@@ -96,23 +111,53 @@ export class Session {
     return PALETTES[this.state.theme];
   }
 
-  get memory() {
+  get memory(): Memory | undefined {
     const { model, trace } = this;
-    const chosen = model.memory(this.state.space ?? undefined);
+    const chosen = model.memory(this.state.space ?? this.opening.memory?.space.key);
     if (chosen) return chosen;
-    // An empty chart, or one of the host's memory, must not hide all that is on the GPU.
     const gpus = model.gpus();
-    const isAllElsewhere = trace.hasUnfollowed && !gpus[0]?.used.highest;
-    const elsewhere = isAllElsewhere ? model.gpus("other")[0] : undefined;
-    return elsewhere ?? gpus.find(({ refusals }) => refusals.length) ?? model.fullest;
+    const refused = gpus.find(({ refusals }) => refusals.length);
+    if (gpus[0]?.used.highest) return refused ?? gpus[0];
+    // An empty chart must not hide memory of another kind, nor the host's all that is on the GPU.
+    const elsewhere = trace.hasUnfollowed ? model.gpus("other")[0] : undefined;
+    const host = model.memory("host");
+    return elsewhere ?? refused ?? (host?.used.highest ? host : model.fullest);
   }
 
-  /** Shows the memory of the GPU that any of these use, if the trace has several. */
-  showGpu(owners: Owner[]): void {
-    const isTheirs = ({ space }: Memory) => owners.some((one) => owns(space.owners ?? [], one));
-    if (this.memory && isTheirs(this.memory)) return;
-    const gpu = [...this.model.gpus(), ...this.model.gpus("other")].find(isTheirs);
-    if (gpu) this.set({ space: gpu.space.key, moment: null });
+  showMemory(memory: Memory | undefined): void {
+    if (memory && memory !== this.memory) this.set({ space: memory.space.key, moment: null });
+  }
+
+  /** Opens a finding, and turns the charts to its evidence. */
+  showFinding(finding: Finding): void {
+    const { span, memory, moment } = evidenceOf(this.model, finding);
+    this.set({ finding, item: null });
+    this.showMemory(memory);
+    if (moment !== undefined) this.set({ moment, stacking: "line" });
+    if (!span) return;
+    this.reveal(span);
+    // The tables follow the selection, so one that lies elsewhere would hide the evidence.
+    const { selection } = this.state;
+    if (selection && (selection[1] < span[0] || selection[0] > span[1])) this.select(null);
+  }
+
+  /** A test for the lines that tables put first: those searched for, or the open finding's. */
+  get stressed(): ((place: Place | undefined) => boolean) | undefined {
+    const [{ search }, { finding }] = [this, this.state];
+    if (search) return (place) => search.matchesPlace(place);
+    if (finding?.file === undefined) return undefined;
+    return (place) => place?.file === finding.file && place?.line === finding.line;
+  }
+
+  /** Shows an event's details. */
+  pick(item: Item): void {
+    this.set({ item });
+    this.seek("details");
+  }
+
+  seek(...parts: Part[]): void {
+    this.sought = parts;
+    this.#changed();
   }
 
   get search(): Search | undefined {

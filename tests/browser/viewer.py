@@ -4,6 +4,7 @@ import json
 
 from playwright.sync_api import expect
 
+FAILURE_RED = "#c4231b"
 _TWO_FRAMES = "new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))"
 # Reads back the picture that plotly made, as one colour or null for each pixel of a lane.
 _LANE_COLOURS = """async (row) => {
@@ -32,12 +33,18 @@ _CLIPPED = """(root) => {
 }"""
 
 
+def column(rows, title):
+    return [row[title] for row in rows]
+
+
 class Viewer:
     def __init__(self, page, within=None):
         self.page = page
         self.root = (within or page).locator(".cudaviz-view .viewer").first
         self.charts = self.root.locator(".charts")
         self.memory = self.root.locator(".memory .area")
+        self.menu = self.root.get_by_label("Kind of memory")
+        self.open_tab = self.root.get_by_role("tab", selected=True)
         self.tip = self.root.get_by_role("tooltip")
         self.details = self.root.get_by_role("region", name="Details")
 
@@ -82,6 +89,11 @@ class Viewer:
     def button(self, name):
         return self.root.get_by_role("button", name=name, exact=True)
 
+    def finding(self, kind):
+        """The first of that title, in the list above the charts."""
+        titled = self.page.locator(".heading b").get_by_text(kind, exact=True)
+        return self.root.locator(":scope > .findings .finding").filter(has=titled).first
+
     def memory_ticks(self):
         return self.root.locator(".memory .tick").all_inner_texts()
 
@@ -113,7 +125,9 @@ class Viewer:
         return self.settle().tip
 
     def click(self, time_ns, lane=None):
+        """Returns once the page has scrolled to what that opened."""
         self.page.mouse.click(*self.point(time_ns, lane))
+        expect(self.settle().charts).to_have_attribute("aria-busy", "false")
         self.settle()
 
     def drag(self, start_ns, end_ns):
@@ -133,6 +147,9 @@ class Viewer:
         self.root.get_by_role("tab", name=name).click()
         self.settle()
         return self.root.get_by_role("tabpanel")
+
+    def tabs(self):
+        return self.settle().root.get_by_role("tab").all_inner_texts()
 
     def table(self, tab):
         """The rows of a tab's table, each by column title."""

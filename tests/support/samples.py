@@ -185,3 +185,11 @@ def unknown_pools():
         sketch.add("pools", name=name, process=0, **facts)
         sketch.alloc(3, 100 * step, 2**step, pool=name, at=step * MS)
     return sketch.free(11, 100, 2, pool="arena", at=9 * MS).tables()
+
+
+def leaking(sketch, line, at=1000, **columns):
+    """Adds a loop in which a line keeps 16 units each round, at addresses from `at` on."""
+    for number in range(12):
+        sketch.alloc(line, at + 16 * number, 16, **columns).pause(MS)
+        sketch.alloc(line + 50, at - 1, 1, **columns).free(line + 50, at - 1, 1, **columns)
+    return sketch

@@ -88,21 +88,48 @@ export class Lifetimes {
     return live.sort((a, b) => b.bytes - a.bytes);
   }
 
+  /** The bytes of each line that are live once so many allocator rows have happened. */
+  bytesByPlace(rows: number, space: Space): Map<number, number> {
+    const [belongs, placeOf, sizes] = [this.membership(space), this.places(), this.sizes()];
+    const totals = new Map<number, number>();
+    for (let piece = 0; piece < this.length; piece++) {
+      if (this.allocated[piece] < rows && this.freed[piece] >= rows && belongs(piece)) {
+        totals.set(placeOf(piece), (totals.get(placeOf(piece)) ?? 0) + sizes[piece]);
+      }
+    }
+    return totals;
+  }
+
+  stackOf(piece: number): number | undefined {
+    const { frame, row, seen } = this.#rowOf(piece);
+    const stack = frame.small("stack_id")[row];
+    return seen && stack >= 0 ? stack : undefined;
+  }
+
+  addressOf(piece: number): number | undefined {
+    const { frame, row } = this.#rowOf(piece);
+    const addr = frame.value("addr", row);
+    return addr === undefined ? undefined : addr + this.#pieces.wide("offset")[piece];
+  }
+
   block(piece: number): Block {
     return this.#describe(piece, this.places()(piece));
   }
 
-  #describe(piece: number, place: number): Block {
+  /** The row of `baseline` or `allocator` that tells of a piece. */
+  #rowOf(piece: number) {
     const source = this.#sources[piece];
-    const allocator = this.#trace.frame("allocator");
     const older = source < this.#older;
-    const frame = older ? this.#trace.frame("baseline") : allocator;
-    const row = older ? source : source - this.#older;
+    const frame = older ? this.#trace.frame("baseline") : this.#trace.frame("allocator");
     // Of some blocks only the free was seen, whose time and stack are not the allocation's.
     const seen = older || this.allocated[piece] >= 0;
-    const addr = frame.value("addr", row);
+    return { frame, row: older ? source : source - this.#older, older, seen };
+  }
+
+  #describe(piece: number, place: number): Block {
+    const { frame, row, older, seen } = this.#rowOf(piece);
+    const allocator = this.#trace.frame("allocator");
     const freed = this.freed[piece];
-    const stack = frame.small("stack_id")[row];
     const baseline = this.#trace.frame("baseline");
     const time = older ? baseline.value("last_used_ns", row) : undefined;
     return {
@@ -115,9 +142,9 @@ export class Lifetimes {
       earlierUse:
         time === undefined ? undefined : { time, stack: baseline.value("last_used_stack_id", row) },
       bytes: this.sizes()[piece],
-      addr: addr === undefined ? undefined : addr + this.#pieces.wide("offset")[piece],
+      addr: this.addressOf(piece),
       place,
-      stack: seen && stack >= 0 ? stack : undefined,
+      stack: this.stackOf(piece),
       allocated: seen ? frame.value("time_ns", row) : undefined,
       freed:
         freed < this.#trace.interpreted("allocator")

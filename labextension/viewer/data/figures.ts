@@ -7,8 +7,7 @@ import type { KeyFigures } from "./rows.ts";
 export function keyFigures(model: Model): KeyFigures {
   const { trace } = model;
   const { summary } = trace;
-  const { lacks } = trace.info;
-  const { gpu_activity, host_memory } = lacks;
+  const { gpu_activity } = trace.info.lacks;
   const [launches, copies] = [trace.frame("launches"), trace.frame("copies")];
   const [starts, ends] = [launches.wide("start_ns"), launches.wide("end_ns")];
   const added = { launches: 0, kernel_ns: 0, copies: 0, copy_bytes: 0 };
@@ -23,7 +22,21 @@ export function keyFigures(model: Model): KeyFigures {
   }
   const work = (name: keyof typeof added) =>
     gpu_activity || summary?.[name] === null ? null : (summary?.[name] ?? 0) + added[name];
+  return {
+    launches: work("launches"),
+    kernel_ns: work("kernel_ns"),
+    copies: work("copies"),
+    copy_bytes: work("copy_bytes"),
+    // A union cannot be added to.
+    busy_ns: added.launches || added.copies ? null : (summary?.busy_ns ?? null),
+    ...memoryFigures(model),
+  };
+}
 
+export function memoryFigures(model: Model) {
+  const { trace } = model;
+  const [{ summary }, { lacks }] = [trace, trace.info];
+  const { host_memory } = lacks;
   const [gpus, host] = [model.gpus(), model.memory("host")];
   const most = (figure: (gpu: Memory) => number) => Math.max(0, ...gpus.map(figure));
   const device_memory = lacks.device_memory || (trace.hasUnfollowed && !gpus.length);
@@ -37,12 +50,6 @@ export function keyFigures(model: Model): KeyFigures {
     most((gpu) => gpu.reserved.highest),
   );
   return {
-    launches: work("launches"),
-    kernel_ns: work("kernel_ns"),
-    copies: work("copies"),
-    copy_bytes: work("copy_bytes"),
-    // A union cannot be added to.
-    busy_ns: added.launches || added.copies ? null : (summary?.busy_ns ?? null),
     peak_used_bytes: device_memory ? null : used,
     final_used_bytes: device_memory ? null : most((gpu) => gpu.used.latest),
     peak_reserved_bytes: device_memory || (used && !reserved) ? null : reserved,

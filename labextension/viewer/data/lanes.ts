@@ -6,7 +6,7 @@ import { Culprits, FAILURE_FRAMES, type FailureFrame } from "./failures.ts";
 import { gpuName } from "./gpus.ts";
 import { rangeLanes } from "./ranges.ts";
 import type { Assertion, Check, Failure } from "./rows.ts";
-import type { Trace } from "./trace.ts";
+import type { Span, Trace } from "./trace.ts";
 import { type Role, Track } from "./track.ts";
 
 export interface Lane {
@@ -23,6 +23,12 @@ interface Owner {
   device: number;
   context: number;
   tracks: Map<string, Track>;
+}
+
+/** Where a failure is drawn. */
+interface Mark {
+  span?: Span;
+  stream?: number;
 }
 
 type Placing = [frame: string, role: Role, start: string, end: string];
@@ -149,9 +155,11 @@ export class Lanes {
   #streamLanes({ id, process, tracks }: Owner): Lane[] {
     const graphs = tracks.get("graph_launches");
     const work = [...tracks.values()].filter((track) => track !== graphs);
-    const ranHere = (failure: Failure) =>
-      failure.stream === id && (failure.process ?? process) === process;
-    const failed = this.#failureTracks((frame, failure) => frame !== "ooms" && ranHere(failure));
+    const ranHere = (failure: Failure, stream: number | undefined) =>
+      stream === id && (failure.process ?? process) === process;
+    const failed = this.#failureTracks(
+      (frame, failure, stream) => frame !== "ooms" && ranHere(failure, stream),
+    );
     const label = streamName(this.#trace, id, process);
     const lane = { label, tracks: [...work, ...failed] };
     return graphs ? [{ label: `${label}: graphs`, tracks: [graphs] }, lane] : [lane];
@@ -173,20 +181,39 @@ export class Lanes {
     return lanes.length ? [{ label: "Failures", heading: true, tracks: [] }, ...lanes] : [];
   }
 
-  #failureTracks(chosen: (frame: FailureFrame, failure: Failure) => boolean): Track[] {
+  /** A race has two marks: one on each of its kernels. */
+  #failureTracks(
+    chosen: (frame: FailureFrame, failure: Failure, stream?: number) => boolean,
+  ): Track[] {
+    const { culprits } = this;
+    const guilty = (failure: Failure): Mark => ({
+      span: culprits.spanOf(failure),
+      stream: failure.stream,
+    });
+    const rival = (failure: Failure): Mark => {
+      const first = culprits.raceOf(failure)?.first;
+      const stream = first && this.#trace.frame(first.frame).value("stream", first.row);
+      return { span: culprits.ran(first), stream };
+    };
     return FAILURE_FRAMES.flatMap((frame) => {
       const failures: Failure[] = this.#trace.rows[frame];
-      const rows = [...failures.keys()].filter(
-        (row) => matters(failures[row]) && chosen(frame, failures[row]),
-      );
-      if (!rows.length) return [];
-      const [starts, ends] = [new Float64Array(failures.length), new Float64Array(failures.length)];
-      const track = new Track(frame, "failure", () => [starts, ends]);
-      for (const row of rows) {
-        [starts[row], ends[row]] = this.culprits.spanOf(failures[row]);
-        track.add(row);
-      }
-      return [track];
+      return [guilty, rival].flatMap((markOf) => {
+        const marks = failures.flatMap((failure, row) => {
+          const { span, stream } = markOf(failure);
+          return span && matters(failure) && chosen(frame, failure, stream) ? [{ row, span }] : [];
+        });
+        if (!marks.length) return [];
+        const [starts, ends] = [
+          new Float64Array(failures.length),
+          new Float64Array(failures.length),
+        ];
+        const track = new Track(frame, "failure", () => [starts, ends]);
+        for (const { row, span } of marks) {
+          [starts[row], ends[row]] = span;
+          track.add(row);
+        }
+        return [track];
+      });
     });
   }
 }

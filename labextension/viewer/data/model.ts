@@ -5,7 +5,7 @@ import { Bands } from "./bands.ts";
 import { ownerOf, owns } from "./gpus.ts";
 import { Lanes } from "./lanes.ts";
 import { Libraries } from "./libraries.ts";
-import type { Oom } from "./rows.ts";
+import type { Oom, Owner } from "./rows.ts";
 import { type Space, Spaces } from "./spaces.ts";
 import { Steps } from "./steps.ts";
 import type { Trace } from "./trace.ts";
@@ -86,6 +86,14 @@ export class Model {
     const spaces = this.spaces.all().filter((space) => space.kind === kind && space.gpu);
     const size = (memory: Memory) => (kind === "device" ? memory.peak : memory.reserved.highest);
     return spaces.flatMap(({ key }) => this.memory(key) ?? []).sort((a, b) => size(b) - size(a));
+  }
+
+  /** All the memory of the GPU that any of these use. */
+  gpuOf(owners: readonly Owner[]): Memory | undefined {
+    const theirs = [...this.gpus(), ...this.gpus("other")].filter(({ space }) =>
+      owners.some((owner) => owns(space.gpu?.owners ?? [], owner)),
+    );
+    return theirs.find(({ used, reserved }) => used.highest || reserved.highest) ?? theirs[0];
   }
 
   /** The memory whose peak is the trace's. */

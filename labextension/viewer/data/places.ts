@@ -1,12 +1,15 @@
 /** Lines of code, and the stacks that lead to them. */
 
 import { entry, holding, type Ids, withRoom } from "./arrays.ts";
+import { fileName, partsOf } from "./file-names.ts";
 import type { Frame } from "./frame.ts";
 import type { Origin, Rows } from "./rows.ts";
 
 export interface Place {
   file: string;
   line?: number;
+  /** `In[3]`, `train.py`, or `data/utils.py` where that has a namesake. */
+  name: string;
   /** `In[3] line 2` or `train.py line 40`. */
   label: string;
   source?: string;
@@ -30,6 +33,9 @@ export class Places {
   readonly #columns = new Map<Frame, { ids: Ids; filled: number }>();
   readonly #sources = new Map<string, string | undefined>();
   readonly #files = new Map<string | undefined, Rows["files"][number]>();
+  /** By bare name, the stacks' files, and whether each is the user's. */
+  readonly #namesakes = new Map<string, Map<string, boolean>>();
+  readonly #names = new Map<string, string>();
   readonly #indexed = { stacks: 0, sources: 0, files: 0 };
 
   constructor(stacks: Frame, rows: Rows) {
@@ -56,6 +62,13 @@ export class Places {
     }
     Object.assign(column, { ids, filled: frame.length });
     return ids;
+  }
+
+  /** The name of each file that a stack has. */
+  names(): string[] {
+    this.#catchUp();
+    const files = [...this.#namesakes.values()].flatMap((namesakes) => [...namesakes.keys()]);
+    return files.map((file) => this.#describe(file, undefined).name);
   }
 
   byId(id: number): Place | undefined {
@@ -107,16 +120,37 @@ export class Places {
   #describe(file: string, line: number | undefined): Place {
     this.#catchUp();
     const known = this.#files.get(file);
-    const name = known?.label ?? (file.split(/[/\\]/).at(-1) || file);
+    const name = known?.label ?? entry(this.#names, file, () => this.#nameOf(file));
     const label = line === undefined ? name : `${name} line ${line}`;
     const source = this.#sources.get(`${line}:${file}`)?.trim();
-    return { file, line, label, source, cellId: known?.cell_id };
+    return { file, line, name, label, source, cellId: known?.cell_id };
+  }
+
+  /** A library's file gives way, so that it does not lengthen the name of one of the user's. */
+  #nameOf(file: string): string {
+    const namesakes = this.#namesakes.get(partsOf(file).at(-1) ?? "") ?? new Map();
+    const rivals = [...namesakes].filter(([, isUsers]) => isUsers || namesakes.get(file) === false);
+    return fileName(
+      file,
+      rivals.map(([rival]) => rival),
+    );
+  }
+
+  #noteFile(row: number): void {
+    const file = this.#stacks.text("file", row);
+    if (file === undefined) return;
+    const isUsers = this.#stacks.small("site")[row] === this.#stacks.small("id")[row];
+    const namesakes = entry(this.#namesakes, partsOf(file).at(-1) ?? "", () => new Map());
+    if (namesakes.get(file) || namesakes.get(file) === isUsers) return;
+    namesakes.set(file, isUsers);
+    this.#names.clear();
   }
 
   #catchUp(): void {
     const indexed = this.#indexed;
     const { sources, files } = this.#rows;
     for (const ids = this.#stacks.small("id"); indexed.stacks < this.#stacks.length; ) {
+      this.#noteFile(indexed.stacks);
       this.#stackRows.set(ids[indexed.stacks], indexed.stacks++);
     }
     for (; indexed.sources < sources.length; indexed.sources++) {

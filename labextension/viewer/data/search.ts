@@ -19,11 +19,20 @@ const NAMED_BY: Partial<Record<string, string>> = {
 export class Search {
   readonly #trace: Trace;
   readonly #query: string;
+  /** Set by a query such as `train.py:40` or `line 40`, which must not find line 400. */
+  readonly #line?: number;
+  readonly #file: string;
+  /** A file's whole name finds no other: `data/utils.py` is not `metadata/utils.py`. */
+  readonly #isWholeName: boolean;
   readonly #tests = new Map<string, (row: number) => boolean>();
 
   constructor(trace: Trace, query: string) {
     this.#trace = trace;
     this.#query = query.trim().toLowerCase();
+    const numbered = /^(.*?)(?:\s*line\s+|:)(\d+)$/.exec(this.#query);
+    this.#line = numbered ? Number(numbered[2]) : undefined;
+    this.#file = numbered?.[1] ?? this.#query;
+    this.#isWholeName = trace.places.names().some((name) => name.toLowerCase() === this.#file);
   }
 
   matchesText(text: string | undefined): boolean {
@@ -37,11 +46,10 @@ export class Search {
 
   matchesPlace(place: Place | undefined): boolean {
     if (!place) return false;
-    // "line 4" must not find line 40.
-    const numbered = /^(.*?)(?:\s*line\s+|:)(\d+)$/.exec(this.#query);
-    const name = place.label.toLowerCase();
-    if (numbered && place.line === Number(numbered[2]) && name.includes(numbered[1])) return true;
-    return (!numbered && this.matchesText(name)) || this.matchesText(place.source);
+    const name = place.name.toLowerCase();
+    const isInFile = this.#isWholeName ? name === this.#file : name.includes(this.#file);
+    const isAtLine = this.#line === undefined || place.line === this.#line;
+    return (isInFile && isAtLine) || this.matchesText(place.source);
   }
 
   readonly matcher: Matcher = (name) => {

@@ -22,7 +22,7 @@ export interface Space {
 const ON_A_GPU = ["device", "other"];
 
 /** The memory that a pool's arrays are in, or "other". Unless described, it is the device's. */
-function kindOf(trace: Trace, name: string | undefined): string {
+export function kindOf(trace: Trace, name: string | undefined): string {
   const pool = trace.rows.pools.findLast((row) => row.name === name);
   return pool?.holds_arrays === false ? "other" : (pool?.memory ?? "device");
 }

@@ -1,6 +1,6 @@
 /** Spans of one kind in order of their starts, and their reduction to one winner a pixel. */
 
-import { countWhile, withRoom } from "./arrays.ts";
+import { countWhile, entry, withRoom } from "./arrays.ts";
 import type { Item, Span } from "./trace.ts";
 
 /** `call` is the moment at which the host asked for some work. */
@@ -9,10 +9,15 @@ export type Role = "work" | "call" | "wait" | "range" | "failure" | "sample";
 /** Which rows of a frame a search matches, or undefined if the frame has none to match. */
 export type Matcher = (frame: string) => Test | undefined;
 
-const RANK: Record<Role, number> = { sample: -2, call: 0, work: 2, range: 2, wait: 2, failure: 16 };
+const RANK: Record<Role, number> = { sample: -2, call: 2, work: 2, range: 2, wait: 2, failure: 16 };
 const MATCH_RANK = 4;
 const FAILURE_PIXELS = 5;
 const CHUNK = 32;
+/** A call is only a moment, so it counts as this long, and all calls as under half of a pixel. */
+const CALL_NS = 5000;
+const CALLS_SHARE = 0.49;
+/** Overlapping spans cover a pixel many times over, which must not lift them a whole rank. */
+const MOST_COVER = 1.99;
 
 type Test = (row: number) => boolean;
 
@@ -79,17 +84,20 @@ export class Track {
     this.#rows[this.#length++] = row;
   }
 
-  /** Enters this track's spans into a lane's pixels. */
-  reduce([from, to]: Span, pixels: Pixels, index: number, matches?: Test) {
+  has(row: number): boolean {
+    return this.#rows.subarray(0, this.#length).includes(row);
+  }
+
+  /** Enters this track's spans into the pixels of its kind. */
+  reduce([from, to]: Span, pixels: Tally, index: number, matches?: Test) {
     const [starts, ends] = this.#settle();
     const rows = this.#rows;
-    const { width, scores, busy, winners, tracks } = pixels;
+    const { width, scores, busy, spans, winners, tracks } = pixels;
     const scale = width / (to - from);
     const earliest = from - this.#longest;
     const first = countWhile(this.#length, (i) => starts[rows[i]] < earliest);
     const last = countWhile(this.#length, (i) => starts[rows[i]] <= to);
     const least = this.role === "failure" ? FAILURE_PIXELS : 0;
-    const ownRank = RANK[this.role];
     if (this.#chunks.matches !== matches) this.#chunks = new Chunks(matches);
     const chunks = this.#chunks.update(rows, this.#length, starts, ends);
     for (let i = first; i < last; i++) {
@@ -103,6 +111,7 @@ export class Track {
           if (reach < 0) continue;
           row = chunks.winners[chunk];
           // The winner's own share is added below.
+          spans[x] += CHUNK - 1;
           busy[x] += (chunks.busy[chunk] - (Math.max(ends[row] - starts[row], 0) || 0)) * scale;
         }
       }
@@ -110,11 +119,12 @@ export class Track {
       let right = (ends[row] - from) * scale;
       if (!(right >= left + least)) right = left + least;
       if (right < 0) continue;
-      const rank = matches?.(row) ? ownRank + MATCH_RANK : ownRank;
+      const rank = matches?.(row) ? MATCH_RANK : 0;
       const stop = right >= width ? width - 1 : right | 0;
       for (let x = left <= 0 ? 0 : Math.min(left | 0, stop); x <= stop; x++) {
         const share = Math.min(right, x + 1) - Math.max(left, x);
         busy[x] += share;
+        spans[x]++;
         if (rank + share > scores[x]) {
           scores[x] = rank + share;
           winners[x] = row;
@@ -157,24 +167,58 @@ export class Track {
   }
 }
 
-/** For each pixel of a lane: the span that matters most, and how much of the pixel is covered. */
-export class Pixels {
+/** For each pixel: the span that scores most, how many there are, and how much they cover. */
+class Tally {
   readonly width: number;
   readonly scores: Float64Array;
   readonly busy: Float64Array;
+  readonly spans: Int32Array;
   readonly winners: Int32Array;
   readonly tracks: Int32Array;
-  readonly #sources: Track[];
 
-  constructor(sources: Track[], span: Span, width: number, matcher?: Matcher) {
+  constructor(width: number) {
     this.width = width;
     this.scores = new Float64Array(width).fill(Number.NEGATIVE_INFINITY);
     this.busy = new Float64Array(width);
+    this.spans = new Int32Array(width);
     this.winners = new Int32Array(width);
     this.tracks = new Int32Array(width).fill(-1);
+  }
+}
+
+/**
+ * A lane's pixels. Each goes to the kind of span that covers most of it in all, so that one memset
+ * does not outweigh a thousand shorter kernels, and then to the longest span of that kind.
+ */
+export class Pixels extends Tally {
+  readonly #sources: Track[];
+
+  constructor(sources: Track[], span: Span, width: number, matcher?: Matcher) {
+    super(width);
     this.#sources = sources;
+    const kinds = new Map<string, { role: Role; tally: Tally }>();
     for (const [index, track] of sources.entries()) {
-      track.reduce(span, this, index, matcher?.(track.frame));
+      const { frame, role } = track;
+      const { tally } = entry(kinds, `${frame} ${role}`, () => ({ role, tally: new Tally(width) }));
+      track.reduce(span, tally, index, matcher?.(frame));
+    }
+    const ofCall = (CALL_NS * width) / (span[1] - span[0]);
+    for (const { role, tally } of kinds.values()) this.#enter(role, tally, ofCall);
+  }
+
+  #enter(role: Role, { scores, busy, spans, winners, tracks }: Tally, ofCall: number): void {
+    const [rank, isCall] = [RANK[role], role === "call"];
+    for (let x = 0; x < this.width; x++) {
+      if (tracks[x] < 0) continue;
+      const share = isCall
+        ? Math.min(spans[x] * ofCall, CALLS_SHARE)
+        : Math.min(busy[x], MOST_COVER);
+      const score = rank + (scores[x] >= MATCH_RANK ? MATCH_RANK : 0) + share;
+      this.busy[x] += busy[x];
+      if (score <= this.scores[x]) continue;
+      this.scores[x] = score;
+      this.winners[x] = winners[x];
+      this.tracks[x] = tracks[x];
     }
   }
 

@@ -1,14 +1,18 @@
+import type { Trace } from "../data/trace.ts";
 import type { Fact } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration } from "../units.ts";
 import { Facts } from "./parts.tsx";
 
-/** The GPUs, versions and processes behind a trace. */
 export function About({ session }: { session: Session }) {
-  const { info, rows } = session.trace;
+  return <Facts facts={aboutFacts(session.trace)} />;
+}
+
+/** The GPUs, versions and processes behind a trace. */
+export function aboutFacts({ info, rows }: Trace): Fact[] {
   const joined = (...parts: unknown[]) => parts.filter(Boolean).join(", ");
   const processes = new Map(rows.processes.map((process) => [process.id, process]));
-  const facts: Fact[] = [
+  return [
     ...info.devices.map(
       ({ name, total_bytes }, index): Fact => [
         info.devices.length > 1 ? `GPU ${index}` : "GPU",
@@ -27,6 +31,4 @@ export function About({ session }: { session: Session }) {
       ],
     ),
   ];
-  if (!facts.length) return <p class="scope">This trace names no GPU and no versions.</p>;
-  return <Facts facts={facts} />;
 }

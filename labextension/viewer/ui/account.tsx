@@ -1,7 +1,9 @@
-/** Where the time went and what made the peak, each in one sentence and one bar. */
+/** Where the time went and what made the peak, each in one sentence. */
 
 import type { ComponentChildren } from "preact";
+import { useMemo } from "preact/hooks";
 import type { Shares } from "../data/column-codec.ts";
+import { peakSentence } from "../peak.ts";
 import type { Session } from "../session.ts";
 import type { Palette } from "../theme.ts";
 import { bytes, duration, percent, words } from "../units.ts";
@@ -9,6 +11,9 @@ import { Swatch } from "./parts.tsx";
 
 /** The account that a live view starts with is of a few milliseconds, and soon out of date. */
 const TELLING_NS = 1e9;
+
+/** Smaller parts are named only to whoever points at the bar. */
+const LEAST_NAMED = 0.005;
 
 const MEANINGS: Partial<Record<string, string>> = {
   kernel: "The GPU runs a kernel",
@@ -51,9 +56,23 @@ export function Account({ session }: { session: Session }) {
   );
 }
 
+/** Python explains a peak that is worth lowering. Any other is summed here, as is a newer one. */
 export function PeakAccount({ session }: { session: Session }) {
-  const { trace, palette } = session;
-  if (!trace.peak) return null;
+  const { trace, model, palette } = session;
+  const explained = Object.values(trace.peak?.parts ?? {}).reduce((sum, size) => sum + size, 0);
+  const peak = model.fullest?.peak ?? 0;
+  const isExplained = trace.peak && (trace.whole || peak <= explained);
+  const sentence = useMemo(
+    () => (isExplained ? undefined : peakSentence(model)),
+    [trace, isExplained, peak],
+  );
+  if (!isExplained || !trace.peak) {
+    return sentence ? (
+      <section class="account" aria-label="What made the peak">
+        <Sentence text={sentence} />
+      </section>
+    ) : null;
+  }
   const colour = (part: string) => palette.peak[part] ?? palette.faded;
   return (
     <ShareBar
@@ -63,6 +82,18 @@ export function PeakAccount({ session }: { session: Session }) {
       colour={colour}
       meanings={PEAK_MEANINGS}
     />
+  );
+}
+
+function Sentence({ text }: { text: string }) {
+  // The quoted line may have backticks of its own.
+  const [lead, code, rest] = text.split(/`(.*)`/s);
+  return (
+    <p>
+      {lead}
+      {code && <code>{code}</code>}
+      {rest}
+    </p>
   );
 }
 
@@ -78,15 +109,9 @@ interface BarProps {
 function ShareBar({ label, shares, format, colour, meanings, children }: BarProps) {
   const parts = Object.entries(shares.parts).filter(([, amount]) => amount);
   const total = parts.reduce((sum, [, amount]) => sum + amount, 0);
-  // The quoted line may have backticks of its own.
-  const [lead, code, rest] = shares.sentence.split(/`(.*)`/s);
   return (
     <section class="account" aria-label={label}>
-      <p>
-        {lead}
-        {code && <code>{code}</code>}
-        {rest}
-      </p>
+      <Sentence text={shares.sentence} />
       <div class="shares">
         {parts.map(([part, amount]) => (
           <i
@@ -98,12 +123,14 @@ function ShareBar({ label, shares, format, colour, meanings, children }: BarProp
       </div>
       <div class="legend">
         <div>
-          {parts.map(([part, amount]) => (
-            <span key={part} title={`${format(amount)}. ${meanings[part] ?? ""}`}>
-              <Swatch colour={colour(part)} />
-              {words(part)} {percent(amount / total)}
-            </span>
-          ))}
+          {parts
+            .filter(([, amount]) => amount >= total * LEAST_NAMED)
+            .map(([part, amount]) => (
+              <span key={part} title={`${format(amount)}. ${meanings[part] ?? ""}`}>
+                <Swatch colour={colour(part)} />
+                {words(part)} {percent(amount / total)}
+              </span>
+            ))}
           {children}
         </div>
       </div>

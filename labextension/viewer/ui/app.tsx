@@ -26,10 +26,9 @@ function Body({ session }: { session: Session }) {
       <Header session={session} />
       {!trace.empty && <Account session={session} />}
       <PeakAccount session={session} />
-      <GpuTiles session={session} />
-      {!trace.empty && <KeyFigures session={session} />}
       <Notes session={session} />
       <Findings session={session} />
+      <GpuTiles session={session} />
       {trace.empty ? (
         <p class="empty">
           {receiver.live
@@ -40,8 +39,9 @@ function Body({ session }: { session: Session }) {
         <Timeline session={session} />
       )}
       <Details session={session} />
+      {!trace.empty && <KeyFigures session={session} />}
       {!options.compact && <Failures session={session} />}
-      {!options.compact && <Tabs session={session} />}
+      <Tabs session={session} />
     </>
   );
 }

@@ -20,7 +20,7 @@ const WITHOUT_A_CALL: Partial<Record<string, string>> = {
 
 function Link({ session, item, text }: { session: Session; item: Item; text: string }) {
   return (
-    <button type="button" class="link" onClick={() => session.set({ item })}>
+    <button type="button" class="link" onClick={() => session.pick(item)}>
       {text}
     </button>
   );

@@ -1,11 +1,12 @@
 /** The event that the user picked: its facts, what explains it, and its stack. */
 
 import { Lifetimes } from "../data/blocks.ts";
+import type { Item } from "../data/trace.ts";
 import { describe, fullName, furtherFacts, related, titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { BlockUses, Operands } from "./arrays.tsx";
 import { LaunchFigures } from "./kernel-figures.tsx";
-import { Facts, PlaceName, Prose, SourceLine, useFirst } from "./parts.tsx";
+import { Facts, PlaceName, Prose, SourceLine, useFirst, ZoomButton } from "./parts.tsx";
 
 export function Details({ session }: { session: Session }) {
   const { model, trace } = session;
@@ -13,13 +14,17 @@ export function Details({ session }: { session: Session }) {
   if (!item) return null;
   const { title, message, fix, facts, origin, span } = describe(model, item);
   const kernel = fullName(trace, item);
+  const isSelected = String(session.state.selection) === String(span);
   return (
     <section class="card details" aria-label="Details">
       <div class="card-head">
         <b class="name">{title}</b>
-        <button type="button" onClick={() => session.reveal(span)}>
-          Zoom to it
-        </button>
+        {item.frame === "ranges" && !isSelected && (
+          <button type="button" onClick={() => session.select(span)}>
+            Select it
+          </button>
+        )}
+        <ZoomButton session={session} span={span} />
         <button type="button" aria-label="Close" onClick={() => session.set({ item: null })}>
           ×
         </button>
@@ -36,18 +41,7 @@ export function Details({ session }: { session: Session }) {
         </p>
       )}
       <Facts facts={[...facts, ...furtherFacts(trace, item)]}>
-        {related(model, item).map(([label, other]) => (
-          <div key={label}>
-            <dt>{label}</dt>
-            <dd>
-              <button type="button" class="link" onClick={() => session.set({ item: other })}>
-                {titleOf(trace, other)}
-              </button>{" "}
-              from{" "}
-              <PlaceName session={session} place={trace.places.of(describe(model, other).origin)} />
-            </dd>
-          </div>
-        ))}
+        <Related session={session} item={item} />
       </Facts>
       {item.frame === "launches" && <LaunchFigures session={session} row={item.row} />}
       {item.frame === "blocks" ? (
@@ -61,6 +55,27 @@ export function Details({ session }: { session: Session }) {
         <Stack key={origin.stack_id} session={session} id={origin.stack_id} />
       )}
     </section>
+  );
+}
+
+/** Facts that lead to the events which explain one. */
+export function Related({ session, item }: { session: Session; item: Item }) {
+  const { model, trace } = session;
+  return (
+    <>
+      {related(model, item).map(([label, other]) => (
+        <div key={label}>
+          <dt>{label}</dt>
+          <dd>
+            <button type="button" class="link" onClick={() => session.pick(other)}>
+              {titleOf(trace, other)}
+            </button>{" "}
+            from{" "}
+            <PlaceName session={session} place={trace.places.of(describe(model, other).origin)} />
+          </dd>
+        </div>
+      ))}
+    </>
   );
 }
 

@@ -1,13 +1,15 @@
 /** Assertion sites with their source, and the suspects of a fatal fault. */
 
+import { useState } from "preact/hooks";
 import { entry } from "../data/arrays.ts";
 import { assertionSite, streamName } from "../data/lanes.ts";
 import type { Assertion, Fault } from "../data/rows.ts";
 import { failureFacts, titleOf } from "../describe.ts";
+import { failureOf } from "../evidence.ts";
 import type { Session } from "../session.ts";
 import { mix } from "../theme.ts";
 import { count, integer } from "../units.ts";
-import { Facts, SourceLine, useFirst } from "./parts.tsx";
+import { Facts, SourceLine, useFirst, ZoomButton } from "./parts.tsx";
 import { Table } from "./table.tsx";
 
 export function Failures({ session }: { session: Session }) {
@@ -17,37 +19,66 @@ export function Failures({ session }: { session: Session }) {
     const key = [assertion.filename, assertionSite(assertion), assertion.assertion_msg].join("\n");
     entry(sites, key, () => []).push(row);
   }
-  const [shown, more] = useFirst([...sites.values()], 3, 10);
+  const { finding } = session.state;
+  const blamed = finding?.kind === "assertion" ? failureOf(session.trace, finding)?.row : undefined;
+  const isBlamed = (rows: number[]) => rows.includes(blamed ?? -1);
+  // An open finding's site comes first, so that it is in sight.
+  const ordered = [...sites.values()].sort((a, b) => Number(isBlamed(b)) - Number(isBlamed(a)));
+  const [shown, more] = useFirst(ordered, 3, 10);
   return (
     <>
       {faults.length > 0 && <Suspects session={session} faults={faults} />}
       {shown.map((rows) => (
-        <Site key={rows[0]} session={session} rows={rows} />
+        <Site key={rows[0]} session={session} rows={rows} isBlamed={isBlamed(rows)} />
       ))}
       {more}
     </>
   );
 }
 
-/** One site's failures. It shows the launch that is picked, or else the first. */
-function Site({ session, rows }: { session: Session; rows: number[] }) {
+/** One site's failures. It shows the one that is picked, or else the one that was turned to. */
+function Site({
+  session,
+  rows,
+  isBlamed,
+}: {
+  session: Session;
+  rows: number[];
+  isBlamed: boolean;
+}) {
   const { trace, model, state } = session;
   const picked = state.item?.frame === "assertions" ? rows.indexOf(state.item.row) : -1;
-  const item = { frame: "assertions", row: rows[Math.max(picked, 0)] };
+  const [turnedTo, setTurnedTo] = useState(0);
+  const at = picked >= 0 ? picked : Math.min(turnedTo, rows.length - 1);
+  const item = { frame: "assertions", row: rows[at] };
+  const turn = (label: string, sign: string, to: number) => (
+    <button
+      type="button"
+      aria-label={label}
+      disabled={to < 0 || to >= rows.length}
+      onClick={() => {
+        setTurnedTo(to);
+        if (picked >= 0) session.set({ item: { ...item, row: rows[to] } });
+      }}
+    >
+      {sign}
+    </button>
+  );
   const assertion = trace.rows.assertions[item.row];
   const firstLine = assertion.source_line ?? 1;
-  const which = `failure ${Math.max(picked, 0) + 1} of ${integer(rows.length)} at this site`;
+  const which = `failure ${integer(at + 1)} of ${integer(rows.length)} at this site`;
   return (
-    <section class="card failure" aria-label="Failed assertion">
+    <section class={`card failure ${isBlamed ? "blamed" : ""}`} aria-label="Failed assertion">
       <div class="card-head">
         <b class="name">{titleOf(trace, item)}</b>
-        {rows.length > 1 && <span class="muted">{which}</span>}
-        <button
-          type="button"
-          onClick={() => session.reveal(model.lanes.culprits.spanOf(assertion))}
-        >
-          Zoom to it
-        </button>
+        {rows.length > 1 && (
+          <>
+            <span class="muted">{which}</span>
+            {turn("Previous failure", "‹", at - 1)}
+            {turn("Next failure", "›", at + 1)}
+          </>
+        )}
+        <ZoomButton session={session} span={model.lanes.culprits.spanOf(assertion)} />
       </div>
       <Facts facts={failureFacts(trace, assertion)} />
       <div class="columns">
@@ -130,7 +161,10 @@ function Suspects({ session, faults }: { session: Session; faults: Fault[] }) {
   const { trace } = session;
   const certain = faults.length === 1 && faults[0].certain;
   return (
-    <section class="card failure" aria-label="Fatal fault">
+    <section
+      class={`card failure ${session.state.finding?.kind === "fatal_fault" ? "blamed" : ""}`}
+      aria-label="Fatal fault"
+    >
       <div class="card-head">
         <b class="name">Fatal fault: {faults[0].error ?? "unknown error"}</b>
         <span class="muted">
@@ -139,7 +173,7 @@ function Suspects({ session, faults }: { session: Session; faults: Fault[] }) {
       </div>
       <Table
         rows={faults}
-        onPick={(fault) => session.set({ item: { frame: "faults", row: faults.indexOf(fault) } })}
+        onPick={(fault) => session.pick({ frame: "faults", row: faults.indexOf(fault) })}
         columns={[
           { title: "Kernel", value: (fault) => trace.kernelName(fault.kernel), wide: true },
           {

@@ -1,40 +1,34 @@
 import type { Finding } from "../data/rows.ts";
-import { evidenceOf } from "../describe.ts";
+import { failureOf, tabsOf } from "../evidence.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, kindTitle } from "../units.ts";
-import { Prose, SourceLine, useFirst } from "./parts.tsx";
+import { Related } from "./details.tsx";
+import { Facts, Prose, SourceLine, useFirst } from "./parts.tsx";
+import { firstOffered } from "./tabs.tsx";
 
-/** The tab that shows a finding's evidence, at the moment when that evidence ends. */
-const MEMORY_EVIDENCE: Partial<Record<string, string>> = {
-  leak: "blocks",
-  temporaries: "blocks",
-  stale_array: "blocks",
-  oom_fragmentation: "addresses",
-  split_segment: "addresses",
-  stream_cache: "addresses",
-};
-
-/** Where no lines were sampled, the first tab opens instead, which is that of the kernels. */
-const KERNEL_EVIDENCE: Record<string, string> = {
-  small_grid: "kernels",
-  slow_kernel: "kernel lines",
-};
+const MOST_SHOWN = 3;
 
 export function Findings({ session }: { session: Session }) {
   const { trace, receiver } = session;
   const { findings } = trace.rows;
   const remarks = findings.filter(({ actionable }) => actionable === false);
+  // Beside a warning, what is only worth knowing waits for a click.
+  const serious = findings.filter(({ severity }) => severity !== "info").length;
   const [shown, more] = useFirst(
     findings.filter(({ actionable }) => actionable !== false),
-    3,
+    Math.min(serious || 1, MOST_SHOWN),
   );
   const { sentence, allClear } = trace.verdict;
   const verdict = !shown.length && !trace.empty && !receiver.live && sentence && (
-    <p class={`no-findings ${allClear ? "all-clear" : ""}`}>{sentence}</p>
+    <p class={`no-findings ${allClear ? "all-clear" : ""}`}>
+      <Prose text={sentence} />
+    </p>
   );
   if (!findings.length) return verdict || null;
   const rows = (chosen: Finding[]) =>
-    chosen.map((finding, index) => <FindingRow key={index} session={session} finding={finding} />);
+    chosen.map((finding, index) => (
+      <FindingRow key={index} session={session} finding={finding} leads />
+    ));
   return (
     <section class="findings" aria-label="Findings">
       {verdict}
@@ -50,19 +44,24 @@ export function Findings({ session }: { session: Session }) {
   );
 }
 
-export function FindingRow({ session, finding }: { session: Session; finding: Finding }) {
+interface RowProps {
+  session: Session;
+  finding: Finding;
+  /** Whether a click also opens the tab with its evidence. A row within a tab stays in it. */
+  leads?: boolean;
+}
+
+export function FindingRow({ session, finding, leads }: RowProps) {
   const open = session.state.finding === finding;
   const place = session.trace.places.of(finding);
+  const failure = open ? failureOf(session.trace, finding) : undefined;
   const toggle = () => {
-    session.set({ finding: open ? null : finding });
-    if (open) return;
-    session.showGpu(finding.owners ?? []);
-    const span = evidenceOf(session.model, finding);
-    if (span) session.reveal(span);
-    const tab = MEMORY_EVIDENCE[finding.kind] ?? (finding.kind.startsWith("oom_") && "blocks");
-    const moment = session.trace.allocatorRowsUntil(span?.[1] ?? Number.POSITIVE_INFINITY);
-    if (tab) session.set({ tab, moment });
-    else if (finding.kind in KERNEL_EVIDENCE) session.set({ tab: KERNEL_EVIDENCE[finding.kind] });
+    if (open) return session.set({ finding: null });
+    session.showFinding(finding);
+    if (!leads) return;
+    const tab = firstOffered(session, tabsOf(session.trace, finding));
+    if (tab) session.set({ tab: tab.key });
+    session.seek("finding", "charts", "failure", "remark", "tabs");
   };
   const { saves_ns: time, saves_bytes: size } = finding;
   const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
@@ -91,11 +90,33 @@ export function FindingRow({ session, finding }: { session: Session; finding: Fi
           {place && (place.source || session.options.jump?.can(place)) && (
             <SourceLine session={session} place={place} />
           )}
+          {failure && (
+            <Facts facts={[]}>
+              <Related session={session} item={failure} />
+            </Facts>
+          )}
           <p>
             <b>Fix</b> <Prose text={finding.fix} />
           </p>
+          {leads && <TabLink session={session} finding={finding} />}
         </div>
       )}
     </div>
+  );
+}
+
+/** In a low window the finding and its tab do not both fit. */
+function TabLink({ session, finding }: RowProps) {
+  const tab = firstOffered(session, tabsOf(session.trace, finding));
+  if (!tab) return null;
+  const show = () => {
+    session.showFinding(finding);
+    session.set({ tab: tab.key });
+    session.seek("remark", "tabs");
+  };
+  return (
+    <button type="button" class="link more" onClick={show}>
+      See it in {tab.title} ↓
+    </button>
   );
 }

@@ -5,9 +5,11 @@ import type { Span } from "../data/trace.ts";
 import { describe } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { type Cursor, MEMORY, NOWHERE, type Scale } from "./scale.ts";
+import type { Part } from "./sight.ts";
 
 export const KEYS: [keys: string, effect: string][] = [
-  ["Drag", "select a range"],
+  ["Drag", "select a span of time"],
+  ["Click a cell or range", "select it"],
   ["Shift + drag, A, D, ←, →", "pan"],
   ["Ctrl + wheel, W, S, +, −", "zoom"],
   ["Z", "zoom to the selection"],
@@ -16,9 +18,11 @@ export const KEYS: [keys: string, effect: string][] = [
   [", . ↑ ↓", "move the cursor"],
   ["Click, Enter", "pick an event or a moment"],
   ["[ ]", "start or end the selection at the cursor"],
-  ["Esc", "clear"],
+  ["Esc", "close this list, or clear"],
 ];
 const DRAG_PIXELS = 4;
+/** The page waits this long before it scrolls, or a double click would end somewhere else. */
+const DOUBLE_CLICK_MS = 350;
 
 interface Surface {
   session: Session;
@@ -26,7 +30,8 @@ interface Surface {
   /** The width of the labels, left of the time axis. */
   gutter: number;
   lanes: number;
-  pick(cursor: Cursor): void;
+  /** Returns what that opened. */
+  pick(cursor: Cursor): Part[];
 }
 
 export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
@@ -34,6 +39,15 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
   const drag = useRef<{ from: Cursor; scale: Scale; pans: boolean; moved: boolean }>(null);
   const [cursor, setCursor] = useState<Cursor | null>(null);
   const [dragged, setDragged] = useState<Span | null>(null);
+  const [opened, setOpened] = useState<Part[]>([]);
+  useLayoutEffect(() => {
+    if (!opened.length) return;
+    const timer = setTimeout(() => {
+      session.seek(...opened);
+      setOpened([]);
+    }, DOUBLE_CLICK_MS);
+    return () => clearTimeout(timer);
+  }, [opened]);
   const xOf = (event: MouseEvent) =>
     Math.floor(event.clientX - (ref.current?.getBoundingClientRect().left ?? 0) - gutter);
   const clamp = (x: number) => Math.min(Math.max(x, 0), scale.width - 1);
@@ -66,6 +80,7 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
 
   function onPointerDown(event: PointerEvent) {
     const from = cursorOf(event);
+    setOpened([]);
     if (!from || event.button > 1) return;
     const pans = event.shiftKey || event.button === 1 || from.lane === NOWHERE;
     drag.current = { from, scale, pans, moved: false };
@@ -88,7 +103,7 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
   function onPointerUp(event: PointerEvent) {
     const held = drag.current;
     onPointerCancel();
-    if (held && !held.moved) pick(held.from);
+    if (held && !held.moved) setOpened(pick(held.from));
     else if (held && !held.pans) {
       session.select(ordered(held.scale.time(held.from.x), scale.time(clamp(xOf(event)))));
     }
@@ -116,7 +131,7 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
       [".", () => move(8, 0)],
       ["arrowup", () => move(0, -1)],
       ["arrowdown", () => move(0, 1)],
-      ["enter", () => pick(at)],
+      ["enter", () => session.seek(...pick(at))],
       ["[", () => session.select(ordered(scale.time(at.x), selection?.[1] ?? scale.span[1]))],
       ["]", () => session.select(ordered(selection?.[0] ?? scale.span[0], scale.time(at.x)))],
       ["escape", clear],
@@ -129,6 +144,7 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
   }
 
   function onDblClick() {
+    setOpened([]);
     const { item } = session.state;
     if (cursor && cursor.lane >= 0 && item?.frame === "ranges") {
       session.reveal(describe(session.model, item).span);
@@ -151,7 +167,12 @@ export function useGestures({ session, scale, gutter, lanes, pick }: Surface) {
     onDblClick,
     onKeyDown,
   };
-  return { cursor: cursor && { ...cursor, x: clamp(cursor.x) }, dragged, handlers };
+  return {
+    cursor: cursor && { ...cursor, x: clamp(cursor.x) },
+    dragged,
+    isSeeking: opened.length > 0,
+    handlers,
+  };
 }
 
 function ordered(a: number, b: number): Span {

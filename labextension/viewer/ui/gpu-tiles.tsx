@@ -37,7 +37,10 @@ function Tile({ session, gpu: { name, owners, figures } }: { session: Session; g
     <button
       type="button"
       aria-pressed={session.memory?.space.gpu?.name === name}
-      onClick={() => session.showGpu(owners)}
+      onClick={() => {
+        session.showMemory(model.gpuOf(owners));
+        session.seek("charts");
+      }}
     >
       <span class="muted">
         {name} {failure && <span class="failure">{failure}</span>}

@@ -1,4 +1,4 @@
-/** What the viewer opens on: what this is, its key figures, and what it lacks. */
+/** What this trace is, its key figures, and what it lacks. */
 
 import { useMemo } from "preact/hooks";
 import { keyFigures } from "../data/figures.ts";
@@ -56,16 +56,14 @@ function tiles(session: Session): Tile[] {
     shown.push(["Peak not followed", bytes(peak ?? 0), `${bytes(final ?? 0)} ${end}`]);
   }
   if (host !== null && (host || used === null)) {
-    shown.push(
-      [`Peak in ${hostLibraries}`, bytes(host)],
-      [`In ${hostLibraries} ${end}`, bytes(figures.final_host_bytes ?? 0)],
-    );
+    shown.push([
+      `Peak in ${hostLibraries}`,
+      bytes(host),
+      `${bytes(figures.final_host_bytes ?? 0)} ${end}`,
+    ]);
   }
   const { launches, kernel_ns, busy_ns, copies, copy_bytes } = figures;
-  if (launches === null) {
-    const events = session.trace.frame("allocator").length;
-    if (isOneGpu) shown.push(["Allocator events", integer(events)]);
-  } else {
+  if (launches !== null) {
     shown.push([
       "Launches",
       integer(launches),
@@ -76,11 +74,12 @@ function tiles(session: Session): Tile[] {
       const ofTime = share === null ? "" : `${percent(share)} of the time`;
       shown.push([isOneGpu ? "GPU busy" : "Any GPU busy", duration(busy_ns), ofTime]);
     }
-    shown.push([
-      "Copies",
-      integer(copies ?? 0),
-      copy_bytes === null ? "size unknown" : bytes(copy_bytes),
-    ]);
+    if (copies)
+      shown.push([
+        "Copies",
+        integer(copies),
+        copy_bytes === null ? "size unknown" : bytes(copy_bytes),
+      ]);
   }
   if (rows.assertions.length) {
     const threads = rows.assertions.reduce((sum, row) => sum + (row.failed_threads ?? 0), 0);

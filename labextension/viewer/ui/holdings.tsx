@@ -5,7 +5,7 @@ import { contents } from "../data/blocks.ts";
 import type { LedgerPart, Rows } from "../data/rows.ts";
 import type { Session } from "../session.ts";
 import { bytes, percent, words } from "../units.ts";
-import { PlaceName, Swatch } from "./parts.tsx";
+import { PlaceName, Prose, Swatch } from "./parts.tsx";
 import { Table } from "./table.tsx";
 
 function arrayOf({ shape = [], dtype, workspace }: Rows["holders"][number]) {
@@ -37,7 +37,11 @@ export function Holders({ session }: { session: Session }) {
           {
             title: "To free it",
             value: (row) => row.fix,
-            cell: (row) => <span class="wraps">{row.fix}</span>,
+            cell: (row) => (
+              <span class="wraps">
+                <Prose text={row.fix ?? ""} />
+              </span>
+            ),
             wide: true,
           },
         ]}
@@ -109,7 +113,11 @@ function DeviceLedger({
           {
             title: "What it is",
             value: (part) => part.detail,
-            cell: (part) => <span class="wraps">{part.detail}</span>,
+            cell: (part) => (
+              <span class="wraps">
+                <Prose text={part.detail ?? ""} />
+              </span>
+            ),
             wide: true,
           },
         ]}

@@ -89,7 +89,10 @@ export function LaunchFigures({ session, row }: { session: Session; row: number 
   const isListed = trace.listings.some((one) => one.kernel === kernel && one.parts.length);
   const hasLines = isListed && !session.options.compact;
   if (!known.length && !hasLines) return null;
-  const showLines = () => session.set({ tab: "kernel lines", query: trace.kernelName(kernel) });
+  const showLines = () => {
+    session.set({ tab: "kernel lines", query: trace.kernelName(kernel) });
+    session.seek("tabs");
+  };
   return (
     <div class="of-kernel">
       <p class="scope">

@@ -26,13 +26,13 @@ export function atMoment(View: ComponentType<MomentProps>) {
   return ({ session }: { session: Session }) => {
     const { trace, memory, state } = session;
     const paired = trace.interpreted("allocator");
-    const rows = state.moment ?? (memory ? memory.used.rows[memory.used.peak] + 1 : 0);
-    const known = memory && rows <= paired;
+    const wanted = state.moment ?? (memory ? memory.used.rows[memory.used.peak] + 1 : 0);
+    const rows = Math.min(wanted, paired);
     const blocks = useMemo(
-      () => (known ? new Lifetimes(trace, "blocks").liveAfter(rows, memory.space) : []),
-      [memory, known && rows],
+      () => (memory ? new Lifetimes(trace, "blocks").liveAfter(rows, memory.space) : []),
+      [memory, rows],
     );
-    if (!known) return <p class="empty">The blocks of this moment come by the end of the cell.</p>;
+    if (!memory) return null;
     const time = rows ? trace.frame("allocator").wide("time_ns")[rows - 1] : trace.extent[0];
     const when = moment(time, (session.span[1] - session.span[0]) / 1000, trace.timed);
     const size = blocks.reduce((sum, block) => sum + block.bytes, 0);
@@ -46,7 +46,8 @@ export function atMoment(View: ComponentType<MomentProps>) {
     return (
       <>
         <p class="scope">
-          {state.moment === null ? `At the peak (${when})` : `At ${when}`}
+          {rows < wanted && "Later blocks come by the end of the cell. "}
+          {state.moment === null && rows === wanted ? `At the peak (${when})` : `At ${when}`}
           {memory.space.owners && memory.space.gpu && ` on ${memory.space.gpu.name}`}: {bytes(size)}{" "}
           in {count(blocks.length, "block")}. Click the memory chart for another moment.{" "}
           {goTo("Peak", null)}
@@ -62,7 +63,7 @@ export function atMoment(View: ComponentType<MomentProps>) {
 }
 
 export function BlockTable({ session, blocks }: MomentProps) {
-  const { trace, search } = session;
+  const { trace, stressed } = session;
   const [picked, setPicked] = useState<Block>();
   const placeOf = ({ place }: Block) => trace.places.byId(place);
   const when = (time: number) =>
@@ -121,11 +122,15 @@ export function BlockTable({ session, blocks }: MomentProps) {
         rows={blocks}
         columns={columns}
         sortBy="Size"
-        matches={search && ((block) => search.matchesPlace(placeOf(block)))}
-        onPick={setPicked}
+        matches={stressed && ((block) => stressed(placeOf(block)))}
+        matchedBy={session.search ?? session.state.finding}
+        onPick={(block) => {
+          setPicked(block);
+          session.seek("block");
+        }}
       />
       {picked && blocks.includes(picked) && (
-        <section class="card" aria-label="Block">
+        <section class="card picked-block" aria-label="Block">
           <b>
             {[picked.contents, bytes(picked.bytes), picked.addr && address(picked.addr)]
               .filter(Boolean)

@@ -4,6 +4,7 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { OLDER } from "../data/blocks.ts";
 import type { Place } from "../data/places.ts";
+import type { Span } from "../data/trace.ts";
 import type { Fact } from "../describe.ts";
 import type { Session } from "../session.ts";
 
@@ -39,10 +40,22 @@ export function SourceLine({ session, place }: { session: Session; place?: Place
   );
 }
 
-/** Python's sentences, which set code between backticks. */
+/** Python's sentences, which set code between backticks. One that was cut short leaves it open. */
 export function Prose({ text }: { text: string }) {
-  const pieces = text.split(/`([^`]+)`/);
+  const pieces = text.split(/`([^`]*[^`\s](?=`)|[^`]*?…)`?/);
   return <>{pieces.map((piece, at) => (at % 2 ? <code key={at}>{piece}</code> : piece))}</>;
+}
+
+export function ZoomButton({ session, span }: { session: Session; span: Span }) {
+  const zoom = () => {
+    session.reveal(span);
+    session.seek("charts");
+  };
+  return (
+    <button type="button" onClick={zoom}>
+      Zoom to it
+    </button>
+  );
 }
 
 /** The name of a line that holds memory. */
@@ -79,10 +92,11 @@ export function Facts({ facts, children }: { facts: Fact[]; children?: Component
 
 /** The first few of many, with a button for more. */
 export function useFirst<T>(all: T[], few: number, step = 50): [T[], ComponentChildren] {
-  const [shown, setShown] = useState(few);
+  const [added, setAdded] = useState(0);
+  const shown = few + added;
   const hidden = all.length - shown;
   const more = hidden > 0 && (
-    <button type="button" class="link more" onClick={() => setShown(shown + step)}>
+    <button type="button" class="link more" onClick={() => setAdded(added + step)}>
       Show {Math.min(hidden, step)} more{hidden > step && ` of ${hidden.toLocaleString("en-US")}`}
     </button>
   );

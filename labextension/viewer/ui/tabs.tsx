@@ -1,8 +1,15 @@
 /** The tables and maps under the time views. Only the open one is worked out. */
 
 import type { ComponentType } from "preact";
+import {
+  hasAddresses,
+  hasBlocks,
+  hasLines,
+  hasStackedBlocks,
+  hasTimeByStack,
+} from "../data/contents.ts";
 import type { Session } from "../session.ts";
-import { About } from "./about.tsx";
+import { About, aboutFacts } from "./about.tsx";
 import { AddressMap } from "./address-map.tsx";
 import { FlameGraph } from "./flame-graph.tsx";
 import { Holders, Ledger } from "./holdings.tsx";
@@ -19,7 +26,6 @@ interface Tab {
   offered(session: Session): unknown;
 }
 
-const hasBlocks = (session: Session) => session.memory?.used.highest;
 const TABS: Tab[] = [
   { key: "source", title: "Source", Panel: Source, offered: hasSource },
   {
@@ -34,27 +40,59 @@ const TABS: Tab[] = [
     Panel: KernelLines,
     offered: (s) => s.trace.listings.length,
   },
-  { key: "lines", title: "Lines", Panel: Lines, offered: (s) => !s.trace.empty },
-  { key: "time", title: "Time", Panel: TimeGraph, offered: (s) => s.trace.headline },
-  { key: "blocks", title: "Live blocks", Panel: atMoment(BlockTable), offered: hasBlocks },
-  { key: "flame", title: "Flame graph", Panel: atMoment(FlameGraph), offered: hasBlocks },
+  { key: "lines", title: "Lines", Panel: Lines, offered: (s) => hasLines(s.trace) },
+  { key: "time", title: "Time", Panel: TimeGraph, offered: (s) => hasTimeByStack(s.trace) },
+  {
+    key: "blocks",
+    title: "Live blocks",
+    Panel: atMoment(BlockTable),
+    offered: (s) => hasBlocks(s.trace, s.memory),
+  },
+  {
+    key: "flame",
+    title: "Flame graph",
+    Panel: atMoment(FlameGraph),
+    offered: (s) => hasStackedBlocks(s.trace, s.memory),
+  },
   {
     key: "addresses",
     title: "Address map",
     Panel: atMoment(AddressMap),
-    offered: (s) => s.memory?.reserved.highest,
+    offered: (s) => hasAddresses(s.trace, s.memory),
   },
   { key: "holders", title: "Holders", Panel: Holders, offered: (s) => s.trace.rows.holders.length },
   { key: "ledger", title: "Ledger", Panel: Ledger, offered: (s) => s.trace.rows.ledger.length },
-  { key: "about", title: "About", Panel: About, offered: () => true },
+  { key: "about", title: "About", Panel: About, offered: (s) => aboutFacts(s.trace).length },
 ];
 
+const offers = new WeakMap<Session, { revision: number; space?: string; tabs: Tab[] }>();
+
+/** The tabs that have something to show. Finding that out can take a scan, so a zoom never does. */
+function offered(session: Session): Tab[] {
+  const [{ revision }, space] = [session, session.memory?.space.key];
+  const known = offers.get(session);
+  if (known?.revision === revision && known.space === space) return known.tabs;
+  const tabs = session.options.compact ? [] : TABS.filter((tab) => tab.offered(session));
+  offers.set(session, { revision, space, tabs });
+  return tabs;
+}
+
+export function firstOffered(session: Session, keys: (string | null)[]): Tab | undefined {
+  const tabs = offered(session);
+  return keys.map((key) => tabs.find((tab) => tab.key === key)).find(Boolean);
+}
+
+export function openTab(session: Session): Tab | undefined {
+  return firstOffered(session, [session.state.tab, ...session.opening.tabs]) ?? offered(session)[0];
+}
+
 export function Tabs({ session }: { session: Session }) {
-  const tabs = TABS.filter((tab) => tab.offered(session));
-  if (tabs.length === 1 && session.receiver.live) return null;
-  const open = tabs.find((tab) => tab.key === session.state.tab) ?? tabs[0];
+  const [tabs, open] = [offered(session), openTab(session)];
+  if (!open || (open.key === "about" && tabs.length === 1 && session.receiver.live)) return null;
+  // A live view's answer can change, but not while the user is at work in this tab.
+  const stay = () => session.state.tab === null && session.set({ tab: open.key });
   return (
-    <section class="tabs">
+    <section class="tabs" onPointerDownCapture={stay}>
       <div role="tablist">
         {tabs.map(({ key, title }) => (
           <button

@@ -1,9 +1,11 @@
 /** Memory and lanes on one time axis, with the cursor and the selection over both. */
 
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import type { Lane } from "../data/lanes.ts";
 import { spikeNear } from "../data/steps.ts";
 import type { Item } from "../data/trace.ts";
-import { describe, evidenceOf } from "../describe.ts";
+import { describe } from "../describe.ts";
+import { failureOf, spanOf } from "../evidence.ts";
 import type { Session } from "../session.ts";
 import { count, moment, timeTicks } from "../units.ts";
 import { useGestures } from "./gestures.ts";
@@ -11,6 +13,8 @@ import { LANE_HEIGHT, LaneChart, lanesInSight, reduceLanes, runNear } from "./la
 import { MemoryChart, MemoryLegend, MemoryTip, reduceMemory } from "./memory-chart.tsx";
 import { Facts, Prose, SourceLine, Swatch, useWidth } from "./parts.tsx";
 import { type Cursor, MEMORY, Scale } from "./scale.ts";
+import type { Part } from "./sight.ts";
+import { openTab } from "./tabs.tsx";
 import { Toolbar } from "./toolbar.tsx";
 
 /** Room for the lanes' scroll bar. */
@@ -52,16 +56,24 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
     const run = drawn[lane - first] && runNear(drawn[lane - first], x);
     return run && { frame: run.frame, row: run.row };
   };
-  const pick = (at: Cursor) => {
-    if (at.lane !== MEMORY || !reduced) return session.set({ item: itemAt(at) ?? null });
+  const pick = (at: Cursor): Part[] => {
+    if (at.lane !== MEMORY || !reduced) {
+      const item = itemAt(at) ?? null;
+      session.set({ item });
+      if (item?.frame === "ranges") session.select(describe(session.model, item).span);
+      return item ? ["details"] : [];
+    }
     const { used } = reduced.memory;
     session.set({
       moment: used.rows[reduced.used.peaks[spikeNear(reduced.used, at.x)]] + 1,
       item: null,
     });
-    if (!["flame", "addresses"].includes(state.tab ?? "")) session.set({ tab: "blocks" });
+    if (!used.highest) return [];
+    if (!["flame", "addresses"].includes(openTab(session)?.key ?? ""))
+      session.set({ tab: "blocks" });
+    return ["charts", "tabs"];
   };
-  const { cursor, dragged, handlers } = useGestures({
+  const { cursor, dragged, isSeeking, handlers } = useGestures({
     session,
     scale,
     gutter,
@@ -69,18 +81,30 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
     pick,
   });
 
-  // The keyboard can take the cursor to a lane that is scrolled away.
-  useLayoutEffect(() => {
+  // The keyboard, a table or a finding can lead to a lane that is scrolled away.
+  const scrollTo = (lane: number) => {
     const scroller = handlers.ref.current?.querySelector(".lanes");
-    if (!scroller || !cursor || cursor.lane < 0) return;
-    const lastInSight = first + lanesInSight(session);
-    if (cursor.lane < first || cursor.lane > lastInSight)
-      scroller.scrollTop = cursor.lane * LANE_HEIGHT;
+    if (scroller && lane >= 0 && (lane < first || lane >= first + lanesInSight(session)))
+      scroller.scrollTop = lane * LANE_HEIGHT;
+  };
+  useLayoutEffect(() => {
+    // The pointer can be on a lane that is partly in sight.
+    if (cursor && cursor.lane !== first + lanesInSight(session)) scrollTo(cursor.lane);
   }, [cursor?.lane]);
+  useLayoutEffect(() => {
+    const { item } = state;
+    if (!item || cursor || lanes.length <= lanesInSight(session)) return;
+    const hasIt = ({ tracks }: Lane) =>
+      tracks.some((track) => track.frame === item.frame && track.has(item.row));
+    scrollTo(lanes.findLastIndex(hasIt));
+  }, [state.item?.frame, state.item?.row]);
+  useLayoutEffect(() => {
+    if (state.finding && failureOf(trace, state.finding)) scrollTo(0);
+  }, [state.finding]);
 
   const { base, ticks } = timeTicks(scale.span, scale.width / 90, trace.timed);
   const selection = dragged ?? state.selection;
-  const shown = state.finding && evidenceOf(session.model, state.finding);
+  const shown = state.finding && spanOf(session.model, state.finding);
   const evidence = shown && scale.box(shown);
   const selected = selection && scale.box(selection);
   const item = cursor && itemAt(cursor);
@@ -91,6 +115,7 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
       aria-label="Memory and lanes over time"
       // biome-ignore lint/a11y/noNoninteractiveTabindex: it takes the keys that the toolbar lists
       tabIndex={0}
+      aria-busy={isSeeking}
       data-from={scale.span[0]}
       data-to={scale.span[1]}
       {...handlers}

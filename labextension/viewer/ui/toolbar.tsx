@@ -1,4 +1,4 @@
-import { useMemo } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Session } from "../session.ts";
 import { count } from "../units.ts";
 import { KEYS } from "./gestures.ts";
@@ -40,17 +40,52 @@ export function Toolbar({ session }: { session: Session }) {
       <button type="button" disabled={!state.zoom} onClick={() => session.set({ zoom: null })}>
         {receiver.live ? "Follow" : "Show all"}
       </button>
-      <details class="keys">
-        <summary aria-label="Keys">?</summary>
-        <dl>
-          {KEYS.map(([keys, effect]) => (
-            <div key={keys}>
-              <dt>{keys}</dt>
-              <dd>{effect}</dd>
-            </div>
-          ))}
-        </dl>
-      </details>
+      <Keys />
     </div>
+  );
+}
+
+/** Esc closes the list wherever the focus is, and so does a click beside it. */
+function Keys() {
+  const ref = useRef<HTMLDetailsElement>(null);
+  const [isOpen, setOpen] = useState(false);
+  useLayoutEffect(() => {
+    const details = ref.current;
+    if (!isOpen || !details) return;
+    details.querySelector("dl")?.scrollIntoView({ block: "nearest" });
+    const listening = new AbortController();
+    const options = { capture: true, signal: listening.signal };
+    const onKey = (event: KeyboardEvent) => {
+      if (event.key !== "Escape") return;
+      event.stopPropagation();
+      setOpen(false);
+    };
+    window.addEventListener("keydown", onKey, options);
+    window.addEventListener(
+      "pointerdown",
+      (event) => setOpen(event.composedPath().includes(details)),
+      options,
+    );
+    return () => listening.abort();
+  }, [isOpen]);
+  const toggle = (event: Event) => {
+    event.preventDefault();
+    setOpen(!isOpen);
+  };
+  return (
+    <details ref={ref} class="keys" open={isOpen}>
+      {/* biome-ignore lint/a11y/noStaticElementInteractions: a summary is a button already */}
+      <summary aria-label="Keys" onClick={toggle}>
+        ?
+      </summary>
+      <dl>
+        {KEYS.map(([keys, effect]) => (
+          <div key={keys}>
+            <dt>{keys}</dt>
+            <dd>{effect}</dd>
+          </div>
+        ))}
+      </dl>
+    </details>
   );
 }

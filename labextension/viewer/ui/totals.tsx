@@ -2,7 +2,7 @@
 
 import { useMemo } from "preact/hooks";
 import { byKernel, byLine, bytesAtPeak, type KernelTotal, type LineTotal } from "../data/totals.ts";
-import { describe } from "../describe.ts";
+import { describe, titleOf } from "../describe.ts";
 import type { Session } from "../session.ts";
 import { bytes, duration, integer, moment } from "../units.ts";
 import { figureColumns } from "./kernel-figures.tsx";
@@ -11,14 +11,18 @@ import { PlaceName, SourceLine, Swatch } from "./parts.tsx";
 import { type Column, Table } from "./table.tsx";
 
 export function Scope({ session, rows }: { session: Session; rows: unknown[] }) {
-  const { selection } = session.state;
+  const { selection, item } = session.state;
   const { timed } = session.trace;
   if (!selection) return <p class="scope">Everything. Drag across the chart to narrow it down.</p>;
   const length = selection[1] - selection[0];
   const [from, to] = selection.map((time) => moment(time, length / 100, timed));
+  const isRange =
+    item?.frame === "ranges" && String(describe(session.model, item).span) === String(selection);
   return (
     <p class="scope">
-      {rows.length ? "Selected" : "Nothing"} from {from} to {to}
+      {rows.length ? "Selected" : isRange ? "Nothing in" : "Nothing"}{" "}
+      {isRange && <b class="name">{titleOf(session.trace, item)} </b>}
+      from {from} to {to}
       {timed && ` (${duration(length)})`}.{" "}
       <button type="button" class="link" onClick={() => session.select(null)}>
         Clear selection
@@ -80,7 +84,7 @@ export function Kernels({ session }: { session: Session }) {
         columns={trace.frame("stacks").length ? columns : columns.slice(0, -1)}
         sortBy="GPU time"
         matches={search && ((row) => search.matchesKernel(row.kernel))}
-        onPick={(row) => session.set({ item: row.longest })}
+        onPick={(row) => session.pick(row.longest)}
       />
       {selection && known.length > 0 && (
         <p class="scope">
@@ -92,16 +96,34 @@ export function Kernels({ session }: { session: Session }) {
   );
 }
 
+/** A line may hold memory at the peak that it allocated before the trace's first event. */
+function withHolders(rows: LineTotal[], atPeak?: Map<number, number>): LineTotal[] {
+  const listed = new Set(rows.map(({ place }) => place));
+  const none = { launches: 0, gpuNs: 0, copyBytes: 0, hostNs: 0, waitNs: 0, compileNs: 0 };
+  const holders = [...(atPeak?.keys() ?? [])].filter((place) => !listed.has(place));
+  return [...rows, ...holders.map((place) => ({ ...none, place, allocatedBytes: 0 }))];
+}
+
 export function Lines({ session }: { session: Session }) {
-  const { trace, search } = session;
+  const { trace, stressed } = session;
   const { selection } = session.state;
-  const rows = useMemo(() => byLine(trace, selection), [session.revision, selection]);
   const atPeak = useMemo(
     () => (selection ? undefined : bytesAtPeak(session.model)),
     [session.revision, selection],
   );
+  const rows = useMemo(
+    () => withHolders(byLine(trace, selection), atPeak),
+    [session.revision, selection],
+  );
   const placeOf = (row: LineTotal) => trace.places.byId(row.place);
   const fullest = session.model.fullest?.space;
+  const peak: Column<LineTotal> = {
+    title: fullest?.owners && fullest.gpu ? `At the peak of ${fullest.gpu.name}` : "At the peak",
+    value: (row) => atPeak?.get(row.place) ?? 0,
+    spare: rows.some((row) => row.gpuNs || row.hostNs),
+    format: bytes,
+    bar: true,
+  };
   const figures: Column<LineTotal>[] = [
     { title: "Launches", value: (row) => row.launches, format: integer },
     { title: "GPU time", value: (row) => row.gpuNs, format: duration, bar: true },
@@ -110,13 +132,7 @@ export function Lines({ session }: { session: Session }) {
     { title: "Compiling", value: (row) => row.compileNs, format: duration },
     { title: "Copied", value: (row) => row.copyBytes, format: bytes },
     { title: "Allocated", value: (row) => row.allocatedBytes, format: bytes, bar: true },
-    {
-      title: fullest?.owners && fullest.gpu ? `At the peak of ${fullest.gpu.name}` : "At the peak",
-      value: (row) => atPeak?.get(row.place) ?? 0,
-      spare: true,
-      format: bytes,
-      bar: true,
-    },
+    peak,
   ];
   // A column that is all zeros may be one that this source cannot know.
   const known = figures.filter(({ value }) => rows.some(value));
@@ -139,8 +155,8 @@ export function Lines({ session }: { session: Session }) {
         key={known.length}
         rows={rows}
         columns={[line, ...known]}
-        sortBy={(sortBy ?? known.find((column) => column.bar))?.title}
-        matches={search && ((row) => search.matchesPlace(placeOf(row)))}
+        sortBy={(sortBy ?? (known.includes(peak) ? peak : known.find(({ bar }) => bar)))?.title}
+        matches={stressed && ((row) => stressed(placeOf(row)))}
         onPick={(row) => session.set({ query: placeOf(row)?.label ?? "" })}
       />
     </>
