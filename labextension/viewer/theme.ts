@@ -85,7 +85,8 @@ const DARK_SYSTEM = "(prefers-color-scheme: dark)";
 export function pageTheme(): Theme {
   const { body, documentElement } = document;
   if (body.dataset.jpThemeLight) return body.dataset.jpThemeLight === "true" ? "light" : "dark";
-  const declared = body.dataset.vscodeThemeKind ?? documentElement.getAttribute("theme");
+  const declared =
+    body.dataset.vscodeThemeKind ?? body.dataset.theme ?? documentElement.getAttribute("theme");
   if (declared) return declared.includes("light") ? "light" : "dark";
   return matchMedia(DARK_SYSTEM).matches ? "dark" : "light";
 }
@@ -93,7 +94,7 @@ export function pageTheme(): Theme {
 /** Returns what stops watching. */
 export function watchPageTheme(listener: () => void): () => void {
   const observer = new MutationObserver(listener);
-  const attributeFilter = ["data-jp-theme-light", "data-vscode-theme-kind", "theme"];
+  const attributeFilter = ["data-jp-theme-light", "data-vscode-theme-kind", "data-theme", "theme"];
   for (const element of [document.body, document.documentElement]) {
     observer.observe(element, { attributeFilter });
   }
