@@ -3,9 +3,13 @@
 import { entry } from "../viewer/data/arrays.ts";
 import { mountViewer, type Place, Receiver, type Span, type Viewer } from "../viewer/index.tsx";
 import type { Inbox, Model } from "./model.ts";
+import type { Still } from "./still.ts";
 
 /** A new widget's trace is already on its way. After a page reload it must be asked for. */
 const ASK_AFTER_MS = 400;
+const CUT_OFF =
+  "The kernel went away during this recording. Its last events may be missing, and findings and " +
+  "tables may be older than the charts.";
 const receivers = new WeakMap<Inbox, Receiver>();
 
 function receiverOf(model: Model, inbox: Inbox): Receiver {
@@ -18,6 +22,8 @@ function receiverOf(model: Model, inbox: Inbox): Receiver {
       receiver.receive(message, buffers);
     };
     for (const held of inbox.held.splice(0)) inbox.deliver(...held);
+    inbox.onKernelGone = () => receiver.cutOff(CUT_OFF);
+    if (inbox.isKernelGone) inbox.onKernelGone();
     return receiver;
   });
 }
@@ -29,6 +35,16 @@ function offer(element: HTMLElement, type: string, place: Place): boolean {
   );
 }
 
+/** The static picture, where it is no output of its own: in marimo, or inside another widget. */
+function standIn(model: Model): Element | null {
+  if (model.get<boolean>("_is_still_displayed")) return null;
+  const template = document.createElement("template");
+  template.innerHTML = model.get<Still>("_still")["text/html"] ?? "";
+  const picture = template.content.querySelector(".cudaviz-still");
+  picture?.removeAttribute("class");
+  return picture;
+}
+
 export function render(model: Model, element: HTMLElement, inbox: Inbox): () => void {
   const receiver = receiverOf(model, inbox);
   const hideStill = document.createElement("style");
@@ -36,10 +52,13 @@ export function render(model: Model, element: HTMLElement, inbox: Inbox): () => 
   hideStill.textContent = `${still}, .jp-OutputArea-child:has(${still}) { display: none }`;
 
   // The static picture stays until there is a trace to show, as no kernel may be left to send one.
+  const picture = standIn(model);
+  if (picture) element.append(picture);
   let viewer: Viewer | undefined;
   const showSelection = () => viewer?.setSelection(model.get<Span | null>("selection"));
   const mount = () => {
     if (viewer || !(receiver.trace || receiver.error)) return;
+    picture?.remove();
     element.append(hideStill);
     viewer = mountViewer(element, receiver, {
       onSelection(span) {
@@ -60,6 +79,7 @@ export function render(model: Model, element: HTMLElement, inbox: Inbox): () => 
     unsubscribe();
     model.off("change:selection", showSelection);
     viewer?.destroy();
+    picture?.remove();
     hideStill.remove();
   };
 }

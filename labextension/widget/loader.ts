@@ -1,7 +1,9 @@
 /** All that each widget carries: it fetches the viewer from the one library widget. */
 
+import { onKernelGone } from "./kernel.ts";
 import type * as Library from "./library.ts";
 import type { Inbox, Model } from "./model.ts";
+import { renewStill } from "./still.ts";
 
 const page = globalThis as { cudavizLibraries?: Record<string, Promise<typeof Library>> };
 
@@ -24,12 +26,27 @@ export default () => {
         if (message.whole && message.part === 0) inbox.held = [];
         inbox.held.push([message, buffers]);
       });
+      onKernelGone(model, () => {
+        inbox.isKernelGone = true;
+        inbox.onKernelGone?.();
+      });
+      const renew = () => {
+        const cells = model.widget_manager.context?.model?.cells;
+        if (cells) renewStill(cells, model.get("_still_id"), model.get("_still"));
+      };
+      model.on("change:_still", renew);
+      renew();
     },
     async render({ model, el }: { model: Model; el: HTMLElement }) {
       const id = model.get<string>("_library").replace("IPY_MODEL_", "");
+      const key = model.get<number>("_library_checksum");
       page.cudavizLibraries ??= {};
-      page.cudavizLibraries[id] ??= load(model, id);
-      return (await page.cudavizLibraries[id]).render(model, el, inbox);
+      page.cudavizLibraries[key] ??= load(model, id).catch((error) => {
+        // A saved widget may have lost its library, and the next one can bring its own.
+        delete page.cudavizLibraries?.[key];
+        throw error;
+      });
+      return (await page.cudavizLibraries[key]).render(model, el, inbox);
     },
   };
 };

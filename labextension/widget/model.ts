@@ -1,5 +1,7 @@
 /** The part of anywidget's model that the adapter uses. */
 
+import type { INotebookModel } from "@jupyterlab/notebook";
+import type { Kernel } from "@jupyterlab/services";
 import type { Message } from "../viewer/data/receiver.ts";
 
 export type Listener = (message: Message, buffers: DataView[]) => void;
@@ -11,11 +13,17 @@ export interface Model {
   send(message: unknown): void;
   on(event: string, listener: Listener): void;
   off(event: string, listener: Listener): void;
-  widget_manager: { get_model(id: string): Promise<Model> };
+  widget_manager: {
+    get_model(id: string): Promise<Model>;
+    kernel?: Partial<Kernel.IKernelConnection> | null;
+    context?: { model?: Partial<INotebookModel> } | null;
+  };
 }
 
-/** Keeps a widget's messages until the viewer's code has loaded and takes them. */
+/** Keeps a widget's news until the viewer's code has loaded and takes it. */
 export interface Inbox {
   held: Parameters<Listener>[];
   deliver?: Listener;
+  isKernelGone?: boolean;
+  onKernelGone?: () => void;
 }

@@ -23,6 +23,8 @@ SETTINGS = {
 class LabServer:
     """JupyterLab on a free local port, with settings of its own. It serves the folder `root`."""
 
+    module = "jupyterlab"
+
     def __init__(self, folder, python=sys.executable, extension=True, settings=None):
         self.root = folder / "notebooks"
         self.token = secrets.token_hex(16)
@@ -57,7 +59,7 @@ class LabServer:
         ]
         with (folder / "server.log").open("w") as log:
             self._process = subprocess.Popen(
-                [self._python, "-m", "jupyterlab", *options],
+                [self._python, "-m", self.module, *options],
                 cwd=self.root,
                 env=os.environ | {name: str(folder / path) for name, path in homes.items()},
                 stdout=log,
@@ -74,9 +76,16 @@ class LabServer:
         self._process.terminate()
         self._process.wait(60)
 
+    def page_of(self, name):
+        return f"lab/workspaces/{secrets.token_hex(4)}/tree/{name}"
+
     def stop_kernels(self):
         for session in json.loads(self._request("api/sessions")):
             self._request(f"api/sessions/{session['id']}", "DELETE")
+
+    def restart_kernels(self):
+        for kernel in json.loads(self._request("api/kernels")):
+            self._request(f"api/kernels/{kernel['id']}/restart", "POST")
 
     def _write(self, name, values):
         path = self._folder / name
@@ -101,6 +110,15 @@ class LabServer:
             return response.read()
 
 
+class NotebookServer(LabServer):
+    """Jupyter Notebook 7, which is built of JupyterLab's parts and is driven alike."""
+
+    module = "notebook"
+
+    def page_of(self, name):
+        return f"notebooks/{name}" if name else "tree"
+
+
 class Lab:
     """One browser tab on a LabServer."""
 
@@ -118,8 +136,7 @@ class Lab:
         return path
 
     def open(self, name=""):
-        workspace = f"{self.server.url}lab/workspaces/{secrets.token_hex(4)}"
-        self.page.goto(f"{workspace}/tree/{name}?token={self.server.token}")
+        self.page.goto(f"{self.server.url}{self.server.page_of(name)}?token={self.server.token}")
         self.page.wait_for_function("window.jupyterapp?.restored.then(() => true)")
 
     def command(self, name, **arguments):

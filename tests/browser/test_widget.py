@@ -1,6 +1,8 @@
 """The widget in a real JupyterLab. It needs no cudaviz extension, so this server has none."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,13 @@ from pathlib import Path
 import nbformat
 import pytest
 from browser.lab import Lab, LabServer
+from browser.widget import (
+    GROWING,
+    grow_in_a_busy_cell,
+    reload_in_a_busy_cell,
+    saved_picture,
+    showing,
+)
 from playwright.sync_api import expect
 from support import samples
 from support.paths import CHECKOUT
@@ -24,15 +33,13 @@ COLAB = (
     *("jupyterlab==3.5.3", "jupyterlab-widgets==1.1.11"),
 )
 PYPROJECT = CHECKOUT / "pyproject.toml"
-# Each step waits for the test, so whatever the page shows by then came during the busy cell.
-GROWING = """%%cudaviz
-import os
+# Jupyter interrupts a kernel before it ends it, which would finish the view in good order.
+UNENDING = """import os, pathlib, signal, time
 import numpy as np
-kept = []
-for step in ("first", "second"):
-    kept.append(np.ones(2**23))
-    while not os.path.exists({folder!r} + "/" + step):
-        sum(range(10_000))
+pathlib.Path({pid!r}).write_text(str(os.getpid()))
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+%load_ext cudaviz
+get_ipython().run_cell_magic("cudaviz", "", "kept = np.ones(2**23); time.sleep(600)")
 """
 
 
@@ -42,28 +49,6 @@ def lab_server(tmp_path_factory):
     with LabServer(tmp_path_factory.mktemp("lab"), extension=False, settings=saving) as server:
         cudaviz.Trace(samples.solver()).save(server.root / "solver.cudaviz")
         yield server
-
-
-def showing(path="solver.cudaviz"):
-    return f"import cudaviz\ntrace = cudaviz.load({str(path)!r})\nview = trace.show()\nview"
-
-
-def grow_in_a_busy_cell(lab, folder):
-    """Leaves the second cell busy, with both of its arrays drawn."""
-    lab.new_notebook("%load_ext cudaviz", GROWING.format(folder=str(folder)))
-    lab.run(0)
-    lab.start(1)
-    viewer = lab.viewer(1)
-    expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
-    assert "128 MiB" not in viewer.memory_ticks()
-    before, outline = viewer.span, viewer.memory_outline()
-    (folder / "first").touch()
-    expect(viewer.figure("Peak in NumPy")).to_have_text("128 MiB")
-    assert "128 MiB" in viewer.memory_ticks()
-    assert viewer.span[1] > before[1]
-    assert viewer.memory_outline() != outline
-    assert lab.is_busy(1)
-    return viewer
 
 
 def end_the_cell(lab, viewer, folder):
@@ -82,6 +67,39 @@ def test_the_plot_grows_during_a_busy_cell(lab, tmp_path):
     expect(still).not_to_contain_text("still running")
     expect(still).to_contain_text("peak 128 MiB in NumPy")
     expect(viewer.charts.locator(".legend").first).to_contain_text("In[2] line 6")
+
+
+def test_the_saved_picture_is_completed_after_a_reload_in_a_busy_cell(lab, tmp_path):
+    reload_in_a_busy_cell(lab, tmp_path)
+
+
+def test_a_live_view_ends_with_its_kernel(lab, tmp_path):
+    session = "jupyterapp.shell.currentWidget.sessionContext"
+
+    def kill():
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        lab.page.locator(".jp-Dialog").get_by_role("button").last.click()
+
+    ends = (
+        lambda: lab.page.evaluate(f"{session}.restartKernel()"),
+        kill,
+        lambda: lab.page.evaluate(f"{session}.shutdown()"),
+        lab.server.restart_kernels,
+    )
+    lab.new_notebook(*[UNENDING.format(pid=str(tmp_path / "pid"))] * len(ends))
+    for index, end in enumerate(ends):
+        if lab.page.evaluate(f"!{session}.session"):
+            lab.page.evaluate(f"void {session}.changeKernel({{name: 'python3'}})")
+        lab.wait_until_idle()
+        lab.start(index)
+        viewer = lab.viewer(index)
+        expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
+        expect(viewer.root.locator(".status")).to_have_text("Live")
+        end()
+        expect(viewer.root.locator(".status")).to_be_hidden()
+        expect(viewer.root).to_contain_text("The kernel went away during this recording")
+        expect(viewer.figure("Peak in NumPy")).to_have_text("64 MiB")
+        assert "still running" in saved_picture(lab, index)["text/plain"]
 
 
 def test_a_live_view_follows_until_the_user_zooms(lab, tmp_path):

@@ -2,7 +2,9 @@
 
 import io
 import secrets
+import sys
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any
 
@@ -30,8 +32,8 @@ _HIDE_DEAD_WIDGET = (
     "{display:none}</style>"
 )
 _UNFINISHED = (
-    "The recording was still running, so this is only its beginning. "
-    "After a page reload, the viewer returns when the running cell ends."
+    "The recording was still running when this picture was made, so later events are missing. "
+    "If its cell runs on, the viewer returns when that ends."
 )
 
 
@@ -44,9 +46,14 @@ class _Library(anywidget.AnyWidget):  # type: ignore[misc]
 
     @classmethod
     def shared(cls) -> "_Library":
-        if cls._shared is None or cls._shared.comm is None:
+        # marimo closes a widget when the cell that made it runs again, so there none is shared.
+        if cls._shared is None or cls._shared.comm is None or _is_in_marimo():
             cls._shared = cls(source=bundle("library.js"))
         return cls._shared
+
+
+def _is_in_marimo() -> bool:
+    return "marimo" in sys.modules and bool(sys.modules["marimo"].running_in_notebook())
 
 
 def _compressed(tables: Tables) -> Callable[[], Tables]:
@@ -61,6 +68,10 @@ def _numbered(tables: Tables, first: int, last: int) -> Tables:
     before = min(max(first - 1, 0), allocator.num_rows)
     events = allocator.slice(before, max(last - before, 0))
     return tables.replace(allocator=events, baseline=live_before(tables, before))
+
+
+def _has_events(tables: Tables) -> bool:
+    return any(tables.stored(name).num_rows for name in ("allocator", "launches", "copies"))
 
 
 def _span_to_json(span: Span, view: "TraceView") -> list[int] | None:
@@ -84,7 +95,12 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         help="(start_ns, end_ns) since the epoch, or None. Event numbers if there are no times.",
     ).tag(sync=True, to_json=_span_to_json, from_json=_span_from_json)
     _library = traitlets.Instance(_Library).tag(sync=True, **ipywidgets.widget_serialization)
+    # A page runs the same code only once, however many libraries bring it.
+    _library_checksum = traitlets.Int().tag(sync=True)
+    # The picture is also state, which a reloaded page gets back, and a host without IPython too.
+    _still = traitlets.Dict().tag(sync=True)
     _still_id = traitlets.Unicode().tag(sync=True)
+    _is_still_displayed = traitlets.Bool().tag(sync=True)
 
     def __init__(
         self, snapshot: Callable[[], Tables], wrap: Callable[[Tables], Any], replay: bool = False
@@ -92,11 +108,12 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         self._esm = bundle("widget.js")
         self._snapshot = snapshot
         self._wrap = wrap
-        self._still: dict[str, str] = {}
-        self._displayed = False
         self._publisher = Publisher(self.send, replay=replay, on_analysis=self._take_analysis)
+        library = _Library.shared()
         super().__init__(
-            _library=_Library.shared(), _still_id=f"cudaviz-still-{secrets.token_hex(6)}"
+            _library=library,
+            _library_checksum=zlib.crc32(library.source.encode()),
+            _still_id=f"cudaviz-still-{secrets.token_hex(6)}",
         )
         self.on_msg(self._answer)
 
@@ -145,9 +162,9 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
 
     def _ipython_display_(self) -> None:
         shown, metadata = self._repr_mimebundle_()
+        self._is_still_displayed = True
         display(shown, metadata=metadata, raw=True)
         display(self._still, raw=True, display_id=self._still_id)
-        self._displayed = True
 
     @property
     def _origin_ns(self) -> int:
@@ -156,12 +173,16 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
     def _take_analysis(self, analysis: Analysis, final: bool) -> None:
         if final:
             self._snapshot = _compressed(analysis.tables)
-        html, text = static_html(analysis), static_text(analysis)
+        html = text = ""
+        # At a cell's start, "nothing recorded. No findings." would read as a verdict on it.
+        if final or self._still or _has_events(analysis):
+            html, text = static_html(analysis), static_text(analysis)
         if not final:
-            html, text = f"<p>{_UNFINISHED}</p>{html}", f"{_UNFINISHED}\n{text}"
+            html = f'<p class="cudaviz-unfinished">{_UNFINISHED}</p>{html}'
+            text = f"{_UNFINISHED}\n{text}"
         picture = f'<div class="cudaviz-still {self._still_id}">{html}</div>'
         self._still = {"text/html": _HIDE_DEAD_WIDGET + picture, "text/plain": text}
-        if self._displayed:
+        if self._is_still_displayed:
             update_display(self._still, raw=True, display_id=self._still_id)
 
     def _answer(self, _: object, message: Any, buffers: object) -> None:

@@ -57,6 +57,17 @@ export class Receiver {
     return this.#enqueue(join(parts), message, missed);
   }
 
+  /** Ends a live trace whose sender has gone, and notes why. */
+  cutOff(sentence: string): Promise<void> {
+    this.#queue = this.#queue.then(() => {
+      if (!this.live) return;
+      this.live = this.gap = false;
+      this.trace?.info.caveats.push({ kind: "incomplete", sentence });
+      for (const listener of this.#listeners) listener();
+    });
+    return this.#queue;
+  }
+
   /** Returns what unsubscribes. */
   subscribe(listener: () => void): () => void {
     this.#listeners.add(listener);
