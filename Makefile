@@ -26,11 +26,15 @@ BUILD_INPUTS := pyproject.toml CMakeLists.txt $(NATIVE_SOURCES) \
 FILE_NAMES := $(sort $(BUILD_INPUTS) $(shell find cudaviz -name "*.py"))
 FOR_LAB := $(VENV)/.installed-lab-$(or $(CUDA),no-gpu)
 FOR_TESTS := $(VENV)/.installed-test-$(or $(CUDA),no-gpu)
+# Later releases send commands that Firefox ESR 153 does not know.
+FIREFOX_PLAYWRIGHT := 1.62.0
+FOR_FIREFOX := $(VENV)/playwright-$(FIREFOX_PLAYWRIGHT)
 
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadgroup --no-loadscope-reorder
 SIDE_BY_SIDE := --no-print-directory --jobs --output-sync
 APT_INSTALL := [ -n "$(IS_ROOT)" ] && apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy
 HAS_CHROMIUM := command -v chromium >/dev/null || command -v chromium-browser >/dev/null
+FIND_FIREFOX := command -v firefox-esr || command -v firefox
 # With ccache, the builds for one Python share their objects. pip builds each in a folder with a
 # new name, so the key is the preprocessed source without its file names (-P).
 SHARED_OBJECTS := CMAKE_CXX_COMPILER_LAUNCHER=$$(command -v ccache) \
@@ -45,7 +49,7 @@ ifeq ($(MAKELEVEL), 0)
 .NOTPARALLEL:
 endif
 .PHONY: help lab test test-quick lint lint-style lint-types lint-viewer format test-gpu test-package \
-	benchmark benchmark-gpu dist browser chromium ccache gpu clean always
+	test-firefox benchmark benchmark-gpu dist browser chromium firefox ccache gpu clean always
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-14s %s\n", $$1, $$2 }' Makefile
@@ -88,6 +92,11 @@ test-gpu: gpu $(FOR_TESTS) ## Run the tests that need a GPU. Fails without one
 test-package: ccache $(FOR_TESTS) ## Install the wheel, the sdist and the last commit, and try each
 	$(SHARED_OBJECTS) $(PYTEST) tests/packaging $(PYTEST_FLAGS)
 
+# Playwright can neither switch the theme of Mozilla's Firefox nor double-click in it.
+test-firefox: firefox $(FOR_FIREFOX) ## Run the report's tests in Firefox
+	TEST_FIREFOX=$$($(FIND_FIREFOX)) PYTHONPATH=$(abspath $(FOR_FIREFOX)) $(PYTEST) \
+		tests/browser -m report -k "not theme and not double_click" $(PYTEST_FLAGS)
+
 benchmark: browser ## Run the benchmarks that need no GPU
 	for name in importing merging diffing children findings sampling holders bounded viewer live_latency notebook; do \
 		$(BIN)/python benchmarks/$$name.py || exit; done
@@ -117,6 +126,10 @@ browser: chromium $(FOR_TESTS)
 	|| $(BIN)/playwright install $(if $(IS_ROOT),--with-deps) chromium \
 	|| { echo "The tests need a browser. Install Chromium, so that chromium is on PATH." >&2; false; }
 
+firefox:
+	@{ $(FIND_FIREFOX); } >/dev/null || { $(APT_INSTALL) firefox-esr; } \
+	|| { echo "Install Firefox, so that firefox or firefox-esr is on PATH." >&2; false; }
+
 gpu:
 	@[ -n "$(CUDA)" ] || { echo "This needs an NVIDIA GPU, and nvidia-smi lists none." >&2; false; }
 
@@ -130,6 +143,9 @@ $(VENV)/.file-names: always | $(VENV)/pyvenv.cfg
 $(FOR_LAB): $(BUILD_INPUTS) $(VENV)/.file-names
 	$(SHARED_OBJECTS) $(BIN)/python -m pip install --editable '.[lab$(addprefix $(COMMA),$(CUDA))]'
 	@touch $@
+
+$(FOR_FIREFOX): | $(FOR_TESTS)
+	$(BIN)/python -m pip install --quiet --target $@ playwright==$(FIREFOX_PLAYWRIGHT)
 
 # uv fetches the dependencies several times faster. Whatever it cannot get is left to pip.
 $(FOR_TESTS): $(BUILD_INPUTS) $(VENV)/.file-names

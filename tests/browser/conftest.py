@@ -1,5 +1,6 @@
 """A real browser, on reports and on a real JupyterLab."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -18,14 +19,27 @@ PATIENCE_MS = 60_000
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser")
 
 
+def pytest_itemcollected(item):
+    if "open_report" in item.fixturenames:
+        item.add_marker("report")
+
+
+def launch_chromium(playwright):
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None and not Path(playwright.chromium.executable_path).exists():
+        subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
+    return playwright.chromium.launch(executable_path=path)
+
+
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        path = next(filter(None, map(shutil.which, BROWSERS)), None)
-        if path is None and not Path(playwright.chromium.executable_path).exists():
-            subprocess.run([sys.executable, "-m", "playwright", "install", "chromium"], check=True)
         expect.set_options(timeout=PATIENCE_MS)
-        browser = playwright.chromium.launch(executable_path=path)
+        if firefox := os.environ.get("TEST_FIREFOX"):
+            # This channel drives Mozilla's own build, where the default needs Playwright's.
+            browser = playwright.firefox.launch(channel="moz-firefox", executable_path=firefox)
+        else:
+            browser = launch_chromium(playwright)
         yield browser
         browser.close()
 
