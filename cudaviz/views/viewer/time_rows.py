@@ -14,7 +14,7 @@ TIME = FrameSpec(bounded=True, sent="columns").of(
     start_ns=MOMENT, end_ns=END, part=WORD, stack_id=STACK, duration_ns=DURATION, host_ns=DURATION
 )
 # With more pieces than this, those of one part and stack are joined in each slice of the trace.
-_MOST_PIECES, _SLICES = 20_000, 1000
+_MOST_PIECES, _SLICES, _STEPS_A_SLICE = 20_000, 1000, 64
 
 
 def time_rows(account: TimeAccount) -> pa.Table:
@@ -49,4 +49,12 @@ def _rows(pieces: Pieces, figure: str, span: tuple[int, int]) -> pd.DataFrame:
     slices = np.where(pieces.length < slice_ns, pieces.start // slice_ns, -np.arange(len(rows)) - 1)
     totals = {"start_ns": "min", "end_ns": "max", figure: "sum"}
     groups = rows.groupby([slices, "part", "stack_id"], sort=False)
-    return groups.agg(totals).reset_index(["part", "stack_id"])
+    joined = groups.agg(totals).reset_index(["part", "stack_id"])
+    # The exact ends of such a row say little, and would be a quarter of a report.
+    step = 1 << (slice_ns // _STEPS_A_SLICE).bit_length()
+    is_short = joined.index >= 0
+    starts, ends = joined["start_ns"].to_numpy(), joined["end_ns"].to_numpy()
+    return joined.assign(
+        start_ns=starts - (starts - span[0]) % step * is_short,
+        end_ns=np.minimum(ends + (span[0] - ends) % step * is_short, span[1]),
+    )
