@@ -30,20 +30,22 @@ export interface Evidence {
 }
 
 export function evidenceOf(model: Model, finding: Finding): Evidence {
-  const span = spanOf(model, finding);
-  const tabs = tabsOf(model.trace, finding);
-  const gpu = model.gpuOf(finding.owners ?? []);
-  if (!memoryTabs(finding)) return { span, memory: gpu, tabs };
+  const [span, ofLine] = [spanOf(model, finding), lineTabs(model.trace, finding)];
+  const [gpu, tabs] = [model.gpuOf(finding.owners ?? []), memoryTabs(finding)];
+  if (!tabs) return { span, memory: gpu, tabs: [...(KERNEL_TABS[finding.kind] ?? []), ...ofLine] };
   const moment = model.trace.allocatorRowsUntil(span?.[1] ?? Number.POSITIVE_INFINITY);
-  return { span, memory: gpu ?? memoryAllocatedIn(model, finding, moment), tabs, moment };
+  const memory = gpu ?? memoryAllocatedIn(model, finding, moment);
+  // A request can be refused while no array is live.
+  const hasBlocks = memory?.used.totals[memory.used.after(moment)];
+  const filled = tabs.filter((tab) => hasBlocks || tab !== "blocks");
+  return { span, memory, tabs: [...filled, ...ofLine], moment: filled.length ? moment : undefined };
 }
 
-export function tabsOf({ places }: Trace, finding: Finding): string[] {
-  const own = memoryTabs(finding) ?? KERNEL_TABS[finding.kind] ?? [];
+function lineTabs({ places }: Trace, finding: Finding): string[] {
   const place = places.of(finding);
-  if (!place) return own;
+  if (!place) return [];
   // The source leaves out the remarks that need no fix.
-  return [...own, ...(place.source && finding.actionable !== false ? LINE_TABS : ["lines"])];
+  return place.source && finding.actionable !== false ? LINE_TABS : ["lines"];
 }
 
 function memoryTabs(finding: Finding): string[] | undefined {
@@ -90,10 +92,9 @@ export function opening(model: Model): Omit<Evidence, "span"> {
   const { trace } = model;
   const worst = trace.rows.findings.find(({ severity }) => severity !== "info");
   const evidence = worst && evidenceOf(model, worst);
-  const isOfMemory = evidence?.moment !== undefined;
   return {
     tabs: [...(evidence?.tabs ?? []), ...tabsWithoutFinding(trace)],
-    memory: isOfMemory ? evidence.memory : undefined,
+    memory: worst && memoryTabs(worst) ? evidence?.memory : undefined,
     // Any other finding is best seen at the peak.
     moment: worst && isRefusal(worst) ? evidence?.moment : undefined,
   };

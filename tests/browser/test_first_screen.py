@@ -1,6 +1,7 @@
 """What a report opens on: its sentences, findings, memory and tab."""
 
 import pytest
+from browser.extension import LEAK, LOAD, palette, panel_viewer
 from playwright.sync_api import expect
 from support import samples, several
 from support.paths import DATA
@@ -164,6 +165,10 @@ def test_no_tab_is_offered_that_has_nothing_to_show(open_report):
     assert open_report(without_stacks).tabs() == ["Kernels", "Live blocks"]
     elsewhere = open_report(recorded("unfollowed_torch"))
     assert not {"Live blocks", "Flame graph", "Address map"} & set(elsewhere.tabs())
+    # In the first only a refusal has a line, and in the second nothing is live at the refusal.
+    assert "Lines" not in open_report(recorded("memory_larger_than_the_card")).tabs()
+    cached = open_report(recorded("memory_another_pool_has_it_cached"))
+    assert cached.table("Live blocks")
 
 
 def test_a_line_that_only_holds_older_memory_is_in_the_table(open_report):
@@ -171,3 +176,23 @@ def test_a_line_that_only_holds_older_memory_is_in_the_table(open_report):
     sketch.rows["baseline"][0]["stack_id"] = sketch.stack(4)
     (row,) = open_report(sketch.tables()).table("Lines")
     assert row == {"Line": "train.py line 4", "At the peak": "24 MiB"}
+
+
+def test_the_side_panel_answers_too_and_a_notebook_scrolls_to_a_click(lab):
+    lab.page.set_viewport_size(dict(width=1280, height=600))
+    lab.new_notebook(LOAD, LEAK, "import cudaviz\ncudaviz.demo().show()")
+    lab.run(0)
+    lab.run(1)
+    palette(lab, "Show Panel")
+    side = panel_viewer(lab)
+    expect(side.root.get_by_role("region", name="What made the peak")).to_contain_text(
+        "Memory in NumPy peaked at"
+    )
+    side.finding("leak").get_by_role("button").click()
+    expect(side.memory).to_be_in_viewport()
+    assert (side.tabs(), side.clipped()) == ([], [])
+
+    lab.run(2)
+    viewer = lab.viewer(2).wait()
+    viewer.tab("Kernels").locator("tbody tr").last.click()
+    expect(viewer.details.locator(".card-head")).to_be_in_viewport(ratio=0.99)

@@ -4,7 +4,9 @@ import { Lifetimes } from "./blocks.ts";
 import type { Memory } from "./model.ts";
 import type { Trace } from "./trace.ts";
 
-const WITH_LINES = ["allocator", "samples", "launches", "copies", "syncs", "compiles", "baseline"];
+const WITH_LINES = ["samples", "launches", "copies", "syncs", "compiles"];
+/** With less of the time in stacks, their frames are too narrow to see. */
+const LEAST_IN_STACKS = 0.01;
 
 function any(length: number, test: (row: number) => boolean): boolean {
   for (let row = 0; row < length; row++) if (test(row)) return true;
@@ -12,6 +14,13 @@ function any(length: number, test: (row: number) => boolean): boolean {
 }
 
 export function hasLines(trace: Trace): boolean {
+  const blocks = new Lifetimes(trace, "blocks");
+  const placeOf = blocks.places();
+  if (any(blocks.length, (piece) => placeOf(piece) >= 0)) return true;
+  // A live view has allocations that are not yet among the blocks.
+  const [allocator, paired] = [trace.frame("allocator"), trace.interpreted("allocator")];
+  const ofAllocator = trace.places.column(allocator);
+  if (any(allocator.length - paired, (row) => ofAllocator[paired + row] >= 0)) return true;
   return WITH_LINES.some((name) => {
     const frame = trace.frame(name);
     const places = trace.places.column(frame);
@@ -21,9 +30,13 @@ export function hasLines(trace: Trace): boolean {
 
 /** Without stacks, its graph would only repeat the bar of the account. */
 export function hasTimeByStack(trace: Trace): boolean {
+  if (!trace.headline) return false;
   const time = trace.frame("time");
-  const stacks = time.small("stack_id");
-  return Boolean(trace.headline) && any(time.length, (row) => stacks[row] >= 0);
+  const [stacks, durations] = [time.small("stack_id"), time.wide("duration_ns")];
+  let inStacks = 0;
+  for (let row = 0; row < time.length; row++) if (stacks[row] >= 0) inStacks += durations[row] || 0;
+  const { between_cells: _, ...parts } = trace.headline.parts;
+  return inStacks >= LEAST_IN_STACKS * Object.values(parts).reduce((sum, ns) => sum + ns, 0);
 }
 
 function anyPiece(

@@ -1,5 +1,6 @@
+import { useMemo } from "preact/hooks";
 import type { Finding } from "../data/rows.ts";
-import { failureOf, tabsOf } from "../evidence.ts";
+import { evidenceOf, failureOf } from "../evidence.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, kindTitle } from "../units.ts";
 import { Related } from "./details.tsx";
@@ -59,7 +60,7 @@ export function FindingRow({ session, finding, leads }: RowProps) {
     if (open) return session.set({ finding: null });
     session.showFinding(finding);
     if (!leads) return;
-    const tab = firstOffered(session, tabsOf(session.trace, finding));
+    const tab = firstOffered(session, evidenceOf(session.model, finding).tabs);
     if (tab) session.set({ tab: tab.key });
     session.seek("finding", "charts", "failure", "remark", "tabs");
   };
@@ -107,7 +108,8 @@ export function FindingRow({ session, finding, leads }: RowProps) {
 
 /** In a low window the finding and its tab do not both fit. */
 function TabLink({ session, finding }: RowProps) {
-  const tab = firstOffered(session, tabsOf(session.trace, finding));
+  const tabs = useMemo(() => evidenceOf(session.model, finding).tabs, [finding]);
+  const tab = firstOffered(session, tabs);
   if (!tab) return null;
   const show = () => {
     session.showFinding(finding);

@@ -17,9 +17,8 @@ export type Part = keyof typeof PARTS;
 export function bringIntoSight(root: ParentNode, parts: Part[]): void {
   for (const part of parts.toReversed()) {
     const element = root.querySelector(PARTS[part]);
-    if (!element) continue;
-    element.scrollIntoView({ block: "nearest" });
+    element?.scrollIntoView({ block: "nearest" });
     // Of a part that is taller than the window, that may have shown only the end.
-    if (element.getBoundingClientRect().top < 0) element.scrollIntoView({ block: "start" });
+    element?.firstElementChild?.scrollIntoView({ block: "nearest" });
   }
 }
