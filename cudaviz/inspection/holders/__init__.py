@@ -19,6 +19,7 @@ from cudaviz.inspection.holders.explanation import (
     unexplained,
 )
 from cudaviz.inspection.holders.graph import Graph, host_blocks
+from cudaviz.inspection.holders.own_results import UNFOLLOWED_BYTES, is_in_own_result
 from cudaviz.inspection.holders.paths import Paths
 from cudaviz.inspection.holders.scopes import find_scopes, forget_locals
 from cudaviz.inspection.ledger import of_other_allocators
@@ -28,7 +29,7 @@ from cudaviz.trace.pools import DEVICE, DRIVER, HOST
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.unfollowed import USUAL_WORKSPACE_BYTES, WHOSE
 
-# Libraries keep hundreds of small NumPy constants, which would bury the user's arrays.
+# Libraries, and cudaviz's own results, keep hundreds of small arrays that would bury the user's.
 _SMALLEST_LIBRARY_ARRAY = 2**20
 
 UNFOLLOWED = "unfollowed"
@@ -60,7 +61,7 @@ def holders() -> pd.DataFrame:
         if size > USUAL_WORKSPACE_BYTES
     ]
     frame = _as_frame(rows)
-    frame.attrs = {"unfollowed_bytes": None if others is None else sum(others.values())}
+    frame.attrs = {UNFOLLOWED_BYTES: None if others is None else sum(others.values())}
     return frame
 
 
@@ -96,10 +97,17 @@ def _rows(on_device: list[Row], on_host: list[Row]) -> list[Row]:
     recorded = {(row["addr"], row["pool"]): row for row in on_device + on_host}
     # A recording names a block by the allocator that it heard, which may draw on another.
     by_address = {row["addr"]: row for row in on_device}
-    rows = [
-        _row(recorded.get((block.addr, block.pool)) or by_address.get(block.addr, {}), block, why)
-        for block, why in zip(blocks, explain_all(blocks, graph, paths), strict=True)
-    ]
+    rows = []
+    for block, why in zip(blocks, explain_all(blocks, graph, paths), strict=True):
+        seen = recorded.get((block.addr, block.pool)) or by_address.get(block.addr, {})
+        rows.append(row := _row(seen, block, why))
+        if why.kind == "cycle" and block.pool == NUMPY.name and on_host and not seen:
+            # What a recording misses is cudaviz's own work, which leaves pandas' garbage behind.
+            row["is_users"] = False
+        elif why.is_users and block.pool == NUMPY.name:
+            row["is_users"] = not is_in_own_result(
+                block, graph, paths, why.kind == "output_history"
+            )
     shown = {block.addr for block in hosts}
     rows += [_listed(row) | _words(UNEXPLAINED) for row in on_host if row["addr"] not in shown]
     rows += [

@@ -1,7 +1,7 @@
 """From the graph to words: the path to an object, and the statements that let go of it."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from types import FrameType, TracebackType
 from typing import NamedTuple
@@ -106,6 +106,11 @@ class Paths:
     def came_from(self, node: int) -> Ints:
         """The one parent on the best way to a node that a scope reaches."""
         return self._came_from[node : node + 1]
+
+    def way_up(self, node: int) -> Iterator[int]:
+        """The nodes on the best way to a node, from its parent up. It has none if unreached."""
+        while (node := self._came_from.item(node)) >= 0:
+            yield node
 
     def place(self, node: int) -> Place:
         """The best way to a node that a scope reaches."""
