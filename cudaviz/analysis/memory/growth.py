@@ -43,6 +43,9 @@ def growths(blocks: History, work: WorkOnBlocks, smallest_bytes: int) -> Iterato
     for part in np.split(order, starts)[1:]:
         own = suspects[part]
         growth = _of_many_blocks(own, loops) or _of_one_array(own, loops)
+        if not growth and (latest := own.cell_runs() == own[-1:].cell_runs()).sum() < len(own):
+            # An array that starts anew with each run of its cell outgrows none of an earlier run.
+            growth = _of_one_array(own[latest], loops)
         if not growth or (kept := growth.kept).bytes.sum() < smallest_bytes:
             continue
         # A call's last block is its result. What else stays is the library's, such as an FFT plan.
@@ -54,12 +57,31 @@ def growths(blocks: History, work: WorkOnBlocks, smallest_bytes: int) -> Iterato
 class _Loops:
     """What went on around a statement."""
 
-    def __init__(self, blocks: History, work: WorkOnBlocks) -> None:
+    def __init__(self, blocks: History, work: WorkOnBlocks, first_row: int = 0) -> None:
         self.blocks, self.work, self.uses = blocks, work, work.uses
+        self._first_row = first_row
         self._passing = dict[bytes, History]()
+        self._latest_since: tuple[int, _Loops] | None = None
         statements, counts = np.unique(blocks.kept.statement, return_counts=True)
         # The statements that hold many blocks.
         self.holding = statements[counts >= FEWEST_ROUNDS]
+
+    def since(self, kept: History) -> "_Loops":
+        """As if no cell had run before the one that began `kept`, but for the arrays it was given.
+
+        So a loop gets one verdict, in its first run and its later ones, with or without the rest
+        of the notebook in the trace.
+        """
+        blocks, run = self.blocks, int(kept.cell_runs().min())
+        if run <= 0:
+            return self
+        if self._latest_since is None or self._latest_since[0] != run:
+            is_new = blocks.cell_runs() >= run
+            is_replaced = ~blocks.live & among(blocks.statement, blocks.statement[is_new])
+            first_row = max(int(blocks.allocated[is_new].min()), 0)
+            is_given = (blocks.freed >= first_row) & ~is_replaced
+            self._latest_since = run, _Loops(blocks[is_new | is_given], self.work, first_row)
+        return self._latest_since[1]
 
     def passing(self, kept: History) -> History:
         """The arrays that come and go, and so mark the rounds of the loop around `kept`."""
@@ -77,9 +99,12 @@ class _Loops:
     def older(self, kept: History, passing: History) -> History:
         """The arrays that were there as the first round began."""
         first = passing.count_until(kept)[0] - 1
-        began = max(kept.allocated[0] if first < 0 else passing.allocated[first], 0)
+        began = max(kept.allocated[0] if first < 0 else passing.allocated[first], self._first_row)
         blocks = self.blocks
         older = blocks[(blocks.allocated < began) & (blocks.freed >= began)]
+        # The baseline may also have what came after the first of `kept`.
+        if kept.allocated[0] < 0 and (first_ns := kept[:1].column("time_ns")[0]) > 0:
+            older = older[older.column("time_ns") <= first_ns]
         return older[(older.statement != kept.statement[0]) & (older.bytes >= SMALLEST_ARRAY)]
 
 
@@ -104,6 +129,7 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
     is_seen = not uses.is_exposed[kept.positions].all()
     if rounds := _growing_rounds(alike, alike.cell_runs()):
         return Growth(kept, rounds, by_cell=True, is_clear=is_seen, is_unused=is_unused and is_seen)
+    loops, own, alike = loops.since(kept), _since(own, kept), _since(alike, kept)
     passing = loops.passing(kept)
     # One round may take a statement many temporaries, so its own mark rounds only if no others do.
     choices = passing[~among(passing.statement, loops.holding)], passing, own[~own.live]
@@ -131,6 +157,14 @@ def _of_many_blocks(own: History, loops: _Loops) -> Growth | None:
     return Growth(kept, rounds, False, is_clear, is_unused=is_unused and is_seen)
 
 
+def _since(own: History, kept: History) -> History:
+    """Without what earlier runs of a cell made, unless `kept` pushed it out, as in a queue."""
+    if (run := kept.cell_runs().min()) <= 0:
+        return own
+    is_pushed_out = (kept.allocated[0] < own.freed) & (own.freed < kept.allocated[-1])
+    return own[(own.cell_runs() >= run) | is_pushed_out]
+
+
 def _of_one_array(own: History, loops: _Loops) -> Growth | None:
     """As in `log = concatenate([log, batch])`: each is the largest yet, and ends the last."""
     chain = own[_changes(np.maximum.accumulate(own.bytes))]
@@ -151,7 +185,7 @@ def _of_one_array(own: History, loops: _Loops) -> Growth | None:
     is_clear = bool(is_join or is_copied.all())
     if (runs := int(_changes(chain.cell_runs()).sum())) >= FEWEST_ROUNDS:
         return Growth(chain.kept, runs, by_cell=True, is_clear=is_clear, shape="joined")
-    passing = loops.passing(chain.kept)
+    passing = loops.since(chain).passing(chain.kept)
     passing = passing[passing.statement != chain.statement[0]]
     is_clear &= int(_changes(passing.count_until(chain)).sum()) >= FEWEST_ROUNDS
     growth = Growth(chain.kept, len(chain), by_cell=False, is_clear=is_clear, shape="joined")
@@ -224,6 +258,9 @@ def _kinds(blocks: History) -> Ints:
 
 def _only_makes(kept: History, steps: History, loops: _Loops) -> bool:
     """Whether the loop does nothing but draw, or load and convert, what it keeps."""
+    # The steps of the rounds before the trace are unknown.
+    if len(seen := kept[kept.allocated >= 0]) > 1:
+        kept, steps = seen, steps.between(seen)
     others = steps[~among(steps.statement, loops.holding)]
     if len(others) != len(steps) or len(others) != len(kept) - 1:
         return not others
