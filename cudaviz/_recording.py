@@ -15,7 +15,7 @@ from cudaviz.analysis import fork_verdict, ledger_verdict, oom_verdict
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.kernels import refused_launches
-from cudaviz.capture.core import cells, child, errands, lifecycle
+from cudaviz.capture.core import cells, child, errands, lifecycle, stepping
 from cudaviz.capture.core.settings import Assertions, Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
@@ -104,6 +104,7 @@ def record(
     settings = Settings.checked(
         assertions, checks, host, path, max_bytes, user_code, children, nans, kernel_lines
     )
+    stepping.skip_our_files()
     recording = Recording(*lifecycle.start(settings, _SOURCES))
     child.follow_forks(_SOURCES)
     return recording

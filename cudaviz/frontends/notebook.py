@@ -21,7 +21,7 @@ from cudaviz._recording import (
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util import internal_errors
 from cudaviz.capture import _native
-from cudaviz.capture.core import cells, lifecycle
+from cudaviz.capture.core import cells, lifecycle, stepping
 from cudaviz.capture.core.ranges import Range
 from cudaviz.capture.core.settings import MODES
 from cudaviz.capture.driver import gpus
@@ -132,6 +132,7 @@ class NotebookRecorder:
         try:
             self.stop()
         finally:
+            cells.starts_ns.clear()
             self._rescue("The recording")
 
     def open_cell_range(self) -> None:
@@ -172,18 +173,19 @@ class NotebookRecorder:
         for callback in self._callbacks:
             callback()
 
+    @stepping.unseen()
     def _before_cell(self, info: Any = None) -> None:
         # A cell may run another, which has an end of its own.
         self._ranges.append(None)
+        # Without a number of its own, as the body of `%%capture`, it is a part of the outer one.
+        if len(self._ranges) > 1 and not getattr(info, "store_history", True):
+            return
         self._cell_began_ns = _native.now_ns()
+        cells.starts_ns.append(self._cell_began_ns)
         self._cell_id = getattr(info, "cell_id", None)
-        if self._cell_id:
-            cells.ids[self.cell_number] = self._cell_id
-        compiler, code = self._shell.compile, getattr(info, "raw_cell", None)
-        if code and not hasattr(compiler, "_filename_map"):
-            cells.counts[compiler.get_code_name(code, code, self.cell_number)] = self.cell_number
         self.open_cell_range()
 
+    @stepping.unseen()
     def _after_cell(self, result: Any = None) -> None:
         cell = self._ranges.pop() if self._ranges else None
         tracker = lifecycle.current()

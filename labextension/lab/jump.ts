@@ -1,7 +1,7 @@
 /** Going from a line in a trace to that line in a cell or a file. */
 
 import type { JupyterFrontEnd } from "@jupyterlab/application";
-import type { Cell } from "@jupyterlab/cells";
+import type { Cell, ICodeCellModel } from "@jupyterlab/cells";
 import { PageConfig } from "@jupyterlab/coreutils";
 import type { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import type { Place } from "../viewer/data/places.ts";
@@ -43,8 +43,12 @@ export class Jumper {
     }
   }
 
-  #cell({ cellId }: Place, home?: NotebookPanel): [NotebookPanel, Cell] | undefined {
-    if (!cellId) return undefined;
+  #cell(place: Place, home?: NotebookPanel): [NotebookPanel, Cell] | undefined {
+    const { cellId } = place;
+    if (!cellId) {
+      const cell = home?.content.widgets.find((each) => hasPromptAndLine(each, place));
+      return home && cell && [home, cell];
+    }
     for (const notebook of [...(home ? [home] : []), ...this.#notebooks.filter(() => true)]) {
       const cell = notebook.content.widgets.find(({ model }) => model.id === cellId);
       if (cell) return [notebook, cell];
@@ -82,6 +86,14 @@ export class Jumper {
     await opened?.revealed;
     return opened?.content.editor;
   }
+}
+
+/** A cell that ran before `%load_ext cudaviz`, or with it, has no id in a trace. */
+function hasPromptAndLine({ model }: Cell, { label, source }: Place): boolean {
+  const count = (model as Partial<ICodeCellModel>).executionCount;
+  if (!label.startsWith(`In[${count}]`)) return false;
+  const lines = model.sharedModel.getSource().split("\n");
+  return lines.some((line) => line.trim() === source?.trim());
 }
 
 /** The server's name for a file, if it lies in the folder that is served. */

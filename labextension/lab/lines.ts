@@ -1,8 +1,8 @@
 import type { Place } from "../viewer/data/places.ts";
 
 /**
- * Where a recorded line is in a text, from 0. The text may have been edited since, and IPython
- * drops a cell's leading blank lines, so the nearest line with the same content wins.
+ * Where a recorded line is in a text, from 0. The text may have been edited since, so the nearest
+ * line with the same content wins.
  */
 export function lineNow(
   text: string,

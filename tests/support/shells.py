@@ -13,10 +13,10 @@ from cudaviz.capture.core import cells as known_cells
 
 
 @contextmanager
-def fresh_shell():
+def fresh_shell(**options):
     main = sys.modules["__main__"]
     config = Config(HistoryManager={"enabled": False})
-    shell = InteractiveShell.instance(config=config)
+    shell = InteractiveShell.instance(config=config, **options)
     try:
         yield shell
     finally:
@@ -31,7 +31,7 @@ def fresh_shell():
         shell.reset()
         InteractiveShell.clear_instance()
         # The next shell counts its cells from 1 again.
-        known_cells.ids.clear()
+        known_cells.known.clear()
         sys.modules["__main__"] = main
         for name in ("last_traceback", "last_value", "last_exc", "last_type"):
             vars(sys).pop(name, None)

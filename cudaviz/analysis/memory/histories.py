@@ -132,8 +132,9 @@ class History:
 
     def cell_runs(self) -> Ints:
         """A number that changes whenever another run of a cell begins."""
-        ranges = self.lifetimes.tables.stored("ranges")
-        starts = np.sort(ints(ranges, "start_ns")[is_label(ranges, "kind", "cell")])
+        tables = self.lifetimes.tables
+        ranges, told = tables.stored("ranges"), np.array(tables.info.cell_starts_ns, np.int64)
+        starts = np.union1d(ints(ranges, "start_ns")[is_label(ranges, "kind", "cell")], told)
         run = np.searchsorted(starts, self.column("time_ns"), side="right")
         # Without ranges, or where they were dropped, a new file name still shows a new run.
         return np.where(run > 0, run, -2 - self.call("cell_file"))

@@ -3,15 +3,26 @@
 import linecache
 import re
 import sys
+from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 _TERMINAL_NAME = re.compile(r"<ipython-input-(\d+)-")
 
-# The notebook's id of each cell that has run, by execution count. The magics fill it in.
-ids: dict[int, str] = {}
-# The execution count of each cell's file. The magics fill it in, as IPython 7 keeps no such map.
-counts: dict[str, int] = {}
+
+class Cell(NamedTuple):
+    """One text of one cell, with the execution count of its latest run."""
+
+    number: int
+    text: str
+    # Only some front ends send it.
+    id: str | None
+
+
+# By file. The magics fill it in, and of earlier cells there is only what IPython has kept.
+known: dict[str, Cell] = {}
+# When the latest runs began. By these a recording tells which run made an older block.
+starts_ns: deque[int] = deque(maxlen=200)
 
 
 def label(file: str) -> str | None:
@@ -22,24 +33,32 @@ def label(file: str) -> str | None:
 
 def text(file: str) -> str | None:
     """The cell as the user wrote it, whose line N is line N of `file`. None if it is no cell."""
+    if cell := known.get(file):
+        return cell.text
     number = _execution_count(file)
     return None if number is None else _text_from_history(file, number)
 
 
+def line_text(file: str, line: int) -> str:
+    """A line of any file. In a cell, a magic stays as it was written."""
+    if (whole := text(file)) is None:
+        return linecache.getline(file, line).rstrip()
+    return "".join(whole.split("\n")[line - 1 : line]).rstrip()
+
+
 def file_rows(files: Iterable[str]) -> list[dict[str, Any]]:
     """The `files` rows for those of `files` that are cells."""
-    counts = ((file, _execution_count(file)) for file in files)
     return [
-        dict(file=file, label=f"In[{number}]", cell_id=ids.get(number))
-        for file, number in counts
-        if number is not None
+        dict(file=file, label=name, cell_id=known[file].id if file in known else None)
+        for file in files
+        if (name := label(file))
     ]
 
 
 def _text_from_history(file: str, number: int) -> str | None:
     """IPython may have dropped lines of the cell. Then what it compiled is the better text."""
     compiled = "".join(linecache.getlines(file)).rstrip()
-    history = getattr(_shell(), "history_manager", None)
+    history = getattr(shell(), "history_manager", None)
     if history and history.input_hist_parsed[number : number + 1] == [compiled]:
         written: str = history.input_hist_raw[number].rstrip()
         for each in (written, re.sub(r"\A\s*\n", "", written)):
@@ -48,15 +67,15 @@ def _text_from_history(file: str, number: int) -> str | None:
     return compiled or None
 
 
-def _shell() -> Any:
+def shell() -> Any:
+    """The running IPython shell, or None."""
     return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
 
 
-def _counts_by_file() -> dict[str, int]:
-    return getattr(getattr(_shell(), "compile", None), "_filename_map", counts)
-
-
 def _execution_count(file: str) -> int | None:
+    if cell := known.get(file):
+        return cell.number
     if match := _TERMINAL_NAME.match(file):
         return int(match[1])
-    return _counts_by_file().get(file)
+    counts: dict[str, int] = getattr(getattr(shell(), "compile", None), "_filename_map", {})
+    return counts.get(file)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cudaviz._version import __version__
+from cudaviz.capture.core import cells
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver import cuda, gpus
 from cudaviz.trace.info import TraceInfo
@@ -51,6 +52,7 @@ class Provenance:
             ),
             versions=self._versions | context.versions,
             rank=self._rank,
+            cell_starts_ns=tuple(cells.starts_ns),
         )
 
     def process_row(self) -> dict[str, Any]:
@@ -64,7 +66,7 @@ class Provenance:
 
 
 def program_name() -> str | None:
-    if getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)():
+    if cells.shell():
         path = os.environ.get("JPY_SESSION_NAME", "")
         path = path if path.endswith(".ipynb") else ""
     else:

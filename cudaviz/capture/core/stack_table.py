@@ -38,7 +38,7 @@ def source_rows(places: Iterable[tuple[str, int]]) -> list[Row]:
     """The `sources` rows for lines of code that this process can see."""
     rows = []
     for file, line in places:
-        if text := linecache.getline(file, line).rstrip()[:_MAX_SOURCE_CHARACTERS]:
+        if text := cells.line_text(file, line)[:_MAX_SOURCE_CHARACTERS]:
             rows.append(dict(file=file, line=line, text=text.encode(errors="replace").decode()))
     return rows
 
@@ -58,6 +58,6 @@ def format_frames(frames: Iterable[Frame]) -> str:
     lines = []
     for file, line, function in frames:
         lines.append(f"  {cells.label(file) or file}, line {line}, in {function}")
-        if text := linecache.getline(file, line).strip():
+        if text := cells.line_text(file, line).strip():
             lines.append(f"    {text}")
     return "\n".join(lines)

@@ -3,8 +3,9 @@
 import shlex
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
@@ -14,10 +15,13 @@ from IPython.display import display
 from cudaviz._recording import Recording, record, stop_after
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util.files import writable
+from cudaviz.capture.core import stepping
+from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.settings import MODES, flag_of
 from cudaviz.errors import CudavizError, DeviceAssertionError, RecordingError
 from cudaviz.frontends import lab
-from cudaviz.frontends.ipython.cell_runner import compile_body, run_body
+from cudaviz.frontends.ipython.cell_files import CellFiles
+from cudaviz.frontends.ipython.cell_runner import awaited_if_needed, run_body
 from cudaviz.frontends.notebook import NO_RECORDING, NotebookRecorder
 from cudaviz.views.text.summary import summary_text
 
@@ -71,7 +75,10 @@ class CudavizMagics(Magics):
         super().__init__(shell)
         self._shell = shell
         self.notebook = NotebookRecorder(shell)
-        self._disconnect_lab: Callable[[], None] = lab.connect(shell, self.notebook)
+        self._undo = undo = ExitStack()
+        undo.callback(CellFiles(shell).close)
+        undo.callback(wrap_function(shell, "transform_cell", partial(awaited_if_needed, shell)))
+        undo.callback(lab.connect(shell, self.notebook))
 
     @line_cell_magic
     def cudaviz(self, line: str, cell: str | None = None) -> Any:
@@ -82,7 +89,8 @@ class CudavizMagics(Magics):
             if not set(words) <= {*flags, last}:
                 known = f"{', '.join(flags)} and {last}"
                 raise UsageError(f"%%cudaviz takes only {known}, not {line.strip()!r}.")
-            return self._watch(cell, {mode: flag_of(mode) in words for mode in MODES})
+            watching = self._watching({mode: flag_of(mode) in words for mode in MODES})
+            return run_body(self._shell, cell, self.notebook.cell_number, watching)
         command, *rest = words or ["help"]
         parser = _PARSERS.get(command, _PARSER)
         if command == "help" or {"--help", "-h"} & set(words):
@@ -95,7 +103,8 @@ class CudavizMagics(Magics):
             refusal = "has no option" if unknown[0].startswith("-") else "takes no argument"
             parser.error(f"it {refusal} {unknown[0]}")
         try:
-            return getattr(self, f"_do_{command}")(**vars(options))
+            with stepping.unseen():
+                return getattr(self, f"_do_{command}")(**vars(options))
         except DeviceAssertionError:
             raise
         except CudavizError as error:
@@ -104,18 +113,15 @@ class CudavizMagics(Magics):
     cudaviz.__doc__ = _PARSER.format_help()
 
     def close(self) -> None:
-        try:
+        with self._undo:
             self.notebook.close()
-        finally:
-            self._disconnect_lab()
 
-    def _watch(self, body: str, modes: dict[str, Any]) -> Any:
+    @contextmanager
+    def _watching(self, modes: dict[str, Any]) -> Iterator[None]:
         __tracebackhide__ = True
-        # A cell that cannot run gets its error, and no empty view.
-        codes = compile_body(self._shell, body, self.notebook.cell_number)
-        # Before the recording starts, as the widget's first import takes a while.
-        follow = self._follower()
-        with ExitStack() as at_end:
+        with stepping.unseen() as users_turn, ExitStack() as at_end:
+            # Before the recording starts, as the widget's first import takes a while.
+            follow = self._follower()
             if not self.notebook.is_on:
                 at_end.callback(self.notebook.stop)
                 self._start()
@@ -126,7 +132,8 @@ class CudavizMagics(Magics):
             recording = record(**modes)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
             finish_view.callback(follow(recording))
-            return run_body(self._shell, codes)
+            with users_turn:
+                yield
 
     def _start(self, **modes: bool) -> None:
         try:

@@ -55,6 +55,9 @@ class CellRuns:
     def __init__(self) -> None:
         self.latest: dict[str, CellRun] = {}
         self._costs: dict[str, Costs] = {}
+        self._labels: dict[str, str] = {}
+        # A cell whose warnings were only reworded is not among these.
+        self._unjudged: set[str] = set()
         self._host_ns = Counter[int]()
         # A pool is described once, in the first batch that has it.
         self._described = Tables()
@@ -69,6 +72,8 @@ class CellRuns:
             for cell in [cell for cell, run in self.latest.items() if run.end_ns is None]:
                 self.latest[cell].end_ns = batch.info.end_ns
                 changed.add(cell)
+        self._unjudged |= changed
+        changed |= self._take_labels(batch)
         return [self.latest[cell] for cell in changed if self.latest[cell].end_ns is not None]
 
     def judge(self, runs: list[CellRun], newest: Tables) -> None:
@@ -76,7 +81,8 @@ class CellRuns:
 
         `newest` must have no event that has not been added.
         """
-        analysis = Analysis(newest)
+        analysis, runs = Analysis(newest), [run for run in runs if run.cell_id in self._unjudged]
+        self._unjudged -= {run.cell_id for run in runs if run.end_ns is not None}
         if eventful := [run for run in runs if run.events]:
             self._find_warnings(eventful, analysis)
         if costly := [run for run in runs if run.events or _is_long(run)]:
@@ -108,6 +114,19 @@ class CellRuns:
                 first, last = _rows_during(run, times)
                 run.peak_unfollowed_bytes = int(analysis.unfollowed.levels[first : last + 1].max())
             run.failed_rules = failed_rules(analysis)
+
+    def _take_labels(self, batch: Tables) -> set[str]:
+        """A cell that is run again has a new number, also in the warnings of other cells."""
+        changed = set()
+        for row in batch.stored("files").to_pylist():
+            old, new = self._labels.get(row["file"], row["label"]), row["label"]
+            self._labels[row["file"]] = new
+            for cell, run in self.latest.items() if old != new else ():
+                reworded = [_reworded(warning, old, new) for warning in run.warnings]
+                if reworded != run.warnings:
+                    run.warnings = reworded
+                    changed.add(cell)
+        return changed
 
     def _take_ranges(self, batch: Tables) -> set[str]:
         ranges = batch.stored("ranges")
@@ -201,6 +220,14 @@ def _launch_times(work: pa.Table) -> Ints:
 
 def _durations(work: pa.Table) -> Ints:
     return np.asarray(pc.subtract(work["end_ns"], work["start_ns"]).fill_null(0), np.int64)
+
+
+def _reworded(warning: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    def changed(part: dict[str, Any], *names: str) -> dict[str, Any]:
+        return part | {name: part[name].replace(f"{old} line", f"{new} line") for name in names}
+
+    where = {"place": changed(warning["place"], "label")} if "place" in warning else {}
+    return changed(warning, "message", "fix") | where
 
 
 def _warning(finding: dict[Any, Any], tables: Tables) -> dict[str, Any]:

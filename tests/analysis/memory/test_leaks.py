@@ -1,6 +1,7 @@
 """Leaks and their healthy look-alikes, recorded from NumPy in a real IPython shell."""
 
 import pytest
+from ipykernel.compiler import XCachingCompiler
 from support.diagnoses import MiB, memory_findings
 from support.shells import fresh_shell, run
 from support.sketch import EPOCH, US, Sketch
@@ -272,3 +273,41 @@ def test_a_cell_that_is_run_again_with_other_numbers(cell_ids, sizes):
             for size, cell_id in enumerate(cell_ids, 4):
                 shell.run_cell(f"kept.append(make({size}))", store_history=True, cell_id=cell_id)
     assert list(memory_findings(recording.trace)["bytes"]) == sizes
+
+
+def verdicts_of_runs(cell):
+    """For three runs of a cell: what its own recording finds, and what the notebook's does."""
+    with fresh_shell(compiler_class=XCachingCompiler) as shell:
+        run(shell, PRELUDE, "%load_ext cudaviz")
+        shell.user_ns["record"], verdicts = cudaviz.record, []
+        for _ in range(3):
+            text = f"own = record()\n{cell}\nown.stop()"
+            shell.run_cell(text, store_history=True, cell_id="a").raise_error()
+            traces = shell.user_ns["own"].trace, shell.run_line_magic("cudaviz", "trace")
+            found = [memory_findings(each).query("kind == 'leak'") for each in traces]
+            verdicts.append([list(zip(f.severity, f.bytes // MiB, strict=True)) for f in found])
+    return verdicts
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("kept = []\n" + LEAKS["results"][1], [("warning", 24)] * 3),
+        ("log = make(0)\n" + LEAKS["concatenation"][1], [("warning", 20)] * 3),
+        ("b = make()\nkept = [np.invert(b + i) for i in range(4)]", [("warning", 16)] * 3),
+        ("kept = []\n" + HEALTHY["weights_converted_as_they_load"][0], [("info", 32)] * 3),
+        (
+            HEALTHY["weights_converted_as_they_load"][0],
+            [("info", 32), ("info", 64), ("warning", 96)],
+        ),
+        ("kept.append(make())", [None, None, ("warning", 12)]),
+        (
+            "if not kept: kept = collections.deque(maxlen=4)\n"
+            "for i in range(4):\n b = load_batch()\n kept.append(b + 1)",
+            [("warning", 16), None, None],
+        ),
+    ],
+)
+@pytest.mark.slow
+def test_a_runs_own_recording_and_the_notebooks_agree(cell, expected):
+    assert verdicts_of_runs(cell) == [[[each] if each else []] * 2 for each in expected]

@@ -192,6 +192,28 @@ def test_holders_are_a_frame_that_prints_names_whole(shell):
     assert f"\n           Fix: {fix}" in repr(holders)
 
 
+@pytest.mark.parametrize("state", ["on", "off"])
+def test_holders_say_the_same_when_asked_again(shell, state):
+    run(shell, f"%cudaviz {state}", "x = np.empty(500)", "import gc; gc.collect();")
+    tables = [shell.run_cell("%cudaviz holders", store_history=True).result for _ in range(3)]
+    assert not any(table.path.str.contains(r"^Out|^<|tables").any() for table in tables)
+
+
+def test_holders_leave_out_what_cudaviz_returned_earlier(shell):
+    run(shell, "import cudaviz, pandas as pd", "x = np.empty(500)", "np.empty(600)")
+    run(shell, "mine = pd.DataFrame({'a': np.empty(700)})", "pd.Series(np.empty(2**18))")
+    run(shell, "%cudaviz holders", "cudaviz.holders()", "top = cudaviz.holders().head(2)")
+    run(shell, "trace = %cudaviz trace", "trace.by_line()", "trace.findings();")
+    paths = shell.run_line_magic("cudaviz", "holders").path.dropna()
+    names = {re.match(r"Out\[\d+\]|\w*", path)[0] for path in paths}
+    assert {name for name in names if not name.startswith("__")} == {
+        "x",
+        "mine",
+        "Out[5]",
+        "Out[7]",
+    }
+
+
 @pytest.mark.parametrize(
     ("line", "words"),
     [
@@ -220,7 +242,20 @@ def test_a_cell_with_a_syntax_error_shows_no_view(shell, capsys):
     assert "cudaviz viewer" not in capsys.readouterr().out
 
 
-def test_await_is_refused_before_anything_runs(shell):
+def test_a_watched_cell_may_await(shell, capsys):
+    body = "await asyncio.sleep(0)\nx = np.empty(500)\nawait asyncio.sleep(0, 'done')"
+    run(shell, "import asyncio", "%cudaviz off")
+    assert shell.run_cell(f"\n%%cudaviz --checks\n{body}", store_history=True).result == "done"
+    assert lifecycle.current() is None
+    assert big_allocations(trace_of(shell)).line.tolist() == [4]
+
+    result = shell.run_cell(f"%%cudaviz\n{body}\n1 / 0", store_history=True)
+    assert isinstance(result.error_in_exec, ZeroDivisionError)
+    assert lifecycle.current() is None
+    assert "cell_runner" not in capsys.readouterr().out
+
+
+def test_await_is_refused_before_anything_runs_where_nothing_would_await_it(shell):
     with pytest.raises(UsageError, match="await"):
         shell.run_cell_magic("cudaviz", "", "x = 1\nawait y")
     assert "x" not in shell.user_ns
