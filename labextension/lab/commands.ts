@@ -59,14 +59,12 @@ export function addCommands(
   for (const command of Object.values(COMMANDS)) palette?.addItem({ command, category: "cudaviz" });
 }
 
-/**
- * The panel shows the wait. A notification of progress would spin for ever after a quick command,
- * as JupyterLab cannot dismiss one that it has not drawn yet.
- */
+/** The panel shows the wait. A notification of progress spins for ever if its dismissal is lost. */
 function inKernel<T>(notebook: NotebookPanel, command: string, what: string, work: Promise<T>) {
-  if (notebook.sessionContext.session?.kernel?.status === "busy") {
-    notify(`cudaviz will ${what} when the running cell ends.`, "info");
-  }
+  const status = notebook.sessionContext.session?.kernel?.status;
+  if (status === "busy") notify(`cudaviz will ${what} when the running cell ends.`, "info");
+  // As after a reload during a cell.
+  if (status === "unknown") notify(`cudaviz will ${what} when the kernel is free.`, "info");
   return linkOf(notebook).waitFor({ command, what }, work);
 }
 

@@ -7,16 +7,20 @@ type Answer =
   | { status: "error"; ename: string; evalue: string };
 
 /** Returns the text that the function answers with. It waits behind every queued cell. */
-export function call(
+export async function call(
   notebook: NotebookPanel,
   module: "commands" | "exporting",
   name: string,
   ...values: (string | boolean)[]
 ): Promise<string> {
-  const load = (name: string) => `__import__("importlib").import_module("${name}")`;
+  const load = (name: string) =>
+    `__import__("importlib").import_module("cudaviz.frontends.lab.${name}")`;
   // A JSON string is also a Python string.
-  const given = `*${load("json")}.loads(${JSON.stringify(JSON.stringify(values))})`;
-  return evaluate(notebook, `${load(`cudaviz.frontends.lab.${module}`)}.${name}(${given})`);
+  const given = JSON.stringify(JSON.stringify(values));
+  const expression = `${load("calls")}.Call(${load(module)}.${name}, ${given})`;
+  const { answer, error } = JSON.parse(await evaluate(notebook, expression));
+  if (error) throw new Error(error);
+  return answer;
 }
 
 /** An expression leaves no trace in the kernel's history, nor a traceback if it fails. */

@@ -10,7 +10,7 @@ import cudaviz
 
 pytestmark = pytest.mark.slow
 
-# Whether JupyterLab manages to take one away is a race, so none may appear.
+# Only a notification of progress can spin, so none may appear.
 WATCH_FOR_SPINNERS = """void new MutationObserver(() => {
   window.spun ||= document.querySelector(".jp-Notification-Toast-in-progress") !== null;
 }).observe(document, { childList: true, subtree: true })"""
@@ -44,7 +44,8 @@ def test_the_palette_starts_stops_and_exports(lab):
     name = 'it\'s "{mine}".cudaviz'
     export(lab, name)
     expect(told(lab, f"Wrote {name}.")).to_be_visible()
-    assert cudaviz.load(lab.server.root / name).summary()["final_host_bytes"] == 8 * 2**20
+    trace = cudaviz.load(lab.server.root / name)
+    assert trace.summary()["final_host_bytes"] == 8 * 2**20
     export(lab, "report.html")
     expect(told(lab, "Wrote report.html.")).to_be_visible()
     assert "cudaviz-trace" in (lab.server.root / "report.html").read_text()

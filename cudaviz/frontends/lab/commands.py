@@ -9,7 +9,7 @@ from cudaviz.frontends.lab.link import Link
 
 
 class Answer(str):
-    """Text that reaches the extension as it is, with no quotes."""
+    """Text that a cell shows as it is, with no quotes."""
 
     def __repr__(self) -> str:
         return str(self)

@@ -9,7 +9,6 @@ from typing import BinaryIO
 
 from cudaviz._trace import Trace
 from cudaviz.errors import RecordingError
-from cudaviz.frontends.lab.commands import Answer
 from cudaviz.frontends.lab.folders import identity
 from cudaviz.frontends.lab.link import Link
 
@@ -19,7 +18,7 @@ _PIECE_BYTES = 1 << 20
 _files_to_fetch: dict[str, BinaryIO] = {}
 
 
-def export(name: str, may_replace: bool, root: str, root_identity: str) -> Answer:
+def export(name: str, may_replace: bool, root: str, root_identity: str) -> str:
     """Write `name` under the server's folder `root`, and answer "written" or "exists".
 
     A kernel that does not see that folder answers with a ticket for `read`.
@@ -30,23 +29,23 @@ def export(name: str, may_replace: bool, root: str, root_identity: str) -> Answe
     write, notebook = _WRITERS[path.suffix], Link.current.notebook
     if identity(root) == root_identity:
         if os.path.lexists(path) and not may_replace:
-            return Answer("exists")
+            return "exists"
         write(notebook.trace(), path)
-        return Answer("written")
+        return "written"
     ticket = secrets.token_hex(4)
     with tempfile.TemporaryDirectory(prefix="cudaviz-") as folder:
         path = Path(folder, path.name)
         write(notebook.trace(), path)
         _files_to_fetch[ticket] = path.open("rb")
-    return Answer(ticket)
+    return ticket
 
 
-def read(ticket: str) -> Answer:
+def read(ticket: str) -> str:
     """The file's next piece in base64, which is empty at its end."""
     if ticket not in _files_to_fetch:
         raise RecordingError("The kernel was restarted meanwhile.")
     piece = _files_to_fetch[ticket].read(_PIECE_BYTES)
-    return Answer(base64.b64encode(piece).decode())
+    return base64.b64encode(piece).decode()
 
 
 def discard(ticket: str) -> None:

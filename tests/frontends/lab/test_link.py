@@ -1,5 +1,7 @@
 """The comm, as a front end sees it on a real kernel."""
 
+import json
+
 import pytest
 from jupyter_client.manager import start_new_kernel
 
@@ -87,3 +89,19 @@ def test_a_busy_kernel_hears_the_extension_and_other_requests_are_answered_as_ev
     while content.get("data", {}).get("type") != "packet":
         content = client.get_iopub_msg(timeout=120)["content"]
     assert content["comm_id"] == comm_id and content["data"]["whole"]
+
+
+@pytest.mark.parametrize("setting", ["", "%pprint"])
+def test_a_command_runs_once_and_under_no_frame_that_would_count_as_the_users(client, setting):
+    setup = """from cudaviz.frontends.lab.calls import Call
+import traceback
+stacks = []
+def command(word):
+    stacks.append([frame.filename for frame in traceback.extract_stack()])
+    return f"{word} {len(stacks)} {'<string>' in stacks[0]}"
+"""
+    run(client, setup + setting)
+    asked = {"answer": """Call(command, '["ran"]')"""}
+    reply = client.execute("", silent=True, user_expressions=asked, reply=True, timeout=120)
+    text = reply["content"]["user_expressions"]["answer"]["data"]["text/plain"]
+    assert json.loads(text) == {"answer": "ran 1 False"}
