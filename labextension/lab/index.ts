@@ -16,6 +16,7 @@ import { Jumper } from "./jump.ts";
 import styles from "./lab.css";
 import { linkOf } from "./link.ts";
 import { SidePanel } from "./panel.ts";
+import { followStills } from "./stills.ts";
 
 const ID = "cudaviz:plugin";
 
@@ -33,6 +34,7 @@ function activate(
   settings?.load(ID).then((loaded) => margin.use(loaded, app, palette));
   notebooks.widgetAdded.connect((_, notebook) => {
     showCellLines(notebook, linkOf(notebook), jumper.from(notebook), margin);
+    followStills(notebook);
   });
   const panel = new SidePanel(app.commands, notebooks, jumper);
   app.shell.add(panel, "right", { rank: 900, type: "cudaviz" });

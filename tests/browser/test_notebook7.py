@@ -26,7 +26,7 @@ def lab_server(tmp_path_factory):
 
 
 def test_a_live_view_grows_and_is_completed_after_a_reload(lab, tmp_path):
-    reload_in_a_busy_cell(lab, tmp_path)
+    reload_in_a_busy_cell(lab, tmp_path, has_extension=True)
 
 
 def test_a_view_gives_its_selection_and_follows_the_theme(lab):
@@ -57,6 +57,7 @@ def test_the_extension_has_its_panel_its_lines_and_its_jumps(lab):
     for entry in ("View", "Right Sidebar", "Show cudaviz"):
         lab.page.locator(".lm-MenuBar, .lm-Menu").get_by_text(entry, exact=True).click()
     expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("36 MiB")
+    expect(panel(lab).get_by_role("button", name="Export")).to_be_in_viewport(ratio=1)
 
     lab.run(2)
     blocks = lab.viewer(2).wait().tab("Live blocks")

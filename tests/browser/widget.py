@@ -43,15 +43,19 @@ def saved_picture(lab, index):
     return nbformat.read(lab.server.root / name, 4).cells[index].outputs[-1].data
 
 
-def reload_in_a_busy_cell(lab, folder):
+def reload_in_a_busy_cell(lab, folder, has_extension=False):
     viewer = grow_in_a_busy_cell(lab, folder)
     assert "nothing recorded" not in saved_picture(lab, 1)["text/plain"]
     lab.page.reload()
-    expect(lab.cell(1).locator(".cudaviz-still")).to_contain_text("still running")
+    still = lab.cell(1).locator(".cudaviz-still")
+    expect(still).to_contain_text("still running")
+    if has_extension:
+        expect(still).not_to_have_text(still.text_content())
+        expect(still).to_contain_text("still running")
     (folder / "second").touch()
     expect(viewer.figure("Peak in NumPy")).to_have_text("128 MiB")
     expect(viewer.root.locator(".status")).to_be_hidden()
-    expect(lab.cell(1).locator(".cudaviz-still")).not_to_contain_text("still running")
+    expect(still).not_to_contain_text("still running")
     for form in saved_picture(lab, 1).values():
         assert "peak 128 MiB in NumPy" in form
         assert "still running" not in form
