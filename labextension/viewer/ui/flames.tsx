@@ -75,7 +75,7 @@ export function Flames({ session, root, format }: Props) {
       <div>
         {[...node.children.values()]
           .filter((child) => child.amount >= top.amount * NARROWEST)
-          .sort((a, b) => b.amount - a.amount)
+          .sort((a, b) => b.amount - a.amount || a.label.localeCompare(b.label))
           .map((child) => draw(child, node.amount))}
       </div>
     </div>

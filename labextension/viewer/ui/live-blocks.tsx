@@ -34,7 +34,7 @@ export function atMoment(View: ComponentType<MomentProps>) {
     );
     if (!memory) return null;
     const time = rows ? trace.frame("allocator").wide("time_ns")[rows - 1] : trace.extent[0];
-    const when = moment(time, (session.span[1] - session.span[0]) / 1000, trace.timed);
+    const when = moment(time, (trace.extent[1] - trace.extent[0]) / 10_000, trace.timed);
     const size = blocks.reduce((sum, block) => sum + block.bytes, 0);
     const goTo = (label: string, to: number | null) =>
       state.moment !== to && (
@@ -123,7 +123,6 @@ export function BlockTable({ session, blocks }: MomentProps) {
         columns={columns}
         sortBy="Size"
         matches={stressed && ((block) => stressed(placeOf(block)))}
-        matchedBy={session.search ?? session.state.finding}
         onPick={(block) => {
           setPicked(block);
           session.seek("block");

@@ -28,11 +28,9 @@ interface Props<T> {
   sortBy?: string;
   onPick?(row: T): void;
   matches?(row: T): boolean;
-  /** Changes whenever `matches` does, which spares a long table the tests at each zoom. */
-  matchedBy?: unknown;
 }
 
-export function Table<T>({ rows, columns, sortBy, onPick, matches, matchedBy }: Props<T>) {
+export function Table<T>({ rows, columns, sortBy, onPick, matches }: Props<T>) {
   const [order, setOrder] = useState<{ title?: string; sign: number }>();
   const { title, sign } = order ?? { title: sortBy, sign: -1 };
   const sorted = useMemo(() => {
@@ -42,11 +40,9 @@ export function Table<T>({ rows, columns, sortBy, onPick, matches, matchedBy }: 
     return keyed.sort((a, b) => compare(a.key, b.key, sign)).map(({ row }) => row);
   }, [rows, title, sign]);
   // What a search finds comes first, so that it is in sight.
-  const found = useMemo(
-    () =>
-      matches ? [...sorted.filter(matches), ...sorted.filter((row) => !matches(row))] : sorted,
-    [sorted, matchedBy ?? matches],
-  );
+  const found = matches
+    ? [...sorted.filter(matches), ...sorted.filter((row) => !matches(row))]
+    : sorted;
   const [shown, more] = useFirst(found, 10);
   const largest = useMemo(
     () =>

@@ -1,6 +1,7 @@
 /** The tables and maps under the time views. Only the open one is worked out. */
 
 import type { ComponentType } from "preact";
+import { useMemo } from "preact/hooks";
 import {
   hasAddresses,
   hasBlocks,
@@ -88,6 +89,12 @@ export function openTab(session: Session): Tab | undefined {
 
 export function Tabs({ session }: { session: Session }) {
   const [tabs, open] = [offered(session), openTab(session)];
+  // No panel depends on the zoom, and some go through every block when they are drawn.
+  const { zoom: _, ...state } = session.state;
+  const panel = useMemo(
+    () => open && <open.Panel session={session} />,
+    [open, session.revision, session.memory, ...Object.values(state)],
+  );
   if (!open || (open.key === "about" && tabs.length === 1 && session.receiver.live)) return null;
   // A live view's answer can change, but not while the user is at work in this tab.
   const stay = () => session.state.tab === null && session.set({ tab: open.key });
@@ -107,7 +114,7 @@ export function Tabs({ session }: { session: Session }) {
         ))}
       </div>
       <div role="tabpanel" aria-label={open.title}>
-        <open.Panel session={session} />
+        {panel}
       </div>
     </section>
   );
