@@ -1,7 +1,7 @@
 /** A space's memory, split into the arrays and the cache of each library, and what is not followed. */
 
 import { countWhile } from "./arrays.ts";
-import { libraryOf, type Space } from "./spaces.ts";
+import type { Space } from "./spaces.ts";
 import { Steps } from "./steps.ts";
 import type { Trace } from "./trace.ts";
 
@@ -47,9 +47,8 @@ export class Libraries {
   }
 
   update(): this {
-    const [trace, frames] = [this.#trace, ["baseline", "allocator"] as const];
-    for (const pool of [undefined, ...frames.flatMap((name) => trace.frame(name).labels("pool"))]) {
-      const library = libraryOf(trace, pool);
+    const trace = this.#trace;
+    for (const library of this.#space.libraries) {
       if (this.#all.has(library)) continue;
       const steps = (level: "block" | "segment") =>
         new Steps(trace, { ...this.#space, library }, level);

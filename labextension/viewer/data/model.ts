@@ -40,6 +40,14 @@ export class Memory {
     return this.#libraries.all;
   }
 
+  /** Whether there is a point in stacking it by library. Splitting it up takes a scan for each. */
+  get hasLibraries(): boolean {
+    const { kind, libraries } = this.space;
+    if (kind !== "device") return false;
+    if (libraries.size < 2 && !this.#trace.frame("unfollowed").length) return false;
+    return this.libraries.shown.length + Number(this.libraries.hasUnfollowed) > 1;
+  }
+
   /** Also among the events that were dropped, where Python tells of them. */
   get peak(): number {
     return Math.max(this.used.highest, this.space.gpu?.figures?.peak_used_bytes ?? 0);

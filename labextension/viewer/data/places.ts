@@ -100,6 +100,20 @@ export class Places {
     return (outermost < 0 ? frames : frames.slice(0, outermost + 1)).reverse();
   }
 
+  /** The id of each line of the user's in a stack, innermost first. */
+  callers(id: number): number[] {
+    const [sites, parents] = [this.#stacks.small("site"), this.#stacks.small("parent")];
+    const lines: number[] = [];
+    for (let stack = id; this.#siteOf(stack) >= 0 && lines.length < this.#stacks.length; ) {
+      lines.push(this.#siteOf(stack));
+      const site = sites[this.#stackRows.get(stack) ?? -1];
+      stack = parents[this.#stackRows.get(site) ?? -1];
+    }
+    // As in `stack`, nothing that called a cell is the user's.
+    const cell = lines.findLastIndex((line) => this.#files.has(this.#lines[line].file));
+    return cell < 0 ? lines : lines.slice(0, cell + 1);
+  }
+
   #siteOf(stack: number): number {
     const known = this.#sites[stack];
     if (known !== undefined) return known;

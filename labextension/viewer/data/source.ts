@@ -4,7 +4,6 @@ import { entry } from "./arrays.ts";
 import { Lifetimes } from "./blocks.ts";
 import type { Frame } from "./frame.ts";
 import type { Memory } from "./model.ts";
-import type { Place } from "./places.ts";
 import { timeByStack } from "./time.ts";
 import { touching } from "./totals.ts";
 import type { Span, Trace } from "./trace.ts";
@@ -34,38 +33,34 @@ const nothing = (): Figures => ({ host_ns: 0, gpu_ns: 0, peak_bytes: 0 });
 export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): Costs {
   const costs: Costs = { files: new Map(), totals: nothing(), unplaced: nothing() };
   const { places } = trace;
-  const lineOf = ({ file, line = 0 }: Place) =>
-    entry(
-      entry(costs.files, file, () => new Map()),
-      line,
-      () => ({ own: nothing(), all: nothing() }),
-    );
-  const callers = new Map<number, LineCost[]>();
-  const callersOf = (stack: number) =>
-    entry(callers, stack, () => places.stack(stack).flatMap((at) => (at.user ? lineOf(at) : [])));
-  const add = (figure: Figure, amount: number, stack: number, place: Place | undefined) => {
+  const lines = new Map<number, LineCost>();
+  const lineOf = (id: number) =>
+    entry(lines, id, () => {
+      const { file = "", line = 0 } = places.byId(id) ?? {};
+      const cost = { own: nothing(), all: nothing() };
+      entry(costs.files, file, () => new Map()).set(line, cost);
+      return cost;
+    });
+  const add = (figure: Figure, amount: number, stack: number, place?: number) => {
+    const callers = places.callers(stack);
+    const own = place ?? callers[0] ?? -1;
     costs.totals[figure] += amount;
-    if (place?.line === undefined) {
-      costs.unplaced[figure] += amount;
-      return;
-    }
-    const own = lineOf(place);
-    own.own[figure] += amount;
+    if (own < 0) costs.unplaced[figure] += amount;
+    else lineOf(own).own[figure] += amount;
     // A line that is in its stack twice, as in a recursion, counts once.
-    for (const line of new Set([own, ...callersOf(stack)])) line.all[figure] += amount;
+    for (const id of new Set([own, ...callers])) if (id >= 0) lineOf(id).all[figure] += amount;
   };
 
   for (const { stack, place, ns } of timeByStack(trace, "host_ns", span)) {
-    add("host_ns", ns, stack, places.byId(place));
+    add("host_ns", ns, stack, place);
   }
   for (const name of ["launches", "copies"]) {
-    const frame = trace.frame(name);
-    const [ofStacks, ofPlaces] = gpuTime(trace, frame, span);
+    const [ofStacks, ofPlaces] = gpuTime(trace, trace.frame(name), span);
     ofStacks.forEach((ns, stack) => {
-      add("gpu_ns", ns, stack, places.of({ stack_id: stack }));
+      add("gpu_ns", ns, stack);
     });
     ofPlaces.forEach((ns, slot) => {
-      add("gpu_ns", ns, -1, places.byId(slot - 1));
+      add("gpu_ns", ns, -1, slot - 1);
     });
   }
   if (memory?.used.highest) {
@@ -73,7 +68,7 @@ export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): 
     costs.peakAt = Math.max(memory.used.timeOf(step), span?.[0] ?? Number.NEGATIVE_INFINITY);
     const blocks = new Lifetimes(trace, "blocks");
     for (const block of blocks.liveAfter(memory.used.rows[step] + 1, memory.space)) {
-      add("peak_bytes", block.bytes, block.stack ?? -1, places.byId(block.place));
+      add("peak_bytes", block.bytes, block.stack ?? -1, block.place);
     }
   }
   return costs;

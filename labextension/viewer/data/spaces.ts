@@ -1,5 +1,6 @@
 /** The kinds of memory in a trace, and its GPUs, of which the chart shows one at a time. */
 
+import { entry } from "./arrays.ts";
 import { gpusOf, ownerOf, owns, processName } from "./gpus.ts";
 import type { Gpu, Owner } from "./rows.ts";
 import type { Trace } from "./trace.ts";
@@ -15,6 +16,8 @@ export interface Space {
   owners?: Owner[];
   /** Set if it is all of one GPU's memory of its kind. */
   gpu?: Gpu;
+  /** Those that have rows in memory of its kind. A live batch may add to them. */
+  libraries: ReadonlySet<string>;
   /** Narrows it to the pools of one library. */
   library?: string;
 }
@@ -60,6 +63,7 @@ export class Spaces {
   readonly #scanned = { baseline: 0, allocator: 0 };
   /** By kind. Memory that is on no GPU has the device -1. */
   readonly #owners = new Map<string, Owner[]>();
+  readonly #libraries = new Map<string, Set<string>>();
   #all?: { version: number; spaces: Space[] };
 
   constructor(trace: Trace) {
@@ -89,7 +93,8 @@ export class Spaces {
     return [...new Set([...labels.keys(), ...this.#owners.keys()])].flatMap((kind) => {
       const owners = this.#owners.get(kind);
       if (!owners) return [];
-      const whole = { key: kind, label: labels.get(kind) ?? `Memory (${kind})`, kind };
+      const libraries = entry(this.#libraries, kind, () => new Set());
+      const whole = { key: kind, label: labels.get(kind) ?? `Memory (${kind})`, kind, libraries };
       if (!ON_A_GPU.includes(kind)) return this.#withProcesses(whole, owners, whole.label);
       const prefix = kind === "device" ? "" : `${whole.label} · `;
       return gpus.flatMap((gpu) => {
@@ -108,6 +113,7 @@ export class Spaces {
       key: `${whole.key} ${process}`,
       label: `${processName(this.#trace, process)} · ${label}`,
       kind: whole.kind,
+      libraries: whole.libraries,
       owners: owners.filter((owner) => owner[0] === process),
     }));
     return parts.length > 1 ? [whole, ...parts] : [whole];
@@ -125,7 +131,9 @@ export class Spaces {
       previous = code;
       if (seen.has(code)) continue;
       seen.add(code);
-      const kind = kindOf(this.#trace, frame.text("pool", row));
+      const pool = frame.text("pool", row);
+      const kind = kindOf(this.#trace, pool);
+      entry(this.#libraries, kind, () => new Set()).add(libraryOf(this.#trace, pool));
       const device = ON_A_GPU.includes(kind) ? devices[row] : -1;
       const [owner, known] = [ownerOf({ process: processes[row], device }), this.#owners.get(kind)];
       if (!owns(known ?? [], owner)) this.#owners.set(kind, [...(known ?? []), owner]);

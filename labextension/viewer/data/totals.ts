@@ -72,7 +72,7 @@ export function bytesAtPeak(model: Model): Map<number, number> | undefined {
   if (!memory || rows > trace.interpreted("allocator") || trace.info.dropped_events)
     return undefined;
   const sizes = new Map<number, number>();
-  for (const { place, bytes } of new Lifetimes(trace, "blocks").liveAfter(rows, memory.space)) {
+  for (const [place, bytes] of new Lifetimes(trace, "blocks").bytesByPlace(rows, memory.space)) {
     sizes.set(Math.max(place, -1), (sizes.get(Math.max(place, -1)) ?? 0) + bytes);
   }
   return sizes;

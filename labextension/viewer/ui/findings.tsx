@@ -52,7 +52,7 @@ interface RowProps {
   leads?: boolean;
 }
 
-export function FindingRow({ session, finding, leads }: RowProps) {
+function FindingRow({ session, finding, leads }: RowProps) {
   const open = session.state.finding === finding;
   const place = session.trace.places.of(finding);
   const failure = open ? failureOf(session.trace, finding) : undefined;

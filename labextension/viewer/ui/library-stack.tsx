@@ -17,10 +17,6 @@ export interface Layer {
 const CACHE_SHADE = 0.3;
 
 /** Whether there is more to tell apart than one library. */
-export function hasLibraries({ libraries, space }: Memory): boolean {
-  return space.kind === "device" && libraries.shown.length + Number(libraries.hasUnfollowed) > 1;
-}
-
 function colourOf({ palette }: Session, index: number, shade = 1): string {
   return mix(palette.bands[index % palette.bands.length], palette.background, shade);
 }

@@ -7,7 +7,7 @@ import type { Envelope } from "../data/steps.ts";
 import type { Session } from "../session.ts";
 import { mix } from "../theme.ts";
 import { bytes, byteTicks, words } from "../units.ts";
-import { hasLibraries, type Layer, LibraryKeys, layers } from "./library-stack.tsx";
+import { type Layer, LibraryKeys, layers } from "./library-stack.tsx";
 import { Facts, holderColour, holderName, SourceLine, Swatch } from "./parts.tsx";
 import { Plot, type PlotData } from "./plot.tsx";
 import type { Scale } from "./scale.ts";
@@ -29,7 +29,7 @@ export function reduceMemory(session: Session, memory: Memory, scale: Scale): Re
 }
 
 function isByLibrary({ state }: Session, memory: Memory): boolean {
-  return state.stacking === "library" && hasLibraries(memory);
+  return state.stacking === "library" && memory.hasLibraries;
 }
 
 function libraryShapes(stack: Layer[], unit: number): PlotData {
@@ -171,7 +171,7 @@ export function MemoryLegend({ session, memory }: { session: Session; memory: Me
       <div>
         <Keys session={session} memory={memory} />
       </div>
-      {hasLibraries(memory) && (
+      {memory.hasLibraries && (
         <fieldset class="stacking" aria-label="Stack memory">
           {(["line", "library"] as const).map((stacking) => (
             <button
