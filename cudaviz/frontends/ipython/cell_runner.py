@@ -34,7 +34,11 @@ def run_body(shell: Any, body: str, cell_number: int, around: AbstractContextMan
     """Returns the value of a last expression, or a coroutine for it if the body awaits."""
     __tracebackhide__ = True
     # A cell that cannot run gets its error, and no empty view.
-    codes = _compiled(shell, body, cell_number)
+    try:
+        codes = _compiled(shell, body, cell_number)
+    except SyntaxError as error:
+        # For this kind IPython shows every frame, also those of the compiler.
+        raise error.with_traceback(None) from None
     if not any(code.co_flags & inspect.CO_COROUTINE for code in codes):
         return _run(shell, codes, around)
     if (call := magic_call()) is None or not call.flags & inspect.CO_COROUTINE:

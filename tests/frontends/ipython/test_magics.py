@@ -239,7 +239,8 @@ def test_a_cell_with_a_syntax_error_shows_no_view(shell, capsys):
     capsys.readouterr()
     result = shell.run_cell("%%cudaviz\ndef (", store_history=True)
     assert result.error_in_exec.lineno == 2
-    assert "cudaviz viewer" not in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert "cudaviz viewer" not in shown and "compilerop" not in shown
 
 
 def test_a_watched_cell_may_await(shell, capsys):
