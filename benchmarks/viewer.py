@@ -27,6 +27,8 @@ from cudaviz.trace.columns import ints, is_label, known, with_columns
 from cudaviz.trace.tables import Tables
 from cudaviz.views.html.report import write_report
 
+# It has samples, operands and driver calls too, which come on top of the events.
+TRAINING = Path(__file__).parent.parent / "tests/data/gpu/torch_resnet_training.cudaviz"
 PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
 CHARTS = "document.querySelector('.cudaviz-view')?.shadowRoot.querySelector('.charts')"
 OPENED = f"""async () => {{
@@ -140,12 +142,12 @@ def compare(browser: Browser, tables: Tables, folder: Path, runs: int, peer: boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("trace", nargs="?", help="with launches and allocations; else the demo")
+    parser.add_argument("trace", nargs="?", default=TRAINING, help="with launches and blocks")
     parser.add_argument("--events", type=int, nargs="+", default=[10**6, 10**7])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--peer-up-to", type=int, default=10**6, metavar="EVENTS")
     options = parser.parse_args()
-    tables = (cudaviz.load(options.trace) if options.trace else cudaviz.demo())._tables
+    tables = cudaviz.load(options.trace)._tables
     with sync_playwright() as playwright, tempfile.TemporaryDirectory() as folder:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         for events in options.events:

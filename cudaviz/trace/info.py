@@ -68,10 +68,11 @@ class TraceInfo(msgspec.Struct, frozen=True):
     ended_in_error: bool = False
     # Whether the program ended with the trace, so that no later code can want its arrays.
     ends_with_program: bool = False
-    # When the notebook's latest cell runs began, also those whose ranges are not in the trace.
-    cell_starts_ns: tuple[int, ...] = ()
     # The distinct `source`s of the traces that a merged one was made from.
     merged_from: tuple[str, ...] = ()
+    # When the notebook's latest cell runs began, also those whose ranges are not in the trace.
+    cell_starts_ns: tuple[int, ...] = ()
+    # A pickle holds these by position, so a new one goes here.
 
     @property
     def sources(self) -> tuple[str, ...]:

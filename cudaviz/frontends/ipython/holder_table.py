@@ -1,6 +1,5 @@
 """`holders()` as `%cudaviz holders` shows it. pandas would cut the paths and the fixes short."""
 
-from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +11,7 @@ from cudaviz.inspection.holders import UNFOLLOWED
 from cudaviz.trace.arrays import contents
 from cudaviz.trace.columns import Row, conform
 from cudaviz.trace.holders import containers, grouped
+from cudaviz.trace.stacks import file_name
 from cudaviz.trace.unfollowed import WHOSE
 from cudaviz.views.text.layout import grid, paragraph, printable_path
 
@@ -38,7 +38,8 @@ class HolderTable(pd.DataFrame):
             lines += [
                 f"{printable_path(each['path'])}, {format_bytes(each['bytes'])}." for each in sums
             ]
-            lines.append(grid([*map(_entry, shown)], "><"))
+            files = {row["file"] for row in rows if row["file"]}
+            lines.append(grid([_entry(row, files) for row in shown], "><"))
             if rest:
                 lines.append(f"And {_amount(rest)} more, which cudaviz.holders() lists.")
         others: list[Any] = list(self[self["kind"] == UNFOLLOWED].itertuples())
@@ -61,11 +62,11 @@ def _amount(rows: list[Row]) -> str:
     return f"{format_bytes(size)} in {format_count(blocks, 'block')}"
 
 
-def _entry(columns: Row) -> tuple[str, str]:
+def _entry(columns: Row, files: set[str]) -> tuple[str, str]:
     row = SimpleNamespace(**columns | dict(shape=tuple(columns["shape"] or ())))
     about = row.kind + f", {format_count(row.blocks, 'block')}" * (row.blocks > 1)
     if row.file is not None:
-        about += f", from {cells.label(row.file) or PurePath(row.file).name} line {row.line}"
+        about += f", from {cells.label(row.file) or file_name(row.file, files)} line {row.line}"
     notes = [] if row.detail is None else row.detail.split("\n")
     fix = ("Fix: " + row.fix.replace("\n", "\n     ")).split("\n")
     lines = [f"{row.path or '?'}  ({about})  {contents(row) or ''}".rstrip(), *notes, *fix]
