@@ -16,6 +16,10 @@ interface Props {
   yRange: [number, number];
 }
 
+const CONFIG = { staticPlot: true };
+/** Tells plotly that the data is new, so that it compares none of it. */
+let revision = 0;
+
 export function Plot({ data, width, height, yRange }: Props) {
   const ref = useRef<HTMLDivElement>(null);
   useLayoutEffect(() => {
@@ -31,7 +35,10 @@ export function Plot({ data, width, height, yRange }: Props) {
       plot_bgcolor: "rgba(0,0,0,0)",
       showlegend: false,
     };
-    Plotly.react(ref.current, data, layout, { staticPlot: true });
+    // A redraw runs other code than a first one. Left to a zoom, compiling that would be felt.
+    for (let draws = ref.current.firstChild ? 1 : 2; draws; draws--) {
+      Plotly.react(ref.current, data, { ...layout, datarevision: ++revision }, CONFIG);
+    }
   }, [data, width, height, ...yRange]);
   useLayoutEffect(() => {
     const element = ref.current;
