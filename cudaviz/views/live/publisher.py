@@ -32,6 +32,8 @@ _PATIENCE_SECONDS = 0.5
 _SHARE_FOR_RESYNCS = 0.02
 _RESYNC_SECONDS_A_ROW = 3e-6
 _SECONDS_BETWEEN_RESYNCS = 5.0
+# A resync that a flood has overtaken by this much would set the view back, so it is given up.
+_MOST_ROWS_TO_SEND_AGAIN = 200_000
 
 
 class Publisher:
@@ -49,7 +51,7 @@ class Publisher:
         self._sequence = 0
         self._rows_since_resync = self._dropped_at_resync = self._lost = 0
         self._resync_due = math.inf
-        self._resync_queued = False
+        self._resync_queued = self._is_resync_needed = False
         self._final_packet: bytes | None = None
         self._sending = threading.RLock()
         self._resyncing = threading.RLock()
@@ -62,13 +64,14 @@ class Publisher:
     def resend(self) -> None:
         """Send everything again, to a page that was reloaded or that missed a batch."""
         if self._final_packet is None:
+            self._is_resync_needed = True
             self._in_background(wait_seconds=_PATIENCE_SECONDS)
         else:
             self._publish(self._final_packet, whole=True, live=False)
 
     def follow(self, feed: Feed) -> None:
         """Send all that `feed` has, and keep sending."""
-        self._feed = feed
+        self._feed, self._is_resync_needed = feed, True
         self._in_background(wait_seconds=None)
 
     def refresh(self) -> None:
@@ -110,6 +113,7 @@ class Publisher:
             if self._feed is None:
                 return
             fresh, began = None, thread_cpu_s()
+            is_needed, self._is_resync_needed = self._is_resync_needed, False
             self._resync_due = math.inf
             try:
                 # The old subscription keeps the view moving while the new start is worked out.
@@ -121,12 +125,15 @@ class Publisher:
                     self.show(Analysis(tables))
                     return
                 packet = self._encode(Analysis(tables), final=False)
+                rest = (thread_cpu_s() - began) / _SHARE_FOR_RESYNCS
+                self._resync_due = steady_s() + max(rest, _SECONDS_BETWEEN_RESYNCS)
+                if not is_needed and fresh.rows_held > _MOST_ROWS_TO_SEND_AGAIN:
+                    fresh.close()
+                    return
                 if self._subscription is not None:
                     self._subscription.close()
                 self._subscription = fresh
                 self._rows_since_resync, self._dropped_at_resync = 0, tables.info.dropped.events
-                rest = (thread_cpu_s() - began) / _SHARE_FOR_RESYNCS
-                self._resync_due = steady_s() + max(rest, _SECONDS_BETWEEN_RESYNCS)
                 self._publish(packet, whole=True, live=True)
                 fresh.pass_on(partial(self._push, _SentNames(kernel_names(tables))))
             except Exception as error:
@@ -147,13 +154,19 @@ class Publisher:
             return
         packet = encode_batch(batch, self.origin_ns or 0, names.changed_by)
         self._publish(packet, whole=False, live=live)
+        if not self._rows_since_resync:
+            # The time that a notebook was idle earns no resync at the start of its next cell.
+            self._resync_due = max(self._resync_due, steady_s() + _SECONDS_BETWEEN_RESYNCS)
         self._rows_since_resync += batch.row_count
         rest_for_rows = self._rows_since_resync * _RESYNC_SECONDS_A_ROW / _SHARE_FOR_RESYNCS
         is_due = steady_s() > self._resync_due + rest_for_rows
-        is_due |= batch.info.lost_events > self._lost
+        is_needed = batch.info.lost_events > self._lost or not live
         self._lost, dropped = batch.info.lost_events, batch.info.dropped.events
-        if is_due or dropped - self._dropped_at_resync > _DROPPED_BETWEEN_RESYNCS or not live:
-            self._rows_since_resync, self._dropped_at_resync = 1, dropped
+        is_needed |= dropped - self._dropped_at_resync > _DROPPED_BETWEEN_RESYNCS
+        if is_due or is_needed:
+            self._is_resync_needed |= is_needed
+            self._rows_since_resync = 1
+            self._dropped_at_resync = dropped if is_needed else self._dropped_at_resync
             self._resync_due = math.inf
             self._in_background(wait_seconds=0)
 
@@ -188,6 +201,10 @@ class _Subscription:
         self._listener: Callable[[Tables], None] | None = self._held.append
         self._changed = threading.Condition()
         self._unsubscribe = feed.subscribe(self._receive)
+
+    @property
+    def rows_held(self) -> int:
+        return sum(batch.row_count for batch in self._held.copy())
 
     def everything_so_far(self) -> Tables:
         with self._changed:

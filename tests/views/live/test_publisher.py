@@ -3,6 +3,7 @@
 import gc
 import queue
 import weakref
+from functools import partial
 
 import pytest
 from support import samples
@@ -95,17 +96,38 @@ def test_a_recording_that_stops_ends_its_view_with_findings_once(live):
     assert page.messages.empty()
 
 
-def test_a_long_cell_gets_fresh_findings_now_and_then(live, monkeypatch):
+def test_a_long_cell_gets_fresh_findings_but_not_at_its_start(live, monkeypatch):
     store, page, _ = live
-    an_hour_on = publisher.steady_s() + 3600
-    with monkeypatch.context() as patch:
-        patch.setattr(publisher, "steady_s", lambda: an_hour_on)
-        store.add(launches(1))
-    assert [page.next(), page.next()] == [(False, True, 1), (True, True, 3)]
+    for hours in (1, 2):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                publisher, "steady_s", partial(float, publisher.steady_s() + 3600 * hours)
+            )
+            store.add(launches(1))
+    assert [page.next() for _ in range(3)] == [(False, True, 1), (False, True, 1), (True, True, 4)]
+
+
+@pytest.mark.parametrize(("ask", "is_sent"), [("refresh", False), ("resend", True)])
+def test_fresh_findings_that_a_flood_overtakes_do_not_set_the_view_back(
+    live, monkeypatch, ask, is_sent
+):
+    store, page, sender = live
+    encode = publisher.encode_trace
+    monkeypatch.setattr(publisher, "_MOST_ROWS_TO_SEND_AGAIN", 10)
+    monkeypatch.setattr(publisher, "_PATIENCE_SECONDS", None)
+    monkeypatch.setattr(publisher, "encode_trace", lambda *a: store.add(launches(11)) or encode(*a))
+    store.add(launches(1))
+    getattr(sender, ask)()
+    store.add(launches(5))
+    again = [(True, True, 3), (False, True, 11)] * is_sent
+    expected = [(False, True, 1), (False, True, 11), *again, (False, True, 5)]
+    assert [page.next() for _ in expected] == expected
 
 
 def test_a_cell_that_makes_rows_quickly_is_not_held_up_for_findings(live, monkeypatch):
     store, page, sender = live
+    store.add(launches(1))
+    page.next()
     due = sender._resync_due
     monkeypatch.setattr(publisher, "steady_s", lambda: due + 1)
     store.add(launches(20_000))
@@ -113,7 +135,7 @@ def test_a_cell_that_makes_rows_quickly_is_not_held_up_for_findings(live, monkey
     assert [page.next(), page.next()] == [(False, True, 20_000), (False, True, 1)]
     assert sender._resync_due == due
     sender.refresh()
-    assert page.next() == (True, True, 20_003)
+    assert page.next() == (True, True, 20_004)
 
 
 def test_a_large_trace_goes_in_parts(monkeypatch):
