@@ -71,15 +71,18 @@ def check_magics():
 
 
 def check_holders():
-    """Which object refers to which differs between releases of Python."""
+    """Which object refers to which, and where a cell's text is, differ between releases."""
     cells = ["%load_ext cudaviz", "import numpy", "numpy.ones(8 << 20, 'u1')", "%cudaviz holders"]
+    cells += ["%%capture\ndef f(): return 7", "import inspect; print(inspect.getsource(f))"]
     Path("session.py").write_text(
         "from IPython.core.interactiveshell import InteractiveShell\n"
         "from traitlets.config import Config\n"
         "shell = InteractiveShell.instance(config=Config(HistoryManager={'enabled': False}))\n"
         f"for cell in {cells}: shell.run_cell(cell, store_history=True)\n"
     )
-    assert "8 MiB  Out[3]  (output_history" in run("python", "session.py")
+    output = run("python", "session.py")
+    assert "8 MiB  Out[3]  (output_history" in output
+    assert "def f(): return 7" in output
 
 
 def check_command_line():

@@ -26,6 +26,7 @@ def wrap_function(owner: object, name: str, wrapper: Callable[..., Any]) -> Undo
 
     @wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         return wrapper(original, *args, **kwargs)
 
     if isinstance(owner, ModuleType):

@@ -116,7 +116,9 @@ def _transform(original: Callable[[str], str], raw_cell: str) -> str:
     body.file = call.file
     # For tracebacks and `inspect`, which take it for Python.
     lines = [f"# {line}" * bool(line.strip()) for line in above] + body.split("\n")[len(above) : -1]
-    linecache.cache[call.file] = len(body), None, [line + "\n" for line in lines], call.file
+    # IPython 7 puts its own copy back before each traceback.
+    for cache in (linecache.cache, getattr(linecache, "_ipython_cache", {})):
+        cache[call.file] = len(body), None, [line + "\n" for line in lines], call.file
     return body
 
 

@@ -7,12 +7,14 @@ import tokenize
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
-from typing import Any
+from typing import Any, TypeAlias
 
 from IPython.core.error import UsageError
 
 from cudaviz.frontends.ipython.cell_files import Body, magic_call
 
+# Starts what the body runs inside of.
+Around: TypeAlias = Callable[[], AbstractContextManager[object]]
 _CALL = "get_ipython().run_cell_magic('cudaviz', "
 
 
@@ -30,7 +32,7 @@ def awaited_if_needed(shell: Any, transform: Callable[[str], str], raw_cell: str
     return python.replace(_CALL, f"await {_CALL}", 1) if awaits else python
 
 
-def run_body(shell: Any, body: str, cell_number: int, around: AbstractContextManager[None]) -> Any:
+def run_body(shell: Any, body: str, cell_number: int, around: Around) -> Any:
     """Returns the value of a last expression, or a coroutine for it if the body awaits."""
     __tracebackhide__ = True
     # A cell that cannot run gets its error, and no empty view.
@@ -49,19 +51,17 @@ def run_body(shell: Any, body: str, cell_number: int, around: AbstractContextMan
     return _run_async(shell, codes, around)
 
 
-def _run(shell: Any, codes: list[CodeType], around: AbstractContextManager[None]) -> Any:
+def _run(shell: Any, codes: list[CodeType], around: Around) -> Any:
     __tracebackhide__ = "__ipython_bottom__"
-    with around:
+    with around():
         for code in codes:
             value = eval(code, shell.user_global_ns, shell.user_ns)
         return value
 
 
-async def _run_async(
-    shell: Any, codes: list[CodeType], around: AbstractContextManager[None]
-) -> Any:
+async def _run_async(shell: Any, codes: list[CodeType], around: Around) -> Any:
     __tracebackhide__ = "__ipython_bottom__"
-    with around:
+    with around():
         for code in codes:
             value = eval(code, shell.user_global_ns, shell.user_ns)
             if code.co_flags & inspect.CO_COROUTINE:

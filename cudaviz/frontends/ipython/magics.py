@@ -3,8 +3,8 @@
 import shlex
 import sys
 from argparse import ArgumentParser
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -89,8 +89,8 @@ class CudavizMagics(Magics):
             if not set(words) <= {*flags, last}:
                 known = f"{', '.join(flags)} and {last}"
                 raise UsageError(f"%%cudaviz takes only {known}, not {line.strip()!r}.")
-            watching = self._watching({mode: flag_of(mode) in words for mode in MODES})
-            return run_body(self._shell, cell, self.notebook.cell_number, watching)
+            watch = partial(self._watch, {mode: flag_of(mode) in words for mode in MODES})
+            return run_body(self._shell, cell, self.notebook.cell_number, watch)
         command, *rest = words or ["help"]
         parser = _PARSERS.get(command, _PARSER)
         if command == "help" or {"--help", "-h"} & set(words):
@@ -116,10 +116,14 @@ class CudavizMagics(Magics):
         with self._undo:
             self.notebook.close()
 
-    @contextmanager
-    def _watching(self, modes: dict[str, Any]) -> Iterator[None]:
+    def _watch(self, modes: dict[str, Any]) -> ExitStack:
+        """Starts a cell's recording and view, and returns what ends them."""
         __tracebackhide__ = True
-        with stepping.unseen() as users_turn, ExitStack() as at_end:
+        # A generator's `with` would write to the user's exception, which a frozen one refuses.
+        hidden, shown = ExitStack(), ExitStack()
+        with ExitStack() as at_end:
+            at_end.callback(hidden.close)
+            users_turn = hidden.enter_context(stepping.unseen())
             # Before the recording starts, as the widget's first import takes a while.
             follow = self._follower()
             if not self.notebook.is_on:
@@ -132,8 +136,10 @@ class CudavizMagics(Magics):
             recording = record(**modes)
             at_end.push(lambda _, error, __: _stop_cell(recording, error))
             finish_view.callback(follow(recording))
-            with users_turn:
-                yield
+            at_end.callback(shown.close)
+            ending = at_end.pop_all()
+        shown.enter_context(users_turn)
+        return ending
 
     def _start(self, **modes: bool) -> None:
         try:

@@ -91,11 +91,12 @@ class CellRuns:
     def _find_margins(self, runs: list[CellRun], analysis: Analysis) -> None:
         reading = Reading(analysis, self._host_ns)
         self._host_ns = reading.host_ns
-        running = [run for run in self.latest.values() if run.end_ns is None]
-        for run in {run.cell_id: run for run in runs + running}.values():
-            costs, span = self._costs[run.cell_id], (run.start_ns, run.end_ns or _NEVER)
-            reading.update_host_time(costs, run.cell_id, span)
-            if run.end_ns is not None:
+        judged = {run.cell_id for run in runs}
+        for cell, run in self.latest.items():
+            costs, span = self._costs[cell], (run.start_ns, run.end_ns or _NEVER)
+            if cell in judged or cell in self._unjudged or run.end_ns is None:
+                reading.update_host_time(costs, cell, span)
+            if cell in judged and run.end_ns is not None:
                 reading.update_peak(costs, span, run.peak_used_bytes, run.peak_host_bytes)
                 run.margins = reading.as_json(costs)
 

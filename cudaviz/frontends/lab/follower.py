@@ -161,9 +161,10 @@ class _Followed:
 
     def _judge(self) -> None:
         began, newest = thread_cpu_s(), self._feed.newest()
+        # A run that changes now may have events that the snapshot lacks, so it waits its turn.
+        cells, self._unjudged = self._unjudged, {}
         self._take_batches()
-        runs = [self._runs.latest[cell] for cell in self._unjudged]
-        self._unjudged = {}
+        runs = [self._runs.latest[cell] for cell in cells if cell not in self._unjudged]
         self._runs.judge(runs, newest)
         self._judge_at = steady_s() + (thread_cpu_s() - began) / _SHARE_FOR_JUDGING
         self._send_cells(runs)

@@ -81,6 +81,14 @@ def test_an_error_in_a_watched_cell_is_the_cells_error(shell, capsys):
     assert len(big_allocations(trace_of(shell))) == 1
 
 
+def test_a_frozen_error_comes_out_of_a_watched_cell_as_it_is(shell):
+    run(
+        shell, "import dataclasses\n@dataclasses.dataclass(frozen=True)\nclass Stop(Exception): ..."
+    )
+    result = shell.run_cell("%%cudaviz\nraise Stop()", store_history=True)
+    assert type(result.error_in_exec) is shell.user_ns["Stop"]
+
+
 def test_the_cell_magic_records_just_its_cell_while_off(shell):
     run(shell, "%cudaviz off", "a = np.empty(200)", "%%cudaviz\nb = np.empty(300)")
     run(shell, "c = np.empty(400)")
