@@ -1,5 +1,6 @@
 """The magics in a real IPython shell, on real NumPy allocations."""
 
+import asyncio
 import re
 import tempfile
 
@@ -251,6 +252,16 @@ def test_a_cell_with_a_syntax_error_shows_no_view(shell, capsys):
     assert "cudaviz viewer" not in shown and "compilerop" not in shown
 
 
+@pytest.fixture
+def no_running_loop():
+    """Playwright's event loop counts as running from the first browser test to the last test."""
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    yield
+    asyncio._set_running_loop(running)
+
+
+@pytest.mark.usefixtures("no_running_loop")
 def test_a_watched_cell_may_await(shell, capsys):
     body = "await asyncio.sleep(0)\nx = np.empty(500)\nawait asyncio.sleep(0, 'done')"
     run(shell, "import asyncio", "%cudaviz off")
