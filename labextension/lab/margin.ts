@@ -94,10 +94,8 @@ function markers({ state }: EditorView, figure: Figure): RangeSet<GutterMarker> 
   const now = state.field(placed);
   if (!now) return RangeSet.empty;
   // A cell magic's line would only repeat the total of its body.
-  const lines = Object.entries(now.ran.lines);
-  const body = lines.filter(
-    ([number]) => !now.ran.text.split("\n")[Number(number) - 1]?.startsWith("%%"),
-  );
+  const [lines, texts] = [Object.entries(now.ran.lines), now.ran.text.split("\n")];
+  const body = lines.filter(([number]) => !texts[Number(number) - 1]?.startsWith("%%"));
   const ranges = (body.length ? body : lines).flatMap(([number, { [figure]: amount = 0 }]) => {
     const index = now.indices[Number(number) - 1];
     if (index === undefined || !isWorthShowing(now.ran, figure, amount)) return [];

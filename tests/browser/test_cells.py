@@ -3,17 +3,13 @@
 import re
 
 import pytest
+from browser.extension import LEAK
 from browser.viewer import Viewer
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.slow
 
 LOAD = "%load_ext cudaviz\nimport asyncio, time\nimport numpy as np\nkept = []"
-LOOP = """kept = []
-for _ in range(8):
-    scratch = np.ones(2**19)
-    field = scratch + 1
-    kept.append(field[:4])"""
 
 
 def warning(lab, index):
@@ -65,13 +61,13 @@ def test_warnings_jump_to_their_own_cell_and_line(lab):
         f"{LOAD}\ndef grow():\n  for i in range(4):\n    b = np.ones(2**20)\n    kept.append(b + i)"
     )
     lines = {
-        1: (LOOP, 4),
-        2: (LOOP, 4),
-        3: (f"%%time\n{LOOP}", 5),
-        4: (f"%%capture\n\n{LOOP}", 6),
-        5: (f"\n\n{LOOP}", 6),
-        6: (f"%%prun -q\n{LOOP}", 5),
-        7: (f"%%timeit -n1 -r1 global kept\n{LOOP}", 5),
+        1: (LEAK, 4),
+        2: (LEAK, 4),
+        3: (f"%%time\n{LEAK}", 5),
+        4: (f"%%capture\n\n{LEAK}", 6),
+        5: (f"\n\n{LEAK}", 6),
+        6: (f"%%prun -q\n{LEAK}", 5),
+        7: (f"%%timeit -n1 -r1 global kept\n{LEAK}", 5),
     }
     lab.new_notebook(with_load, *(text for text, _ in lines.values()), "grow()")
     run_as(lab, 0, 1)
@@ -87,7 +83,7 @@ def test_warnings_jump_to_their_own_cell_and_line(lab):
 
 
 def test_a_widget_and_the_panel_agree_on_each_run_of_a_cell_that_awaits(lab):
-    lab.new_notebook(LOAD, f"%%cudaviz\nawait asyncio.sleep(0.01)\n{LOOP}\nlen(kept)")
+    lab.new_notebook(LOAD, f"%%cudaviz\nawait asyncio.sleep(0.01)\n{LEAK}\nlen(kept)")
     lab.command("cudaviz:show-panel")
     panel = Viewer(lab.page, lab.page.locator(".cudaviz-panel"))
     run_as(lab, 0, 1)

@@ -8,6 +8,7 @@ import pandas as pd
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.capture.core import cells
 from cudaviz.inspection.holders import UNFOLLOWED
+from cudaviz.inspection.holders.own_results import UNFOLLOWED_BYTES
 from cudaviz.trace.arrays import contents
 from cudaviz.trace.columns import Row, conform
 from cudaviz.trace.holders import containers, grouped
@@ -49,7 +50,7 @@ class HolderTable(pd.DataFrame):
                     f"{format_bytes(row.bytes)} on GPU {row.device} is not listed. {row.detail}"
                 )
             )
-        if not others and not len(arrays) and (size := self.attrs.get("unfollowed_bytes")):
+        if not others and not len(arrays) and (size := self.attrs.get(UNFOLLOWED_BYTES)):
             lines.append(f"{format_bytes(size)} of GPU memory belongs to {WHOSE}.")
         return "\n".join(lines)
 

@@ -27,9 +27,7 @@ export function Findings({ session }: { session: Session }) {
   );
   if (!findings.length) return verdict || null;
   const rows = (chosen: Finding[]) =>
-    chosen.map((finding, index) => (
-      <FindingRow key={index} session={session} finding={finding} leads />
-    ));
+    chosen.map((finding, index) => <FindingRow key={index} session={session} finding={finding} />);
   return (
     <section class="findings" aria-label="Findings">
       {verdict}
@@ -48,18 +46,15 @@ export function Findings({ session }: { session: Session }) {
 interface RowProps {
   session: Session;
   finding: Finding;
-  /** Whether a click also opens the tab with its evidence. A row within a tab stays in it. */
-  leads?: boolean;
 }
 
-function FindingRow({ session, finding, leads }: RowProps) {
+function FindingRow({ session, finding }: RowProps) {
   const open = session.state.finding === finding;
   const place = session.trace.places.of(finding);
   const failure = open ? failureOf(session.trace, finding) : undefined;
   const toggle = () => {
     if (open) return session.set({ finding: null });
     session.showFinding(finding);
-    if (!leads) return;
     const tab = firstOffered(session, evidenceOf(session.model, finding).tabs);
     if (tab) session.set({ tab: tab.key });
     session.seek("finding", "charts", "failure", "remark", "tabs");
@@ -99,7 +94,7 @@ function FindingRow({ session, finding, leads }: RowProps) {
           <p>
             <b>Fix</b> <Prose text={finding.fix} />
           </p>
-          {leads && <TabLink session={session} finding={finding} />}
+          <TabLink session={session} finding={finding} />
         </div>
       )}
     </div>

@@ -16,7 +16,6 @@ export interface Layer {
 
 const CACHE_SHADE = 0.3;
 
-/** Whether there is more to tell apart than one library. */
 function colourOf({ palette }: Session, index: number, shade = 1): string {
   return mix(palette.bands[index % palette.bands.length], palette.background, shade);
 }
