@@ -172,12 +172,8 @@ def _compiled(
 def _program(
     source: str, options: tuple[str, ...], expressions: tuple[tuple[str, str], ...], arch: str
 ) -> Program:
-    core = cupy._core.core
     with warnings.catch_warnings(action="ignore"):  # CuPy has already given these.
-        options = core.assemble_cupy_compiler_options(options)
-        # CuPy 14.3 adds CUDA's headers and its own in steps of their own.
-        if hasattr(core, "add_cupy_include_dirs"):
-            options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
+        options = cupy._core.core.assemble_cupy_compiler_options(options)
     return Program(source, nvrtc_options(options), arch, dict(expressions))
 
 

@@ -126,8 +126,10 @@ def _repeat(maker: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 def nvrtc_options(options: tuple[str, ...]) -> tuple[str, ...]:
     """With what CuPy's compiler adds to the options that it is given."""
-    # CuPy 13 adds the headers of NVIDIA's wheels in a second step.
-    compiler = sys.modules["cupy.cuda.compiler"]
+    core, compiler = sys.modules["cupy._core.core"], sys.modules["cupy.cuda.compiler"]
+    # CuPy 14.3 adds all headers that late, and CuPy 13 those of NVIDIA's wheels.
+    if hasattr(core, "add_cupy_include_dirs"):
+        options = core.add_cupy_include_dirs(core.add_runtime_include_dirs(options))
     headers: tuple[str, ...] = getattr(compiler, "_get_extra_include_dir_opts", tuple)()
     return (*options, *headers, "-default-device")
 
