@@ -42,13 +42,16 @@ class Analysis(Tables):
     are freed with it at once.
     """
 
-    def __init__(self, tables: Tables, gpu_name: str = "") -> None:
-        """`gpu_name` is given for one GPU's part of a trace that has several."""
+    def __init__(self, tables: Tables, gpu_name: str = "", notebook: Tables | None = None) -> None:
+        """`gpu_name` is given for one GPU's part of a trace that has several.
+
+        `notebook` is given for one run of a cell. It has that run's events, and earlier ones.
+        """
         self.tables: Tables = tables.tables if isinstance(tables, Analysis) else tables
         # The same frames, and the same conversions of them.
         vars(self).update(vars(self.tables))
         del self.info
-        self.gpu_name = gpu_name
+        self.gpu_name, self.notebook = gpu_name, notebook
 
     @computed_once
     def info(self) -> TraceInfo:

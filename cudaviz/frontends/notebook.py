@@ -20,12 +20,14 @@ from cudaviz._recording import (
 )
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util import internal_errors
+from cudaviz.analysis.analysis import Analysis
 from cudaviz.capture import _native
 from cudaviz.capture.core import cells, lifecycle, stepping
 from cudaviz.capture.core.ranges import Range
 from cudaviz.capture.core.settings import MODES
 from cudaviz.capture.driver import gpus
 from cudaviz.errors import DeviceAssertionError, RecordingError
+from cudaviz.live.feed import NEWEST_BYTES
 from cudaviz.trace.columns import is_label
 from cudaviz.trace.intervals import busy_ns
 from cudaviz.trace.schema import FRAMES
@@ -121,6 +123,16 @@ class NotebookRecorder:
         if tracker := lifecycle.current():
             tracker.settle(_PATIENCE_S)
         return Trace(with_live_objects(analysis_of(self.recording.trace).tables))
+
+    def analysis_of_cell(self, own: Tables) -> Analysis:
+        """Of a cell's own recording, with the notebook's newest events if they have all of it."""
+        # With children, each recording numbers the stacks in its own way.
+        if self.recording is None or self.modes["children"] or own.stored("processes").num_rows > 1:
+            return Analysis(own)
+        self.recording.feed.keep_newest(NEWEST_BYTES)
+        newest = self.recording.feed.newest()
+        begins_ns = newest.info.dropped.until_ns or newest.info.start_ns or 0
+        return Analysis(own, notebook=newest if begins_ns < (own.info.start_ns or 0) else None)
 
     def close(self) -> None:
         for event, callback in (

@@ -13,6 +13,8 @@ from cudaviz.trace.tables import Tables
 Listener: TypeAlias = Callable[[Tables], None]
 # Takes the most seconds to wait, or None.
 Wait: TypeAlias = Callable[[float | None], object]
+# A cell's warnings come from the newest events that fit in this much, packed.
+NEWEST_BYTES = 2_000_000
 
 
 class Feed(Protocol):

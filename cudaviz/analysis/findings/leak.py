@@ -1,8 +1,10 @@
 """A line whose live bytes grow with each rerun of its cell, or each round of its loop."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
+import pandas as pd
 
 from cudaviz._util.units import format_bytes, format_count
 from cudaviz.analysis.advice import advice_for
@@ -23,6 +25,21 @@ WARNING_SHARE = 1 / 100
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
+    if analysis.notebook is None:
+        return _leaks(analysis)
+    # Growth shows against a cell's earlier runs, of which its own trace has only what is live.
+    start_ns = analysis.info.start_ns or 0
+    grown = [each for each in _leaks(Analysis(analysis.notebook)) if _ends_after(each, start_ns)]
+    lines = {(each.file, each.line) for each in grown}
+    older = (each for each in _leaks(analysis) if not _ends_after(each, start_ns))
+    return chain(grown, (each for each in older if (each.file, each.line) not in lines))
+
+
+def _ends_after(finding: Finding, at_ns: int) -> bool:
+    return not pd.isna(finding.end_ns) and finding.end_ns >= at_ns
+
+
+def _leaks(analysis: Analysis) -> Iterator[Finding]:
     analysis = analysis.before_exits()
     # The arrays that led to a failed request are often freed as its exception unwinds.
     failed = {owner_of(failure.facts): failure.row for failure in analysis.failed_requests}

@@ -117,9 +117,9 @@ class Sink(Broadcaster):
 
     def keep_newest(self, max_bytes: int) -> None:
         with self.lock:
-            self._newest_bytes = max_bytes
-            self.native.keep_newest(max_bytes)
-            self._newest_joint = self._joint.copy(max_bytes) if self._joint and max_bytes else None
+            if max_bytes != self._newest_bytes:
+                self._newest_bytes = max_bytes
+                self._copy_newest()
 
     def newest(self) -> Tables:
         with self.lock:
@@ -174,8 +174,13 @@ class Sink(Broadcaster):
         so_far = concat([tables_of(reading.kept)], self._info)
         self._joint = Store(self._info, self.settings.max_bytes, Dropped(**reading.dropped))
         self._joint.add(so_far)
-        self.keep_newest(self._newest_bytes)
+        self._copy_newest()
         return Family(len(so_far.stored("stacks")))
+
+    def _copy_newest(self) -> None:
+        max_bytes = self._newest_bytes
+        self.native.keep_newest(max_bytes)
+        self._newest_joint = self._joint.copy(max_bytes) if self._joint and max_bytes else None
 
     def _read(
         self, extent: Extent, decoder: _native.Decoder | None = None, *, is_last: bool = False

@@ -151,12 +151,17 @@ class CudavizMagics(Magics):
 
     def _follower(self) -> Callable[[Recording], Callable[[], None]]:
         """What shows a live view of a recording, and returns what finishes it."""
+        analyse = self.notebook.analysis_of_cell
+
+        def print_summary(recording: Recording) -> None:
+            print(summary_text(analyse(analysis_of(recording.trace).tables)))
+
         if not self._has_widgets:
-            return lambda recording: lambda: print(summary_text(analysis_of(recording.trace)))
+            return lambda recording: partial(print_summary, recording)
         from cudaviz.views.live.widget import TraceView
 
         def follow(recording: Recording) -> Callable[[], None]:
-            view = TraceView.live(recording.feed, wrap=Trace)
+            view = TraceView.live(recording.feed, wrap=Trace, analyse_last=analyse)
             display(view)
             return view.finish
 

@@ -8,15 +8,13 @@ from typing import Any
 from cudaviz._util.clock import steady_s, thread_cpu_s
 from cudaviz.capture import _native
 from cudaviz.frontends.lab.cell_runs import CellRun, CellRuns
-from cudaviz.live.feed import Feed, report_stopped
+from cudaviz.live.feed import NEWEST_BYTES, Feed, report_stopped
 from cudaviz.trace.tables import Tables, concat
 from cudaviz.views.live.publisher import Publisher, Send
 
 # A busy kernel cannot hear that the panel was opened, so a hidden one is fed too, this far.
 ROWS_FOR_A_HIDDEN_PANEL = 200_000
 
-# Warnings come from the newest events that fit in this much, packed.
-_NEWEST_BYTES = 2_000_000
 _PAUSE_SECONDS = 0.15
 # Adding batches up takes the GIL from a running cell, whose figures nobody sees until it ends.
 _PAUSE_IN_A_CELL_SECONDS, _MOST_ROWS_WAITING = 1.0, 100_000
@@ -109,7 +107,7 @@ class _Followed:
         self._refreshed_at = self._judge_at = 0.0
         self._batches: SimpleQueue[Tables] = SimpleQueue()
         self._wake = wake
-        feed.keep_newest(_NEWEST_BYTES)
+        feed.keep_newest(NEWEST_BYTES)
         self._unsubscribe = feed.subscribe(self._receive)
         self._send_state()
 

@@ -20,6 +20,7 @@ from cudaviz.views.viewer.messages import encode_batch, encode_trace, origin_of
 Send: TypeAlias = Callable[[dict[str, Any], list[bytes]], None]
 # Takes each whole trace that is sent, and whether it is the last.
 OnAnalysis: TypeAlias = Callable[[Analysis, bool], None]
+Analyse: TypeAlias = Callable[[Tables], Analysis]
 
 # Jupyter's server refuses a websocket message of more than 10 MiB.
 _MESSAGE_BYTES = 4 << 20
@@ -47,6 +48,7 @@ class Publisher:
         self._replay = replay
         self._on_analysis = on_analysis
         self._feed: Feed | None = None
+        self._analyse_last: Analyse = Analysis
         self._subscription: _Subscription | None = None
         self._sequence = 0
         self._rows_since_resync = self._dropped_at_resync = self._lost = 0
@@ -69,9 +71,9 @@ class Publisher:
         else:
             self._publish(self._final_packet, whole=True, live=False)
 
-    def follow(self, feed: Feed) -> None:
-        """Send all that `feed` has, and keep sending."""
-        self._feed, self._is_resync_needed = feed, True
+    def follow(self, feed: Feed, analyse_last: Analyse = Analysis) -> None:
+        """Send all that `feed` has, and keep sending. `analyse_last` gets the trace as it ends."""
+        self._feed, self._analyse_last, self._is_resync_needed = feed, analyse_last, True
         self._in_background(wait_seconds=None)
 
     def refresh(self) -> None:
@@ -86,7 +88,7 @@ class Publisher:
             self.close()
             try:
                 if feed is not None:
-                    self.show(Analysis(feed.snapshot()))
+                    self._show_last(feed.snapshot())
             except Exception as error:
                 # The user's cell is ending, perhaps with an error of its own that must show.
                 report_stopped("The live view", error)
@@ -96,6 +98,11 @@ class Publisher:
             subscription, self._subscription, self._feed = self._subscription, None, None
             if subscription is not None:
                 subscription.close()
+
+    def _show_last(self, tables: Tables) -> None:
+        # A finished view must not keep the notebook's recording alive.
+        analyse, self._analyse_last = self._analyse_last, Analysis
+        self.show(analyse(tables))
 
     def _in_background(self, wait_seconds: float | None) -> None:
         if self._resync_queued or (feed := self._feed) is None:
@@ -122,7 +129,7 @@ class Publisher:
                 if tables.info.end_ns is not None:
                     fresh.close()
                     self.close()
-                    self.show(Analysis(tables))
+                    self._show_last(tables)
                     return
                 packet = self._encode(Analysis(tables), final=False)
                 rest = (thread_cpu_s() - began) / _SHARE_FOR_RESYNCS

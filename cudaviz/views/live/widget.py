@@ -21,7 +21,7 @@ from cudaviz.trace.memory import live_before
 from cudaviz.trace.tables import Tables
 from cudaviz.trace.window import between
 from cudaviz.views.html.static_summary import static_html, static_text
-from cudaviz.views.live.publisher import Publisher
+from cudaviz.views.live.publisher import Analyse, Publisher
 from cudaviz.views.viewer.assets import bundle
 
 Span = tuple[int, int] | None
@@ -125,10 +125,16 @@ class TraceView(anywidget.AnyWidget):  # type: ignore[misc]
         return view
 
     @classmethod
-    def live(cls, feed: Feed, wrap: Callable[[Tables], Any], replay: bool = False) -> "TraceView":
+    def live(
+        cls,
+        feed: Feed,
+        wrap: Callable[[Tables], Any],
+        replay: bool = False,
+        analyse_last: Analyse = Analysis,
+    ) -> "TraceView":
         """A view that grows with a recording, also while a cell is busy."""
         view = cls(feed.snapshot, wrap, replay)
-        view._publisher.follow(feed)
+        view._publisher.follow(feed, analyse_last)
         return view
 
     @property
