@@ -58,3 +58,8 @@ def parse_bytes(size: int | float | str) -> int:
 def format_share(share: float) -> str:
     """As the viewer rounds it."""
     return "<1%" if 0 < share < 0.005 else f"{int(share * 100 + 0.5)}%"
+
+
+def format_almost_all(share: float) -> str:
+    """As `format_share`, for a sentence in which 100% must mean all."""
+    return "over 99%" if 0.995 <= share < 1 else format_share(share)

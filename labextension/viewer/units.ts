@@ -1,5 +1,6 @@
 /** Bytes and times as people write them. These agree with cudaviz/_util/units.py. */
 
+import type { Finding } from "./data/rows.ts";
 import type { Span } from "./data/trace.ts";
 
 const BINARY_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
@@ -40,6 +41,12 @@ export function count(amount: number, noun: string, plural = `${noun}s`): string
 
 export function percent(share: number): string {
   return share > 0 && share < 0.005 ? "<1%" : `${Math.round(share * 100)}%`;
+}
+
+/** What a finding's fix would save, where that is known. */
+export function gain({ saves_ns: time, saves_bytes: size }: Finding): string | undefined {
+  const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
+  return gains.length ? `saves about ${gains.join(" and ")}` : undefined;
 }
 
 export function address(addr: number): string {

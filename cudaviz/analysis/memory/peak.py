@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_bytes
+from cudaviz._util.units import format_almost_all, format_bytes
 from cudaviz.analysis.memory.line_runs import NONE, LineRuns
 from cudaviz.analysis.memory.uses import NEVER, Uses
 from cudaviz.analysis.once import computed_once
+from cudaviz.analysis.time.headline import TELLING_SHARE
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.info import DEVICE_MEMORY, HOST_MEMORY
 from cudaviz.trace.memory import running_bytes
@@ -194,14 +195,27 @@ class Peak:
             if size >= self.bytes / 200
         ]
         (at,) = places_of(tables, np.array([moment.site])).to_pylist()
-        whose = (
-            self.where if self.memory == DEVICE else f" in {self._lifetimes.pools.host_libraries}"
-        )
-        sentence = (
-            f"The peak of {format_bytes(self.bytes)}{whose} came at "
-            f"{quoted_place(tables, at['file'], at['line'])}: {', '.join(said)}."
-        )
-        return Explanation(sentence, parts)
+        where = quoted_place(tables, at["file"], at["line"])
+        return Explanation(f"The {self._name} came at {where}: {', '.join(said)}.", parts)
+
+    @computed_once
+    def sentence(self) -> str | None:
+        """The explanation's, or else the line that held most, if any held much."""
+        if self.explanation:
+            return self.explanation.sentence
+        if (lines := self.by_line()) is None or (lines := lines.dropna(subset="file")).empty:
+            return None
+        file, line, size = lines.iloc[int(lines["peak_bytes"].argmax())]
+        if not size or size < TELLING_SHARE * self.bytes:
+            return None
+        share = "all" if size == self.bytes else format_almost_all(size / self.bytes)
+        where = quoted_place(self._lifetimes.tables, file, line)
+        return f"Of the {self._name}, {share} is from {where}."
+
+    @property
+    def _name(self) -> str:
+        host = f" in {self._lifetimes.pools.host_libraries}"
+        return f"peak of {format_bytes(self.bytes)}{self.where if self.memory == DEVICE else host}"
 
     def _is_result(self) -> Mask:
         """The arrays that no other line than their own has used, and that are still there."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from cudaviz._util.units import format_duration, format_share
+from cudaviz._util.units import format_almost_all, format_duration, format_share
 from cudaviz.analysis.gpu_figures import GpuFigures, sentence_start
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
@@ -21,7 +21,7 @@ _DOING = dict(
     start_up="starting up",
 )
 # A line with less than this share is not worth naming.
-_TELLING_SHARE = 0.05
+TELLING_SHARE = 0.05
 _TELLING_OWN_SHARE = 0.25
 _MOST_GPUS = 4
 
@@ -62,8 +62,7 @@ def headline(
     else:
         is_mostly_busy = 2 * busy_ns > total_ns
         state, own_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
-        share = own_ns / total_ns
-        much = "over 99%" if 0.995 <= share < 1 else format_share(share)
+        much = format_almost_all(own_ns / total_ns)
         cause = _cause(tables, rows[is_busy == is_mostly_busy])
         who = "The GPU" if not gpus else "At least one GPU" if is_mostly_busy else "Every GPU"
         sentence = f"{who} was {state} for {much} of {whole}{cause}."
@@ -105,7 +104,7 @@ def _cause(tables: Tables, rows: pd.DataFrame) -> str:
 def _costliest(tables: Tables, rows: pd.DataFrame) -> tuple[float, str] | None:
     """The share of these rows that one line has, and the words for it."""
     lines = rows.groupby(["file", "line"], observed=True)["duration_ns"].sum()
-    if lines.empty or (share := lines.max() / rows["duration_ns"].sum()) < _TELLING_SHARE:
+    if lines.empty or (share := lines.max() / rows["duration_ns"].sum()) < TELLING_SHARE:
         return None
     file, line = lines.index[int(lines.argmax())]
     part = rows["part"][(rows["file"] == file) & (rows["line"] == line)].iloc[0]

@@ -8,14 +8,7 @@ from cudaviz.errors import RecordingError
 from cudaviz.frontends.lab.link import Link
 
 
-class Answer(str):
-    """Text that a cell shows as it is, with no quotes."""
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def start() -> Answer:
+def start() -> str:
     was_recording = _is_recording()
     _shell().extension_manager.load_extension("cudaviz")
     link = Link.current
@@ -23,16 +16,16 @@ def start() -> Answer:
         raise RecordingError("cudaviz did not load. Run %cudaviz doctor to see why.")
     link.open()
     if was_recording:
-        return Answer("This notebook is being recorded already.")
+        return "This notebook is being recorded already."
     news = None if _is_recording() else link.notebook.start()
-    return Answer(f"Recording started. {news}" if news else "Recording started.")
+    return f"Recording started. {news}" if news else "Recording started."
 
 
-def stop() -> Answer:
+def stop() -> str:
     if Link.current is None or not _is_recording():
-        return Answer("This notebook is not being recorded.")
+        return "This notebook is not being recorded."
     Link.current.notebook.stop()
-    return Answer("Recording stopped.")
+    return "Recording stopped."
 
 
 def _shell() -> Any:

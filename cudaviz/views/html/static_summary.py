@@ -45,7 +45,8 @@ _PART_COLOURS = dict(
 
 def static_text(analysis: Analysis) -> str:
     found = [" ".join(parts) for parts in _findings(analysis)] or [no_findings(analysis)]
-    account = [each.sentence for each in (analysis.headline, analysis.peak.explanation) if each]
+    time = analysis.headline.sentence if analysis.headline else None
+    account = filter(None, (time, analysis.peak.sentence))
     lines = costliest_kernel_lines(analysis).splitlines()
     return "\n".join(
         [_key_figures(analysis), *_gpus(analysis), *account, *found, *lines, *_notes(analysis)]
@@ -58,9 +59,9 @@ def static_html(analysis: Analysis) -> str:
         f"<li><b>{escape(label)}</b> {prose(text)}</li>" for label, text in _findings(analysis)
     )
     gpus = "".join(f"<br>{escape(line)}" for line in _gpus(analysis))
-    notes, peak = " ".join(_notes(analysis)), analysis.peak.explanation
+    notes, peak = " ".join(_notes(analysis)), analysis.peak.sentence
     return (
-        f"{_account(analysis)}{f'<p>{quoting(peak.sentence)}</p>' if peak else ''}"
+        f"{_account(analysis)}{f'<p>{quoting(peak)}</p>' if peak else ''}"
         f"<p><b>{escape(_key_figures(analysis))}</b>{gpus}</p>"
         f"{f'<ul>{items}</ul>' if items else f'<p>{prose(no_findings(analysis))}</p>'}"
         f"{_kernel_lines(analysis)}{_picture(in_event_order(analysis))}"

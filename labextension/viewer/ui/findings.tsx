@@ -2,7 +2,7 @@ import { useMemo } from "preact/hooks";
 import type { Finding } from "../data/rows.ts";
 import { evidenceOf, failureOf } from "../evidence.ts";
 import type { Session } from "../session.ts";
-import { bytes, count, duration, integer, kindTitle } from "../units.ts";
+import { bytes, count, duration, gain, integer, kindTitle } from "../units.ts";
 import { Related } from "./details.tsx";
 import { Facts, Prose, SourceLine, useFirst } from "./parts.tsx";
 import { firstOffered } from "./tabs.tsx";
@@ -59,13 +59,9 @@ function FindingRow({ session, finding }: RowProps) {
     if (tab) session.set({ tab: tab.key });
     session.seek("finding", "charts", "failure", "remark", "tabs");
   };
-  const { saves_ns: time, saves_bytes: size } = finding;
-  const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
   const cost = [
-    !size && finding.bytes && bytes(finding.bytes),
-    gains.length
-      ? `saves about ${gains.join(" and ")}`
-      : finding.duration_ns && duration(finding.duration_ns),
+    !finding.saves_bytes && finding.bytes && bytes(finding.bytes),
+    gain(finding) ?? (finding.duration_ns && duration(finding.duration_ns)),
     (finding.occurrences ?? 1) > 1 && `${integer(finding.occurrences ?? 1)}×`,
   ];
   return (

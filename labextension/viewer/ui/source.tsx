@@ -1,7 +1,7 @@
 /** The user's cells and files, with what each line cost and its findings. */
 
 import { Fragment } from "preact";
-import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { entry } from "../data/arrays.ts";
 import type { Finding } from "../data/rows.ts";
 import {
@@ -14,7 +14,7 @@ import {
   textOf,
 } from "../data/source.ts";
 import type { Session } from "../session.ts";
-import { bytes, count, duration, kindTitle, moment, percent } from "../units.ts";
+import { bytes, count, duration, gain, kindTitle, moment, percent } from "../units.ts";
 import { Prose, useFirst } from "./parts.tsx";
 import { Scope } from "./totals.tsx";
 
@@ -202,18 +202,13 @@ function LineNumber(props: { session: Session; file: string; line: number; sourc
 }
 
 function Remark({ session, finding }: { session: Session; finding: Finding }) {
-  const element = useRef<HTMLDetailsElement>(null);
-  const isChosen = session.state.finding === finding;
-  useLayoutEffect(() => {
-    if (isChosen) element.current?.scrollIntoView({ block: "nearest" });
-  }, [isChosen]);
-  const { severity, kind, message, fix, saves_ns: time, saves_bytes: size } = finding;
-  const gains = [time && duration(time), size && bytes(size)].filter(Boolean);
+  const { severity, kind, message, fix } = finding;
+  const saved = gain(finding);
   return (
-    <details ref={element} class={`in-place ${severity}`} open={isChosen}>
+    <details class={`in-place ${severity}`} open={session.state.finding === finding}>
       <summary>
         <span class="grade">{severity}</span> <b>{kindTitle(kind)}</b>
-        {gains.length > 0 && <span class="muted"> · saves about {gains.join(" and ")}</span>}
+        {saved && <span class="muted"> · {saved}</span>}
       </summary>
       <p>
         <Prose text={message} />

@@ -60,7 +60,7 @@ def test_the_start_button_says_where_the_stopped_recording_went(client, tmp_path
     run(client, f"import numpy, tempfile; tempfile.tempdir = {str(tmp_path)!r}")
     run(client, "from cudaviz.frontends.lab.commands import start, stop; start()")
     run(client, "a = numpy.empty(200); stop()")
-    told = run(client, "start()")["execute_result"]["data"]["text/plain"]
+    told = run(client, "print(start())")["stream"]["text"]
     (saved,) = tmp_path.iterdir()
     assert told.startswith("Recording started.") and str(saved) in told
     assert 1600 in cudaviz.load(saved).allocator["bytes"].tolist()

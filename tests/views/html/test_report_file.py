@@ -9,6 +9,7 @@ import pytest
 from support import samples
 from support.messages import inflated
 from support.paths import DATA
+from support.sketch import MiB, Sketch
 
 import cudaviz
 from cudaviz import Trace
@@ -62,6 +63,20 @@ def test_the_still_has_the_findings_and_a_picture():
     assert labels[:6] == ["256 MiB", "GPU memory", "compute", "upload", "stream 3", "assertions"]
     refused = cudaviz.load(DATA / "gpu" / "kernels_refused_shared.cudaviz")
     assert "refused launches" in picture_texts(static_html(refused._analysis))
+
+
+def test_the_still_names_the_line_that_held_most_of_the_peak():
+    def stills(sketch):
+        analysis = Analysis(sketch.tables())
+        return static_text(analysis), static_html(analysis)
+
+    on_the_host = Sketch("x = f('<b>')", unit=MiB).alloc(1, 0, 8, pool="numpy", device=None)
+    text, page = stills(on_the_host)
+    assert "Of the peak of 8 MiB in NumPy, all is from train.py line 1, `x = f('<b>')`." in text
+    assert "line 1, <code>x = f(&#x27;&lt;b&gt;&#x27;)</code>.</p>" in page
+    text, _ = stills(Sketch(unit=MiB).older(0, 24).alloc(1, 32, 8))
+    assert "Of the peak of 32 MiB, 25% is from train.py line 1" in text
+    assert "Of the peak" not in "".join(stills(Sketch(unit=MiB).older(0, 24).alloc(1, 32, 1)))
 
 
 @pytest.mark.parametrize(
