@@ -172,7 +172,8 @@ class Checks(Interception):
             if not kernel.name.startswith("cupy"):
                 watch = self._watch_raw_outputs(kernel, args, kwargs)
             elif wrapped_indices.are_the_users(kernel.name) and (job := self._checker.job(None)):
-                wrapped_indices.check(job, self._checker.reports, kernel.name, args)
+                given = wrapped_indices.indices_and_length(kernel, args)
+                wrapped_indices.check(job, self._checker.reports, kernel.name, *given)
         try:
             result = self._observe(operations.custom_kernel, proceed, kernel, args, kwargs)
         finally:

@@ -12,12 +12,12 @@ from cudaviz.debugging.checks.probes import Job, Verdict, origin
 from cudaviz.debugging.checks.reports import Problem, Reports
 from cudaviz.debugging.checks.views import in_words, views_of
 
-# CuPy's kernels, with the positions of the indices and of the axis's length among their arguments.
+# CuPy's kernels, with the names of their parameters for the indices and for the axis's length.
 _SCATTERS = ("update", "add", "sub", "max", "min", "and", "or", "xor")
 _KERNELS = {
-    **dict.fromkeys(("cupy_take", "cupy_take_scalar"), (1, 5)),
-    **{f"cupy_scatter_{operation}": (1, 4) for operation in _SCATTERS},
-    "cupy_prepare_array_indexing": (0, 1),
+    **dict.fromkeys(("cupy_take", "cupy_take_scalar"), ("indices", "index_range")),
+    **{f"cupy_scatter_{operation}": ("indices", "adim") for operation in _SCATTERS},
+    "cupy_prepare_array_indexing": ("s", "len"),
 }
 # These hand the user's indices on. Other functions of CuPy's may wrap their own on purpose.
 _PASSING_ON = (
@@ -41,9 +41,15 @@ def are_the_users(kernel: str) -> bool:
     return kernel in _KERNELS and all(name in _PASSING_ON for _, name in calls_in_cupy())
 
 
-def check(job: Job, reports: Reports, kernel: str, args: Sequence[Any]) -> None:
+def indices_and_length(kernel: Any, args: Sequence[Any]) -> tuple[Any, Any]:
+    """By name, as CuPy 14.3 has dropped a parameter. CuPy 14 adds an underscore to some."""
+    names = [parameter.name.rstrip("_") for parameter in kernel.in_params]
+    indices, length = _KERNELS[kernel.name]
+    return args[names.index(indices)], args[names.index(length)]
+
+
+def check(job: Job, reports: Reports, kernel: str, indices: Any, length: int) -> None:
     """Before the kernel runs, as an assignment may overwrite its own indices."""
-    indices, length = (args[at] for at in _KERNELS[kernel])
     columns = dict(origin(job), kernel=kernel.removeprefix("cupy_"))
     if not isinstance(indices, cupy.ndarray):
         if length and not -length <= indices < length:

@@ -3,6 +3,8 @@
 tests/packaging runs this again with the oldest and the newest CuPy.
 """
 
+import gc
+
 import cupy
 import pytest
 from cuda.pathfinder import load_nvidia_dynamic_lib
@@ -11,7 +13,7 @@ import cudaviz
 from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.sources.cupy import CupySource
-from cudaviz.debugging.checks import CheckSource, cupy_calls, kernels
+from cudaviz.debugging.checks import CheckSource, cupy_calls, kernels, wrapped_indices
 from cudaviz.debugging.checks.signature import CType
 
 KERNEL = 'extern "C" __global__ void k(float* out) { out[0] = 1; }'
@@ -40,6 +42,18 @@ def test_a_kernel_that_includes_a_header_of_cupys_keeps_its_parameters():
 def test_a_source_that_cannot_be_compiled_again_is_said_to_be_unchecked():
     sentence = kernels.what_is_unchecked("k", parameters(f"#include <only_for_nvcc.h>\n{KERNEL}"))
     assert "`k`" in sentence and "types" in sentence and "races" in sentence
+
+
+def test_each_kernel_that_takes_indices_has_the_parameters_that_are_checked():
+    known = {
+        each.name: each
+        for each in gc.get_objects()
+        if type(each) is cupy.ElementwiseKernel and each.name in wrapped_indices._KERNELS
+    }
+    assert set(known) == set(wrapped_indices._KERNELS)
+    for kernel in known.values():
+        indices, length = wrapped_indices.indices_and_length(kernel, kernel.in_params)
+        assert not (indices.raw or length.raw) and length.name in kernel.operation
 
 
 def test_the_hooks_on_the_allocators_fit():
