@@ -127,7 +127,8 @@ class NotebookRecorder:
     def analysis_of_cell(self, own: Tables) -> Analysis:
         """Of a cell's own recording, with the notebook's newest events if they have all of it."""
         # With children, each recording numbers the stacks in its own way.
-        if self.recording is None or self.modes["children"] or own.stored("processes").num_rows > 1:
+        has_children = self.modes["children"] or own.stored("processes").num_rows > 1
+        if self.recording is None or not self.recording.active or has_children:
             return Analysis(own)
         self.recording.feed.keep_newest(NEWEST_BYTES)
         newest = self.recording.feed.newest()

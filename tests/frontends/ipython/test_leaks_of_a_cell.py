@@ -73,3 +73,9 @@ def test_a_cell_with_more_than_the_newest_events_is_judged_by_all_its_own(viewed
     monkeypatch.setattr(notebook, "NEWEST_BYTES", 200_000)
     ((severity, message),) = viewed(f"{LOOPS}\nfor _ in range(200_000):\n    np.empty(9)")
     assert severity == "warning" and "after 4 rounds of its loop" in message
+
+
+@pytest.mark.parametrize("command", ["off", "clear"])
+def test_a_cell_that_ends_the_notebooks_recording_is_judged_by_all_its_own(viewed, command):
+    ((severity, message),) = viewed(f"%cudaviz {command}\n{LOOPS}")
+    assert severity == "warning" and "after 4 rounds of its loop" in message
