@@ -159,6 +159,16 @@ def test_a_picked_launch_brings_its_lane_into_sight(open_report):
     expect(viewer.lane("stream 250").locator(".chosen")).to_be_visible()
 
 
+def test_opening_the_source_brings_the_chosen_finding_into_sight(open_report, page):
+    page.set_viewport_size(dict(width=1000, height=480))
+    viewer = open_report(cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables)
+    viewer.finding("host bound").get_by_role("button").click()
+    viewer.tab("Kernels")
+    viewer.root.get_by_role("tablist").evaluate("tabs => tabs.scrollIntoView({block: 'end'})")
+    viewer.tab("Source")
+    expect(viewer.root.locator(".in-place[open]")).to_be_in_viewport(ratio=0.99)
+
+
 def test_a_finding_about_a_line_leads_to_its_source_or_else_to_its_row(open_report, page):
     page.set_viewport_size(dict(width=1000, height=480))
     tables = cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables

@@ -98,6 +98,10 @@ export function Tabs({ session }: { session: Session }) {
   if (!open || (open.key === "about" && tabs.length === 1 && session.receiver.live)) return null;
   // A live view's answer can change, but not while the user is at work in this tab.
   const stay = () => session.state.tab === null && session.set({ tab: open.key });
+  const choose = (tab: string) => {
+    session.set({ tab });
+    session.seek("remark");
+  };
   return (
     <section class="tabs" onPointerDownCapture={stay}>
       <div role="tablist">
@@ -107,7 +111,7 @@ export function Tabs({ session }: { session: Session }) {
             type="button"
             role="tab"
             aria-selected={key === open.key}
-            onClick={() => session.set({ tab: key })}
+            onClick={() => choose(key)}
           >
             {title}
           </button>
