@@ -4,6 +4,7 @@
 
 #include "core/array_types.h"
 #include "core/live_memory.h"
+#include "core/python_frames.h"
 #include "core/stacks.h"
 #include "hooks/patches.h"
 
@@ -75,17 +76,24 @@ struct DeallocHook {
   }
 };
 
+std::string_view module_of(_PyInterpreterFrame* frame) {
+  static PyObject* key = PyUnicode_InternFromString("__name__");
+  PyObject* name = PyDict_GetItem(frame->f_globals, key);
+  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return {};
+  return static_cast<const char*>(PyUnicode_DATA(name));
+}
+
 // CuPy reads an address only to give it to a launch or a copy, where it is seen. NCCL may not.
 bool is_read_by_cupy_or_cudaviz() {
-  static PyObject* key = PyUnicode_InternFromString("__name__");
-  PyObject* globals = PyEval_GetGlobals();
-  PyObject* name = globals ? PyDict_GetItem(globals, key) : nullptr;
-  if (!name || !PyUnicode_Check(name) || !PyUnicode_IS_ASCII(name)) return false;
-  std::string_view module = static_cast<const char*>(PyUnicode_DATA(name));
-  std::string_view package = module.substr(0, module.find('.'));
-  bool is_cupys =
-      package == "cupy" || (package == "cupyx" && module.find("distributed") == module.npos);
-  return is_cupys || package == "cudaviz";
+  for (auto* frame = innermost_frame(); frame; frame = frame->previous) {
+    if (_PyFrame_IsIncomplete(frame)) continue;
+    std::string_view module = module_of(frame), package = module.substr(0, module.find('.'));
+    // It works for its caller, which for an FFT of CuPy 14.3 is CuPy.
+    if (package == "nvmath") continue;
+    if (package == "cupyx") return module.find("distributed") == module.npos;
+    return package == "cupy" || package == "cudaviz";
+  }
+  return false;
 }
 
 void note_address(PyObject* pointer) {
