@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from functools import partial
+import socket
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -18,10 +18,15 @@ class Kernel:
         self._client, self._numbers = client, itertools.count(1)
 
     def start_debugger(self):
-        reply = self._reply("initialize", clientID="test", adapterID="python", pathFormat="path")
-        if reply["success"]:
-            self._ask("attach")
-        return reply["success"]
+        # ipykernel frees the port of its choice before debugpy takes it, so another process may
+        # get it. One that stays bound here is given to nobody else, and debugpy can listen on it.
+        with socket.socket() as held:
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(("127.0.0.1", 0))
+            port = held.getsockname()[1]
+            self.stops(f"get_ipython().kernel.debugger.debugpy_client.debugpy_port = '{port}'")
+            self._ask("initialize", clientID="test", adapterID="python", pathFormat="path")
+        self._ask("attach")
 
     def stops(self, text, line=None, step="next", cell_id="a"):
         """The lines at which it stops, from a breakpoint to the end. No stop may be elsewhere."""
@@ -48,36 +53,30 @@ class Kernel:
                 return stops
 
     def _ask(self, command, **arguments):
-        reply = self._reply(command, **arguments)
-        assert reply["success"], reply
-        return reply.get("body")
-
-    def _reply(self, command, **arguments):
         content = dict(type="request", seq=next(self._numbers), command=command)
         request = self._client.session.msg("debug_request", content | {"arguments": arguments})
         self._client.control_channel.send(request)
-        return self._client.get_control_msg(timeout=PATIENCE_S)["content"]
+        reply = self._client.get_control_msg(timeout=PATIENCE_S)["content"]
+        assert reply["success"], reply
+        return reply.get("body")
 
 
-@pytest.fixture(params=["debugger_first", "cudaviz_first"])
-def kernel(request, tmp_path):
+@pytest.fixture
+def kernel(tmp_path):
     environment = os.environ | {"IPYTHONDIR": str(tmp_path), "TMPDIR": str(tmp_path)}
-    # ipykernel lets go of the debugger's port before debugpy takes it, and never picks another.
-    for _ in range(3):
-        manager, client = start_new_kernel(PATIENCE_S, cwd=tmp_path, env=environment)
-        request.addfinalizer(partial(manager.shutdown_kernel, now=True))
-        request.addfinalizer(client.stop_channels)
-        kernel = Kernel(client)
-        if request.param == "cudaviz_first":
-            kernel.stops(LOAD)
-        if kernel.start_debugger():
-            if request.param == "debugger_first":
-                kernel.stops(LOAD)
-            return kernel
-    pytest.fail("The debugger started in none of three kernels.")
+    manager, client = start_new_kernel(PATIENCE_S, cwd=tmp_path, env=environment)
+    yield Kernel(client)
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
 
 
-def test_steps_stay_in_the_cell(kernel):
+@pytest.mark.parametrize("is_on_first", [True, False])
+def test_steps_stay_in_the_cell(kernel, is_on_first):
+    if is_on_first:
+        kernel.start_debugger()
+    kernel.stops(LOAD)
+    if not is_on_first:
+        kernel.start_debugger()
     # The second is a twin of the first, with another spelling of the path.
     for cell_id in "ab":
         assert kernel.stops("a = np.ones(9)\nb = 2", 2, cell_id=cell_id) == [2]
