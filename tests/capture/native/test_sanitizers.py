@@ -23,6 +23,7 @@ OPTIONS = {
 ALLOCATORS = {"address": "malloc", "thread": "pymalloc"}
 TESTS = [
     "tests/capture/native/test_without_the_gil.py",
+    "tests/capture/native/test_cupy_arrays.py",
     "tests/capture/native/test_gpu_children.py",
     "tests/capture/native/test_live_blocks.py",
     "tests/capture/native/test_packed_rows.py",
