@@ -38,6 +38,8 @@ Layout layout_of(const py::object& sample) {
   for (size_t at = sizeof(PyObject); at + sizeof(Shape) <= end; at += sizeof(void*)) {
     if (field<PyObject*>(sample.ptr(), at) == sample.attr("dtype").ptr()) found.dtype = at;
     if (field<PyObject*>(sample.ptr(), at) == sample.attr("data").ptr()) found.data = at;
+    // The shape's end and the start of the next vector can look like a vector too.
+    if (found.shape) continue;
     const Shape& shape = field<Shape>(sample.ptr(), at);
     bool is_vector =
         reinterpret_cast<uintptr_t>(shape.end) == reinterpret_cast<uintptr_t>(shape.begin) + bytes;
