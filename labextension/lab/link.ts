@@ -13,6 +13,7 @@ const TARGET = "cudaviz";
 const REQUEST = "comm_info_request";
 /** Where it is tracked, the end of our request would show a busy kernel as idle. */
 const MAY_USE_CONTROL = PageConfig.getOption("untracked_message_types").includes(REQUEST);
+const MS_BETWEEN_ASKS = 1000;
 
 export interface Warning {
   kind: string;
@@ -66,6 +67,8 @@ export class Link {
   readonly waits = new Set<Wait>();
   readonly #session: ISessionContext;
   #commId?: string;
+  /** Who signs for a kernel that is ending. While it is busy, it sends on until it is killed. */
+  #endingSigner?: string;
   #shown = false;
   readonly #listeners = new Set<() => void>();
 
@@ -156,8 +159,28 @@ export class Link {
     };
   }
 
+  /** A restart from another page keeps the connection, so nothing tells when the next kernel is up. */
+  async #askUntilAnswered(): Promise<void> {
+    const kernel = this.#kernel;
+    while (
+      kernel &&
+      kernel === this.#kernel &&
+      kernel.status !== "dead" &&
+      this.loaded === undefined
+    ) {
+      this.#tell(true);
+      await new Promise((resolve) => setTimeout(resolve, MS_BETWEEN_ASKS));
+    }
+  }
+
   /** Reads IOPub itself: JupyterLab hands on only the comms that this very connection saw open. */
   #hear({ header, content, buffers }: KernelMessage.IMessage): void {
+    if (header.session === this.#endingSigner) return;
+    if (header.msg_type === "shutdown_reply") {
+      this.#endingSigner = header.session;
+      this.#forget();
+      if ((content as { restart: boolean }).restart) this.#askUntilAnswered();
+    }
     const { comm_id: id, data } = content as { comm_id?: string; data?: unknown };
     if (!id?.startsWith(`${TARGET}-`) || header.msg_type === "comm_close") return;
     if (id !== this.#commId) {

@@ -10,9 +10,13 @@ export function onKernelGone(model: Model, listener: () => void): void {
   kernel?.statusChanged?.connect((_, status) => ENDED.includes(status) && listener());
   kernel?.connectionStatusChanged?.connect((_, status) => status === "disconnected" && listener());
   kernel?.disposed?.connect(listener);
-  // A restart from another page shows only in who signs the kernel's messages.
+  // A restart from another page shows only in the messages, and the next kernel's first can be lost.
+  let isEnding = false;
   let signer: string | undefined;
   kernel?.iopubMessage?.connect((_, { header }) => {
+    // A busy kernel sends batches until it is killed, and each would make the view live again.
+    isEnding ||= header.msg_type === "shutdown_reply";
+    if (isEnding) return listener();
     if (header.msg_type !== "status" && header.msg_type !== "comm_msg") return;
     if (signer && signer !== header.session) listener();
     signer = header.session;

@@ -64,6 +64,21 @@ def test_the_panel_follows_the_active_notebook_and_a_restart(lab):
     expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
 
 
+def test_the_panel_follows_a_restart_from_another_page(lab):
+    deaf = "import signal, time\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\ntime.sleep(600)"
+    lab.new_notebook(LOAD, f"a = np.ones(2**20)\n{deaf}")
+    lab.command("cudaviz:show-panel")
+    lab.start(0)
+    lab.start(1)
+    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
+
+    lab.server.restart_kernels()
+    expect(panel(lab)).to_contain_text("ipynb is not being recorded")
+    lab.start(0)
+    lab.start(1)
+    expect(panel_viewer(lab).figure("Peak in NumPy")).to_have_text("8 MiB")
+
+
 def test_lines_and_panel_survive_a_page_reload(lab):
     path = lab.new_notebook(LOAD, LEAK)
     lab.command("notebook:run-all-cells")
