@@ -254,3 +254,29 @@ def test_no_thread_is_left_after_a_recording(tmp_path):
         print("none")
     """
     assert output_of(program, tmp_path) == "none\n"
+
+
+ERRAND_AT_EXIT = """
+    import time, numpy, cudaviz
+    class SlowToGo:
+        def __del__(self, sleep=time.sleep): sleep(0.3)
+    def sort_for(seconds):
+        end, numbers = time.monotonic() + seconds, numpy.arange(100_000)
+        while time.monotonic() < end:
+            numpy.unique(numbers)
+        print("the errand ended")
+    with cudaviz.record() as recording:
+        pass
+    # It goes while Python is ending, so the errand has time to ask for the GIL.
+    time.slow_to_go = SlowToGo()
+    recording.feed.aside(lambda: sort_for({seconds}))(0.1)
+"""
+
+
+def test_a_short_errand_ends_before_python_does(tmp_path):
+    assert output_of(ERRAND_AT_EXIT.format(seconds=0.2), tmp_path) == "the errand ended\n"
+
+
+def test_a_long_errand_neither_delays_nor_aborts_the_exit(tmp_path):
+    program = textwrap.dedent(ERRAND_AT_EXIT.format(seconds=3600))
+    assert outcome(python("-c", program, cwd=tmp_path)) == (0, "", "")

@@ -54,7 +54,7 @@ void bind_errands(py::module_& module) {
       .def("close", &Errand::close);
   module.def("is_on_errand", errands::is_own_thread);
   module.def("restart_errands", errands::restart_in_forked_child);
-  module.def("stop_errands", errands::stop_for_good);
+  module.def("stop_errands", [] { without_gil(errands::stop_for_good); });
 }
 
 // The journals as they are, to keep as a fixture and to give to a decoder later.

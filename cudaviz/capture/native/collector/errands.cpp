@@ -1,10 +1,13 @@
 #include "collector/errands.h"
 
 #include <poll.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
+#include <exception>
 #include <system_error>
+#include <utility>
 #include <vector>
 
 #include "collector/garbage.h"
@@ -13,7 +16,18 @@
 namespace cudaviz {
 namespace {
 
+constexpr std::chrono::seconds kPatienceAtExit{1};
+
 thread_local bool is_errand_thread;
+std::terminate_handler usual_terminate;
+
+// Before 3.14, Python ends a thread that asks for the GIL at exit by unwinding its stack. That
+// aborts the process if a C++ destructor asked, as in `numpy.unique`. 3.14 lets the thread sleep.
+[[noreturn]] void sleep_or_terminate() {
+  while (is_errand_thread && !Py_IsInitialized()) pause();
+  usual_terminate();
+  std::abort();
+}
 
 // `threading.current_thread()` lists its caller for good, where `enumerate` would find it.
 bool leave_threading() {
@@ -34,7 +48,7 @@ struct ErrandPool {
   std::condition_variable changed;
   // Those that are due, now or later, or running.
   std::vector<std::shared_ptr<Errand>> listed;
-  size_t threads = 0;
+  size_t threads = 0, threads_in_python = 0;
   bool is_stopped = false;
 
   // The next that can run, once it is due. Null if this thread is one too many.
@@ -74,6 +88,12 @@ struct ErrandPool {
     return !is_stopped;
   }
 
+  bool enter_python() {
+    std::lock_guard lock(mutex);
+    threads_in_python += !is_stopped;
+    return !is_stopped;
+  }
+
   // Python ends a thread that asks for the GIL at exit, so no destructor here may ask for it.
   void serve() {
     is_errand_thread = true;
@@ -84,7 +104,8 @@ struct ErrandPool {
     while (std::shared_ptr<Errand> errand = next(!kept)) {
       pollfd readable{errand->descriptor_, POLLIN, 0};
       if (readable.fd >= 0) poll(&readable, 1, -1);
-      if (may_enter_python()) {
+      bool has_entered = enter_python();
+      if (has_entered) {
         kept ? PyEval_RestoreThread(kept) : static_cast<void>(PyGILState_Ensure());
         garbage::hold();
         if (PyObject* function = Py_XNewRef(errand->function_)) {
@@ -99,6 +120,7 @@ struct ErrandPool {
         stays ? static_cast<void>(kept = PyEval_SaveThread()) : PyThreadState_DeleteCurrent();
       }
       std::lock_guard lock(mutex);
+      threads_in_python -= has_entered;
       errand->is_running_ = false;
       unlist_if_done(errand.get());
     }
@@ -166,9 +188,12 @@ void restart_in_forked_child() {
 }
 
 void stop_for_good() {
-  std::lock_guard lock(pool->mutex);
-  pool->is_stopped = true;
+  std::unique_lock lock(pool->mutex);
+  if (std::exchange(pool->is_stopped, true)) return;
   pool->changed.notify_all();
+  if (!pool->changed.wait_for(lock, kPatienceAtExit, [] { return !pool->threads_in_python; })) {
+    usual_terminate = std::set_terminate(sleep_or_terminate);
+  }
 }
 
 }  // namespace errands

@@ -41,9 +41,10 @@ bool is_own_thread();
 // During a long errand, has the main thread collect the garbage that is due. From any thread.
 void let_garbage_go();
 
-// These need the GIL.
+// Needs the GIL.
 void restart_in_forked_child();
-// Python is about to end, and must not be entered again.
+// Python is about to end, and must not be entered again. Errands that are under way get a moment to
+// finish. Call it without the GIL.
 void stop_for_good();
 
 }  // namespace errands
