@@ -15,7 +15,7 @@ from cudaviz.trace.schema import FRAMES
 
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(<!-- not run\b.*\n+)?^```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
-USES_CUPY = re.compile(r"\b(import cupy|from cupy|cupy\.|cp\.)")
+USES_CUPY = re.compile(r"\b(import cupy|from cupy|cupyx?\.|cp\.)")
 SHELLS = ("sh", "bash", "shell", "console")
 SAMPLE_SCRIPT = "import numpy\nkept = numpy.ones(1 << 20)\n"
 NOTEBOOK = """
@@ -97,3 +97,25 @@ def test_every_column_and_summary_key_is_described():
     frames = [name for name in FRAMES if hasattr(trace, name)]
     names = {*frames, *trace.summary(), *(c for name in frames for c in FRAMES[name].columns)}
     assert {name for name in names if f"`{name}`" not in manual} == set()
+
+
+def test_the_readme_leads_to_every_page():
+    readme, *pages = PAGES
+    assert [page.name for page in pages if f"(docs/{page.name})" not in readme.read_text()] == []
+
+
+def test_the_api_page_has_every_public_name():
+    page = (CHECKOUT / "docs/api.md").read_text()
+    methods = [name for name, value in vars(cudaviz.Trace).items() if callable(value)]
+    names = [name for name in (*cudaviz.__all__, *methods) if not name.startswith("_")]
+    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+
+
+def test_every_finding_in_the_table_has_an_example_and_a_fix():
+    page = (CHECKOUT / "docs/findings.md").read_text()
+    table, *sections = re.split(r"^### ", page, flags=re.MULTILINE)
+    texts = {each.partition("\n")[0].lower().replace(" ", "-"): each for each in sections}
+    rows = re.findall(r"\| \[`(\w+)`\]\(#([\w-]+)\) \|", table)
+    assert rows
+    for kind, anchor in rows:
+        assert kind in texts[anchor] and "```" in texts[anchor] and "Fix" in texts[anchor], kind

@@ -56,6 +56,8 @@ def test_a_recording_gives_all_its_results(path, tmp_path, capsys, caplog):
 
     findings = trace.findings()
     assert failed_rules(analysis) == []
+    manual = (CHECKOUT / "docs/findings.md").read_text()
+    assert [kind for kind in findings["kind"] if f"| [`{kind}`]" not in manual] == []
     assert not (findings["message"] + findings["fix"]).str.contains(r"<NA>|\bnan\b").any()
     assert findings["kind"].astype(str).str.startswith("oom_").any() == bool(len(trace.ooms))
     for failure in analysis.failed_requests:
