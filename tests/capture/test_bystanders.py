@@ -277,6 +277,6 @@ def test_a_short_errand_ends_before_python_does(tmp_path):
     assert output_of(ERRAND_AT_EXIT.format(seconds=0.2), tmp_path) == "the errand ended\n"
 
 
-def test_a_long_errand_neither_delays_nor_aborts_the_exit(tmp_path):
+def test_a_long_errand_neither_hangs_nor_aborts_the_exit(tmp_path):
     program = textwrap.dedent(ERRAND_AT_EXIT.format(seconds=3600))
     assert outcome(python("-c", program, cwd=tmp_path)) == (0, "", "")
