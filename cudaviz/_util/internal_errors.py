@@ -1,9 +1,12 @@
 """Errors of cudaviz's own, which must neither reach the user's program nor pass in silence."""
 
 import logging
+import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+
+from cudaviz.errors import CudavizWarning
 
 _log = logging.getLogger("cudaviz")
 
@@ -31,6 +34,12 @@ def suppressed(doing: str, counts: Counter[str] = of_process) -> Iterator[None]:
         yield
     except Exception as error:
         report(doing, error, counts)
+
+
+def warn(sentence: str) -> None:
+    """A CudavizWarning that is never raised, as under `-W error` it would end the program."""
+    with suppress(CudavizWarning):
+        warnings.warn(sentence, CudavizWarning, stacklevel=2)
 
 
 def notes(counts: Counter[str]) -> tuple[str, ...]:

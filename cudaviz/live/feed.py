@@ -1,13 +1,11 @@
 """How a recording in progress reaches live views, files and other processes."""
 
 import threading
-import warnings
 from _thread import RLock
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
 from cudaviz._util import internal_errors
-from cudaviz.errors import CudavizWarning
 from cudaviz.trace.tables import Tables
 
 Listener: TypeAlias = Callable[[Tables], None]
@@ -78,8 +76,4 @@ class Broadcaster(Feed):
 def report_stopped(follower: str, error: Exception) -> None:
     """Whatever follows a feed may fail, but not the recording with it."""
     internal_errors.report("updating a live view", error)
-    with warnings.catch_warnings():
-        # Under `-W error` the warning would be raised into the recorder.
-        warnings.simplefilter("always", CudavizWarning)
-        message = f"{follower} stopped updating ({error!r}). The recording goes on."
-        warnings.warn(message, CudavizWarning, stacklevel=2)
+    internal_errors.warn(f"{follower} stopped updating ({error!r}). The recording goes on.")

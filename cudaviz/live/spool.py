@@ -5,7 +5,6 @@ import fcntl
 import math
 import os
 import shutil
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,18 +12,13 @@ from pathlib import Path
 
 from cudaviz._util.clock import steady_s
 from cudaviz._util.files import StrPath, WriteError
-from cudaviz.errors import CudavizWarning
+from cudaviz._util.internal_errors import warn
 from cudaviz.formats import container
 from cudaviz.live.claim import claim, claim_unused, is_at, lock, unused_name
 from cudaviz.trace.info import TraceInfo
 from cudaviz.trace.tables import Tables, concat
 
 _WRITE_EVERY_S = 0.35
-
-
-def _warn(sentence: str) -> None:
-    with suppress(CudavizWarning):
-        warnings.warn(sentence, CudavizWarning, stacklevel=1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +29,7 @@ class Destination:
     # A file that was written after this time is that of a run beside this one.
     since: float = math.inf
     # Hears of each trace that is not under the name that it was given.
-    tell: Callable[[str], None] = _warn
+    tell: Callable[[str], None] = warn
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

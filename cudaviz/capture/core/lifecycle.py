@@ -3,10 +3,9 @@
 import atexit
 import os
 import threading
-import warnings
 from _thread import RLock
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 
 from cudaviz._util import internal_errors
@@ -16,7 +15,6 @@ from cudaviz.capture.core.settings import Settings
 from cudaviz.capture.core.sink import Sink
 from cudaviz.capture.core.source import Source
 from cudaviz.capture.core.tracker import PATIENCE_S, Tracker
-from cudaviz.errors import CudavizWarning
 
 # At exit and after Ctrl-C.
 BRIEF_PATIENCE_S = 2.0
@@ -127,8 +125,7 @@ def _stop_unasked(sinks: list[Sink], sentence: str) -> None:
     for sink in sinks:
         sink.description.notes[sentence] = None
         sink.description.was_cut_short = True
-    with suppress(CudavizWarning):
-        warnings.warn(sentence, CudavizWarning, stacklevel=1)
+    internal_errors.warn(sentence)
     # This errand has the tracker, which whoever else is stopping a recording waits for.
     errands.aside(stop_all)
 

@@ -2,10 +2,9 @@
 
 import os
 import sys
-import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +13,6 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.native_rows import Records
 from cudaviz.capture.core.patching import when_imported
 from cudaviz.capture.core.settings import Settings
-from cudaviz.errors import CudavizWarning
 from cudaviz.trace.columns import Row
 from cudaviz.trace.pools import Pool
 from cudaviz.trace.schema import FRAMES
@@ -156,8 +154,7 @@ class Source:
                 version = getattr(sys.modules[library], "__version__", "")
                 why = f"cudaviz cannot follow {library} {version}: {error}. Run `cudaviz doctor`."
                 self.context.lacks[or_lack] = why
-                with suppress(CudavizWarning):
-                    warnings.warn(why, CudavizWarning, stacklevel=1)
+                internal_errors.warn(why)
             self.context.changed()
 
         self.undo.callback(when_imported(library, attach_whole_or_not_at_all))

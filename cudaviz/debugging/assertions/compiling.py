@@ -3,7 +3,6 @@
 import inspect
 import io
 import sys
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -12,7 +11,6 @@ from cudaviz._util import internal_errors
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.debugging.assertions import prelude
 from cudaviz.debugging.assertions.monitor import monitor
-from cudaviz.errors import CudavizWarning
 
 # What CuPy 14 and 13 call when their disk cache misses.
 _NVRTC = ("_compile_using_nvrtc_no_warning", "compile_using_nvrtc")
@@ -79,5 +77,5 @@ def _instrument(
     internal_errors.report("compiling a kernel's assertions", fault)
     cause = f"{type(fault).__name__}: {str(fault)[:300]}"
     message = f"cudaviz left a kernel's assertions as they are, so a failure is fatal. {cause}"
-    warnings.warn(message, CudavizWarning, stacklevel=1)
+    internal_errors.warn(message)
     return module

@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import LEGACY_STREAM, CudaError
 from cudaviz.debugging.checks.probes import ProbesOfContexts
 from cudaviz.debugging.checks.reports import Reports
-from cudaviz.errors import CudavizWarning, DeviceAssertionError
+from cudaviz.errors import DeviceAssertionError
 
 Proceed: TypeAlias = Callable[[Any, Any, Any], Any]
 
@@ -44,8 +43,7 @@ class Harmless:
         internal_errors.report("checking a call", error)
         if not self._warned:
             self._warned = True
-            message = f"cudaviz could not check a call, which ran unchecked: {error!r}"
-            warnings.warn(message, CudavizWarning, stacklevel=2)
+            internal_errors.warn(f"cudaviz could not check a call, which ran unchecked: {error!r}")
         return True
 
 

@@ -76,6 +76,13 @@ def test_checks_that_do_not_fit_say_so_and_leave_nothing(source, monkeypatch):
     assert not hasattr(cupy.fft._fft._exec_fft, "__wrapped__")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_check_that_fails_spares_a_program_whose_warnings_are_errors(internal_errors):
+    with cupy_calls.Harmless():
+        raise KeyError("stream")
+    assert "checking a call" in internal_errors()[0]
+
+
 def test_a_cupy_newer_than_the_checks_is_noted(source, monkeypatch):
     monkeypatch.setattr(cupy_calls, "NEWEST_KNOWN_CUPY", (13, 0))
     source.adjust([CHECKED])
