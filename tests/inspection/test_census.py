@@ -1,9 +1,12 @@
 """Each byte counts once, whichever libraries claim it. Addresses and sizes are made up."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from cudaviz._util.heap_scan import HeapScan
 from cudaviz.inspection.census import Census
-from cudaviz.inspection.libraries import LIBRARIES
+from cudaviz.inspection.libraries import LIBRARIES, numba
 from cudaviz.inspection.libraries.torch import from_snapshot
 from cudaviz.inspection.library import CUSTOM, Claim, Contents, Memory, PoolFigures, Standing
 
@@ -88,6 +91,17 @@ def test_the_recording_adds_only_what_no_library_knows():
     )
     assert blocks(found) == [("rmm", 1000, 100, []), ("rmm", 3000, 100, [1])]
     assert shares(found) == dict(numba=(0, 0, 100, 0), rmm=(200, 0, 0, 0))
+
+
+@pytest.mark.parametrize("name", ["cuMemFree", "cuMemFree_v2"])
+def test_frees_that_numba_has_put_off_are_its_cache(monkeypatch, name):
+    """Numba's own CUDA target and numba-cuda name the driver's call differently."""
+    put_off = [(name, 1000, 100), ("cuStreamDestroy", 7, 0)]
+    queue = [(SimpleNamespace(__name__=call), handle, size) for call, handle, size in put_off]
+    manager = dict(allocations={}, deallocations=SimpleNamespace(_cons=queue, is_disabled=False))
+    monkeypatch.setattr(numba, "_managers", lambda _: [(0, manager)])
+    found = census(numba=numba.LIBRARY.memory(HeapScan(), [0]))
+    assert shares(found) == dict(numba=(0, 0, 100, 0))
 
 
 def test_the_drivers_async_pool_is_divided_and_managed_memory_left_out():

@@ -55,12 +55,12 @@ class JaxSource(Source):
         _native.add_caller("/xla_cuda_plugin.so", _JAX)
         undo.callback(_native.forget_callers, _JAX)
         self._listen(undo, sys.modules["jax._src.monitoring"])
-        self._is_older, used = bool(_devices()), Counter(_JAX, _native.Level.block)
+        self._is_older, used = bool(started_devices()), Counter(_JAX, _native.Level.block)
         self._read(used)
         self._used, self.is_polled = used, True
 
     def _read(self, used: Counter) -> None:
-        for device in _devices():
+        for device in started_devices():
             ordinal, stats = device.local_hardware_id, None
             with suppress(RuntimeError), _native.quiet():
                 stats = device.memory_stats()
@@ -108,7 +108,7 @@ class JaxSource(Source):
         thread.steps, thread.is_cached = {}, False
 
 
-def _devices() -> list[Any]:
+def started_devices() -> list[Any]:
     """Those of the CUDA backend, if it has been started. `jax.devices()` would start it."""
     backend = (loaded("jax._src.xla_bridge", "_backends") or {}).get("cuda")
     return list(backend.local_devices()) if backend else []

@@ -64,9 +64,18 @@ def _is_refusal(error: BaseException) -> bool:
     return is_numbas and vars(error).get("code") == _OUT_OF_MEMORY
 
 
-def _address(pointer: Any) -> int:
-    """Releases differ in whether the driver's handles are those of ctypes."""
-    return int(getattr(pointer, "value", pointer) or 0)
+def number_of(handle: Any) -> int:
+    """Releases differ in whether a handle is from ctypes or from NVIDIA's bindings."""
+    return int(getattr(handle, "value", handle) or 0)
+
+
+def pending_frees(deallocations: Any) -> list[tuple[int, int]]:
+    """The address and size of each block whose free Numba has put off."""
+    return [
+        (number_of(handle), int(size))
+        for free, handle, size in list(deallocations._cons)
+        if _is_of_device_memory(free)
+    ]
 
 
 def _is_of_device_memory(free: Any) -> bool:
@@ -82,14 +91,14 @@ def _allocate(plain: Callable[..., Any], manager: Any, size: int) -> Any:
         if _is_refusal(error):
             _native.note_refusal(_NUMBA, min(size, sys.maxsize), device)
         raise
-    _native.note_block(_NUMBA, _address(memory.device_pointer), size, device)
+    _native.note_block(_NUMBA, number_of(memory.device_pointer), size, device)
     return memory
 
 
 def _free(plain: Callable[..., Any], pending: Any, free: Any, handle: Any, *size: Any) -> Any:
     # Streams, events and modules come here too, with no size.
     if size and size[0] and _is_of_device_memory(free):
-        _native.note_block_free(_address(handle))
+        _native.note_block_free(number_of(handle))
     return plain(pending, free, handle, *size)
 
 
@@ -125,7 +134,7 @@ def _adopt_older_memory(manager_type: type) -> None:
         contents = {}
         for array in scan.of_type(loaded(_ARRAYS, "DeviceNDArrayBase")):
             with suppress(AttributeError, ReferenceError):
-                place = _address(array.gpu_data.device_pointer), array.nbytes
+                place = number_of(array.gpu_data.device_pointer), array.nbytes
                 contents[place] = tuple(array.shape), array.dtype.name, array.dtype.itemsize
         for manager in scan.of_type(manager_type):
             with suppress(ReferenceError):
@@ -136,13 +145,8 @@ def _adopt(manager: Any, contents: dict[tuple[int, int], Any]) -> None:
     device, own = int(manager.context.device.id), loaded(_DRIVER, "AutoFreePointer")
     # The others are pinned, mapped or managed.
     memories = [memory for memory in list(manager.allocations.values()) if type(memory) is own]
-    live = [(_address(memory.device_pointer), memory.size) for memory in memories]
-    pending = [
-        (_address(handle), size)
-        for free, handle, size in list(manager.deallocations._cons)
-        if _is_of_device_memory(free)
-    ]
-    for addr, size in live + pending:
+    live = [(number_of(memory.device_pointer), memory.size) for memory in memories]
+    for addr, size in live + pending_frees(manager.deallocations):
         _native.adopt(addr, _native.Level.segment, _NUMBA, addr, size, device)
     for addr, size in live:
         held = contents.get((addr, size), ())

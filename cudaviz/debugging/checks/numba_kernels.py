@@ -12,6 +12,7 @@ from cudaviz.capture import _native
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import LEGACY_STREAM, CudaError
+from cudaviz.capture.sources.numba import number_of
 from cudaviz.debugging.checks.guards import GUARD_BYTES, Extent, Watch
 from cudaviz.debugging.checks.probes import ProbesOfContexts
 from cudaviz.debugging.checks.reports import Reports
@@ -81,8 +82,7 @@ class NumbaChecks:
         return result
 
     def _watch(self, kernel: Any, args: Any, stream: Any) -> Watch | None:
-        handle = getattr(stream, "handle", stream)
-        job = self._probes.begin(int(getattr(handle, "value", handle) or 0) or LEGACY_STREAM)
+        job = self._probes.begin(number_of(getattr(stream, "handle", stream)) or LEGACY_STREAM)
         if job is None:
             return None
         title, names = _names_of(kernel)

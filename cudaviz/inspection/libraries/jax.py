@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, loaded
+from cudaviz.capture.sources.jax import started_devices
 from cudaviz.inspection.library import Claim, Contents, Library, Memory, PoolFigures, Standing
 
-_PLATFORM = "cuda"
 _ROUNDING = 256
 
 
@@ -25,11 +25,9 @@ class Jax(Library):
     )
 
     def memory(self, scan: HeapScan, devices: Sequence[int]) -> Memory:
-        # JAX's own functions would start the backend.
-        backend = (loaded("jax._src.xla_bridge", "_backends") or {}).get(_PLATFORM)
-        if backend is None:
+        ordinals = {device: device.local_hardware_id for device in started_devices()}
+        if not ordinals:
             return Memory()
-        ordinals = {device: device.local_hardware_id for device in backend.local_devices()}
         found = Memory(pools=list(_pools_of(ordinals)))
         for node, array in scan.items_of(loaded("jax._src.array", "ArrayImpl")):
             # A deleted, donated or failed array has no memory, and raises.

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded
 from cudaviz.capture.driver import device_memory
+from cudaviz.capture.sources.numba import number_of, pending_frees
 from cudaviz.inspection.library import (
     CUSTOM,
     Claim,
@@ -50,11 +51,7 @@ class Numba(Library):
                 and not is_a(pointer, _driver("MappedMemory"))
             ]
             frees = manager["deallocations"]
-            pending = [
-                (_number(handle), int(size))
-                for free, handle, size in list(frees._cons)
-                if free.__name__ == "cuMemFree"
-            ]
+            pending = pending_frees(frees)
             used = sum(claim.bytes for claim in own if claim.is_on_device)
             cached = sum(size for _, size in pending)
             releasable = 0 if frees.is_disabled else cached
@@ -126,12 +123,7 @@ def _plain_pointer(value: Any) -> Any:
 
 
 def _address(pointer: Any) -> int:
-    return _number(pointer.device_pointer)
-
-
-def _number(handle: Any) -> int:
-    """Releases differ in whether a handle is from ctypes or from NVIDIA's bindings."""
-    return int(getattr(handle, "value", handle) or 0)
+    return number_of(pointer.device_pointer)
 
 
 LIBRARY = Numba()

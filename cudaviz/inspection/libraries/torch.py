@@ -10,6 +10,7 @@ from typing import Any
 
 from cudaviz._util.heap_scan import HeapScan, attributes_of, is_a, loaded, of_class, with_subclasses
 from cudaviz.capture.driver import device_memory
+from cudaviz.capture.sources.torch.allocator import PAGE_BYTES, current_segments
 from cudaviz.inspection.library import (
     CUSTOM,
     Claim,
@@ -25,8 +26,6 @@ from cudaviz.inspection.library import (
 
 _DEVICE_TYPE = "cuda"
 _BLANK = "{path} = None"
-# An expandable segment gives back whole pages.
-_PAGE = {"small": 2 * 2**20, "large": 20 * 2**20}
 _SPARSE_PARTS = {
     "torch.sparse_coo": ("_indices", "_values"),
     **dict.fromkeys(
@@ -68,7 +67,7 @@ class Torch(Library):
             return Memory()
         backend, pool = _native("_cuda_getAllocatorBackend")(), "torch"
         if backend == "native":
-            found = from_snapshot(_segments())
+            found = from_snapshot(current_segments())
         elif backend == "cudaMallocAsync":
             found = Memory(pools=list(_async_pools(devices)))
         else:
@@ -149,13 +148,6 @@ def _dispatching_types() -> set[int]:
 # Memory
 
 
-def _segments() -> list[dict[str, Any]]:
-    snapshot = loaded("torch.cuda", "memory_snapshot")
-    # A long history takes seconds to copy. Older releases always copy it.
-    brief = {"include_traces": False} if "include_traces" in snapshot.__code__.co_varnames else {}
-    return list(snapshot(**brief))
-
-
 def from_snapshot(segments: Iterable[dict[str, Any]]) -> Memory:
     found, totals = Memory(), dict[int, list[int]]()
     for segment in segments:
@@ -184,7 +176,7 @@ def _releasable(segment: dict[str, Any]) -> int:
         return int(segment["total_size"])
     if not segment["is_expandable"]:
         return 0
-    page, start, pages = _PAGE[segment["segment_type"]], 0, 0
+    page, start, pages = PAGE_BYTES[segment["segment_type"]], 0, 0
     for block in segment["blocks"]:
         end = start + block["size"]
         if block["state"] == "inactive":

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any
 
 from cudaviz._util.gc_pause import gc_paused
@@ -28,7 +27,7 @@ _TORCH, _PINNED = (_native.pool_id(str(pool.name)) for pool in (pools.TORCH, _PI
 _BLOCK, _SEGMENT = _native.Level.block, _native.Level.segment
 _CACHE_SWITCH = "_cuda_cudaCachingAllocator_enable"
 # An expandable segment goes back to the driver in pages, of the larger size if it is large.
-_SMALL_PAGE, _LARGE_PAGE = 2 * 2**20, 20 * 2**20
+PAGE_BYTES = {"small": 2 * 2**20, "large": 20 * 2**20}
 
 _ASYNC = (
     "With PyTorch's cudaMallocAsync backend, tensors are as the driver saw them. Older tensors, "
@@ -124,17 +123,13 @@ class Allocator:
 
     def _adopt_older_memory(self) -> None:
         """The hooks must be on already, so that nothing falls between the snapshot and them."""
-        snapshot = self._torch.cuda.memory_snapshot
-        # PyTorch's own history can have millions of entries.
-        if "include_traces" in inspect.signature(snapshot).parameters:
-            snapshot = partial(snapshot, include_traces=False)
         with gc_paused(), _native.quiet():
             tensors = self._whole_tensors() if self._is_hooked else {}
-            segments = snapshot()
+            segments = current_segments()
             for segment in segments:
                 self._adopt_segment(segment, tensors)
             # Another thread's free went unheard if it came before its block was adopted.
-            for address in _live_addresses(segments) - _live_addresses(snapshot()):
+            for address in _live_addresses(segments) - _live_addresses(current_segments()):
                 _native.note_block_free(address)
 
     def _adopt_segment(self, segment: dict[str, Any], tensors: dict[int, Any]) -> None:
@@ -144,8 +139,8 @@ class Allocator:
             stream = _native.stream_id(segment["stream"])
         if is_mapped:
             self._context.describe_device(device, **{EXPANDABLE: True})
-            is_large = segment["segment_type"] == "large" and not size % _LARGE_PAGE
-            page = _LARGE_PAGE if is_large else _SMALL_PAGE
+            is_large = segment["segment_type"] == "large" and not size % PAGE_BYTES["large"]
+            page = PAGE_BYTES["large" if is_large else "small"]
         for addr in range(start, start + size, page):
             place = (_TORCH, addr, page, device)
             _native.adopt(addr, _SEGMENT, *place, stream=stream, is_mapped=is_mapped)
@@ -170,6 +165,13 @@ class Allocator:
                     contents = tuple(tensor.shape), dtype, tensor.element_size()
                     found.setdefault(tensor.data_ptr(), {}).setdefault(tensor.nbytes, contents)
         return found
+
+
+def current_segments() -> list[dict[str, Any]]:
+    snapshot = sys.modules["torch.cuda"].memory_snapshot
+    # A long history takes seconds to copy. Older releases always copy it.
+    can_be_brief = "include_traces" in inspect.signature(snapshot).parameters
+    return list(snapshot(include_traces=False) if can_be_brief else snapshot())
 
 
 def _live_addresses(segments: list[dict[str, Any]]) -> set[int]:
