@@ -1,1 +1,1 @@
-"""The only code that touches CuPy, CUDA or live objects."""
+"""The recorder: its sources, its core, its access to the driver, and its C++."""

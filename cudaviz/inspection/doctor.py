@@ -35,7 +35,7 @@ with cudaviz.record() as recording:
 lacks = recording.trace.info.lacks
 with cudaviz.record(kernel_lines=True) as sampling:
     pass
-print(sampling.trace._tables.tables.info.lacks.get({KERNEL_LINES!r}, {_ALLOWED!r}))
+print(sampling.trace.info.lacks.get({KERNEL_LINES!r}, {_ALLOWED!r}))
 sys.exit(
     lacks.get({DEVICE_MEMORY!r})
     or lacks.get({GPU_ACTIVITY!r})

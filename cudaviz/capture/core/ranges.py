@@ -17,9 +17,7 @@ class Range(ContextDecorator):
     now_ns = staticmethod(_native.now_ns)
 
     def __init__(self, name: str, kind: str, cell_id: str | None = None) -> None:
-        self._columns = dict(
-            name=name.encode(errors="replace").decode(), kind=kind, cell_id=cell_id
-        )
+        self._columns = dict(name=name, kind=kind, cell_id=cell_id)
         self._opened: list[tuple[object, dict[str, Any]]] = []
 
     def open(self) -> None:

@@ -183,10 +183,9 @@ def place_of(address: int) -> Place:
 
 
 def is_pinned(address: int) -> bool:
-    with suppress(cuda.CudaError):
-        host = cuda.driver.CUmemorytype.CU_MEMORYTYPE_HOST
-        return bool(_of_address(address, "MEMORY_TYPE") == host)
-    return False
+    attribute = cuda.driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
+    status, kind = cuda.driver.cuPointerGetAttribute(attribute, address)
+    return not status and kind == cuda.driver.CUmemorytype.CU_MEMORYTYPE_HOST
 
 
 def _is_plain(address: int, device: int) -> bool:

@@ -1,9 +1,9 @@
 """What the host's threads are running, as a native thread sees it. native/sampling says how."""
 
 import os
-import sys
 
 from cudaviz.capture import _native
+from cudaviz.capture.core import cells
 from cudaviz.capture.core.source import Source
 from cudaviz.trace.info import SAMPLES
 
@@ -20,8 +20,7 @@ class SampleSource(Source):
             return
         self.undo.callback(_native.stop_sampler)
         # A shell's main thread waits for the next cell, and only the magics tell when it does.
-        has_shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        _native.sample(_native.Threads.users if has_shell else _native.Threads.users_and_main)
+        _native.sample(_native.Threads.users if cells.shell() else _native.Threads.users_and_main)
 
     def on_cell(self, *, is_running: bool) -> None:
         _native.sample(_native.Threads.users_and_main if is_running else _native.Threads.none)

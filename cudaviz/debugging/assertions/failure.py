@@ -122,8 +122,8 @@ def _site_text(same: list[Failure]) -> str:
         f"in block {tuple(row['block_id'])}, thread {tuple(row['thread_id'])}"
         + (f" and {format_count(threads - 1, 'other thread')}." if threads > 1 else "."),
     ]
-    for number, text in enumerate(row.get("source", "").split("\n"), row.get("source_line", 0)):
-        if "source" in row:
+    if "source" in row:
+        for number, text in enumerate(row["source"].split("\n"), row["source_line"]):
             lines.append(f"{'->' if number == row['line_number'] else '':2} {number:>4} | {text}")
     if launch:
         generation = f" (generation {row['caller']})" if row["caller"] else ""

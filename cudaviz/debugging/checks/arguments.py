@@ -15,8 +15,6 @@ from cudaviz.debugging.checks.layout import DeviceArray, copy_back, judge_layout
 from cudaviz.debugging.checks.reports import Problem, name_argument
 from cudaviz.debugging.checks.signature import CType, Parameter
 
-__all__ = ["DeviceArray", "judge", "judge_scalar"]
-
 # No device memory lies below this, so a smaller integer is a number and no address.
 _LOWEST_ADDRESS = 2**32
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
@@ -24,11 +22,9 @@ _FLOATS = {2: "half", 4: "float", 8: "double"}
 
 
 def judge(
-    kernel: str, parameters: Sequence[Parameter] | None, arguments: Sequence[object]
+    kernel: str, parameters: Sequence[Parameter], arguments: Sequence[object]
 ) -> Iterator[tuple[int | None, Problem]]:
     """The problems of one launch, each with its argument's position."""
-    if parameters is None:
-        parameters = [Parameter()] * len(arguments)
     if len(parameters) != len(arguments):
         yield None, _wrong_count(kernel, parameters, len(arguments))
         return

@@ -10,13 +10,14 @@ import cupy
 from cudaviz.capture import _native
 from cudaviz.capture.core.source import SourceContext
 from cudaviz.capture.driver.cuda import LEGACY_STREAM, checked, driver
+from cudaviz.capture.driver.device_memory import is_pinned
+from cudaviz.debugging.addresses import Mode
 from cudaviz.debugging.checks import races
 from cudaviz.debugging.checks.blocks import Block, Blocks, rounding_of
 from cudaviz.debugging.checks.guards import Watch
-from cudaviz.debugging.checks.host_races import Upload, Uploads, is_pinned
+from cudaviz.debugging.checks.host_races import Upload, Uploads
 from cudaviz.debugging.checks.operations import Operation, resolved
 from cudaviz.debugging.checks.probes import Job, ProbesOfContexts
-from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Stream, StreamOrder
 from cudaviz.debugging.checks.reports import Problem, Reports
 

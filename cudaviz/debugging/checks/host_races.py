@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cudaviz._util.units import format_bytes
 from cudaviz.capture import _native
-from cudaviz.capture.driver.cuda import driver
+from cudaviz.capture.driver.device_memory import is_pinned
 from cudaviz.debugging.checks.probes import Job, origin
 from cudaviz.debugging.checks.races import Footprint, Stream
 from cudaviz.debugging.checks.reports import Problem, Reports
@@ -175,9 +175,3 @@ def _freed(upload: Upload) -> Problem:
         f"Keep the host's array until the copy has run: {_wait(upload)}, and call "
         "`done.synchronize()` before you drop it. `cp.asarray` keeps it by itself.",
     )
-
-
-def is_pinned(address: int) -> bool:
-    attribute = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
-    status, kind = driver.cuPointerGetAttribute(attribute, address)
-    return not status and kind == driver.CUmemorytype.CU_MEMORYTYPE_HOST

@@ -10,10 +10,10 @@ import numpy as np
 
 from cudaviz.capture import _native
 from cudaviz.capture.driver.cuda import checked, driver
+from cudaviz.debugging.addresses import Mode
 from cudaviz.debugging.checks import aliasing
-from cudaviz.debugging.checks.arguments import DeviceArray
 from cudaviz.debugging.checks.cupy_calls import caller_package
-from cudaviz.debugging.checks.ptx import Mode
+from cudaviz.debugging.checks.layout import DeviceArray
 from cudaviz.debugging.checks.signature import Parameter, Program
 from cudaviz.debugging.kernels.recipes import nvrtc_options
 

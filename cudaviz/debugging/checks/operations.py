@@ -8,8 +8,8 @@ import cupy
 import numpy as np
 
 from cudaviz.capture.driver.cuda import LEGACY_STREAM
+from cudaviz.debugging.addresses import Mode
 from cudaviz.debugging.checks.host_races import Upload
-from cudaviz.debugging.checks.ptx import Mode
 from cudaviz.debugging.checks.races import Footprint
 
 

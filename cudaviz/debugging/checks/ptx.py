@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
-from cudaviz.debugging.addresses import Mode as Mode
+from cudaviz.debugging.addresses import Mode
 from cudaviz.debugging.ptx import Instruction, functions, names_in
 
 _THREAD_REGISTERS = {"%tid", "%ctaid", "%laneid", "%warpid", "%clusterid"}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cudaviz.debugging.checks.ptx import Mode
+from cudaviz.debugging.addresses import Mode
 from cudaviz.debugging.checks.reports import Problem
 
 # Beyond these, the least recently used are forgotten, and their work counts as finished.

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from cudaviz.debugging.checks.arguments import DeviceArray, judge
+from cudaviz.debugging.checks.arguments import judge
+from cudaviz.debugging.checks.layout import DeviceArray
 from cudaviz.debugging.checks.ptx import Use
 from cudaviz.debugging.checks.signature import CType, Parameter
 
@@ -176,7 +177,7 @@ def test_with_sizes_alone_only_sizes_are_judged():
 
 
 def test_with_no_signature_only_host_arrays_are_judged():
-    assert verdicts(None, 2.0, on_gpu(MATRIX.T), MATRIX) == [("host_array", "error")]
+    assert verdicts([Parameter()] * 3, 2.0, on_gpu(MATRIX.T), MATRIX) == [("host_array", "error")]
 
 
 @pytest.mark.parametrize("argument", [on_gpu(MATRIX.T), on_gpu(MATRIX.astype("f8")), MATRIX])

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from cudaviz.debugging.checks.arguments import DeviceArray, judge
+from cudaviz.debugging.checks.arguments import judge
+from cudaviz.debugging.checks.layout import DeviceArray
 from cudaviz.debugging.checks.signature import Program
 
 SOURCE = r"""

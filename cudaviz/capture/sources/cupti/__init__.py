@@ -60,7 +60,7 @@ class CuptiSource(Source):
         global _attached_in
         if not (self._follows_forks and self._is_attached) or _native.cuda_is_initialised():
             return
-        if self._lending.was_lent or _native.cupti_version() < _FIRST_SAFE_TO_FINALIZE:
+        if not self._can_be_finalized():
             return
         self._is_attached, _attached_in = False, None
         afterwards.callback(self._take_again)
@@ -86,18 +86,15 @@ class CuptiSource(Source):
         if not self._lending.is_lent:
             _native.disable_activity()
         _native.unsubscribe()
-        if (
-            self._lending.was_lent
-            or not is_idle
-            or _native.cupti_version() < _FIRST_SAFE_TO_FINALIZE
-        ):
-            return False
-        if _finalizes >= _MOST_FINALIZES:
+        if not (is_idle and self._can_be_finalized()) or _finalizes >= _MOST_FINALIZES:
             return False
         _native.finalize_cupti()
         _finalizes += _native.cuda_is_initialised()
         _attached_in = None
         return True
+
+    def _can_be_finalized(self) -> bool:
+        return not self._lending.was_lent and _native.cupti_version() >= _FIRST_SAFE_TO_FINALIZE
 
     def _take(self) -> None:
         global _attached_in
