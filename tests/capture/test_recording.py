@@ -358,6 +358,8 @@ def test_a_fault_inside_turns_it_off_with_one_warning(monkeypatch, internal_erro
         (dict(max_bytes="1e999"), "not a size"),
         (dict(max_bytes=0), "above 0"),
         (dict(path=3), "file name"),
+        (dict(user_code=None), "a path or a list"),
+        (dict(user_code=[np]), "a path or a list"),
         (dict(path="/no/such/folder/run.cudaviz"), "/no/such/folder"),
     ],
 )

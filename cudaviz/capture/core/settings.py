@@ -70,7 +70,7 @@ class Settings:
         host: Any,
         path: Any,
         max_bytes: Any,
-        user_code: StrPath | Iterable[StrPath],
+        user_code: Any,
         children: Any = False,
         nans: Any = False,
         kernel_lines: Any = False,
@@ -89,20 +89,23 @@ class Settings:
         bound = DEFAULT_MAX_BYTES if max_bytes is None else parse_bytes(max_bytes)
         if bound <= 0:
             raise ArgumentError("max_bytes must be above 0. Give a size such as '64 MB'.")
-        places = [user_code] if isinstance(user_code, str | os.PathLike) else user_code
         return cls(
             assertions,
             bool(checks),
             gpus.why_no_gpu() is not None if host is None else bool(host),
             path,
             bound,
-            tuple(map(_as_prefix, places)),
+            _as_prefixes(user_code),
             bool(children),
             bool(nans),
             bool(kernel_lines),
         )
 
 
-def _as_prefix(place: StrPath) -> str:
-    path = os.path.abspath(place)
-    return os.path.join(path, "") if os.path.isdir(path) else path
+def _as_prefixes(user_code: Any) -> tuple[str, ...]:
+    are_several = isinstance(user_code, Iterable) and not isinstance(user_code, str | os.PathLike)
+    places = list(user_code) if are_several else [user_code]
+    if not all(isinstance(place, str | os.PathLike) for place in places):
+        raise ArgumentError(f"user_code must be a path or a list of paths, not {user_code!r}.")
+    paths = map(os.path.abspath, places)
+    return tuple(os.path.join(path, "") if os.path.isdir(path) else path for path in paths)
