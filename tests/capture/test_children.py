@@ -48,11 +48,11 @@ def child(source, *flags, **options):
 
 
 WAITING = """
-    import sys, threading, numpy
+    import sys, numpy
     kept = numpy.ones(3 << 20, numpy.uint8)
     print("ready", flush=True)
     sys.stdin.readline()
-    print([thread.name for thread in threading.enumerate()], numpy.ones(5 << 20, numpy.uint8)[0])
+    print(numpy.ones(5 << 20, numpy.uint8)[0])
 """
 
 
@@ -144,7 +144,7 @@ def test_a_child_that_outlives_the_recording_goes_on_unrecorded(tmp_path, monkey
         process = child(WAITING, stderr=subprocess.STDOUT)
         assert process.stdout.readline() == "ready\n"
         assert arrays(recording.trace) == {3: process.pid}
-    assert process.communicate("\n")[0].endswith("] 1\n") and process.returncode == 0
+    assert process.communicate("\n")[0] == "1\n" and process.returncode == 0
     summary = recording.trace.summary()
     assert summary["complete"] and 3 * MiB <= summary["final_host_bytes"] < 4 * MiB
     assert (dict(os.environ), os.kill, sorted(os.listdir("/proc/self/fd"))) == before
@@ -154,17 +154,24 @@ def test_a_child_that_outlives_the_recording_goes_on_unrecorded(tmp_path, monkey
 def test_a_child_survives_its_parent_and_the_file_has_its_events(folder):
     trace = recorded(
         """
-        import cudaviz, threading
+        import contextlib, cudaviz, pathlib
+        def is_recording():
+            names = []
+            for path in pathlib.Path("/proc/self/task").glob("*/comm"):
+                with contextlib.suppress(OSError):
+                    names.append(path.read_text())
+            return "cudaviz collect\\n" in names
         reading, writing = os.pipe()
         if not os.fork():
             os.close(writing)
             work(3)
+            was_recording = is_recording()
             os.read(reading, 1)
             deadline = time.monotonic() + 60
-            while threading.active_count() > 1 and time.monotonic() < deadline:
+            while is_recording() and time.monotonic() < deadline:
                 work(1)
                 time.sleep(0.05)
-            open("threads", "w").write(str(threading.active_count()))
+            pathlib.Path("recording").write_text(f"{was_recording} {is_recording()}")
             os._exit(0)
         while (cudaviz.load("program.cudaviz").allocator["bytes"] == 3 << 20).sum() < 2:
             time.sleep(0.1)
@@ -173,7 +180,8 @@ def test_a_child_survives_its_parent_and_the_file_has_its_events(folder):
         folder,
         status=-signal.SIGKILL,
     )
-    assert 3 * MiB in set(trace.allocator["bytes"]) and (folder / "threads").read_text() == "1"
+    assert 3 * MiB in set(trace.allocator["bytes"])
+    assert (folder / "recording").read_text() == "True False"
 
 
 def test_a_child_with_its_own_handler_of_sigterm_is_recorded_to_its_end():
