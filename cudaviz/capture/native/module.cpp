@@ -169,11 +169,8 @@ py::object as_user_kernel(py::function function) {
 
 int64_t add_failure(Pool pool, int64_t bytes, int64_t requested_bytes, int16_t device,
                     int64_t stream) {
-  MemoryRecord record;
-  record.pool = pool;
-  record.bytes = bytes;
+  MemoryRecord record = memory_at(pool, kUnknown, bytes, device);
   record.requested_bytes = requested_bytes;
-  record.device = device;
   record.stream = stream;
   record.contents = cupy_hooks::latest_request();
   stacks::Stack stack = stacks::current();
@@ -204,17 +201,15 @@ void bind_types(py::module_& module) {
   module.attr("SMALLEST_OPERAND_BYTES") = kSmallestOperandBytes;
   module.attr("DISPATCH_NS") = sampler::kDispatchNs;
 
-#define ENUM(Type)   \
-  using Enum = Type; \
-  py::native_enum<Type>(module, #Type, "enum.IntEnum")
-#define VALUE(name) .value(#name, Enum::name)
-  // clang-format off
-  { ENUM(Level) VALUE(block) VALUE(segment).finalize(); }
-  { using sampler::Threads; ENUM(Threads) VALUE(none) VALUE(users) VALUE(users_and_main)
-    .finalize(); }
-  // clang-format on
-#undef ENUM
-#undef VALUE
+  py::native_enum<Level>(module, "Level", "enum.IntEnum")
+      .value("block", Level::block)
+      .value("segment", Level::segment)
+      .finalize();
+  py::native_enum<sampler::Threads>(module, "Threads", "enum.IntEnum")
+      .value("none", sampler::Threads::none)
+      .value("users", sampler::Threads::users)
+      .value("users_and_main", sampler::Threads::users_and_main)
+      .finalize();
 }
 
 void bind_recorder(py::module_& module) {

@@ -29,7 +29,7 @@ void note_wait(std::map<int64_t, int64_t>& waited, int64_t id, int64_t start_ns)
 
 }  // namespace
 
-void News::add(const Drain& drain, Decoder::Decoded& decoded, bool has_failed_assertion) {
+void News::add(const Drain& drain, const Decoder::Decoded& decoded, bool has_failed_assertion) {
   for (const FunctionRecord& function : drain.functions) {
     if (function.users_module) functions.push_back(function);
   }

@@ -25,7 +25,7 @@ struct News {
   // What went wrong inside the collector.
   std::string failure;
 
-  void add(const Drain& drain, Decoder::Decoded& decoded, bool has_failed_assertion);
+  void add(const Drain& drain, const Decoder::Decoded& decoded, bool has_failed_assertion);
 };
 
 // What narrows a fatal fault or a failed fork down. It grows with the whole recording.

@@ -22,10 +22,10 @@ struct Identity {
 void reset(bool with_cupti);
 
 Identity context(CUcontext handle, bool just_created = false);
+Identity current_context();
 // `current` is the calling thread's context, which gives the default streams their meaning.
 Identity stream(CUstream handle, CUcontext current, bool just_created = false);
 Identity stream_in_current_context(CUstream handle);
-Identity current_context();
 // The same, without asking the driver while the thread stays in one context of that device.
 int64_t stream_id_on(int device, CUstream handle);
 void note_change_of_context();

@@ -1,4 +1,4 @@
-// Replaces function pointers in CuPy's extension types, which Python code cannot patch.
+// Replaces function pointers in extension types and built-in functions, which Python cannot patch.
 #pragma once
 
 #include <Python.h>

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <vector>
 
+#include "core/process.h"
+
 namespace py = pybind11;
 
 namespace cudaviz::heap {
@@ -33,8 +35,7 @@ class NodeTable {
   };
 
   Slot& slot_of(PyObject* object) {
-    constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-    size_t at = reinterpret_cast<uintptr_t>(object) * kGoldenRatio >> (64 - bits_);
+    size_t at = reinterpret_cast<uintptr_t>(object) * kMixer >> (64 - bits_);
     while (slots_[at].object && slots_[at].object != object) at = (at + 1) & (slots_.size() - 1);
     return slots_[at];
   }

@@ -126,9 +126,8 @@ void forget_handles() {
 }
 
 void reset() {
-  doubt_handles();
+  forget_handles();
   std::lock_guard lock(launched.mutex);
-  launched.by_handle.clear();
   launched.count = 0;
 }
 
