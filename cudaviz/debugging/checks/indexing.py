@@ -53,7 +53,7 @@ class _Code(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Indexing:
-    """One of `ptx.entries`. Its code is read only once a launch has an array that needs it."""
+    """One of `pointers.entries`. Its code is read only once a launch has an array that needs it."""
 
     parameters: list[str]
     body: list[Instruction] = field(repr=False)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from cudaviz.capture import _native
-from cudaviz.debugging.checks import ptx
+from cudaviz.debugging.checks import pointers
 from cudaviz.debugging.checks.indexing import Indexing
 from cudaviz.debugging.nvrtc import CompileError, compile_source, for_ptx
 
@@ -90,7 +90,7 @@ class Parameter(NamedTuple):
     # Of the value, or of what the pointer points to.
     type: CType | None = None
     const: bool = False
-    use: ptx.Use | None = None
+    use: pointers.Use | None = None
     indexing: Indexing | None = None
 
 
@@ -103,7 +103,7 @@ class Program:
         self._source = source
         self._expressions = {symbol: text.lstrip("& ") for text, symbol in expressions.items()}
         self._options = for_ptx(options, arch)
-        self._entries = ptx.entries(self._compile(source, list(expressions)))
+        self._entries = pointers.entries(self._compile(source, list(expressions)))
         self._types = self._probe(list(self._entries))
 
     def parameters(self, symbol: str) -> list[Parameter] | None:
@@ -112,7 +112,7 @@ class Program:
         types = self._types.get(symbol) or self._probe([symbol]).get(symbol)
         if symbol not in self._entries:
             return types
-        uses = ptx.uses(*self._entries[symbol])
+        uses = pointers.uses(*self._entries[symbol])
         indexing = Indexing(*self._entries[symbol])
         if types is None or len(types) != len(uses):
             types = [Parameter()] * len(uses)

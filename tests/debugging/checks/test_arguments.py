@@ -3,7 +3,7 @@ import pytest
 
 from cudaviz.debugging.checks.arguments import judge
 from cudaviz.debugging.checks.layout import DeviceArray
-from cudaviz.debugging.checks.ptx import Use
+from cudaviz.debugging.checks.pointers import Use
 from cudaviz.debugging.checks.signature import CType, Parameter
 
 
