@@ -112,9 +112,10 @@ def place(tables: Tables, file: Any, line: Any) -> str:
     """A file and line as a message should name them: `In[3] line 2` or `train.py line 40`."""
     if pd.isna(file):
         return "an unknown line"
-    files = tables.stored("files")
-    labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
-    name = labels.get(file) or file_name(file, _rivals(tables, file))
+    if (name := tables.file_names.get(file)) is None:
+        files = tables.stored("files")
+        labels = dict(zip(files["file"].to_pylist(), files["label"].to_pylist(), strict=True))
+        name = tables.file_names[file] = labels.get(file) or file_name(file, _rivals(tables, file))
     return name if pd.isna(line) else f"{name} line {line}"
 
 

@@ -24,6 +24,8 @@ class Tables:
         self._stored = frames if isinstance(frames, PackedFrames) else _conformed(frames or {})
         self._located: dict[str, pa.Table] = {}
         self._frames: dict[str, pd.DataFrame] = {}
+        # What `stacks.place` has called each file, as finding that out scans every stack.
+        self.file_names: dict[str, str] = {}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self._frames:

@@ -1,7 +1,6 @@
 """A trace as Chrome trace events."""
 
 from collections.abc import Iterator
-from functools import cache, partial
 from itertools import chain, count, islice
 from typing import NamedTuple
 
@@ -124,8 +123,6 @@ class _Export:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
         self._lanes = Lanes(tables)
-        # Naming a file looks through all the stacks for its namesakes.
-        self._place = cache(partial(place, tables))
         self._flow_ids = count(1)
         bounds = (tables.info.start_ns, tables.info.end_ns, *time_span(tables))
         times = [bound for bound in bounds if bound is not None]
@@ -167,7 +164,7 @@ class _Export:
         elif frame == "syncs" and name != "stream_wait_event":
             name = f"wait for {name}"
         elif frame == "samples":
-            name = self._place(row.get("file"), row.get("line"))
+            name = place(self._tables, row.get("file"), row.get("line"))
         if gpu_lane:
             return self._slice(name, category, gpu_lane, row["start_ns"], row["end_ns"])
         lane = self._lanes.thread(row, frame.replace("_", " ") if frame in _OWN_TRACKS else "")

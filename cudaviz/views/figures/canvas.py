@@ -44,7 +44,6 @@ class Canvas(Axis):
     def __init__(self, tables: Tables, title: str) -> None:
         super().__init__(tables)
         self._tables = tables
-        self._places: dict[tuple[Any, Any], str] = {}
         if TIMES in tables.info.lacks:
             axis_title, self.ns_per_unit = "allocator event", 1
         else:
@@ -71,12 +70,7 @@ class Canvas(Axis):
 
     def place(self, file: Any, line: Any) -> str:
         """The name of a line of code, or nothing if it is unknown."""
-        if pd.isna(file):
-            return ""
-        key = (file, None if pd.isna(line) else int(line))
-        if key not in self._places:
-            self._places[key] = place(self._tables, *key)
-        return self._places[key]
+        return "" if pd.isna(file) else place(self._tables, file, line)
 
     def name_rows(self, labels: Sequence[str]) -> None:
         """Label y = 0, 1, … from the top. Two rows may have one name, which categories cannot."""
