@@ -63,6 +63,11 @@ class CellRuns:
         self._described = Tables()
         self._levels: dict[str, dict[int, int]] = {memory: {} for memory in _KINDS}
 
+    @property
+    def unjudged(self) -> list[CellRun]:
+        """The finished runs whose figures have changed since they were last judged."""
+        return [run for cell in self._unjudged if (run := self.latest[cell]).end_ns is not None]
+
     def add(self, batch: Tables) -> list[CellRun]:
         """Returns the finished runs whose figures changed. GPU work may end after its cell."""
         mentioned = self._take_ranges(batch)
@@ -77,12 +82,12 @@ class CellRuns:
         return [self.latest[cell] for cell in changed if self.latest[cell].end_ns is not None]
 
     def judge(self, runs: list[CellRun], newest: Tables) -> None:
-        """Give each run the errors and warnings whose evidence ends in it, and its margins.
+        """Give finished runs the errors and warnings whose evidence ends in them, and margins.
 
         `newest` must have no event that has not been added.
         """
-        analysis, runs = Analysis(newest), [run for run in runs if run.cell_id in self._unjudged]
-        self._unjudged -= {run.cell_id for run in runs if run.end_ns is not None}
+        analysis = Analysis(newest)
+        self._unjudged -= {run.cell_id for run in runs}
         if eventful := [run for run in runs if run.events]:
             self._find_warnings(eventful, analysis)
         if costly := [run for run in runs if run.events or _is_long(run)]:
@@ -96,7 +101,7 @@ class CellRuns:
             costs, span = self._costs[cell], (run.start_ns, run.end_ns or _NEVER)
             if cell in judged or cell in self._unjudged or run.end_ns is None:
                 reading.update_host_time(costs, cell, span)
-            if cell in judged and run.end_ns is not None:
+            if cell in judged:
                 reading.update_peak(costs, span, run.peak_used_bytes, run.peak_host_bytes)
                 run.margins = reading.as_json(costs)
 

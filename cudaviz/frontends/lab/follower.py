@@ -99,7 +99,6 @@ class _Followed:
         self._feed = feed
         self._number, self._send = number, send
         self._runs = CellRuns()
-        self._unjudged: dict[str, CellRun] = {}
         self._publisher: Publisher | None = None
         self._rows_received = self._rows = self._rows_unseen = 0
         self._active, self._stale, self._paused = True, False, False
@@ -113,11 +112,11 @@ class _Followed:
 
     @property
     def has_work(self) -> bool:
-        return self._stale or bool(self._unjudged)
+        return self._stale or bool(self._runs.unjudged)
 
     def catch_up(self, shown: bool | None) -> None:
         self._take_batches()
-        if self._unjudged and steady_s() >= self._judge_at:
+        if self._runs.unjudged and steady_s() >= self._judge_at:
             self._judge()
         self._feed_the_panel(shown)
 
@@ -141,28 +140,28 @@ class _Followed:
         can_wait = self._is_in_a_cell and not (may_end_a_cell or is_flood)
         self._wake(_PAUSE_IN_A_CELL_SECONDS if can_wait else _PAUSE_SECONDS)
 
-    def _take_batches(self) -> None:
+    def _take_batches(self) -> set[str]:
+        """Returns the finished cells that they changed."""
         if not (batches := [self._batches.get() for _ in range(self._batches.qsize())]):
-            return
+            return set()
         batch = concat(batches, batches[-1].info)
         rows = sum(each.row_count for each in batches)
         self._rows += rows
         self._rows_unseen += rows
         if runs := self._runs.add(batch):
             self._send_cells(runs)
-            self._unjudged |= {run.cell_id: run for run in runs}
             self._stale = True
         self._is_in_a_cell = any(run.end_ns is None for run in self._runs.latest.values())
         if self._active and batch.info.end_ns is not None:
             self._active = False
             self._send_state()
+        return {run.cell_id for run in runs}
 
     def _judge(self) -> None:
         began, newest = thread_cpu_s(), self._feed.newest()
         # A run that changes now may have events that the snapshot lacks, so it waits its turn.
-        cells, self._unjudged = self._unjudged, {}
-        self._take_batches()
-        runs = [self._runs.latest[cell] for cell in cells if cell not in self._unjudged]
+        changed = self._take_batches()
+        runs = [run for run in self._runs.unjudged if run.cell_id not in changed]
         self._runs.judge(runs, newest)
         self._judge_at = steady_s() + (thread_cpu_s() - began) / _SHARE_FOR_JUDGING
         self._send_cells(runs)

@@ -70,6 +70,18 @@ def test_a_rerun_starts_afresh(sketch):
     assert run.peak_used_bytes == MiB
 
 
+def test_a_run_awaits_judging_from_its_end_and_again_after_late_work(sketch):
+    runs = CellRuns()
+    runs.add(batch(sketch.begin_cell("a").alloc(1, 1, 4)))
+    assert runs.unjudged == []
+    (run,) = runs.add(last := batch(sketch.end_cell(at=5 * MS)))
+    assert runs.unjudged == [run]
+    runs.judge([run], last)
+    assert runs.unjudged == []
+    runs.add(batch(sketch.launch(1, 9 * MS, at=3 * MS)))
+    assert runs.unjudged == [run]
+
+
 def test_a_cell_ends_with_the_recording(sketch):
     runs = CellRuns()
     runs.add(batch(sketch.begin_cell("a").alloc(1, 1, 4)))
