@@ -7,10 +7,12 @@ the code of `%time` and its like as nameless files that count from 1.
 import ast
 import linecache
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import count
+from traceback import StackSummary
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +21,7 @@ from IPython.core.magics.execution import ExecutionMagics
 from cudaviz.capture import _native
 from cudaviz.capture.core import cells, lifecycle
 from cudaviz.capture.core.patching import wrap_function
+from cudaviz.capture.core.stack_table import PACKAGE
 
 _NAMELESS = ("<timed exec>", "<timed eval>", "<magic-timeit>")
 _IS_PLACED = "cudaviz_is_placed"
@@ -50,6 +53,7 @@ class CellFiles:
             (shell.compile, "ast_parse", _parse),
             (type(shell.compile), "__call__", _compile),
             (ExecutionMagics, "_run_with_profiler", _profile),
+            (type(shell.SyntaxTB), "structured_traceback", _without_our_frames),
         ):
             self._undo.callback(wrap_function(owner, name, wrapper))
         shell.events.register("pre_run_cell", self._take_id)
@@ -154,12 +158,22 @@ def _parse(
     original: Callable[..., ast.AST], source: str, filename: str = "<unknown>", symbol: str = "exec"
 ) -> ast.AST:
     if not isinstance(source, Body):
+        if re.fullmatch(r"(async +)?def .*\n?", source) and (call := magic_call()):
+            _stand_in_for_call(source, call)
         return original(source, filename, symbol)
     tree = original(source, source.file, symbol)
     for node in ast.walk(tree):
         if hasattr(node, "lineno"):
             setattr(node, _IS_PLACED, True)
     return tree
+
+
+def _stand_in_for_call(definition: str, call: MagicCall) -> None:
+    """At the call of a line magic, `inspect` would search upwards and give another function."""
+    lines = linecache.getlines(call.file)
+    if call.line <= len(lines):
+        written = lines[call.line - 1]
+        lines[call.line - 1] = written.removesuffix(written.lstrip()) + definition
 
 
 def _compile(
@@ -181,3 +195,12 @@ def _profile(original: Callable[..., Any], magics: Any, code: Any, *rest: Any) -
         compiler = magics.shell.compile
         code = compiler(compiler.ast_parse(code), _NAMELESS[0], "exec")
     return original(magics, code, *rest)
+
+
+def _without_our_frames(
+    original: Callable[..., Any], shower: Any, kind: Any, error: Any, *rest: Any, **kw: Any
+) -> Any:
+    """For a syntax error IPython shows a plain list of frames, and ignores `__tracebackhide__`."""
+    if rest and isinstance(rest[0], StackSummary):
+        rest = ([frame for frame in rest[0] if not frame.filename.startswith(PACKAGE)], *rest[1:])
+    return original(shower, kind, error, *rest, **kw)

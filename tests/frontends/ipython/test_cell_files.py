@@ -1,5 +1,6 @@
 """Each cell's name, file and lines, in a real shell with the kernel's compiler."""
 
+import inspect
 import linecache
 import os
 import re
@@ -113,6 +114,21 @@ def test_an_error_shows_the_cells_own_line(shell, capsys, magic, mistake):
     if magic != "capture":
         assert "Cell In[3], line 4" in re.sub(r"\x1b\[[\d;]*m", "", shown)
     assert linecache.getline(list(cells.known)[-1], 4) == f"{mistake}\n"
+
+
+@pytest.mark.parametrize("text", ["%time def (", "%%time\ndef (", "%prun def (", "%time return"])
+def test_a_syntax_error_under_a_magic_shows_no_frame_of_ours(shell, capsys, text):
+    shell.run_cell(text, store_history=True)
+    shown = capsys.readouterr().out
+    assert "SyntaxError" in shown
+    assert "cell_files.py" not in shown and "patching.py" not in shown
+
+
+@pytest.mark.parametrize("above", ["def g(): pass\n", "%%time\n", "if True:\n    "])
+def test_a_function_from_a_line_magic_has_its_own_source(shell, above):
+    run_as(shell, "a", f"{above}%time def make(): return np.empty(500)\nx = make()")
+    assert inspect.getsource(shell.user_ns["make"]).strip() == "def make(): return np.empty(500)"
+    assert made(shell) == [("In[3]", "a", 2, "%time def make(): return np.empty(500)")]
 
 
 def test_a_cell_from_before_the_magics_has_the_text_that_fits_its_lines():
