@@ -8,9 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from cudaviz._util.units import format_count
-from cudaviz.formats.kineto.activity import Activity, memory_frames, on_gpus, origin
-from cudaviz.formats.kineto.host_memory import host_frames, is_all_on_the_host, on_the_host
+from cudaviz.formats.kineto.activity import Activity, origin
 from cudaviz.formats.kineto.lines import Lines
+from cudaviz.formats.kineto.memory import (
+    host_frames,
+    is_all_on_the_host,
+    memory_frames,
+    on_gpus,
+    on_the_host,
+)
 from cudaviz.formats.kineto.records import Envelope, Records
 from cudaviz.formats.pytorch import resources, stacks_frame
 from cudaviz.trace.columns import ints, with_columns
