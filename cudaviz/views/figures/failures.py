@@ -84,7 +84,8 @@ def assertions_figure(tables: Tables) -> Figure:
     failed = failures(tables)
     failed = failed[failed["frame"] == "assertions"].sort_values("at_ns", kind="stable")
     if failed.empty:
-        holds_them = tables.info.source in ("cupy", "merged")
+        # An older merged file does not say what it was made from.
+        holds_them = {"cupy", "merged"}.intersection(tables.info.sources)
         return canvas.empty(
             "No failed assertion was recorded."
             if holds_them

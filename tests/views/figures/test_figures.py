@@ -184,6 +184,11 @@ def test_what_is_missing_is_said():
     assert "No failed assertion" in assertions
 
 
+def test_merged_profiles_are_not_cleared_of_assertions():
+    merged = cudaviz.merge([Trace(Tables({}, TraceInfo(source="kineto")))] * 2)
+    assert "holds no assertions" in notes(merged.figure("assertions"))
+
+
 def test_an_unknown_view_lists_the_known_ones():
     with pytest.raises(cudaviz.ArgumentError, match=r"no view 'kernels'.*\"streams\""):
         Trace(Tables()).figure("kernels")
