@@ -39,6 +39,11 @@ _NO_NAME = "hidden name"
 _NO_SENTENCE = "A remark was left out here, as it may name a folder or a host."
 
 
+def for_sharing(tables: Tables) -> Tables:
+    """What `--no-source` leaves of a trace."""
+    return without_source(without_folders(tables))
+
+
 def without_source(tables: Tables) -> Tables:
     """No line of Python or of a kernel. An assertion's condition stays, as its message."""
     return _changed(with_line_ids(tables).replace(sources=[], texts=[]), {"source": None})

@@ -9,7 +9,7 @@ from cudaviz._util.files import writable
 from cudaviz._util.units import format_count
 from cudaviz.analysis import budgets
 from cudaviz.trace import caveats
-from cudaviz.trace.scrub import without_folders, without_source
+from cudaviz.trace.scrub import for_sharing
 from cudaviz.views.text import summary as text
 from cudaviz.views.text.layout import printable_path, progress
 
@@ -88,7 +88,7 @@ def _load(path: str, options: Namespace, position: str = "") -> _trace.Trace:
 
 
 def _for_sharing(trace: _trace.Trace) -> _trace.Trace:
-    return _trace.Trace(without_source(without_folders(_trace.analysis_of(trace).tables)))
+    return _trace.Trace(for_sharing(_trace.analysis_of(trace).tables))
 
 
 def _write_report(trace: _trace.Trace, output: Path, source: bool = True) -> None:

@@ -15,13 +15,14 @@ from cudaviz._recording import Recording, record
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util.files import reserved
 from cudaviz.analysis import budgets
+from cudaviz.capture.core.settings import MODES
 from cudaviz.errors import ArgumentError, CudavizError
 from cudaviz.inspection.holders import array_holders
 from cudaviz.trace.pools import HOST
 from cudaviz.views.text.summary import verdicts_text
 
 # The marker passes these on to `cudaviz.record`. Its other keywords are budgets.
-_SETTINGS = ("assertions", "checks", "nans", "kernel_lines", "children", "host", "max_bytes")
+_SETTINGS = ("assertions", "host", "max_bytes", *MODES)
 _LONGEST_FILE_NAME = 120
 _MODULE_LOOKUP = re.compile(r'^__import__\("sys"\)\.modules\["([\w.]+)"\]')
 

@@ -4,7 +4,7 @@ import base64
 
 from cudaviz._util.files import StrPath, atomic_write
 from cudaviz.analysis.analysis import Analysis
-from cudaviz.trace.scrub import without_folders, without_source
+from cudaviz.trace.scrub import for_sharing
 from cudaviz.views.html.page import page
 from cudaviz.views.html.static_summary import static_html
 from cudaviz.views.viewer.assets import bundle
@@ -17,7 +17,7 @@ _PIECE = 60_000
 def render_report(analysis: Analysis, source: bool = True) -> str:
     """The report's HTML. `source=False` leaves out source text and folder names."""
     if not source:
-        analysis = Analysis(without_source(without_folders(analysis.tables)))
+        analysis = Analysis(for_sharing(analysis.tables))
     packet = _in_pieces(base64.b64encode(encode_trace(analysis)).decode("ascii"))
     body = f"""<div id="cudaviz"><p style="text-align: center">Loading the trace…</p></div>
 <noscript><style>#cudaviz {{ display: none }}</style>{static_html(analysis)}</noscript>

@@ -70,8 +70,8 @@ def _arrivals(tables: Tables, name: str) -> Ints:
     return np.maximum.accumulate(times) if len(columns) == 1 else times
 
 
-def replay(tables: Tables, wrap: Callable[[Tables], Any], seconds: float = 6.0) -> TraceView:
-    """Display a live view of `tables` and return it once the replay has ended."""
+def replay(tables: Tables, wrap: Callable[[Tables], Any], seconds: float) -> None:
+    """Display a live view of `tables` and return once the replay has ended."""
     feed = Replay(tables)
     view = TraceView.live(feed, wrap, replay=True)
     display(view)
@@ -79,4 +79,3 @@ def replay(tables: Tables, wrap: Callable[[Tables], Any], seconds: float = 6.0) 
         feed.play(seconds)
     finally:
         view.finish()
-    return view
