@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cudaviz.trace.arrays import SMALLEST_OPERAND
+from cudaviz.trace.info import SOURCE_NAMES
 from cudaviz.trace.schema import FLAG, FRAMES, INTS, LABEL, TEXT, Column, FrameSpec
 from cudaviz.views.viewer.messages import DERIVED
 
@@ -54,6 +55,10 @@ def typescript() -> str:
             "",
             "/** A smaller block may have had uses that are not recorded. */",
             f"export const SMALLEST_OPERAND = {SMALLEST_OPERAND};",
+            "",
+            "export const SOURCE_NAMES: Partial<Record<string, string>> = {",
+            *(f"  {source}: {json.dumps(name)}," for source, name in SOURCE_NAMES.items()),
+            "};",
             "",
             "/** The columns that place a frame's rows in time, earliest first. */",
             "export const TIMES: Partial<Record<string, string[]>> = {",

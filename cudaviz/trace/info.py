@@ -21,6 +21,14 @@ BLOCKS_OF = "blocks_of_"
 IN_PART = "_in_part"
 # A key of a device, where PyTorch maps its segments page by page.
 EXPANDABLE = "expandable_segments"
+# What views call each `TraceInfo.source`.
+SOURCE_NAMES = dict(
+    cupy="GPU recording",
+    numpy="NumPy recording",
+    snapshot="PyTorch memory snapshot",
+    kineto="PyTorch profiler trace",
+    merged="Merged recordings",
+)
 
 
 class Dropped(msgspec.Struct, frozen=True):
@@ -43,7 +51,7 @@ class Dropped(msgspec.Struct, frozen=True):
 class TraceInfo(msgspec.Struct, frozen=True):
     """Where a trace came from, and what it does not hold."""
 
-    # "cupy", "numpy", "snapshot", "kineto" or "merged".
+    # A key of `SOURCE_NAMES`.
     source: str = "cupy"
     title: str | None = None
     start_ns: int | None = None

@@ -17,7 +17,7 @@ from cudaviz.analysis.gpu_figures import failures
 from cudaviz.analysis.kernel_names import KernelNames
 from cudaviz.trace import caveats
 from cudaviz.trace.columns import is_label
-from cudaviz.trace.info import TIMES
+from cudaviz.trace.info import SOURCE_NAMES, TIMES
 from cudaviz.trace.pools import Pools
 from cudaviz.trace.stacks import file_name, place
 from cudaviz.trace.tables import Tables
@@ -50,13 +50,6 @@ _LINE_SECTIONS = {
     "host_wait_ns": "Host waiting, by line",
     "allocated_bytes": "Allocated in all, by line",
 }
-_SOURCES = dict(
-    cupy="GPU recording",
-    numpy="NumPy recording",
-    snapshot="PyTorch memory snapshot",
-    kineto="PyTorch profiler trace",
-    merged="Merged recordings",
-)
 # Some profilers count from the machine's start. This is in 2001.
 _EARLIEST_DATE_NS = 10**18
 # A row that changed by less than this share of its section's total is left to the frames.
@@ -198,7 +191,7 @@ def _side(tables: Tables, file: str | None) -> Side:
     ran = " to ".join(dict.fromkeys(labels[:1] + labels[-1:]))
     start_ns = 0 if TIMES in info.lacks else info.start_ns or 0
     date = datetime.fromtimestamp(start_ns // 10**9, UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    facts = [file, info.title, ran, _SOURCES.get(info.source, "Trace")]
+    facts = [file, info.title, ran, SOURCE_NAMES.get(info.source, "Trace")]
     facts += [device.get("name") for device in info.devices]
     name, *about = dict.fromkeys(filter(None, [*facts, date * (start_ns >= _EARLIEST_DATE_NS)]))
     return Side(name, " · ".join(about))

@@ -201,6 +201,14 @@ export interface ColumnOf {
 /** A smaller block may have had uses that are not recorded. */
 export const SMALLEST_OPERAND = 65536;
 
+export const SOURCE_NAMES: Partial<Record<string, string>> = {
+  cupy: "GPU recording",
+  numpy: "NumPy recording",
+  snapshot: "PyTorch memory snapshot",
+  kineto: "PyTorch profiler trace",
+  merged: "Merged recordings",
+};
+
 /** The columns that place a frame's rows in time, earliest first. */
 export const TIMES: Partial<Record<string, string[]>> = {
   allocator: ["time_ns"],

@@ -2,29 +2,22 @@
 
 import { useMemo } from "preact/hooks";
 import { keyFigures } from "../data/figures.ts";
+import { SOURCE_NAMES } from "../data/schema.generated.ts";
 import type { Session } from "../session.ts";
 import { bytes, count, duration, integer, percent } from "../units.ts";
 import { Prose } from "./parts.tsx";
-
-const SOURCES: Partial<Record<string, string>> = {
-  cupy: "GPU recording",
-  numpy: "NumPy recording",
-  snapshot: "PyTorch memory snapshot",
-  kineto: "PyTorch profiler trace",
-  merged: "Merged recordings",
-};
 
 export function Header({ session }: { session: Session }) {
   const { info, duration: length } = session.trace;
   const { live, replay } = session.receiver;
   const about = [
-    info.title && SOURCES[info.source],
+    info.title && SOURCE_NAMES[info.source],
     ...new Set(info.devices.map((device) => device.name)),
     length !== null && duration(length),
   ];
   return (
     <header>
-      <h1>{info.title ?? SOURCES[info.source] ?? "Trace"}</h1>
+      <h1>{info.title ?? SOURCE_NAMES[info.source] ?? "Trace"}</h1>
       {(live || replay) && (
         <span class={`status ${live ? "live" : ""}`}>{replay ? "Replay" : "Live"}</span>
       )}
