@@ -33,7 +33,8 @@ FOR_FIREFOX := $(VENV)/playwright-$(FIREFOX_PLAYWRIGHT)
 PYTEST := $(BIN)/pytest --numprocesses=$(JOBS) --maxprocesses=8 --dist=loadgroup --no-loadscope-reorder
 SIDE_BY_SIDE := --no-print-directory --jobs --output-sync
 APT_INSTALL := [ -n "$(IS_ROOT)" ] && apt-get update -q && DEBIAN_FRONTEND=noninteractive apt-get install -qy
-HAS_CHROMIUM := command -v chromium >/dev/null || command -v chromium-browser >/dev/null
+HAS_CHROMIUM := { command -v chromium-headless-shell || command -v chromium \
+	|| command -v chromium-browser; } >/dev/null
 FIND_FIREFOX := command -v firefox-esr || command -v firefox
 # With ccache, the builds for one Python share their objects. pip builds each in a folder with a
 # new name, so the key is the preprocessed source without its file names (-P).

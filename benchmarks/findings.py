@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+from bounded import resident_bytes
 from repeated import count_events, repeated
 
 import cudaviz
@@ -23,11 +24,6 @@ from cudaviz.analysis import findings as rules
 DATA = Path(__file__).parents[1] / "tests" / "data" / "gpu"
 # Launches with their allocations, then a trace full of waits, streams and threads in turn.
 RECORDINGS = ["many_tiny_kernels", "convergence_check", "boolean_mask", "threads_share_a_stream"]
-PAGE_BYTES = 4096
-
-
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * PAGE_BYTES
 
 
 def measure(path: Path, events: int) -> dict:

@@ -40,8 +40,7 @@ def install() -> None:
 
 def build() -> None:
     run(NODE, "bundle.ts")
-    if (HERE / "lab" / "index.ts").is_file():
-        run(sys.executable, "-m", "jupyter_builder.main", "build", ".")
+    run(sys.executable, "-m", "jupyter_builder.main", "build", ".")
 
 
 def check() -> None:

@@ -4,7 +4,6 @@ import { existsSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { type BuildOptions, build } from "esbuild";
 
 const STATIC = "../cudaviz/views/static";
-const LAB_ENTRY = "lab/index.ts";
 
 const shared = {
   bundle: true,
@@ -21,16 +20,14 @@ const bundles: BuildOptions[] = [
   { entryPoints: ["report/main.ts"], outfile: `${STATIC}/report.js`, format: "iife" },
   { entryPoints: ["widget/library.ts"], outfile: `${STATIC}/library.js`, format: "esm" },
   { entryPoints: ["widget/loader.ts"], outfile: `${STATIC}/widget.js`, format: "esm" },
-];
-if (existsSync(LAB_ENTRY)) {
-  bundles.push({
-    entryPoints: [LAB_ENTRY],
+  {
+    entryPoints: ["lab/index.ts"],
     outdir: "build",
     format: "esm",
     splitting: true,
     external: ["@jupyterlab/*", "@lumino/*", "@codemirror/*"],
-  });
-}
+  },
+];
 
 function notice(folder: string): string {
   const { name, version, license } = JSON.parse(readFileSync(`${folder}/package.json`, "utf8"));
