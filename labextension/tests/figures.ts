@@ -9,6 +9,7 @@ import { costsOfLines } from "../viewer/data/source.ts";
 import { timeByStack } from "../viewer/data/time.ts";
 import { byKernel, byLine } from "../viewer/data/totals.ts";
 import { type Span, Trace } from "../viewer/data/trace.ts";
+import { peakSentence } from "../viewer/peak.ts";
 import { bytes, duration, percent } from "../viewer/units.ts";
 
 interface Question {
@@ -30,13 +31,14 @@ for (const batch of batches) {
 }
 
 const memory = model.gpus()[0];
-const peakRows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
+const peakRows = memory?.used.rowsAtPeak ?? 0;
 const blocks = memory ? new Lifetimes(trace, "blocks").liveAfter(peakRows, memory.space) : [];
 const lineOf = (place: number) => [trace.places.byId(place)?.file, trace.places.byId(place)?.line];
 console.log(
   JSON.stringify({
     summary: keyFigures(model),
     duration: trace.duration,
+    peak: peakSentence(model),
     caveats: trace.info.caveats.map(({ kind }) => kind),
     percents: numbers.map((number) => percent(number / 1000)),
     spaces: model.spaces.all().map(({ key, label }) => [label, model.memory(key)?.used.highest]),
@@ -50,8 +52,7 @@ console.log(
     bands: [...(memory?.bands.at(memory.used.peak) ?? [])],
     bandPlaces: memory?.bands.places.map((place) => place >= 0 && lineOf(place)),
     gpus: model.gpus().map(({ space, used, libraries }) => {
-      const rows = used.rows[used.peak] + 1;
-      const shares = libraries.sharesAfter(rows);
+      const shares = libraries.sharesAfter(used.rowsAtPeak);
       return {
         name: space.gpu?.name,
         peak: used.highest,

@@ -1,4 +1,7 @@
-/** The sentence on memory, for a peak that Python has not explained. */
+/**
+ * The sentence on memory, for a peak that Python has not explained, as in a cell that is still
+ * running. Where it names a line, a test holds it equal to the static picture's `Peak.sentence`.
+ */
 
 import { Lifetimes, OLDER } from "./data/blocks.ts";
 import { memoryFigures } from "./data/figures.ts";
@@ -29,7 +32,7 @@ export function peakSentence(model: Model): string | undefined {
 /** The line that held most, unless the peak's blocks were dropped or are yet to be paired. */
 function holder(trace: Trace, memory: Memory | undefined, peak: number): string {
   if (memory?.used.highest !== peak) return "";
-  const rows = memory.used.rows[memory.used.peak] + 1;
+  const rows = memory.used.rowsAtPeak;
   if (rows > trace.interpreted("allocator")) return "";
   const lifetimes = new Lifetimes(trace, "blocks");
   const [[id, size] = [-1, 0]] = [...lifetimes.bytesByPlace(rows, memory.space)]

@@ -1,5 +1,6 @@
 /** What one viewer is showing: its zoom, selection and search. */
 
+import { entry } from "./data/arrays.ts";
 import { type Memory, Model } from "./data/model.ts";
 import { carried, type Picks } from "./data/picks.ts";
 import type { Place } from "./data/places.ts";
@@ -78,8 +79,7 @@ export class Session {
     const replaced = trace !== this.#model?.trace;
     if (replaced) {
       if (this.#model) this.state = { ...this.state, ...carried(this.state, this.trace, trace) };
-      this.#model = models.get(trace) ?? new Model(trace);
-      models.set(trace, this.#model);
+      this.#model = entry(models, trace, () => new Model(trace));
       this.#search = undefined;
       this.#open();
     }

@@ -10,14 +10,18 @@ const TIME_UNITS = [
   ["µs", 1e3],
   ["ns", 1],
 ] as const;
-const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+// Python rounds a tie, such as 3.125 GiB, to the even digit.
+const roundingMode = "halfEven";
+const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0, roundingMode });
+const THREE = new Intl.NumberFormat("en-US", { maximumSignificantDigits: 3, roundingMode });
 
 export function integer(value: number): string {
   return WHOLE.format(value);
 }
 
 function threeFigures(value: number): string {
-  return Math.abs(value) >= 100 ? integer(value) : String(Number(value.toPrecision(3)));
+  // Given a number, Intl would also take 1.015 for a tie, which in binary lies just below one.
+  return Math.abs(value) >= 100 ? integer(value) : THREE.format(value.toFixed(20) as `${number}`);
 }
 
 function timeUnit(nanoseconds: number) {

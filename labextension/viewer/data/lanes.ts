@@ -3,7 +3,7 @@
 import { kindTitle } from "../units.ts";
 import { entry } from "./arrays.ts";
 import { Culprits, FAILURE_FRAMES, type FailureFrame } from "./failures.ts";
-import { gpuName } from "./gpus.ts";
+import { gpuName, processName } from "./gpus.ts";
 import { rangeLanes } from "./ranges.ts";
 import type { Assertion, Check, Failure } from "./rows.ts";
 import type { Span, Trace } from "./trace.ts";
@@ -80,8 +80,7 @@ export class Lanes {
     for (const process of ranges.keys()) processes.add(process);
     this.#lanes = this.#failureLanes();
     for (const process of [...processes].sort((a, b) => a - b)) {
-      const name = this.#trace.named("processes", process)?.name ?? `process ${process}`;
-      const prefix = processes.size > 1 ? `${name} · ` : "";
+      const prefix = processes.size > 1 ? `${processName(this.#trace, process)} · ` : "";
       const own = (owner: Owner) => owner.process === process;
       const host = [...(ranges.get(process) ?? []), ...this.#threadLanes(threads.filter(own))];
       if (host.length) this.#lanes.push({ label: `${prefix}Host`, heading: true, tracks: [] });

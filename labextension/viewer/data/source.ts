@@ -67,7 +67,7 @@ export function costsOfLines(trace: Trace, span: Span | null, memory?: Memory): 
     const step = peakWithin(trace, memory, span);
     costs.peakAt = Math.max(memory.used.timeOf(step), span?.[0] ?? Number.NEGATIVE_INFINITY);
     const blocks = new Lifetimes(trace, "blocks");
-    for (const block of blocks.liveAfter(memory.used.rows[step] + 1, memory.space)) {
+    for (const block of blocks.liveAfter(memory.used.rowsAt(step), memory.space)) {
       add("peak_bytes", block.bytes, block.stack ?? -1, block.place);
     }
   }

@@ -97,6 +97,15 @@ export class Steps {
     return countWhile(this.changes, (index) => times[this.rows[index + 1]] <= time);
   }
 
+  /** How many allocator rows have happened at a step. */
+  rowsAt(step: number): number {
+    return this.rows[step] + 1;
+  }
+
+  get rowsAtPeak(): number {
+    return this.rowsAt(this.peak);
+  }
+
   /** The step that holds once so many allocator rows have happened. */
   after(rows: number): number {
     return countWhile(this.changes, (index) => this.rows[index + 1] < rows);

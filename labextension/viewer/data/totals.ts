@@ -68,7 +68,7 @@ export function byKernel(trace: Trace, span: Span | null): KernelTotal[] {
 export function bytesAtPeak(model: Model): Map<number, number> | undefined {
   const { trace } = model;
   const memory = model.fullest;
-  const rows = memory ? memory.used.rows[memory.used.peak] + 1 : 0;
+  const rows = memory?.used.rowsAtPeak ?? 0;
   if (!memory || rows > trace.interpreted("allocator") || trace.info.dropped_events)
     return undefined;
   const sizes = new Map<number, number>();

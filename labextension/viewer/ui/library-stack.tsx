@@ -29,7 +29,7 @@ export function layers(
 ): Layer[] {
   const { libraries } = memory;
   const shares = Array.from(used.peaks, (step, x) =>
-    libraries.sharesAfter(memory.used.rows[step] + 1, memory.reserved.rows[reserved.peaks[x]] + 1),
+    libraries.sharesAfter(memory.used.rowsAt(step), memory.reserved.rowsAt(reserved.peaks[x])),
   );
   const layer = (part: "used" | "cached", index: number, name: string, shade: number) => ({
     name,

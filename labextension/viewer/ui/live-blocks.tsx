@@ -26,7 +26,7 @@ export function atMoment(View: ComponentType<MomentProps>) {
   return ({ session }: { session: Session }) => {
     const { trace, memory, state } = session;
     const paired = trace.interpreted("allocator");
-    const wanted = state.moment ?? (memory ? memory.used.rows[memory.used.peak] + 1 : 0);
+    const wanted = state.moment ?? memory?.used.rowsAtPeak ?? 0;
     const rows = Math.min(wanted, paired);
     const blocks = useMemo(
       () => (memory ? new Lifetimes(trace, "blocks").liveAfter(rows, memory.space) : []),

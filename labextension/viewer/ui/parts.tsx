@@ -7,6 +7,7 @@ import type { Place } from "../data/places.ts";
 import type { Span } from "../data/trace.ts";
 import type { Fact } from "../describe.ts";
 import type { Session } from "../session.ts";
+import { integer } from "../units.ts";
 
 /** A line of code's name, as a link where the host can open it. */
 export function PlaceName({ session, place }: { session: Session; place?: Place }) {
@@ -97,7 +98,7 @@ export function useFirst<T>(all: T[], few: number, step = 50): [T[], ComponentCh
   const hidden = all.length - shown;
   const more = hidden > 0 && (
     <button type="button" class="link more" onClick={() => setAdded(added + step)}>
-      Show {Math.min(hidden, step)} more{hidden > step && ` of ${hidden.toLocaleString("en-US")}`}
+      Show {Math.min(hidden, step)} more{hidden > step && ` of ${integer(hidden)}`}
     </button>
   );
   return [all.slice(0, shown), more];

@@ -65,7 +65,7 @@ function Charts({ session, scale, gutter }: { session: Session; scale: Scale; gu
     }
     const { used } = reduced.memory;
     session.set({
-      moment: used.rows[reduced.used.peaks[spikeNear(reduced.used, at.x)]] + 1,
+      moment: used.rowsAt(reduced.used.peaks[spikeNear(reduced.used, at.x)]),
       item: null,
     });
     if (!used.highest) return [];
