@@ -181,7 +181,7 @@ class Analysis(Tables):
 
     @computed_once
     def account(self) -> TimeAccount:
-        return TimeAccount(self.tables)
+        return TimeAccount(self.tables, self.libraries)
 
     @computed_once
     def idle(self) -> IdleTime:
@@ -189,7 +189,7 @@ class Analysis(Tables):
 
     @computed_once
     def headline(self) -> Headline | None:
-        return headline(self.tables, self.account, self.libraries.own_work, self.gpu_figures)
+        return headline(self.tables, self.account, self.libraries, self.gpu_figures)
 
     @computed_once
     def by_kernel(self) -> pd.DataFrame:

@@ -37,7 +37,7 @@ _TOPIC_OF_KIND = {
     **dict.fromkeys(("split_segment", "stream_cache"), CACHES),
     **dict.fromkeys(("hidden_sync", "pageable_copy", "waiting_for_kernel"), TIME),
     **dict.fromkeys(("shared_stream", "launch_bound"), TIME),
-    **dict.fromkeys(("scalar_work", "round_trip"), TIME),
+    **dict.fromkeys(("scalar_work", "round_trip", "repeated_upload", "real_fft"), TIME),
     **dict.fromkeys(("host_bound", "pool_churn"), HOST_TIME),
     **dict.fromkeys(("small_grid", "slow_kernel"), KERNELS),
     "compile_time": COMPILES,

@@ -30,7 +30,7 @@ class Deletion:
         paths = holders["path"][holders["addr"] == block.addr]
         if len(self.blocks) == len(paths) == 1 and pd.isna(block.freed_row):
             return str(paths.iloc[0])
-        if self.made is None or self._made_more(self.made):
+        if self.made is None or self.made_more(self.made):
             return None
         names, text = _assigned(self._text(self.made)), self._text(self.last)
         # A name that the last line does not have, or binds anew, may hold another array by then.
@@ -69,7 +69,7 @@ class Deletion:
         ]
         return set(own["line"][own["line"] > self.last["line"]])
 
-    def _made_more(self, made: Row) -> bool:
+    def made_more(self, made: Row) -> bool:
         """Whether that line made other blocks that are live, as of a list or an object."""
         others = np.setdiff1d(np.flatnonzero(self.moment.live), self.blocks)
         others = others[self.analysis.blocks.values("workspace")[others] == 0]

@@ -36,6 +36,11 @@ def library_of_kernel(name: str) -> str | None:
     return next((each.library for each in marked if re.search(each.kernels or "", name)), None)
 
 
+def call_of(frame: Row) -> tuple[Any, ...]:
+    """The same for every line of one function, as it was called from one place."""
+    return frame["parent"], frame["file"], frame["function"], frame["function_line"]
+
+
 class Libraries:
     def __init__(self, tables: Tables) -> None:
         self._launches, self._pools = tables.stored("launches"), Pools(tables)
@@ -99,6 +104,16 @@ class Libraries:
                 called[frame] = called.get(parent) or own.partition(".")[0]
         return {frame for frame, package in called.items() if frame and package == "cudaviz"}
 
+    @computed_once
+    def imports(self) -> set[int]:
+        """Stacks in which a line imports a library. The user's modules have their own lines."""
+        found: set[int] = set()
+        columns = (self.stacks[name].to_pylist() for name in ("id", "parent", "site", "function"))
+        for frame, parent, site, function in zip(*columns, strict=True):
+            if site != frame and (function == "_find_and_load" or parent in found):
+                found.add(frame)
+        return found
+
     def frames_of(self, stack_id: int | None) -> list[Row]:
         """Rows of `stacks`, outermost first."""
         frames: list[Row] = []
@@ -110,6 +125,11 @@ class Libraries:
     @computed_once
     def _frames(self) -> dict[int | None, Row]:
         return {row["id"]: row for row in self.stacks.to_pylist()}
+
+    def users_call(self, stack_id: int | None) -> tuple[Any, ...] | None:
+        """`call_of` the user's innermost frame."""
+        site = self._frames.get(self._frames.get(stack_id, {}).get("site"))
+        return call_of(site) if site else None
 
     def function_below_line(self, stack_id: int | None) -> str | None:
         """The library's public function that the user's line called, if it is written in Python."""

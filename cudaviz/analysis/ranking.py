@@ -18,9 +18,11 @@ _OF_TIME = (
     "default_stream_barrier",
     "shared_stream",
     "pageable_copy",
+    "repeated_upload",
     "hidden_sync",
     "small_grid",
     "slow_kernel",
+    "real_fft",
     "unfused",
     "launch_bound",
     "waiting_for_kernel",
@@ -49,7 +51,9 @@ def ranked(found: Iterable[Finding], analysis: Analysis) -> list[Finding]:
             _or_zero, (finding.saves_ns, finding.bytes, finding.duration_ns)
         )
         share = 0 if finding.kind in _OF_TIME else size / peak_bytes
-        if pd.notna(finding.saves_bytes):
+        if pd.notna(finding.saves_bytes) and (
+            finding.kind not in _OF_TIME or analysis.peak.is_worth_a_warning(finding.saves_bytes)
+        ):
             share = finding.saves_bytes / max(analysis.peak.bytes, 1)
         share = max(saves_ns / duration_ns, share)
         severity = get_args(Severity).index(finding.severity)

@@ -203,6 +203,10 @@ def _finding(
         about = f"{format_bytes(size)} in {len(blocks):,} arrays"
     last, now = (place(analysis, *_line(frame)) for frame in (stale.last, stale.now))
     how = f"add `del {name}`" if name else "delete it"
+    if not name and stale.made and deletion.made_more(stale.made):
+        # Deleting all that the line made, such as an object, would break its later uses.
+        what = f"What {place(analysis, block.file, block.line)} made"
+        how = "delete only that"
     fix = f"{stale.doubt}, {how}" if stale.doubt else how[0].upper() + how[1:]
     file, line = _line(stale.made) if stale.made else (block.file, block.line)
     return Finding(

@@ -325,6 +325,7 @@ FRAMES: Mapping[str, FrameSpec] = {
         target_context=_unsent(CONTEXT),
         **ORIGIN,
         returning=Column(FLAG, sent=False),
+        repeated=Column(FLAG, sent=False),
     ),
     # A graph's nodes are the launches and copies that share its launch's `correlation`.
     "graph_launches": FrameSpec(("launch_ns", "return_ns"), bounded=True, sent="columns").of(

@@ -226,6 +226,54 @@ def many_small_transforms(fixed=False):
     _sync()
 
 
+def masked_assignment(fixed=False):
+    field = cp.linspace(0, 1, 256 * 1024)
+    for _ in range(500):
+        mask = field > 0.5
+        if fixed:
+            field[...] = cp.where(mask, field**2, field)
+        else:
+            field[mask] = field[mask] ** 2  # <- cause
+        field += 0.01
+    _sync()
+
+
+def filter_uploaded_in_each_step(fixed=False):
+    weights, field = np.random.default_rng(0).random(MiB), cp.ones(MiB)
+    if fixed:
+        weights = cp.asarray(weights)
+    for _ in range(200):
+        on_the_gpu = cp.asarray(weights)  # <- cause
+        field = field * on_the_gpu
+    _sync()
+
+
+def _blurred(image, real):
+    if real:
+        spectrum = cp.fft.rfft2(image)
+        return cp.fft.irfft2(spectrum * 0.5, image.shape)
+    spectrum = cp.fft.fft2(image)  # <- cause
+    return cp.fft.ifft2(spectrum * 0.5).real
+
+
+def complex_transforms_of_an_image(fixed=False):
+    image = cp.ones((4096, 4096), cp.float32)
+    for _ in range(200):
+        image = _blurred(image, real=fixed) + 1
+    _sync()
+
+
+def checkpoints_as_text(fixed=False):
+    state, spin = cp.linspace(0, 1, 20_000), _spinner()
+    for _ in range(20):
+        spin((1,), (1,), _ms(2))
+        fetched = cp.cos(state).get()
+        if fixed:
+            np.save(io.BytesIO(), fetched)
+        else:
+            np.savetxt(io.BytesIO(), fetched)  # <- cause
+
+
 # Healthy, although each is like one of those above.
 
 
@@ -273,3 +321,31 @@ def plotting():
         figure = Figure()
         figure.subplots().imshow(cp.cos(image)[::10, ::10].get())
         figure.savefig(io.BytesIO(), dpi=200)
+
+
+def a_reference_on_the_host():
+    def smoothed(values, xp):
+        for _ in range(40):
+            values = xp.sin(values) + xp.cos(values)
+        return values
+
+    expected = smoothed(np.linspace(0, 1, 2 * MiB), np)
+    found = smoothed(cp.linspace(0, 1, 2 * MiB), cp)
+    cp.testing.assert_allclose(found, expected)
+
+
+def batches_in_one_buffer():
+    """The buffer and its size stay the same, and its values do not."""
+    batch, total = np.random.default_rng(0).random(MiB), cp.zeros(MiB)
+    for _ in range(50):
+        batch += 1
+        total += cp.asarray(batch)
+    _sync()
+
+
+def a_real_field_that_becomes_complex():
+    """Its phase is wanted, so the whole spectrum is."""
+    field = cp.ones((4096, 4096), cp.float32)
+    for _ in range(200):
+        field = cp.abs(cp.fft.ifft2(cp.fft.fft2(field) * 1j))
+    _sync()

@@ -97,6 +97,15 @@ def test_an_upload_is_known_to_return_a_download():
     assert list(uploads.returning[:2]) == [False, True] and uploads.returning[2:].isna().all()
 
 
+def test_an_upload_is_known_to_repeat_another():
+    values, sparse = np.random.default_rng(0).random(MiB), np.zeros(MiB)
+    with cudaviz.record() as recording:
+        for each in (values, values + 1, values.copy(), sparse, sparse, np.ones(4)):
+            cp.asarray(each)
+    repeated = recording.trace.copies.query("kind == 'host_to_device'").repeated
+    assert list(repeated[:5]) == [False, False, True, False, False] and repeated[5:].isna().all()
+
+
 @pytest.mark.exclusive
 def test_a_benchmark_that_recording_distorts_is_said_to_be_so_once():
     small, large = cp.ones(1024), cp.ones(128 * MiB)

@@ -43,7 +43,7 @@ LEAKING = (
 )
 # A plain `del` of the name on the array's line would break these.
 HARD_TO_DELETE = {
-    "stale_in_a_list": ("Delete it",),
+    "stale_in_a_list": ("Delete only that",),
     "stale_under_another_name": ("Delete it",),
     "stale_after_a_loop": ("`del weights`", "after its loop", "still names it"),
 }

@@ -90,6 +90,10 @@ SLOW = {
     "solver": ("launch_bound", "cp.fuse", ("graph",)),
     "loop_inside_a_library": ("launch_bound", "`cg`", ("fuse", "graph")),
     "many_small_transforms": ("launch_bound", "one batch", ("fuse", "graph")),
+    "masked_assignment": ("hidden_sync", "cp.where(mask, value, x)", ("fuse", "graph")),
+    "filter_uploaded_in_each_step": ("repeated_upload", "Upload it once", ()),
+    "complex_transforms_of_an_image": ("real_fft", "`irfft2`", ()),
+    "checkpoints_as_text": ("host_bound", "`np.save`", ("on the GPU",)),
 }
 # Their corrected forms still have that kind, at another line.
 STILL_SLOW = ("preprocessing", "solver")
@@ -100,6 +104,9 @@ LOOKALIKES = {
     "loading_only": "host_bound",
     "a_thread_that_sleeps_beside": "host_bound",
     "plotting": "host_bound",
+    "a_reference_on_the_host": "host_bound",
+    "batches_in_one_buffer": "repeated_upload",
+    "a_real_field_that_becomes_complex": "real_fft",
 }
 
 

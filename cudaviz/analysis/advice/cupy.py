@@ -34,9 +34,12 @@ class CuPy(Advice):
         r"^cupy_((copy|add|subtract|multiply|true_divide|negative|absolute|square|where|m\w\wimum)__"
         r"|(fill|sum|mean|min|max)$)"
     )
+    mask_counting_kernels = r"^cupy_(scan_naive|bsum_shfl)"
+    mask_reading_kernels = r"^cupy_(getitem_mask|nonzero)"
+    mask_writing_kernels = r"^cupy_scatter_update_mask"
     fusable_calls = "|where|clip|sum|prod|a?max|a?min|around|round|angle|real|imag|dot|matmul"
 
-    where = "cp.where"
+    where, indices_of_mask = "cp.where", "`cp.nonzero(mask)`"
     download = "Copy into pinned memory with `.get(out=cupyx.empty_pinned(...), blocking=False)`"
     pin_download = _PIN.format(".get(out=host, blocking=False)")
     pin_upload = _PIN.format(".set(host)")
@@ -48,6 +51,7 @@ class CuPy(Advice):
     keep_on_the_gpu = (
         "upload it once with `cp.asarray`, and do the host's step with `cupy` or `cupyx.scipy`"
     )
+    upload_once = "Upload it once with `cp.asarray`, before the loop, and pass that array on."
     single_numbers = (
         "Work out single numbers on the host, with `math` in the place of `cp`, or make them all "
         "at once, from an array such as `cp.arange(n)`."

@@ -25,6 +25,11 @@ class Advice:
     reduction_kernels: str | None = None
     light_kernels: str | None = None
     mapping_kernels: str | None = None
+    # Patterns in the names of kernels that count a boolean mask, that read through one, and that
+    # write through one.
+    mask_counting_kernels: str | None = None
+    mask_reading_kernels: str | None = None
+    mask_writing_kernels: str | None = None
     # The library's Python functions that fusing reaches into, and the one that empties its cache.
     fusable_calls = ".*"
     emptying_function: str | None = None
@@ -32,18 +37,24 @@ class Advice:
     slow_calls: Mapping[str, str] = {}
 
     where = "where"
+    indices_of_mask = "its indices"
     download = "Copy into pinned memory without blocking"
     pin_download = pin_upload = pin_both = (
         "Make a buffer of pinned host memory once, and copy without blocking. Synchronise the "
         "stream before the host touches it again."
     )
     fuse = "Fuse the operations{at} into one kernel"
+    # What fusing costs, where that is much.
+    cost_of_fusing = ""
+    # The fix for a loop of short kernels, by a pattern in a "package.function" that it calls.
+    starving_calls: Mapping[str, str] = {}
     graph = "capture the loop's body in a CUDA graph and replay it"
     small_on_the_host = ""
     on_the_gpu = "on the GPU"
     keep_on_the_gpu = (
         "copy the arrays to the device once, before the loop, and pass those device arrays in"
     )
+    upload_once = "Upload it once, before the loop, and use that array in each round."
     single_numbers = "Work out single numbers on the host, with `math`, and pass on the result."
     single_elements = (
         "Replace the loop with operations on whole arrays. If each step needs the one before, "
@@ -95,6 +106,8 @@ class Advice:
     # Where the library's own allocator, which cudaviz does not follow, has run out.
     own_memory = "Free what other libraries hold and empty their caches, or use smaller batches."
     librarys_cache = "A library keeps these for itself. Clear its cache, or bound it."
+    # Where the library has given a large temporary block straight back to the driver.
+    trial_workspace: str | None = None
     # How to do without the copy that a function makes, by the function's name.
     in_place: Mapping[str, str] = {}
     leak = "Keep only what you need from each step: reduce it, or copy a slice of it."

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 from cudaviz.analysis.advice.neutral import Advice
 
+_COST_OF_COMPILING = " Compiling can take a minute at first, so it pays only in a long run."
+
 
 class PyTorch(Advice):
     library = "torch"
@@ -12,6 +14,11 @@ class PyTorch(Advice):
     placing_kernels = "direct_copy_kernel|FillFunctor|CatArrayBatchedCopy"
     reduction_kernels = r"at::native::reduce_kernel<"
     mapping_kernels = r"at::native::vectorized_elementwise_kernel<"
+    mask_counting_kernels = (
+        r"::write_indices<|::DeviceSelectSweepKernel<.*NonZero|::DeviceCompactInit"
+    )
+    mask_reading_kernels = r"::index_kernel_impl<"
+    mask_writing_kernels = r"::index_put_kernel_impl<"
     emptying_function = "empty_cache"
     slow_calls: Mapping[str, str] = {
         r"torch\.utils\.data\._(try_)?get_data": (
@@ -24,7 +31,7 @@ class PyTorch(Advice):
         ),
     }
 
-    where = "torch.where"
+    where, indices_of_mask = "torch.where", "`mask.nonzero(as_tuple=True)`"
     download = "Copy into a tensor made with `pin_memory=True`, by `copy_(..., non_blocking=True)`,"
     pin_upload = (
         "Use pinned host memory (`pin_memory=True` for a tensor or a DataLoader), and copy with "
@@ -35,6 +42,14 @@ class PyTorch(Advice):
         "`copy_(..., non_blocking=True)`. Synchronise the stream before the host touches it again."
     )
     fuse = "Fuse the operations{at} with `torch.compile`"
+    cost_of_fusing = _COST_OF_COMPILING
+    starving_calls: Mapping[str, str] = {
+        r"torch\.nn\.modules\._call_impl": (
+            "The model's layers are too small to keep this GPU busy. Compile it with "
+            '`torch.compile(model, mode="reduce-overhead")`, which replays its kernels as a graph.'
+            f"{_COST_OF_COMPILING} A larger batch also helps, but changes what training learns."
+        )
+    }
     graph = "capture the loop's body with `torch.cuda.graph` and replay it"
     on_the_gpu = "on the GPU with tensors"
     keep_on_the_gpu = "do the host's step with tensors, without `.cpu()` or `.numpy()`"
@@ -72,6 +87,10 @@ class PyTorch(Advice):
     kept_graphs = (
         "Keep `.item()` of each number in `{name}`, or `.detach()` of each tensor. If no gradient "
         "is wanted, run the loop under `torch.no_grad()`."
+    )
+    trial_workspace = (
+        "PyTorch gave this memory straight back, as it does after `torch.backends.cudnn.benchmark` "
+        "has tried each algorithm. Turn that off if the peak matters more than the speed."
     )
     expandable_segments = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
     # Without detach(), a copy on the host keeps the graph, and so the GPU's tensors.

@@ -11,6 +11,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import Cause, subject, times
 from cudaviz.analysis.time.lookups import for_each_value
+from cudaviz.analysis.time.masks import cost_of_masked_assignments
 
 # The libraries' functions that are there to wait.
 _WAITS = re.compile(r"(?<!a)sync|wait|benchmark|timeit|barrier|elapsed|until_ready", re.I)
@@ -43,14 +44,16 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         copies=has_copy,
         uploads=has_copy & ~stalls.download,
         hidden=hidden,
+        masking=cost_of_masked_assignments(timeline, stalls, analysis.idle),
     )
     repeated = costs["occurrences"] > 1
     serialises = costs.matters(costs["serialised"])
     warning = serialises & (repeated | (costs["hidden"] > 0))
     warning |= costs.matters(costs.habitual("drained"))
+    warning |= costs.matter_together(costs.habitual("masking"))
     remark = serialises | costs.matters(costs["mid_run"] * repeated)
     for cause in costs.causes(warning, info=remark):
-        saves_ns = max(cause["serialised"], cause["drained"])
+        saves_ns = max(cause["serialised"], cause["drained"], cause["masking"])
         message, fix = _message(cause), _fix(analysis, cause)
         yield cause.finding("hidden_sync", message, fix, chosen, saves_ns=saves_ns)
 
@@ -71,6 +74,11 @@ def _message(cause: Cause) -> str:
         purpose = "inside a library call"
     if cause["serialised"] >= max(cause["drained"], cause["duration"] // 10):
         effect = f"That kept {format_duration(cause['serialised'])} of other streams' work waiting."
+    elif cause["masking"] > cause["drained"]:
+        effect = (
+            "It assigns through a boolean mask, which has to be counted each time. That cost "
+            f"{format_duration(cause['masking'])}."
+        )
     elif cause.severity == "warning":
         effect = f"That left the GPU idle for {format_duration(cause['drained'])}."
     else:
@@ -89,6 +97,12 @@ def _fix(analysis: Analysis, cause: Cause) -> str:
         return (
             "Sending a small value to the GPU waits for its stream. Send the values once, before "
             f"the loop, or pass them as plain numbers, {_LATER}."
+        )
+    if cause["masking"]:
+        return (
+            f"Write `x[...] = {where}(mask, value, x)`, which counts nothing. The value is a "
+            "number, or the same formula over the whole arrays. If the mask never changes, take "
+            f"{cause.advice.indices_of_mask} once, and index with that."
         )
     function = analysis.libraries.function_below_line(cause.stack_id)
     if function not in (None, "asnumpy"):

@@ -27,6 +27,18 @@ from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.stacks import place
 
 _CLEARS_A_CACHE = re.compile(r"cache\w*(\(\))?\.clear\(")
+# The GPU cannot do this work. The patterns are in a "package.function".
+_READS_TEXT = r"numpy\S*\.(loadtxt|genfromtxt)\b"
+_FILES = {
+    _READS_TEXT: "Parsing text is slow. Convert the file once, and read it with `np.load`.",
+    r"numpy\S*\.savetxt\b|pandas\S*\.to_csv\b": (
+        "Formatting numbers as text is slow. If a binary file will do, write it with `np.save`."
+    ),
+    r"\b(PIL|imageio|skimage|tifffile|numpy)\S*\.(save|imsave|imwrite|savez_compressed)\b": (
+        "This encodes and writes a file. Hand that to a `ThreadPoolExecutor`, or compress less."
+    ),
+}
+_WRITE_LESS = " Or write less often."
 # What the lines of a cell must cost together: between its kernels, or else in all.
 RECURRING_NS, RECURRING_SHARE = 50_000_000, 0.3
 ONE_OFF_NS, ONE_OFF_SHARE = 500_000_000, 0.5
@@ -54,8 +66,9 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
         # A wait after the last kernel, as for a sleep or a save, holds nothing up.
         holding=np.where(rows["following"] >= 0, rows["duration"], rows["cpu"]),
         plotting=(rows["duration"] * (rows["activity"] == Activity.PLOTTING)).to_numpy(),
+        twin=(rows["duration"] * _runs_the_gpus_lines(analysis, rows)).to_numpy(),
     )
-    figures = ("duration", "recurring", "holding", "plotting")
+    figures = ("duration", "recurring", "holding", "plotting", "twin")
     lines = pd.DataFrame({name: costs[name] for name in figures})
     cells = _cells(analysis).loc[costs.cell].reset_index(drop=True)
     is_plot = 2 * lines["plotting"] > lines["duration"]
@@ -71,6 +84,8 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     warning = stands_out(recurring, RECURRING_NS, RECURRING_SHARE, "working_ns")
     warning = warning | stands_out(lines["holding"] * ~is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
     remark = stands_out(lines["duration"] * is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
+    is_twin = (2 * lines["twin"] > lines["duration"]).to_numpy()
+    warning, remark = warning & ~is_twin, remark | (warning & is_twin)
     small = lines["recurring"] * (~warning & (recurring > 0))
     for cause in costs.causes(warning, info=remark):
         own = rows.iloc[cause.events]
@@ -108,6 +123,12 @@ def _candidates(analysis: Analysis, explained: Ints) -> pd.DataFrame:
     usual_share = (_USUAL_GAPS * lines.transform("median") / gap_ns).clip(upper=1)
     recurring = (between * usual_share).where(lines.transform("count") >= HABIT, 0)
     return rows.assign(recurring=recurring.fillna(0).astype(np.int64))
+
+
+def _runs_the_gpus_lines(analysis: Analysis, rows: pd.DataFrame) -> "pd.Series[bool]":
+    """Where a function that is given GPU arrays elsewhere is given none, as for a reference."""
+    launching = pd.unique(analysis.timeline.place[: analysis.work.kernels])
+    return rows["innermost"].isin(launching) & (rows["innermost"] != rows["place"])
 
 
 def _computing_cells(analysis: Analysis) -> Ints:
@@ -170,6 +191,11 @@ def _main_callee(analysis: Analysis, rows: pd.DataFrame) -> str | None:
 def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     if 2 * cause["plotting"] > cause["duration"]:
         return "Plot less often, or keep the results and plot them once the GPU has finished."
+    if 2 * cause["twin"] > cause["duration"]:
+        return (
+            "The same lines also run on the GPU, from another call. If this one is a reference to "
+            "compare with, leave it. Otherwise give it the GPU's arrays too."
+        )
     ((stack, _),) = _by_stack(rows).most_common(1)
     called = " ".join(".".join(each) for each in analysis.idle.doing(stack).called)
     for advice in libraries().values():
@@ -177,6 +203,9 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
             if re.search(pattern, called):
                 return fix
     repeats = cause["occurrences"] >= HABIT
+    for pattern, fix in _FILES.items():
+        if re.search(pattern, called):
+            return fix + _WRITE_LESS * (repeats and pattern != _READS_TEXT)
     if repeats and _CLEARS_A_CACHE.search(cause.source):
         return (
             "This empties a cache, such as that of FFT plans, which the next round fills again. "
@@ -200,7 +229,10 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     else:
         first = f"Do this {cause.advice.on_the_gpu}. If it is a Python loop, work on whole arrays"
     once = " If it gives the same in every round, do it once before the loop." * repeats
-    return f"{first}.{once} What must stay on the host can be shared among several processes."
+    rest = "What must stay on the host can be shared among several processes."
+    if cause["occurrences"] == 1:
+        rest = f"{rest} If this is only a reference for the GPU's result, leave it."
+    return f"{first}.{once} {rest}"
 
 
 def _prepares_an_upload(analysis: Analysis, stack: int) -> bool:

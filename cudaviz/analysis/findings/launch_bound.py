@@ -11,6 +11,7 @@ from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import (
     LOOP_LAUNCHES,
+    MATTERS_SHARE,
     Cause,
     CostByLine,
     in_loops,
@@ -101,6 +102,9 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
             + advice.small_on_the_host
         )
         return fix.rstrip(), 1
+    for pattern, fix in advice.starving_calls.items():
+        if any(re.search(pattern, called) for called in _called(analysis, lines)):
+            return fix, 1
     ways = ["batch the small arrays into a large one"]
     if cause["own"] == cause["occurrences"]:
         ways = ["Give each launch more work, by batching or by looping inside the kernel"]
@@ -124,9 +128,17 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
             " A replay repeats the same addresses and Python numbers, so the body must update its "
             "arrays in place and read nothing back."
         )
+    why += advice.cost_of_fusing * bool(loop.fusable)
     fix = ", or ".join(filter(None, (", ".join(ways[:-1]), ways[-1])))
     only_fuses = loop.fusable and (loop.opaque or loop.waits)
     return f"{fix[0].upper()}{fix[1:]}.{why}", loop.fused_share if only_fuses else 1
+
+
+def _called(analysis: Analysis, lines: pd.DataFrame) -> set[str]:
+    """Each "package.function" that a line of the loop runs under."""
+    stacks = analysis.timeline.stack[lines["sample"]].tolist()
+    frames = (frame for stack in stacks for frame in analysis.libraries.frames_of(stack))
+    return {f"{frame['package']}.{frame['function']}" for frame in frames}
 
 
 class _Loop:
@@ -152,20 +164,32 @@ class _Loop:
         counts = kernels.value_counts()
         rounds = counts[counts >= min(LOOP_LAUNCHES, counts.max())].min()
         pattern = cause.advice.fusable_kernels
-        can_fuse = timeline.kernels_like([pattern or "."])[items] & ~kernels["place"].isin(
-            self.opaque
+        # A fused kernel can neither call a library nor count a mask.
+        masks = during & timeline.kernels_like([cause.advice.mask_counting_kernels])
+        is_closed = np.isin(
+            timeline.place[items], [*self.opaque, *pd.unique(timeline.place[masks])]
         )
+        can_fuse = timeline.kernels_like([pattern or "."])[items] & ~is_closed
         can_fuse &= for_each_value(timeline.stack[items], lambda s: not self.library_function(s))
+        can_fuse &= self._has_a_neighbour(timeline.stack[items], can_fuse)
         fusable = pd.Series(can_fuse).groupby(kernels["place"]).sum().reindex(idle.index)
         gained = max(1 - rounds / max(fusable.sum(), 1), 0)
         if len(counts) == 1:
             # A line such as `a + b + c` has one kernel twice, and nothing tells its rounds apart.
             gained = 0.5
-        self.fusable: list[int] = (
-            idle.index[fusable > 0].tolist() if gained >= _LEAST_FUSED_SHARE else []
-        )
         shares = fusable / kernels["place"].value_counts()
         self.fused_share = float((idle * shares).sum() / idle.sum() * gained)
+        is_worth_it = gained >= _LEAST_FUSED_SHARE and self.fused_share >= MATTERS_SHARE
+        self.fusable: list[int] = idle.index[fusable > 0].tolist() if is_worth_it else []
+
+    def _has_a_neighbour(self, stacks: Ints, can_fuse: Mask) -> Mask:
+        """Whether the kernel before or after can be fused too, and is in the same function."""
+        codes, distinct = numbered(stacks)
+        numbers: dict[object, int] = {}
+        calls = (self._libraries.users_call(stack) for stack in distinct.tolist())
+        call = np.array([numbers.setdefault(each, len(numbers)) for each in calls])[codes]
+        joins = can_fuse[1:] & can_fuse[:-1] & (call[1:] == call[:-1])
+        return np.asarray(np.append(joins, False) | np.append(False, joins))
 
     def library_function(self, stack_id: int | None) -> str | None:
         """The function that the user's line called, if fusing cannot reach into it."""

@@ -37,6 +37,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         downloads=stalls.download,
         downloaded=stalls.bytes * stalls.download,
         unsynced=~stalls.synced,
+        repeated=np.append(timeline.repeated_upload, False)[stalls.copy],
     )
     serialises = costs.matters(costs["serialised"])
     slow = costs.matters((costs["transfer"] * _SAVED_SHARE).astype(np.int64))
@@ -77,10 +78,19 @@ def _starts_a_round(analysis: Analysis, chosen: Ints) -> Ints:
 
 
 def _fix(cause: Cause) -> str:
+    if 2 * cause["repeated"] > cause["occurrences"]:
+        return (
+            f"It seems to send the same data each time. {cause.advice.upload_once} "
+            f"If it does change: {cause.advice.pin_upload}"
+        )
     if not cause["downloads"]:
         return cause.advice.pin_upload
     if cause["downloads"] == cause["occurrences"]:
-        return cause.advice.pin_download
+        less = (
+            " If the host needs only a part of it, or a number such as its maximum, work that out "
+            "on the GPU and fetch no more."
+        )
+        return cause.advice.pin_download + less * (cause["rounds"] >= HABIT)
     return (
         "If the same data goes to the GPU and back, keep it there between calls. "
         f"For what must move: {cause.advice.pin_both}"

@@ -119,6 +119,10 @@ def _finding(
     fix += f" in {min(chunks, length or chunks):,} chunks{along}."
     also = f"With the same at {format_count(others, 'other line')}, the" if others else "The"
     is_costly = peak.is_worth_a_warning(peak.bytes - lowered, WARNING_SHARE)
+    fix += f" {also} peak then falls to about {format_bytes(lowered)}."
+    largest = blocks.nlargest(1, "bytes").iloc[0]
+    if is_librarys and _goes_straight_back(analysis, largest):
+        fix = analysis.libraries.of_pool(largest).trial_workspace or fix
     return Finding(
         kind="temporaries",
         severity="warning" if is_costly and not is_librarys else "info",
@@ -127,11 +131,19 @@ def _finding(
         bytes=each.bytes,
         occurrences=len(blocks),
         message=message,
-        fix=f"{fix} {also} peak then falls to about {format_bytes(lowered)}.",
+        fix=fix,
         start_ns=blocks["allocated_ns"].min(),
         end_ns=each.moment.request["time_ns"],
         stack_id=cause["stack_id"],
     )
+
+
+def _goes_straight_back(analysis: Analysis, block: Any) -> bool:
+    """Whether its segment went to the driver as soon as it was freed, which no array's does."""
+    if pd.isna(block["freed_row"]):
+        return False
+    following = analysis.stored("allocator").slice(block["freed_row"] + 1, 1).to_pylist()
+    return [(row["action"], row["addr"]) for row in following] == [("segment_free", block["addr"])]
 
 
 def _broadcast_at(analysis: Analysis, moment: Moment) -> tuple[_Broadcast | None, Ints]:

@@ -47,7 +47,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         stack=timeline.stack[leader],
         **{name: chains[name].to_numpy() for name in chains.columns.drop("leader")},
     )
-    matters = costs.matters(costs["saves"])
+    matters = costs.matter_together(costs["saves"])
     is_long = costs["traffic"] >= WARNING_TRAFFIC * costs["fused"]
     for cause in costs.causes(matters & is_long, info=matters):
         own = operands[operands["chain"].isin(chains.index[cause.events])]
@@ -133,7 +133,11 @@ def _finding(
     links = sample[sample["is_link"]]
     who, at = "This line runs", ""
     if len(lines) > 1:
-        at = f" from {place(analysis, *lines[0])} to line {lines[-1][1]}"
+        at = f" from {place(analysis, *lines[0])} to {place(analysis, *lines[-1])}"
+        if len({file for file, _ in lines}) == 1:
+            # A statement's first line may run last.
+            numbers = sorted(line or 0 for _, line in lines)
+            at = f" from {place(analysis, lines[0][0], numbers[0])} to line {numbers[-1]}"
         who = f"The lines{at} run"
     moved, fused = (format_bytes(cause[figure] / count) for figure in ("traffic", "fused"))
     message = (

@@ -5,24 +5,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.summary import recorded_span
 from cudaviz.errors import ArgumentError
 from cudaviz.trace import account
-from cudaviz.trace.columns import ints, to_pandas
+from cudaviz.trace.columns import Mask, ints, is_label, known, to_pandas
 from cudaviz.trace.host_time import Thread, host_time
 from cudaviz.trace.info import SAMPLES
-from cudaviz.trace.pieces import BETWEEN_CELLS, NONE, UNKNOWN, Pieces
+from cudaviz.trace.pieces import BETWEEN_CELLS, HOST, NONE, START_UP, UNKNOWN, Pieces
 from cudaviz.trace.schema import PARTS
 from cudaviz.trace.stacks import places_of
 from cudaviz.trace.tables import Tables
+
+# The line that creates a context may also do work of its own, for longer than this.
+_LONGEST_INIT_NS = 1_000_000_000
 
 
 class TimeAccount:
     """Totals are frames of `part` and `stack_id` as codes, and a figure."""
 
-    def __init__(self, tables: Tables) -> None:
-        self._tables = tables
+    def __init__(self, tables: Tables, libraries: Libraries) -> None:
+        self._tables, self._libraries = tables, libraries
         self.span = start_ns, end_ns = recorded_span(tables) or (0, 0)
         until_ns = tables.info.dropped.until_ns or start_ns
         # The part of the span that still has its events.
@@ -108,8 +112,24 @@ class TimeAccount:
         earlier = account.as_totals(dropped.slice(0, None if is_whole else 0))
         rest_ns = self.kept[0] - self.span[0] - earlier["duration_ns"].sum()
         rest = pd.DataFrame(dict(part=[UNKNOWN], stack_id=NONE, duration_ns=rest_ns))
+        pieces = pieces.relabelled(self._initialises_the_driver(pieces), START_UP)
         parts = [account.totals(pieces), earlier.drop(columns="host_ns"), rest]
-        return pd.concat(parts, ignore_index=True).query("duration_ns > 0")
+        totals = pd.concat(parts, ignore_index=True).query("duration_ns > 0")
+        imports = (totals["part"] == HOST) & totals["stack_id"].isin(self._libraries.imports)
+        return totals.assign(part=totals["part"].mask(imports, START_UP))
+
+    def _initialises_the_driver(self, pieces: Pieces) -> Mask:
+        """CUPTI is silent until then, so it shows as the host's time in the call for a context."""
+        calls = self._tables.stored("driver_calls")
+        calls = calls.filter(is_label(calls, "kind", "create_context") & known(calls, "stack_id"))
+        chosen = np.zeros(len(pieces.start), bool)
+        for stack, start_ns in zip(ints(calls, "stack_id"), ints(calls, "start_ns"), strict=True):
+            is_just_before = (pieces.end <= start_ns) & (
+                pieces.start >= start_ns - _LONGEST_INIT_NS
+            )
+            chosen |= (pieces.stack == stack) & is_just_before
+        chosen &= pieces.part == HOST
+        return chosen
 
     def _seen(self, name: str, frame: str, column: str) -> set[int]:
         columns = [self._tables.stored(work)[name] for work in ("launches", "copies", "samples")]

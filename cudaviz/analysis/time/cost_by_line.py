@@ -105,6 +105,15 @@ class CostByLine:
             large &= cost >= MATTERS_SHARE * self._timeline.working_ns[self.cell]
         return large
 
+    def matter_together(self, cost: Ints) -> Mask:
+        """Also the lines of a cell that each have a third of what matters, and together all."""
+        if not (large := cost >= MATTERS_NS).any():
+            return large
+        least_ns = MATTERS_SHARE * self._timeline.working_ns[self.cell]
+        large &= 3 * cost >= least_ns
+        of_cells = sums(self.cell, cost * large, self._timeline.cell_count)
+        return np.asarray(large & (of_cells[self.cell] >= least_ns))
+
     def causes(self, warning: Mask, info: Mask) -> list[Cause]:
         """Every line with a warning in some cell, and the costliest of those with a remark."""
         if not (warning | info).any():

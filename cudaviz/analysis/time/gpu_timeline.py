@@ -129,6 +129,12 @@ class GpuTimeline:
         own[own] = ~np.isin(self.stack[own], library)
         return own
 
+    @computed_once
+    def repeated_upload(self) -> Mask:
+        """Which items send the GPU what a recent upload sent."""
+        is_repeated = np.asarray(self.copies["repeated"].fill_null(False), bool)
+        return self.work.join(0, is_repeated).astype(bool)
+
     def cells(self, process: Ints, times: Ints) -> Ints:
         edges, processes = self._cell_edges
         if not len(edges) and len(processes) == 1:

@@ -6,6 +6,7 @@ import pandas as pd
 
 from cudaviz._util.units import format_almost_all, format_duration, format_share
 from cudaviz.analysis.gpu_figures import GpuFigures, sentence_start
+from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
 from cudaviz.trace.pieces import HOST, NONE
@@ -24,6 +25,8 @@ _DOING = dict(
 TELLING_SHARE = 0.05
 _TELLING_OWN_SHARE = 0.25
 _MOST_GPUS = 4
+# Within these shares of the time, start-up is told apart, so that it hides no line of the program.
+_START_UP_SHARES = 0.1, 0.95
 
 
 class Headline(NamedTuple):
@@ -38,20 +41,22 @@ class Headline(NamedTuple):
 
 
 def headline(
-    tables: Tables, account: TimeAccount, own_work: set[int], gpus: list[GpuFigures]
+    tables: Tables, account: TimeAccount, libraries: Libraries, gpus: list[GpuFigures]
 ) -> Headline | None:
     """None for a trace that knows nothing of where its time went."""
     totals = account.totals
-    is_own = (totals["part"] == HOST) & totals["stack_id"].isin(own_work)
+    is_own = (totals["part"] == HOST) & totals["stack_id"].isin(libraries.own_work)
     # No line is to blame for what cudaviz does there.
     rows = account.lines(totals.assign(stack_id=totals["stack_id"].mask(is_own, NONE)))
     parts = rows.groupby("part", observed=True)["duration_ns"].sum().to_dict()
     rows = rows[rows["part"] != "between_cells"]
     if not ((rows["part"] != "unknown") | rows["file"].notna()).any():
         return None
+    running_ns = int(rows["duration_ns"].sum())
+    rows = after_start_up(rows)
     total_ns = int(rows["duration_ns"].sum())
     whole = format_duration(total_ns)
-    if parts.get("between_cells", 0) >= total_ns / 100:
+    if parts.get("between_cells", 0) >= total_ns / 100 and total_ns == running_ns:
         whole = f"the {whole} in which cells ran"
     is_busy = rows["part"].isin(_BUSY)
     busy_ns = int(rows["duration_ns"][is_busy].sum())
@@ -67,9 +72,21 @@ def headline(
         who = "The GPU" if not gpus else "At least one GPU" if is_mostly_busy else "Every GPU"
         sentence = f"{who} was {state} for {much} of {whole}{cause}."
         sentence += _of_each(gpus, (account.span[1] - account.span[0]) / total_ns)
+    if total_ns < running_ns:
+        what = "Imports and start-up" if totals["stack_id"].isin(libraries.imports).any() else ""
+        sentence += f" {what or 'Start-up'} took another {format_duration(running_ns - total_ns)}."
     if (share := totals["duration_ns"][is_own].sum() / total_ns) >= _TELLING_OWN_SHARE:
         sentence += f" cudaviz itself took {format_share(share)}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
+
+
+def after_start_up(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rows of the account, without those of start-up if that is told apart."""
+    rows = rows[rows["part"] != "between_cells"]
+    rest = rows[rows["part"] != "start_up"]
+    least, most = (share * rows["duration_ns"].sum() for share in _START_UP_SHARES)
+    is_apart = least <= rows["duration_ns"].sum() - rest["duration_ns"].sum() <= most
+    return rest if is_apart else rows
 
 
 def _of_each(gpus: list[GpuFigures], scale: float) -> str:

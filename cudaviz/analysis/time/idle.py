@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from cudaviz.analysis.libraries import call_of
 from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
@@ -21,7 +22,7 @@ class Activity(IntEnum):
     WORK = auto()
     PLOTTING = auto()
     COMPILING = auto()
-    # Imports, starting processes, timing, debugging and cudaviz itself.
+    # Imports, starting processes, timing, tests' assertions, debugging and cudaviz itself.
     ASIDE = auto()
 
 
@@ -31,6 +32,7 @@ _PLOTTERS = {"matplotlib", "seaborn", "plotly", "bokeh", "altair", "holoviews", 
 _ASIDES = re.compile(
     r" (_find_and_load|_Popen|timeit|autorange|trace_dispatch)|IPython\S* timeit"
     r"|ipykernel raw_input|torch\S* (_shutdown_workers|\w*(timeit|autorange))"
+    r"|(cupy|numpy|torch)\.testing\S* \w+"
     r"|cupyx\S* (benchmark|_repeat)|(triton|torch|jax)\S* \w*(bench|autotun)\w*"
 )
 _COMPILERS = re.compile(
@@ -150,7 +152,7 @@ class IdleTime:
         if stack not in self._doing:
             frames = self._timeline.libraries.frames_of(stack)
             users = [at for at, frame in enumerate(frames) if frame["site"] == frame["id"]]
-            feeding = [at for at in users if _call_of(frames[at]) in self._feeding_calls]
+            feeding = [at for at in users if call_of(frames[at]) in self._feeding_calls]
             at = (feeding or users or [len(frames)])[-1]
             called = [
                 (frame["package"] or "", frame["function"] or "")
@@ -170,14 +172,7 @@ class IdleTime:
     def _feeding_calls(self) -> set[tuple[Any, ...]]:
         timeline = self._timeline
         stacks = pd.unique(timeline.stack[: timeline.work.kernels]).tolist()
-        return {
-            _call_of(frame) for stack in stacks for frame in timeline.libraries.frames_of(stack)
-        }
-
-
-def _call_of(frame: dict[str, Any]) -> tuple[Any, ...]:
-    """The same for every line of one function, as it was called from one place."""
-    return frame["parent"], frame["file"], frame["function"]
+        return {call_of(frame) for stack in stacks for frame in timeline.libraries.frames_of(stack)}
 
 
 def _activity(called: list[tuple[str, str]]) -> Activity:

@@ -187,7 +187,7 @@ void bind_types(py::module_& module) {
                        device_free_bytes, device_total_bytes, stack, thread, device, pool);
   PYBIND11_NUMPY_DTYPE(CallRecord, start_ns, end_ns, generation, stream, context, operand,
                        source_context, target_context, correlation, stack, name, function, thread,
-                       device, returning, kind, failed, marker_before, marker_after);
+                       device, returning, repeated, kind, failed, marker_before, marker_after);
   PYBIND11_NUMPY_DTYPE(ActivityRecord, start_ns, end_ns, bytes, grid_id, correlation, stream,
                        context, device, graph, name, grid_x, grid_y, grid_z, block_x, block_y,
                        block_z, shared_bytes, registers, source_device, source_context,

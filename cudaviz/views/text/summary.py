@@ -170,7 +170,9 @@ def _findings(analysis: Analysis, most: int | None) -> str:
         for severity, count in counts[counts > 0].items()
     )
     lines = [f"Findings: {tally}"]
-    rows: list[Any] = list(found.iloc[:most].itertuples())
+    # In a short list, one remark stands for the others of its kind.
+    is_repeat = (found["severity"] == "info") & found["kind"].duplicated() & (most is not None)
+    rows: list[Any] = list(found[~is_repeat].iloc[:most].itertuples())
     for row in rows:
         where = "" if pd.isna(row.file) else f" at {place(analysis, row.file, row.line)}"
         gains = ((row.saves_ns, format_duration), (row.saves_bytes, format_bytes))

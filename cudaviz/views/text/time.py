@@ -5,6 +5,7 @@ import pandas as pd
 from cudaviz._util.units import format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.kernel_names import kernel_names
+from cudaviz.analysis.time.headline import after_start_up
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views import kernel_lines
 from cudaviz.views.text.layout import paragraph, table
@@ -36,14 +37,15 @@ def account_text(analysis: Analysis) -> str:
 
 
 def costliest_lines(analysis: Analysis) -> str:
-    rows = analysis.account.frame().dropna()
+    rows = after_start_up(analysis.account.frame())
+    total_ns, rows = rows["duration_ns"].sum(), rows.dropna()
     if rows.empty:
         return ""
     # The rows are in order, so a line's first has its largest part.
     lines = rows.groupby(["file", "line"], observed=True, as_index=False).agg(
         ns=("duration_ns", "sum"), part=("part", "first")
     )
-    lines = lines.assign(share=lines["ns"] / analysis.account.running_ns).nlargest(_MOST_ROWS, "ns")
+    lines = lines.assign(share=lines["ns"] / total_ns).nlargest(_MOST_ROWS, "ns")
     texts = source_lines(analysis)
     cells = [
         (

@@ -134,6 +134,7 @@ struct CallRecord {
   int32_t thread = kUnknown;
   int16_t device = kUnknown;
   int16_t returning = kUnknown;  // Of an upload: whether it sends back what a download brought.
+  int16_t repeated = kUnknown;   // Of an upload: whether a recent one sent the same.
   CallKind kind = CallKind::launch;
   bool failed = false;
   bool marker_before = false;

@@ -1,5 +1,6 @@
 #include "cuda/round_trips.h"
 
+#include <algorithm>
 #include <array>
 
 #include "core/peek.h"
@@ -7,7 +8,7 @@
 namespace cudaviz::round_trips {
 namespace {
 
-constexpr size_t kPlaces = 4, kWordsAPlace = 4, kSmallestBytes = 256, kRemembered = 16;
+constexpr size_t kPlaces = 4, kWordsAPlace = 4, kSmallestBytes = 256, kRemembered = 32;
 
 using Words = std::array<uint64_t, kPlaces * kWordsAPlace>;
 
@@ -54,28 +55,44 @@ bool is_same_data(const Seen& download, const Seen& upload) {
   return 2 * equal >= filled && (download.host == upload.host || (filled && download.is_telling));
 }
 
+bool is_constant(const Words& words) {
+  return std::equal(words.begin() + 1, words.end(), words.begin());
+}
+
+// New data may look the same if it is constant or mostly zeros.
+bool is_repeated(const Seen& upload) {
+  const Words& words = upload.words;
+  auto zeros = static_cast<size_t>(std::count(words.begin(), words.end(), uint64_t{0}));
+  if (is_constant(words) || 2 * zeros > words.size()) return false;
+  return std::any_of(std::begin(uploads.copies), std::end(uploads.copies), [&](const Seen& each) {
+    return each.bytes == upload.bytes && each.words == words;
+  });
+}
+
 }  // namespace
 
 void note_download(const void* host, size_t bytes) {
   std::optional<Seen> seen = look_at(host, bytes);
   if (!seen) return;
   const Words& words = seen->words;
-  if (std::equal(words.begin() + 1, words.end(), words.begin())) {
+  if (is_constant(words)) {
     for (const Seen& upload : uploads.copies) seen->is_telling &= upload.words != words;
   }
   downloads.add(*seen);
 }
 
-std::optional<bool> note_upload(const void* host, size_t bytes) {
+std::optional<Upload> note_upload(const void* host, size_t bytes) {
   std::optional<Seen> seen = look_at(host, bytes);
   if (!seen) return std::nullopt;
+  Upload upload{false, is_repeated(*seen)};
   uploads.add(*seen);
   for (Seen& download : downloads.copies) {
     if (!is_same_data(download, *seen)) continue;
     download = {};
-    return true;
+    upload.is_returning = true;
+    break;
   }
-  return false;
+  return upload;
 }
 
 }  // namespace cudaviz::round_trips

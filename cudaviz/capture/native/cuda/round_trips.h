@@ -1,5 +1,5 @@
-// Tells whether an upload sends back what a download on the same thread brought, from a few words
-// of each. Only the answer is recorded, never the words.
+// Tells whether an upload sends what the same thread lately fetched or sent, from a few words of
+// each copy. Only the answer is recorded, never the words.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,12 @@
 
 namespace cudaviz::round_trips {
 
+struct Upload {
+  bool is_returning, is_repeated;
+};
+
 void note_download(const void* host, size_t bytes);
 // Nothing if the copy is too small to tell, or cannot be read.
-std::optional<bool> note_upload(const void* host, size_t bytes);
+std::optional<Upload> note_upload(const void* host, size_t bytes);
 
 }  // namespace cudaviz::round_trips

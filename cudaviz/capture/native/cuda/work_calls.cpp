@@ -134,8 +134,9 @@ void leave_queued(const Call& call, CallKind kind, const char* order = nullptr) 
     auto ends = call.argument<cuMemcpyHtoD_v2_params>();
     if (call.facts.direction == Direction::download) {
       round_trips::note_download(call.argument<void*>(), ends.ByteCount);
-    } else if (auto is_returning = round_trips::note_upload(ends.srcHost, ends.ByteCount)) {
-      record.returning = *is_returning;
+    } else if (auto upload = round_trips::note_upload(ends.srcHost, ends.ByteCount)) {
+      record.returning = upload->is_returning;
+      record.repeated = upload->is_repeated;
     }
   }
   calls.add(record);

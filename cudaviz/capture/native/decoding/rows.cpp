@@ -172,7 +172,7 @@ Table RowMaker::launches(const std::vector<WorkRecord>& records) const {
 Table RowMaker::copies(const std::vector<WorkRecord>& records) const {
   Table table = work("copies", records);
   FILL("bytes", r.activity.bytes), FILL("pageable", r.activity.pageable);
-  FILL("returning", r.call.returning);
+  FILL("returning", r.call.returning), FILL("repeated", r.call.repeated);
   label(FILL("kind", r.activity.copy_kind), copy_kind_name);
 #define OF_PEER(part, field) \
   FILL(#field, r.activity.copy_kind == kPeerCopy ? static_cast<int32_t>(r.part.field) : kUnknown)
