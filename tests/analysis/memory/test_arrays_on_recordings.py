@@ -65,6 +65,12 @@ def test_a_deletion_is_worded_so_that_it_breaks_nothing(name):
     check_deletion(load(name), name)
 
 
+def test_one_remark_stands_for_its_kind_in_a_short_summary():
+    cut_short = changed(load("stages"), ended_in_error=True)._tables
+    whole, short = (summary_text(cut_short, most).count("info: stale_array") for most in (None, 5))
+    assert whole > short == 1
+
+
 def test_a_refused_sort_names_its_copy_and_its_workspace():
     check_sorting(load("sorting"))
 

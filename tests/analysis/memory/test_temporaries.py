@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.diagnoses import MiB
 from support.shells import fresh_shell, run
+from support.sketch import Sketch
 
 import cudaviz
 from cudaviz.capture import _native
@@ -133,3 +134,17 @@ def test_a_short_axis_is_not_divided_even_if_the_result_keeps_it():
     trace = recorded("a = np.ones((2**20, 8), 'f4')", "s = (a[:, None] - a[:8]).sum(axis=0)")
     (fix,) = temporaries(trace)["fix"]
     assert "length 1,048,576 (axis 0), and combine their results" in fix
+
+
+@pytest.mark.parametrize("is_given_back", [True, False])
+def test_the_workspace_of_a_trial_cannot_be_divided(is_given_back):
+    sketch, pool = Sketch(unit=MiB), dict(pool="torch")
+    sketch.grow(1, 0, 64, **pool)
+    with sketch.call(2, "_conv_forward", "/env/site-packages/torch/nn/modules/conv.py"):
+        sketch.cache(500, 4096, 2048, **pool)
+        if is_given_back:
+            sketch.event(
+                "allocator", 500, **sketch.rows["allocator"][-1] | dict(action="segment_free")
+            )
+    (fix,) = temporaries(sketch.grow(3, 100, 8, **pool).trace())["fix"]
+    assert ("cudnn.benchmark" in fix, "chunks" in fix) == (is_given_back, not is_given_back)

@@ -11,6 +11,7 @@ import cudaviz
 from cudaviz.live.store import Store
 from cudaviz.trace.pieces import Division, Pieces
 from cudaviz.trace.tables import Tables
+from cudaviz.views.text.time import costliest_lines
 
 SPANS = st.lists(st.tuples(st.integers(-5, 45), st.integers(0, 20)), max_size=6)
 
@@ -60,6 +61,24 @@ def test_every_part():
         ("launch", 8): 9,
         ("unknown", 0): 8,
         ("between_cells", 0): 1000,
+    }
+
+
+def test_a_module_of_the_users_is_no_start_up():
+    sketch = Sketch()
+    importing = sketch.call(1, "_find_and_load", "<frozen importlib._bootstrap>")
+    with importing, sketch.call(100, "<module>", "/job/tables.py"):
+        sketch.work(7, 500 * MS)
+    assert account(sketch.launch(2, 10 * MS).trace()) == {("host", 7): 500, ("kernel", 2): 10}
+
+
+def test_the_drivers_initialisation_is_start_up_and_the_lines_later_work_is_not():
+    sketch = Sketch().work(1, 40 * MS).work(2, 190 * MS).driver(2, "create_context", 120 * MS)
+    assert account(sketch.work(2, 30 * MS).launch(3, 10 * MS).trace()) == {
+        ("host", 1): 40,
+        ("start_up", 2): 310,
+        ("host", 2): 30,
+        ("kernel", 3): 10,
     }
 
 
@@ -227,6 +246,25 @@ class TestSentence:
             "The GPU was busy for 90% of the 1 s in which cells ran; 100% of that at train.py "
             "line 2, `step(x)`."
         )
+
+    def importing(self, duration):
+        sketch = Sketch("import torch\nprepare()\nstep()")
+        with sketch.call(1, "_find_and_load", "<frozen importlib._bootstrap>"):
+            return sketch.work(100, duration)
+
+    def test_imports_do_not_hide_the_program(self):
+        sketch = self.importing(3000 * MS).work(2, 900 * MS).launch(3, 100 * MS)
+        assert sentence(sketch) == (
+            "The GPU was idle for 90% of 1 s; 100% of that at train.py line 2, `prepare()`. "
+            "Imports and start-up took another 3 s."
+        )
+        assert account(sketch.trace())["start_up", 1] == 3000
+        listed = costliest_lines(sketch.trace()._tables)
+        assert "900 ms  90%" in listed and "import" not in listed
+
+    def test_an_import_is_named_where_there_is_little_else(self):
+        said = sentence(self.importing(3000 * MS).launch(3, MS))
+        assert said.endswith("starting up at train.py line 1, `import torch`.")
 
     def test_what_is_unknown_is_said_to_be(self):
         sketch = Sketch().launch(1, 10 * MS).pause(90 * MS).work(2, 10 * MS)

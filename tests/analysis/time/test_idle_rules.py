@@ -125,6 +125,7 @@ class TestHostBound:
             ("_find_and_load", "<frozen importlib._bootstrap>"),
             ("timeit", PACKAGES + "IPython/core/magics/execution.py"),
             ("savefig", PACKAGES + "matplotlib/figure.py"),
+            ("assert_allclose", PACKAGES + "cupy/testing/_array.py"),
             ("findings", PACKAGES + "cudaviz/_trace.py"),
         ],
     )
@@ -148,6 +149,32 @@ class TestHostBound:
 
         (found,) = repeat(20, body).trace().findings().itertuples()
         assert (found.severity, found.line, found.fix[:15]) == ("warning", 2, "Plot less often")
+
+    @pytest.mark.parametrize(
+        ("function", "file", "fix"),
+        [
+            ("savetxt", "numpy/lib/_npyio_impl.py", "`np.save`. Or write less often."),
+            ("loadtxt", "numpy/lib/_npyio_impl.py", "`np.load`."),
+            ("save", "PIL/Image.py", "compress less. Or write less often."),
+        ],
+    )
+    def test_a_file_is_not_sent_to_the_gpu(self, function, file, fix):
+        def body(sketch):
+            with sketch.launch(1, MS).call(2, function, PACKAGES + file):
+                sketch.work(100, 20 * MS)
+
+        (found,) = repeat(20, body).trace().findings().itertuples()
+        assert (found.kind, found.line) == ("host_bound", 2) and found.fix.endswith(fix)
+
+    @pytest.mark.parametrize(("on_the_gpu", "severity"), [("solve", "info"), ("other", "warning")])
+    def test_the_gpus_own_function_on_the_host_is_a_remark(self, on_the_gpu, severity):
+        sketch = Sketch()
+        with sketch.call(1, "solve", "/job/solve.py"):
+            sketch.work(10, 2000 * MS)
+        with sketch.call(2, on_the_gpu, f"/job/{on_the_gpu}.py"):
+            sketch.launch(10, 10 * MS)
+        (found,) = sketch.trace().findings().itertuples()
+        assert (found.kind, found.line, found.severity) == ("host_bound", 1, severity)
 
     def test_a_librarys_first_use_is_healthy(self):
         sketch = Sketch().work(1, 2000 * MS).driver(1, "load_module", MS).launch(1, MS)
@@ -192,6 +219,95 @@ class TestRoundTrip:
     def test_new_inputs_and_their_results_are_only_copies(self, returning):
         sketch = self.trips(returning=returning, is_down_first=False)
         assert sorted(verdicts(sketch)) == [("pageable_copy", 1), ("pageable_copy", 3)]
+
+
+class TestRepeatedUpload:
+    UPLOAD = dict(kind="host_to_device", pageable=False)
+
+    def staged(self, repeated):
+        def body(sketch):
+            sketch.work(1, MS).copy(1, 8 * MiB, repeated=repeated, **self.UPLOAD).launch(2, 5 * MS)
+            sketch.sync(3)
+
+        return repeat(50, body)
+
+    def test_its_cost_is_the_staging_and_the_copy(self):
+        (found,) = self.staged(True).trace().findings().itertuples()
+        assert (found.kind, found.line, found.occurrences) == ("repeated_upload", 1, 50)
+        assert found.saves_ns == pytest.approx(50 * 1.17 * MS, rel=0.05)
+
+    @pytest.mark.parametrize("repeated", [False, None])
+    def test_new_data_has_to_go(self, repeated):
+        assert not verdicts(self.staged(repeated))
+
+    def test_a_copy_beside_a_kernel_costs_nothing(self):
+        def body(sketch):
+            sketch.launch(2, 6 * MS, 2).copy(1, 256 * MiB, 3, repeated=True, **self.UPLOAD).sync(3)
+
+        assert not verdicts(repeat(50, body))
+
+    def test_a_pageable_copy_is_first_told_to_happen_once(self):
+        def body(sketch):
+            sketch.copy(1, 64 * MiB, kind="host_to_device", repeated=True).launch(2, MS)
+
+        (found,) = repeat(10, body).trace().findings().itertuples()
+        assert found.kind == "pageable_copy" and "Upload it once" in found.fix
+
+
+class TestMasks:
+    def masking(self, sketch, line, *then):
+        sketch.launch(line, 100 * US, kernel="cupy_scan_naive").get(line, 4)
+        for kernel in then:
+            sketch.launch(line, 100 * US, kernel=kernel)
+
+    def found(self, *then, lines=(2,), beside=MS):
+        def body(sketch):
+            sketch.launch(1, beside)
+            for line in lines:
+                self.masking(sketch, line, *then)
+
+        return verdicts(repeat(500, body))
+
+    @pytest.mark.parametrize("then", [(), ("cupy_getitem_mask", "cupy_scatter_update_mask")])
+    def test_an_assignment_costs_even_a_busy_gpu_its_kernels(self, then):
+        assert self.found(*then, beside=700 * US) == [("hidden_sync", 2)]
+
+    def test_a_selection_may_need_its_count(self):
+        assert not self.found("cupy_getitem_mask")
+
+    def test_small_costs_count_together(self):
+        assert not self.found(beside=2 * MS)
+        assert len(self.found(lines=(2, 3, 4), beside=2 * MS)) == 3
+
+
+class TestAdviceForShortKernels:
+    def fix(self, body):
+        found = repeat(3000, body).trace().findings().query("kind == 'launch_bound'")
+        return found["fix"].item()
+
+    def test_a_mask_is_not_told_to_fuse(self):
+        def body(sketch):
+            for kernel in ("cupy_greater__float64_float_bool", ADD, "cupy_scan_naive"):
+                sketch.launch(1, US, kernel=kernel)
+
+        assert "fuse" not in self.fix(body).lower()
+
+    @pytest.mark.parametrize(("functions", "fuses"), [("aaa", True), ("abc", False)])
+    def test_only_kernels_of_one_function_can_be_fused(self, functions, fuses):
+        def body(sketch):
+            for line, function in enumerate(functions, 10):
+                with sketch.call(1, function):
+                    sketch.launch(line, US, kernel=ADD)
+
+        assert ("cp.fuse" in self.fix(body)) == fuses
+
+    def test_a_model_is_compiled_as_a_whole(self):
+        def body(sketch):
+            with sketch.call(1, "_call_impl", PACKAGES + "torch/nn/modules/module.py"):
+                sketch.launch(100, US, kernel="void at::native::layer")
+            sketch.launch(2, US, kernel="void at::native::gradient")
+
+        assert "torch.compile(model" in self.fix(body)
 
 
 class TestPoolChurn:
