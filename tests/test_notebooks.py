@@ -2,10 +2,10 @@
 
 import os
 import shutil
+from itertools import pairwise
 
 import nbformat
 import pytest
-from IPython.core.inputtransformer2 import TransformerManager
 from nbclient import NotebookClient
 from support.paths import CHECKOUT
 
@@ -19,8 +19,16 @@ LESSONS = {
     "stream_overlap": "pageable_copy",
     "failing_kernel": "assertion",
     "torch_leak": "leak",
+    "three_fixes": "round_trip",
 }
+# Each of its recordings, and the warning that the next one mends.
+FIXES = {"before": "round_trip", "on_gpu": "precision_promotion", "single": "unfused"}
 RECORDINGS = [f"{lesson}_{side}" for lesson in LESSONS for side in ("before", "after")]
+RECORDINGS += ["three_fixes_on_gpu", "three_fixes_single"]
+
+
+def lesson_of(name):
+    return next(lesson for lesson in LESSONS if name.startswith(lesson))
 
 
 def read(name):
@@ -73,19 +81,27 @@ def test_a_lesson_says_that_it_loads_recordings_and_ends_with_the_fix(
     run_without_a_gpu, lesson, kind
 ):
     outputs = run_without_a_gpu(lesson)
-    assert sum("No GPU here, so this did not run" in output for output in outputs.values()) == 2
+    loaded = sum("No GPU here, so this did not run" in output for output in outputs.values())
+    assert loaded == [*map(lesson_of, RECORDINGS)].count(lesson)
     assert list(outputs)[-1] == "compare"
     assert kind in outputs["compare"]
     assert kind in problems(recording(f"{lesson}_before"))
     assert problems(recording(f"{lesson}_after")) == set()
 
 
+@pytest.mark.parametrize(("old", "new"), pairwise([*FIXES, "after"]))
+def test_diff_confirms_each_of_the_three_fixes(old, new):
+    diff = cudaviz.diff(recording(f"three_fixes_{old}"), recording(f"three_fixes_{new}"))
+    assert FIXES[old] in set(diff.findings().query("status == 'gone'")["kind"])
+    before, after, _ = diff.summary().loc["duration_ns"]
+    assert after < 0.9 * before
+
+
 @pytest.mark.parametrize("name", RECORDINGS)
 def test_a_recording_is_of_the_code_that_its_notebook_holds(name):
-    as_python = TransformerManager().transform_cell
-    notebook = read(name.rsplit("_", 1)[0])
+    notebook = read(lesson_of(name))
     code = (cell for cell in notebook.cells if cell.cell_type == "code")
-    cells = {cell.id: as_python(cell.source).splitlines() for cell in code}
+    cells = {cell.id: cell.source.splitlines() for cell in code}
     tables = recording(name)._tables
     cell_of = {row["file"]: row["cell_id"] for row in tables.stored("files").to_pylist()}
     recorded = {

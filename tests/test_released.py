@@ -55,17 +55,23 @@ def test_nothing_is_gone(release, part):
     assert sorted(set(release[part.__name__]) - set(part())) == []
 
 
+def recordings_at(path):
+    """The demo and the lessons are recorded again. Their earlier files stay, in `replaced`."""
+    files = CHECKOUT / path, DATA / "replaced" / path
+    return [cudaviz.load(file) for file in files if file.exists()]
+
+
 def test_its_recordings_open_with_every_value(release):
     for path, checksum in release["recordings"].items():
-        trace = cudaviz.load(CHECKOUT / path)
-        assert trace.info.complete, path
-        assert surface.checksum(trace, release["columns"]) == checksum, path
+        traces = recordings_at(path)
+        assert all(trace.info.complete for trace in traces), path
+        assert checksum in [surface.checksum(trace, release["columns"]) for trace in traces], path
 
 
 @functools.cache
 def kinds_found_in(path):
     """Most recordings belong to several releases."""
-    return set(cudaviz.load(CHECKOUT / path).findings()["kind"])
+    return {kind for trace in recordings_at(path) for kind in trace.findings()["kind"]}
 
 
 @pytest.mark.slow

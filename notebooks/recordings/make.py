@@ -23,7 +23,10 @@ from cudaviz.trace.schema import FRAMES
 from cudaviz.trace.scrub import without_folders
 
 HERE = Path(__file__).resolve().parent
-LESSONS = ("leak", "out_of_memory", "stream_overlap", "failing_kernel", "torch_leak")
+# The variables that hold each lesson's traces.
+LESSONS = dict.fromkeys(
+    ("leak", "out_of_memory", "stream_overlap", "failing_kernel", "torch_leak"), ("before", "after")
+) | {"three_fixes": ("before", "on_gpu", "single", "after")}
 
 _RECORD_DEMO = """
 import contextlib, sys
@@ -127,8 +130,8 @@ def main() -> None:
         parser.error("CuPy finds no GPU, and these recordings must be real. Run `cudaviz doctor`.")
     folder.mkdir(parents=True, exist_ok=True)
     jobs = {"demo": ({"demo": _RECORD_DEMO}, {"demo": folder / "demo.cudaviz"}, "Image pipeline")}
-    for lesson in LESSONS:
-        traces = {side: folder / f"{lesson}_{side}.cudaviz" for side in ("before", "after")}
+    for lesson, variables in LESSONS.items():
+        traces = {name: folder / f"{lesson}_{name}.cudaviz" for name in variables}
         jobs[lesson] = (code_cells(HERE.parent / f"{lesson}.ipynb"), traces, None)
     if unknown := set(options.names) - set(jobs):
         parser.error(f"There is no lesson {min(unknown)!r}. Choose from {', '.join(jobs)}.")

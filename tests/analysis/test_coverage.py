@@ -248,8 +248,8 @@ def test_one_duration_and_one_busy_share():
     summary, analysis = trace.summary(), trace._tables
     assert summary["busy_share"] == summary["busy_ns"] / summary["duration_ns"]
     assert trace.by_device()["busy_share"].tolist() == [summary["busy_share"]]
-    assert "150 ms" in summary_text(analysis) and "71% of the time" in summary_text(analysis)
-    assert "(71%)" in static_text(analysis)
+    assert "142 ms" in summary_text(analysis) and "88% of the time" in summary_text(analysis)
+    assert "(88%)" in static_text(analysis)
 
 
 def test_a_windows_busy_share_leaves_out_what_reaches_beyond_it():

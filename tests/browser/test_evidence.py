@@ -130,7 +130,7 @@ def test_the_failures_of_one_site_can_be_turned_through(open_report):
 
 
 def test_what_a_click_opens_comes_into_a_low_window(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=480))
+    page.set_viewport_size(dict(width=1000, height=510))
     viewer = open_report(samples.demo())
     panel = viewer.root.get_by_role("tabpanel")
 
@@ -160,7 +160,7 @@ def test_a_picked_launch_brings_its_lane_into_sight(open_report):
 
 
 def test_opening_the_source_brings_the_chosen_finding_into_sight(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=480))
+    page.set_viewport_size(dict(width=1000, height=510))
     viewer = open_report(cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables)
     viewer.finding("host bound").get_by_role("button").click()
     viewer.tab("Kernels")
@@ -170,7 +170,7 @@ def test_opening_the_source_brings_the_chosen_finding_into_sight(open_report, pa
 
 
 def test_a_finding_about_a_line_leads_to_its_source_or_else_to_its_row(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=480))
+    page.set_viewport_size(dict(width=1000, height=510))
     tables = cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables
     viewer = open_report(tables)
     expect(viewer.open_tab).to_have_text("Source")

@@ -80,9 +80,9 @@ def test_caveats_are_pythons_and_a_failed_rule_gives_no_all_clear(
 
 def test_the_duration_and_the_busy_share_are_the_summarys(open_report):
     summary, viewer = cudaviz.demo().summary(), open_report(samples.demo())
-    assert (summary["duration_ns"] // MS, round(summary["busy_share"], 2)) == (149, 0.71)
-    expect(viewer.root.locator("header")).to_contain_text("150 ms")
-    expect(viewer.root.locator(".figures")).to_contain_text("71% of the time")
+    assert (summary["duration_ns"] // MS, round(summary["busy_share"], 2)) == (142, 0.88)
+    expect(viewer.root.locator("header")).to_contain_text("142 ms")
+    expect(viewer.root.locator(".figures")).to_contain_text("88% of the time")
 
 
 def test_it_opens_on_the_memory_that_is_not_followed(open_report):

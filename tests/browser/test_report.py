@@ -128,7 +128,7 @@ def test_backticks_become_code_wherever_python_writes_a_sentence(open_report):
 
 def test_the_static_picture_has_code_and_no_backticks(page):
     page.set_content(static_html(Analysis(samples.demo())))
-    expect(page.locator("code")).to_contain_text(["corrected.get(out=stored)", "bin < bins"])
+    expect(page.locator("code")).to_contain_text(["histogram((SIZE // 16", "bin < bins"])
     assert "`" not in page.locator("body").inner_text()
 
 
@@ -141,7 +141,7 @@ def test_the_diff_page_names_what_it_compares(page, tmp_path):
     page.goto((tmp_path / "diff.html").as_uri())
     names = ["old/<b>run.cudaviz", "new/<b>run.cudaviz"]
     expect(page.locator(".sides b")).to_have_text(names)
-    expect(page.locator(".sides")).to_contain_text("Image pipeline · GPU recording · NVIDIA H200")
+    expect(page.locator(".sides")).to_contain_text("Image pipeline · GPU recording · NVIDIA H100")
     assert page.title() == f"{names[0]} → {names[1]} · cudaviz diff"
     expect(page.locator(".finding code").first).to_have_text("bin < bins")
     assert "`" not in page.locator("body").inner_text()

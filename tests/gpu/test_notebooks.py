@@ -32,6 +32,7 @@ def problems(run, trace):
         ("out_of_memory", "oom_pool_limit"),
         ("stream_overlap", "pageable_copy"),
         ("failing_kernel", "assertion"),
+        pytest.param("three_fixes", "round_trip", marks=pytest.mark.exclusive),
         pytest.param("torch_leak", "leak", marks=needs("torch")),
     ],
 )

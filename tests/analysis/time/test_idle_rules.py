@@ -11,6 +11,7 @@ RECORDED = {path.stem[5:]: path for path in (DATA / "gpu").glob("slow_*.cudaviz"
 ADD, COS = "cupy_add__float64_float64_float64", "cupy_cos__float_float64"
 ONE_THREAD = dict(grid_x=1, block_x=1)
 PACKAGES = "/env/site-packages/"
+PINNED_UPLOAD = dict(kind="host_to_device", pageable=False)
 
 
 def verdicts(sketch, severity="warning"):
@@ -222,11 +223,11 @@ class TestRoundTrip:
 
 
 class TestRepeatedUpload:
-    UPLOAD = dict(kind="host_to_device", pageable=False)
-
     def staged(self, repeated):
         def body(sketch):
-            sketch.work(1, MS).copy(1, 8 * MiB, repeated=repeated, **self.UPLOAD).launch(2, 5 * MS)
+            sketch.work(1, MS).copy(1, 8 * MiB, repeated=repeated, **PINNED_UPLOAD).launch(
+                2, 5 * MS
+            )
             sketch.sync(3)
 
         return repeat(50, body)
@@ -242,7 +243,9 @@ class TestRepeatedUpload:
 
     def test_a_copy_beside_a_kernel_costs_nothing(self):
         def body(sketch):
-            sketch.launch(2, 6 * MS, 2).copy(1, 256 * MiB, 3, repeated=True, **self.UPLOAD).sync(3)
+            sketch.launch(2, 6 * MS, 2).copy(1, 256 * MiB, 3, repeated=True, **PINNED_UPLOAD).sync(
+                3
+            )
 
         assert not verdicts(repeat(50, body))
 
