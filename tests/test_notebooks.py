@@ -22,9 +22,9 @@ LESSONS = {
     "three_fixes": "round_trip",
 }
 # Each of its recordings, and the warning that the next one mends.
-FIXES = {"before": "round_trip", "on_gpu": "precision_promotion", "single": "unfused"}
+FIXES = {"before": "round_trip", "on_gpu": "small_grid", "wide": "unfused"}
 RECORDINGS = [f"{lesson}_{side}" for lesson in LESSONS for side in ("before", "after")]
-RECORDINGS += ["three_fixes_on_gpu", "three_fixes_single"]
+RECORDINGS += ["three_fixes_on_gpu", "three_fixes_wide"]
 
 
 def lesson_of(name):
@@ -91,6 +91,7 @@ def test_a_lesson_says_that_it_loads_recordings_and_ends_with_the_fix(
 
 @pytest.mark.parametrize(("old", "new"), pairwise([*FIXES, "after"]))
 def test_diff_confirms_each_of_the_three_fixes(old, new):
+    assert recording(f"three_fixes_{old}").findings()["kind"][0] == FIXES[old]
     diff = cudaviz.diff(recording(f"three_fixes_{old}"), recording(f"three_fixes_{new}"))
     assert FIXES[old] in set(diff.findings().query("status == 'gone'")["kind"])
     before, after, _ = diff.summary().loc["duration_ns"]

@@ -20,6 +20,8 @@ LAUNCHERS = ("cudaviz", "cupyx.jit", "numba", "triton")
 # These only pass a call on. The standard library's frames have no package.
 _GO_BETWEENS = {"", "cudaviz", "numpy"}
 _PASSING_ON = ("IPython", "cudaviz.capture")
+# This part of the recorder works for cudaviz alone, as when it measures the GPU after a refusal.
+_MEASURING = "cudaviz.capture.driver"
 LIBRARY_NAMES = dict(
     cupy="CuPy", torch="PyTorch", numpy="NumPy", jax="JAX", numba="Numba", rmm="RMM"
 )
@@ -100,7 +102,8 @@ class Libraries:
         for frame, parent, site, package in zip(*columns, strict=True):
             if site not in (frame, None):
                 # The recorder's frames only pass the user's own call or import on.
-                own = "" if (package or "").startswith(_PASSING_ON) else package or ""
+                passes_on = (package or "").startswith(_PASSING_ON) and package != _MEASURING
+                own = "" if passes_on else package or ""
                 called[frame] = called.get(parent) or own.partition(".")[0]
         return {frame for frame, package in called.items() if frame and package == "cudaviz"}
 

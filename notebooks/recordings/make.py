@@ -26,7 +26,7 @@ HERE = Path(__file__).resolve().parent
 # The variables that hold each lesson's traces.
 LESSONS = dict.fromkeys(
     ("leak", "out_of_memory", "stream_overlap", "failing_kernel", "torch_leak"), ("before", "after")
-) | {"three_fixes": ("before", "on_gpu", "single", "after")}
+) | {"three_fixes": ("before", "on_gpu", "wide", "after")}
 
 _RECORD_DEMO = """
 import contextlib, sys

@@ -47,6 +47,8 @@ class PyTorch(Advice):
         r"torch\.nn\.modules\._call_impl": (
             "The model's layers are too small to keep this GPU busy. Compile it with "
             '`torch.compile(model, mode="reduce-overhead")`, which replays its kernels as a graph.'
+            " Begin each step with `torch.compiler.cudagraph_mark_step_begin()`, and clone any "
+            "output that outlives its step."
             f"{_COST_OF_COMPILING} A larger batch also helps, but changes what training learns."
         )
     }

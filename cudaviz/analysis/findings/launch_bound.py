@@ -83,11 +83,12 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
         )
         fix, share = _fix(analysis, cause, own[own["cell"] == cell[cause.worst]])
-        yield cause.finding("launch_bound", message, fix, saves_ns=int(share * cause["duration"]))
+        saves_ns = None if share is None else int(share * cause["duration"])
+        yield cause.finding("launch_bound", message, fix, saves_ns=saves_ns)
 
 
-def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, float]:
-    """What these launches allow, and the share of the idle time that it takes away."""
+def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, float | None]:
+    """What these launches allow, and the share of the idle time that it takes away, if known."""
     advice, timeline, loop = cause.advice, analysis.timeline, _Loop(analysis, cause, lines)
 
     def name(at: int) -> str:
@@ -130,8 +131,11 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
         )
     why += advice.cost_of_fusing * bool(loop.fusable)
     fix = ", or ".join(filter(None, (", ".join(ways[:-1]), ways[-1])))
-    only_fuses = loop.fusable and (loop.opaque or loop.waits)
-    return f"{fix[0].upper()}{fix[1:]}.{why}", loop.fused_share if only_fuses else 1
+    share: float | None = 1
+    if (loop.opaque or loop.waits) and cause["own"] < cause["occurrences"]:
+        # Nothing tells whether the arrays can be batched at all.
+        share = loop.fused_share if loop.fusable else None
+    return f"{fix[0].upper()}{fix[1:]}.{why}", share
 
 
 def _called(analysis: Analysis, lines: pd.DataFrame) -> set[str]:

@@ -62,7 +62,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             fix += (
                 f" Go back with `ir{name}`, and give it the original shape. Cut what multiplies "
                 "the spectrum to those values too. That needs a symmetric filter, such as the "
-                "transform of a real array."
+                "transform of a real array. The last digits change, which an unstable iteration "
+                "can magnify."
             )
         yield cause.finding("real_fft", f"{message}.", fix, saves_ns=cause["duration"] // 2)
 

@@ -14,6 +14,11 @@ function arrayOf({ shape = [], dtype, workspace }: Rows["holders"][number]) {
 
 export function Holders({ session }: { session: Session }) {
   const { rows, places } = session.trace;
+  const arrays = {
+    title: "Array",
+    value: arrayOf,
+    cell: (row: Rows["holders"][number]) => <span class="folds">{arrayOf(row)}</span>,
+  };
   return (
     <>
       <p class="scope">What kept each block alive when the trace was taken.</p>
@@ -27,7 +32,7 @@ export function Holders({ session }: { session: Session }) {
             cell: (row) => <code class="wraps">{row.path ?? "unknown"}</code>,
           },
           { title: "Kind", value: (row) => row.kind && words(row.kind) },
-          ...(rows.holders.some(arrayOf) ? [{ title: "Array", value: arrayOf }] : []),
+          ...(rows.holders.some(arrayOf) ? [arrays] : []),
           { title: "Size", value: (row) => row.bytes, format: bytes, bar: true },
           {
             title: "Allocated by",

@@ -1,5 +1,6 @@
 """The rules that rest on the account, on recordings and on timelines whose losses are known."""
 
+import pandas as pd
 import pytest
 from support.diagnoses import LOOKALIKES, SLOW, check_corrected, check_slow
 from support.paths import DATA
@@ -126,6 +127,7 @@ class TestHostBound:
             ("_find_and_load", "<frozen importlib._bootstrap>"),
             ("timeit", PACKAGES + "IPython/core/magics/execution.py"),
             ("savefig", PACKAGES + "matplotlib/figure.py"),
+            ("driver_allocations", PACKAGES + "cudaviz/capture/driver/device_memory.py"),
             ("assert_allclose", PACKAGES + "cupy/testing/_array.py"),
             ("findings", PACKAGES + "cudaviz/_trace.py"),
         ],
@@ -303,6 +305,12 @@ class TestAdviceForShortKernels:
                     sketch.launch(line, US, kernel=ADD)
 
         assert ("cp.fuse" in self.fix(body)) == fuses
+
+    def test_batching_alone_promises_no_gain(self):
+        gemv = "void gemv2N_kernel<int, double>(cublasGemvParams)"
+        sketch = repeat(3000, lambda s: s.launch(1, US, kernel=gemv).launch(2, US, kernel=ADD))
+        (found,) = sketch.trace().findings().itertuples()
+        assert found.fix.startswith("Batch") and pd.isna(found.saves_ns)
 
     def test_a_model_is_compiled_as_a_whole(self):
         def body(sketch):
