@@ -44,13 +44,18 @@ class PyTorch(Advice):
     fuse = "Fuse the operations{at} with `torch.compile`"
     cost_of_fusing = _COST_OF_COMPILING
     starving_calls: Mapping[str, str] = {
+        r"torch\.autograd\.grad$": (
+            "The loop takes gradients with `torch.autograd.grad`, and `torch.compile` cannot "
+            "differentiate those again. Write that derivative as a formula if you can, or give "
+            "each call a larger batch."
+        ),
         r"torch\.nn\.modules\._call_impl": (
             "The model's layers are too small to keep this GPU busy. Compile it with "
             '`torch.compile(model, mode="reduce-overhead")`, which replays its kernels as a graph.'
             " Begin each step with `torch.compiler.cudagraph_mark_step_begin()`, and clone any "
             "output that outlives its step."
             f"{_COST_OF_COMPILING} A larger batch also helps, but changes what training learns."
-        )
+        ),
     }
     graph = "capture the loop's body with `torch.cuda.graph` and replay it"
     on_the_gpu = "on the GPU with tensors"

@@ -29,6 +29,7 @@ from cudaviz.trace.stacks import place
 _CLEARS_A_CACHE = re.compile(r"cache\w*(\(\))?\.clear\(")
 # The GPU cannot do this work. The patterns are in a "package.function".
 _READS_TEXT = r"numpy\S*\.(loadtxt|genfromtxt)\b"
+_USES_CHUNKS = r"\b(h5py|zarr|netCDF4)\b"
 _FILES = {
     _READS_TEXT: "Parsing text is slow. Convert the file once, and read it with `np.load`.",
     r"numpy\S*\.savetxt\b|pandas\S*\.to_csv\b": (
@@ -36,6 +37,10 @@ _FILES = {
     ),
     r"\b(PIL|imageio|skimage|tifffile|numpy)\S*\.(save|imsave|imwrite|savez_compressed)\b": (
         "This encodes and writes a file. Hand that to a `ThreadPoolExecutor`, or compress less."
+    ),
+    _USES_CHUNKS: (
+        "This works on a file. Give its datasets chunks in the shape that one round reads or "
+        "writes, and open it only once."
     ),
 }
 _WRITE_LESS = " Or write less often."
@@ -205,7 +210,7 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     repeats = cause["occurrences"] >= HABIT
     for pattern, fix in _FILES.items():
         if re.search(pattern, called):
-            return fix + _WRITE_LESS * (repeats and pattern != _READS_TEXT)
+            return fix + _WRITE_LESS * (repeats and pattern not in (_READS_TEXT, _USES_CHUNKS))
     if repeats and _CLEARS_A_CACHE.search(cause.source):
         return (
             "This empties a cache, such as that of FFT plans, which the next round fills again. "

@@ -158,6 +158,7 @@ class TestHostBound:
         [
             ("savetxt", "numpy/lib/_npyio_impl.py", "`np.save`. Or write less often."),
             ("loadtxt", "numpy/lib/_npyio_impl.py", "`np.load`."),
+            ("close", "h5py/_hl/files.py", "open it only once."),
             ("save", "PIL/Image.py", "compress less. Or write less often."),
         ],
     )
@@ -312,13 +313,15 @@ class TestAdviceForShortKernels:
         (found,) = sketch.trace().findings().itertuples()
         assert found.fix.startswith("Batch") and pd.isna(found.saves_ns)
 
-    def test_a_model_is_compiled_as_a_whole(self):
+    @pytest.mark.parametrize(("function", "compiles"), [("backward", True), ("grad", False)])
+    def test_a_model_is_compiled_unless_it_takes_gradients_itself(self, function, compiles):
         def body(sketch):
             with sketch.call(1, "_call_impl", PACKAGES + "torch/nn/modules/module.py"):
                 sketch.launch(100, US, kernel="void at::native::layer")
-            sketch.launch(2, US, kernel="void at::native::gradient")
+            with sketch.call(2, function, PACKAGES + "torch/autograd/__init__.py"):
+                sketch.launch(100, US, kernel="void at::native::gradient")
 
-        assert "torch.compile(model" in self.fix(body)
+        assert ("torch.compile(model" in self.fix(body)) == compiles
 
 
 class TestPoolChurn:
