@@ -24,26 +24,26 @@ def cost_of_masked_assignments(timeline: GpuTimeline, stalls: Stalls, idle: Idle
         return costs
     reads = timeline.kernels_like(each.mask_reading_kernels for each in advice)
     writes = timeline.kernels_like(each.mask_writing_kernels for each in advice)
-    (items,) = np.nonzero(np.isin(timeline.place, pd.unique(timeline.place[counts])))
+    counting, reading, writing = (
+        pd.unique(timeline.place[each]) for each in (counts, reads, writes)
+    )
+    # CuPy launches nothing to write through a mask that is false everywhere.
+    assigning = np.setdiff1d(counting, np.setdiff1d(reading, writing))
+    if not len(assigning):
+        return costs
+    (items,) = np.nonzero(np.isin(timeline.place, assigning))
     is_masks = (counts | reads | writes)[items] | (items >= work.kernels)
     rows = pd.DataFrame(
         dict(
             cell=timeline.cell[items],
             place=timeline.place[items],
-            reads=reads[items],
-            writes=writes[items],
             is_masks=is_masks,
             running=(work.end - work.start)[items] * is_masks,
         )
     )
     lines = rows.groupby(["cell", "place"], as_index=False).agg(
-        reads=("reads", "any"),
-        writes=("writes", "any"),
-        share=("is_masks", "mean"),
-        running=("running", "sum"),
+        share=("is_masks", "mean"), running=("running", "sum")
     )
-    # CuPy launches nothing to write through a mask that is false everywhere.
-    lines = lines[lines["writes"] | ~lines["reads"]]
     cell, place = lines["cell"].to_numpy(), lines["place"].to_numpy()
     totals = lines["running"] + lines["share"] * idle.at_lines(cell, place)
     waits = pd.Series(within(stalls.cell, stalls.place)[stalls.scalar])
