@@ -115,7 +115,7 @@ class Libraries:
         for frame, parent, site, function in zip(*columns, strict=True):
             if site != frame and (function == "_find_and_load" or parent in found):
                 found.add(frame)
-        return found
+        return found - self.own_work
 
     def frames_of(self, stack_id: int | None) -> list[Row]:
         """Rows of `stacks`, outermost first."""

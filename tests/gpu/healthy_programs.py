@@ -67,7 +67,8 @@ def k_means():
 
 def batches_from_the_host():
     weights = cp.ones((4096, 4096), dtype=cp.float32)
-    batch, total = np.ones((512, 4096), np.float32), cp.zeros((), dtype=cp.float32)
+    # Small enough that staging it matters on no host.
+    batch, total = np.ones((128, 4096), np.float32), cp.zeros((), dtype=cp.float32)
     for _ in range(20):
         total += (cp.asarray(batch) @ weights).sum()
     return float(total)

@@ -61,12 +61,12 @@ def _slow_ones(launches: pd.DataFrame) -> pd.DataFrame:
     is_far = share < _FAR
     one_pass = launches["array_bytes"] / possible
     is_strided = launches["strided_bytes"] > launches["cache_bytes"]
-    is_strided &= one_pass < _FAR_WITH_LOOPS
     # Each thread goes along a row of its own.
     walks_rows = is_strided & (launches["strided_bytes"] >= _LINE_BYTES * launches["threads"])
+    walks_rows &= one_pass < _FAR_WITH_LOOPS
     # Where the data decide what is touched there is no bandwidth, but two causes are still plain.
     is_unclaimed = launches["flow"] == "data_dependent"
-    strides = is_unclaimed & is_strided & _does_little_but_stride(launches)
+    strides = is_unclaimed & is_strided & (one_pass < _FAR) & _does_little_but_stride(launches)
     crowds = is_unclaimed & _crowds_a_small_array(launches, one_pass)
     is_narrow = 4 * launches["block_threads"] <= WARP
     launches = launches.assign(

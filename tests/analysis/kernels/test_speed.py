@@ -169,6 +169,16 @@ def test_a_thread_with_a_whole_record_is_not_blamed_for_its_stride():
     assert about_kernels(cudaviz.Trace(tables.replace(launches=fewer))) == []
 
 
+@pytest.mark.parametrize(("share", "count"), [(0.16, 1), (0.3, 0)])
+def test_a_stride_is_judged_as_for_a_kernel_without_loops(share, count):
+    """One pass takes 13% of this kernel's time on an H200, and 16% on an H100."""
+    tables = load("count_by_column")._tables.tables
+    (card,) = tables.info.devices
+    slower = {**card, "bytes_per_s": int(card["bytes_per_s"] * 0.13 / share)}
+    trace = cudaviz.Trace(tables.replace(tables.info.replace(devices=(slower,))))
+    assert len(about_kernels(trace)) == count
+
+
 def test_blocks_that_differ_only_in_y_are_two_shapes():
     tables = load("scale")._tables
     rows = tables.stored("launches").to_pylist()

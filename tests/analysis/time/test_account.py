@@ -262,6 +262,14 @@ class TestSentence:
         listed = costliest_lines(sketch.trace()._tables)
         assert "900 ms  90%" in listed and "import" not in listed
 
+    def test_what_cudaviz_imports_for_a_view_is_its_own_work(self):
+        sketch = Sketch()
+        showing = sketch.call(1, "show", "/env/site-packages/cudaviz/_trace.py")
+        with showing, sketch.call(9, "_find_and_load", "<frozen importlib._bootstrap>"):
+            sketch.work(100, 700 * MS)
+        said = sentence(sketch.launch(2, 300 * MS))
+        assert "start-up" not in said and said.endswith("cudaviz itself took 70%.")
+
     def test_an_import_is_named_where_there_is_little_else(self):
         said = sentence(self.importing(3000 * MS).launch(3, MS))
         assert said.endswith("starting up at train.py line 1, `import torch`.")

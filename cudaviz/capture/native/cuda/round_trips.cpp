@@ -8,7 +8,7 @@
 namespace cudaviz::round_trips {
 namespace {
 
-constexpr size_t kPlaces = 4, kWordsAPlace = 4, kSmallestBytes = 256, kRemembered = 32;
+constexpr size_t kPlaces = 4, kWordsAPlace = 4, kSmallestBytes = 256, kRemembered = 16;
 
 using Words = std::array<uint64_t, kPlaces * kWordsAPlace>;
 
