@@ -6,7 +6,7 @@ import pytest
 from browser.viewer import FAILURE_RED
 from playwright.sync_api import expect
 from support import samples
-from support.paths import DATA
+from support.paths import CHECKOUT, DATA
 from support.sketch import MS, US, MiB, Sketch
 
 import cudaviz
@@ -129,9 +129,13 @@ def test_the_failures_of_one_site_can_be_turned_through(open_report):
     expect(viewer.details).to_contain_text("7 threads")
 
 
-def test_what_a_click_opens_comes_into_a_low_window(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=510))
-    viewer = open_report(samples.demo())
+# The finding and the plot must fit together, and the finding of today's demo has a line more.
+@pytest.mark.parametrize(
+    ("folder", "height"), [(DATA / "replaced", 480), (CHECKOUT, 510)], ids=["earlier", "today"]
+)
+def test_what_a_click_opens_comes_into_a_low_window(open_report, page, folder, height):
+    page.set_viewport_size(dict(width=1000, height=height))
+    viewer = open_report(cudaviz.load(folder / "cudaviz" / "data" / "demo.cudaviz")._tables)
     panel = viewer.root.get_by_role("tabpanel")
 
     viewer.finding("leak").get_by_role("button").click()
@@ -160,7 +164,7 @@ def test_a_picked_launch_brings_its_lane_into_sight(open_report):
 
 
 def test_opening_the_source_brings_the_chosen_finding_into_sight(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=510))
+    page.set_viewport_size(dict(width=1000, height=480))
     viewer = open_report(cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables)
     viewer.finding("host bound").get_by_role("button").click()
     viewer.tab("Kernels")
@@ -170,7 +174,7 @@ def test_opening_the_source_brings_the_chosen_finding_into_sight(open_report, pa
 
 
 def test_a_finding_about_a_line_leads_to_its_source_or_else_to_its_row(open_report, page):
-    page.set_viewport_size(dict(width=1000, height=510))
+    page.set_viewport_size(dict(width=1000, height=480))
     tables = cudaviz.load(DATA / "gpu" / "slow_loader.cudaviz")._tables
     viewer = open_report(tables)
     expect(viewer.open_tab).to_have_text("Source")
