@@ -103,8 +103,9 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
             + advice.small_on_the_host
         )
         return fix.rstrip(), 1
+    calls = _called(analysis, lines)
     for pattern, fix in advice.starving_calls.items():
-        if any(re.search(pattern, called) for called in _called(analysis, lines)):
+        if any(re.search(pattern, called) for called in calls):
             return fix, 1
     ways = ["batch the small arrays into a large one"]
     if cause["own"] == cause["occurrences"]:

@@ -24,7 +24,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     converts = timeline.kernels_like([_MAKES_COMPLEX])
     if not converts.any():
         return
-    call, is_inverse = _calls(analysis)
+    call, is_inverse = _calls(analysis, converts)
     (casts,) = np.nonzero(converts & (call >= 0) & ~is_inverse)
     if not len(casts):
         return
@@ -68,7 +68,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         yield cause.finding("real_fft", f"{message}.", fix, saves_ns=cause["duration"] // 2)
 
 
-def _calls(analysis: Analysis) -> tuple[Ints, Mask]:
+def _calls(analysis: Analysis, converts: Mask) -> tuple[Ints, Mask]:
     """For each item, the first of its call of an FFT, or -1, and whether that is an inverse."""
     timeline, libraries = analysis.timeline, analysis.libraries
 
@@ -82,9 +82,7 @@ def _calls(analysis: Analysis) -> tuple[Ints, Mask]:
         timeline.stack, lambda stack: bool((found := transform(stack)) and found["inverse"])
     )
     items = pd.DataFrame(dict(place=timeline.place, inside=is_inside, inverse=is_inverse))
-    begins = (items != items.shift()).any(axis=1).to_numpy() | timeline.kernels_like(
-        [_MAKES_COMPLEX]
-    )
+    begins = (items != items.shift()).any(axis=1).to_numpy() | converts
     first = np.maximum.accumulate(np.where(begins, np.arange(len(items)), 0))
     return np.where(is_inside, first, -1), is_inverse
 

@@ -73,8 +73,9 @@ def headline(
         sentence = f"{who} was {state} for {much} of {whole}{cause}."
         sentence += _of_each(gpus, (account.span[1] - account.span[0]) / total_ns)
     if total_ns < running_ns:
-        what = "Imports and start-up" if totals["stack_id"].isin(libraries.imports).any() else ""
-        sentence += f" {what or 'Start-up'} took another {format_duration(running_ns - total_ns)}."
+        has_imports = totals["stack_id"].isin(libraries.imports).any()
+        what = "Imports and start-up" if has_imports else "Start-up"
+        sentence += f" {what} took another {format_duration(running_ns - total_ns)}."
     if (share := totals["duration_ns"][is_own].sum() / total_ns) >= _TELLING_OWN_SHARE:
         sentence += f" cudaviz itself took {format_share(share)}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
