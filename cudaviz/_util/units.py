@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from collections.abc import Sequence
 
 from cudaviz.errors import ArgumentError
 
@@ -36,6 +37,11 @@ def format_duration(nanoseconds: float) -> str:
 def format_count(count: int, noun: str, plural: str | None = None) -> str:
     """For example `1 block` or `1,024 blocks`."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def format_list(words: Sequence[str], last_joint: str = " and ") -> str:
+    """For example `a, b and c`."""
+    return last_joint.join(filter(None, (", ".join(words[:-1]), *words[-1:])))
 
 
 def is_integer(value: object) -> bool:

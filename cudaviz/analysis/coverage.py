@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from enum import Flag, auto
 from typing import NamedTuple
 
-from cudaviz._util.units import format_bytes, format_count
+from cudaviz._util.units import format_bytes, format_count, format_list
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.findings import failed_rules, findings
 from cudaviz.analysis.kernels.cards import knows_a_card
@@ -268,14 +268,14 @@ def examined(analysis: Analysis) -> str:
     left = [topic for topic in TOPICS if not (unwanted and topic == HOST_ARRAYS)]
     missed = _take([gap for gap in found if gap.is_whole], left)
     in_part = [
-        f"{'all of these' if topics == left else _listed(topics)} ({gap.why})"
+        f"{'all of these' if topics == left else format_list(topics)} ({gap.why})"
         for gap in found
         if not gap.is_whole and (topics := [topic for topic in left if topic in gap.topics])
     ]
     if failed := failed_rules(analysis):
-        missed.append(f"{_listed(failed)} (the rule failed)")
+        missed.append(f"{format_list(failed)} (the rule failed)")
     parts = {
-        "Examined": [_listed(left) if left else "nothing"],
+        "Examined": [format_list(left) if left else "nothing"],
         "Only in part": in_part,
         "Not examined": missed,
     }
@@ -290,13 +290,9 @@ def _take(whole_gaps: list[Gap], left: list[str]) -> list[str]:
             taken.setdefault(gap.why, []).extend(topics)
             left[:] = [topic for topic in left if topic not in topics]
     return [
-        f"{'anything on a GPU' if tuple(topics) == _ON_A_GPU else _listed(topics)} ({why})"
+        f"{'anything on a GPU' if tuple(topics) == _ON_A_GPU else format_list(topics)} ({why})"
         for why, topics in taken.items()
     ]
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def no_findings(analysis: Analysis) -> str:

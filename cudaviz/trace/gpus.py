@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cudaviz._util.units import is_integer
+from cudaviz._util.units import format_list, is_integer
 from cudaviz.errors import ArgumentError
 from cudaviz.trace.columns import Ints, Mask, conform, ints, known, with_columns
 from cudaviz.trace.info import Dropped
@@ -97,7 +97,7 @@ class Gpus:
         names = [gpu.name for gpu in self.all if self.are_several and wanted & {*gpu.owners}]
         if len(names) > 3:
             return f"{'all ' * (len(names) == len(self.all))}{len(names)} GPUs"
-        return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
+        return format_list(names)
 
     def only(self, owners: Collection[Owner]) -> Tables:
         """The trace without the memory, work and failures of other owners.

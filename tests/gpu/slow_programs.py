@@ -274,6 +274,49 @@ def checkpoints_as_text(fixed=False):
             np.savetxt(io.BytesIO(), fetched)  # <- cause
 
 
+def two_tests_in_a_row(fixed=False):
+    """Without the first wait, the host would only wait at the second."""
+    spin, values = _spinner(), cp.ones(1024)
+    for _ in range(100):
+        spin((1,), (1,), _ms(2))
+        if fixed:
+            values = cp.where(values[0] < 0, 0, values)
+            values = cp.where(values[1] > 9, 9, values)
+        else:
+            if values[0] < 0:  # <- cause
+                values.fill(0)
+            if values[1] > 9:
+                values.fill(9)
+        time.sleep(0.0015)
+    _sync()
+
+
+def gathers_in_an_inner_loop(fixed=False):
+    field, weights = cp.ones(4096), cp.full(32, 1 / 32)
+    neighbours = (cp.arange(4096) + cp.arange(32)[:, None]) % 4096
+    gathered = cp.empty((32, 4096))
+    for _ in range(100):
+        if fixed:
+            gathered = field[neighbours]
+        else:
+            for offset in range(32):
+                found = field[neighbours[offset]]  # <- cause
+                gathered[offset] = found  # <- cause
+        field = weights @ gathered
+    _sync()
+
+
+def table_filled_in_python(fixed=False):
+    """It is far less than half of the program."""
+    if fixed:
+        table = np.resize(np.arange(7, dtype=np.uint8), 60_000_000)
+    else:
+        table = bytes(index % 7 for index in range(60_000_000))  # <- cause
+    _spinner()((1,), (1,), _ms(4000))
+    _sync()
+    return table
+
+
 # Healthy, although each is like one of those above.
 
 

@@ -94,6 +94,9 @@ SLOW = {
     "filter_uploaded_in_each_step": ("repeated_upload", "Upload it once", ()),
     "complex_transforms_of_an_image": ("real_fft", "`irfft2`", ()),
     "checkpoints_as_text": ("host_bound", "`np.save`", ("on the GPU",)),
+    "two_tests_in_a_row": ("hidden_sync", "later waits", ()),
+    "gathers_in_an_inner_loop": ("launch_bound", "32 times in each round", ("fuse", "graph")),
+    "table_filled_in_python": ("host_bound", "whole arrays", ("every round",)),
 }
 # Their corrected forms still have that kind, at another line.
 STILL_SLOW = ("preprocessing", "solver")

@@ -47,6 +47,8 @@ _WRITE_LESS = " Or write less often."
 # What the lines of a cell must cost together: between its kernels, or else in all.
 RECURRING_NS, RECURRING_SHARE = 50_000_000, 0.3
 ONE_OFF_NS, ONE_OFF_SHARE = 500_000_000, 0.5
+# One line that computes by itself for this long, as a Python loop does, need only matter.
+OWN_LINE_NS = 1_000_000_000
 # A cell that plots is there to plot, unless it computes at least this much.
 PLOTTED_KERNELS = 100
 # A gap counts as recurring up to this many times the usual one at its line.
@@ -70,10 +72,11 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
         occurrences=~rows.duplicated(["place", "gap"]).to_numpy(),
         # A wait after the last kernel, as for a sleep or a save, holds nothing up.
         holding=np.where(rows["following"] >= 0, rows["duration"], rows["cpu"]),
+        own=(rows["cpu"] * ~rows["in_library"]).to_numpy(),
         plotting=(rows["duration"] * (rows["activity"] == Activity.PLOTTING)).to_numpy(),
         twin=(rows["duration"] * _runs_the_gpus_lines(analysis, rows)).to_numpy(),
     )
-    figures = ("duration", "recurring", "holding", "plotting", "twin")
+    figures = ("duration", "recurring", "holding", "own", "plotting", "twin")
     lines = pd.DataFrame({name: costs[name] for name in figures})
     cells = _cells(analysis).loc[costs.cell].reset_index(drop=True)
     is_plot = 2 * lines["plotting"] > lines["duration"]
@@ -88,6 +91,8 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     recurring = lines["recurring"] * (~is_plot | (cells["kernels"] >= PLOTTED_KERNELS))
     warning = stands_out(recurring, RECURRING_NS, RECURRING_SHARE, "working_ns")
     warning = warning | stands_out(lines["holding"] * ~is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
+    is_long = lines["own"] >= np.maximum(OWN_LINE_NS, MATTERS_SHARE * cells["ns"])
+    warning = warning | stands_out(lines["own"] * is_long, OWN_LINE_NS, MATTERS_SHARE, "ns")
     remark = stands_out(lines["duration"] * is_plot, ONE_OFF_NS, ONE_OFF_SHARE, "ns")
     is_twin = (2 * lines["twin"] > lines["duration"]).to_numpy()
     warning, remark = warning & ~is_twin, remark | (warning & is_twin)
@@ -232,7 +237,10 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     if function := _main_callee(analysis, rows):
         first = f"Give `{function}` less to do, or do its work {cause.advice.on_the_gpu}"
     else:
-        first = f"Do this {cause.advice.on_the_gpu}. If it is a Python loop, work on whole arrays"
+        first = (
+            "If this is a Python loop, work on whole arrays. Otherwise do it "
+            + cause.advice.on_the_gpu
+        )
     once = " If it gives the same in every round, do it once before the loop." * repeats
     rest = "What must stay on the host can be shared among several processes."
     if cause["occurrences"] == 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_duration
+from cudaviz._util.units import format_duration, format_list
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import (
@@ -41,8 +41,11 @@ LONGEST_INTERVAL_NS = 500_000
 _LEAST_FUSED_SHARE = 0.25
 # Below this share of the idle time, a call of a library is one step of the user's own loop.
 _SHARE_OF_ONE_CALL = 0.7
+# A line that runs fewer times in a round may only be that of a helper with several callers.
+_INNER_ROUNDS = 8
 # Where the host waited for more than this share of the idle time, the waits are the cause.
 _WAITING_SHARE = 0.5
+_BATCH = "batch the small arrays into a large one"
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -107,7 +110,7 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
     for pattern, fix in advice.starving_calls.items():
         if any(re.search(pattern, called) for called in calls):
             return fix, 1
-    ways = ["batch the small arrays into a large one"]
+    ways = [_BATCH]
     if cause["own"] == cause["occurrences"]:
         ways = ["Give each launch more work, by batching or by looping inside the kernel"]
     elif loop.fusable:
@@ -130,8 +133,13 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
             " A replay repeats the same addresses and Python numbers, so the body must update its "
             "arrays in place and read nothing back."
         )
+    if ways == [_BATCH] and loop.inner_rounds >= _INNER_ROUNDS:
+        why = (
+            f" This line runs {loop.inner_rounds:,} times in each round of the outer loop. If "
+            f"those runs do not need each other's results, do them as one, along a new axis.{why}"
+        )
     why += advice.cost_of_fusing * bool(loop.fusable)
-    fix = ", or ".join(filter(None, (", ".join(ways[:-1]), ways[-1])))
+    fix = format_list(ways, ", or ")
     share: float | None = 1
     if (loop.opaque or loop.waits) and cause["own"] < cause["occurrences"]:
         # Nothing tells whether the arrays can be batched at all.
@@ -166,6 +174,7 @@ class _Loop:
         )
         names = work.join(label_codes(timeline.launches, "kernel")[0], UNKNOWN)[items]
         kernels = pd.DataFrame(dict(place=timeline.place[items], name=names))
+        self.inner_rounds = _runs_in_a_round(timeline.place[items], idle.index[0])
         counts = kernels.value_counts()
         rounds = counts[counts >= min(LOOP_LAUNCHES, counts.max())].min()
         pattern = cause.advice.fusable_kernels
@@ -203,6 +212,15 @@ class _Loop:
             self._advice.fusable_calls,
         )
         return None if re.fullmatch(allowed, function or "") else function
+
+
+def _runs_in_a_round(places: Ints, line: int) -> int:
+    """How often a line runs between two runs of other lines, in the order of their launches."""
+    runs = places[np.append(True, places[1:] != places[:-1])]
+    so_far = pd.Series(np.cumsum(runs == line))
+    between = so_far.groupby(runs).diff().groupby(runs).median().dropna()
+    outer = between[between > 1]
+    return int(outer.mode().iloc[0]) if len(outer) else 1
 
 
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:

@@ -4,16 +4,19 @@ Blocked time is not lost time: a host that waits for a busy GPU has lost nothing
 other streams went without work (`serialised`), or if the GPU then ran dry (`drained`).
 """
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from cudaviz.analysis.time.cost_by_line import CostByLine
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
 from cudaviz.analysis.time.lookups import (
     Coverage,
+    TimeIndex,
     compact,
     constant,
     is_constant,
@@ -134,6 +137,33 @@ def find_stalls(timeline: GpuTimeline, waits: Waits) -> Stalls:
         serialised=_serialised(timeline, waits, start, end, wait, copy, resumed),
         drained=_drained(timeline, start, end, resumed),
     )
+
+
+def taken_over(timeline: GpuTimeline, stalls: Stalls, own: Ints) -> tuple[int, list[int]]:
+    """What removing only these stalls gains, and the places that would then wait in their stead.
+
+    Without a stall the host gets ahead only as far as its next one at another line.
+    """
+    (others,) = np.nonzero((stalls.resumed >= 0) & ~np.isin(stalls.place, stalls.place[own]))
+    if not len(others):
+        return int(stalls.drained[own].sum()), []
+    own, threads = own[stalls.drained[own] > 0], timeline.work.thread
+    start, end, resumed, drained = (
+        each[own] for each in (stalls.start, stalls.end, stalls.resumed, stalls.drained)
+    )
+    later = TimeIndex(threads[stalls.resumed[others]], stalls.start[others])
+    thread, horizon = threads[resumed], 2 * end - start
+    following = later.first_after(thread, end - 1)
+    reached = np.where(following >= 0, stalls.start[others[following]], horizon)
+    gained = np.minimum(timeline.idle_ns(resumed, start, np.minimum(reached, horizon)), drained)
+    held = Counter[Any]()
+    within_reach = later.count_until(thread, end - 1), later.count_until(thread, horizon)
+    for owners, positions in pairs(*within_reach):
+        places = stalls.place[others[later.events_at(positions)]]
+        met = pd.DataFrame(dict(owner=owners, place=places, lost=(drained - gained)[owners]))
+        held.update(met.drop_duplicates().groupby("place", sort=False)["lost"].sum().to_dict())
+    lost = (drained - gained).sum()
+    return int(gained.sum()), [place for place, its in held.items() if 2 * its > lost]
 
 
 def _syncs_that_end_copies(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cudaviz._util.units import format_count
+from cudaviz._util.units import format_count, format_list
 from cudaviz.debugging.checks.reports import Problem
 from cudaviz.debugging.checks.views import in_words
 
@@ -58,8 +58,7 @@ class Made(NamedTuple):
         values = [
             f"{name} = {_shown(value)}" if name else _shown(value) for name, value in self.inputs
         ]
-        listed = " and ".join(filter(None, (", ".join(values[:-1]), *values[-1:])))
-        inputs = f"{'the inputs are' if len(values) > 1 else 'the input is'} {listed}"
+        inputs = f"{'the inputs are' if len(values) > 1 else 'the input is'} {format_list(values)}"
         if math.prod(self.shape) == 1:
             return f" {inputs[0].upper()}{inputs[1:]}." if values else ""
         which = "The first is" if self.elements > 1 else "It is"

@@ -105,6 +105,25 @@ class TestHostBound:
         sketch = Sketch().work(1, int(seconds * 1000) * MS).launch(2, 10 * MS).sync(3)
         assert verdicts(sketch) == [("host_bound", 1)] * warns
 
+    @pytest.mark.parametrize(
+        ("host_ms", "gpu_ms", "cpu", "warns"),
+        [
+            (1500, 6000, 1, True),
+            (900, 4000, 1, False),
+            (1500, 20_000, 1, False),
+            (1500, 6000, 0, False),
+        ],
+    )
+    def test_one_long_line_need_only_matter(self, host_ms, gpu_ms, cpu, warns):
+        sketch = Sketch().work(1, host_ms * MS, cpu=cpu).launch(2, gpu_ms * MS).sync(3)
+        assert verdicts(sketch) == [("host_bound", 1)] * warns
+
+    def test_one_long_call_of_a_library_must_be_half_of_its_cell(self):
+        sketch = Sketch()
+        with sketch.call(1, "mesh", PACKAGES + "geometry/build.py"):
+            sketch.work(7, 1500 * MS)
+        assert verdicts(sketch.launch(2, 6000 * MS).sync(3)) == []
+
     def test_a_cell_that_only_loads_or_sleeps_is_healthy(self):
         sketch = Sketch()
         with sketch.cell("/tmp/a.py"):

@@ -1,5 +1,6 @@
 """The rules about time, on timelines whose losses are known."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -104,6 +105,24 @@ class TestHiddenSync:
             sketch.launch(1, 8 * US, kernel="cupy_add")
             sketch.get(2, 1)
         assert verdicts(sketch) == [("hidden_sync", 2)]
+
+    @pytest.mark.parametrize(("between_us", "is_named"), [(200, True), (1400, False)])
+    def test_a_later_wait_that_would_take_over_is_named(self, between_us, is_named):
+        sketch = Sketch()
+        for _ in range(100):
+            sketch.launch(1, 2 * MS).get(2, 1).pause(between_us * US).launch(3, US).get(4, 1)
+            sketch.pause((1500 - between_us) * US)
+        row = only_warning(sketch)
+        assert (row.line, row.saves_ns) == (2, pytest.approx(155 * MS, rel=0.05))
+        assert ("at train.py line 4, so" in row.message) == ("later waits" in row.fix) == is_named
+        assert bool(re.search(r"alone gains only 2\d(\.\d)? ms", row.message)) == is_named
+
+    def test_another_threads_wait_takes_nothing_over(self):
+        sketch = Sketch()
+        for _ in range(100):
+            sketch.launch(1, 2 * MS).get(2, 1).launch(3, US, thread=2).copy(4, 1, thread=2)
+            sketch.pause(1500 * US)
+        assert "soon after" not in only_warning(sketch).message
 
     def test_waiting_for_a_gpu_that_stays_busy_is_a_remark(self):
         sketch = Sketch()
