@@ -10,6 +10,7 @@ from cudaviz.analysis.advice import libraries
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.memory.dataflow import connected
+from cudaviz.analysis.memory.line_runs import NONE
 from cudaviz.analysis.time.cost_by_line import MATTERS_NS, Cause, CostByLine, times
 from cudaviz.analysis.time.lookups import compact
 from cudaviz.trace.columns import Ints
@@ -91,7 +92,8 @@ def _is_link(analysis: Analysis, operands: pd.DataFrame) -> "pd.Series[bool]":
     others = np.cumsum(is_other)
     is_link &= others[uses.first[blocks]] == others[uses.last[blocks]]
     last_rows = runs.rows_before(uses.last_ns[blocks]) - 1
-    is_link &= runs.passage[lifetimes.columns.allocated[blocks]] == runs.passage[last_rows]
+    first_rows = np.maximum(lifetimes.columns.allocated[blocks], NONE)
+    is_link &= runs.passage[first_rows] == runs.passage[last_rows]
     return operands["block"].isin(blocks[is_link])
 
 

@@ -50,6 +50,18 @@ def test_the_estimate_is_what_the_fix_gained(name):
     assert warnings["saves_bytes"].sum() == pytest.approx(before - after, rel=0.01)
 
 
+@pytest.mark.parametrize("name", ["formula", "wide_window"])
+def test_many_older_arrays_change_no_finding(name):
+    whole = load(name)
+    trace = whole.between(whole.allocator["time_ns"].iloc[len(whole.allocator) // 4], None)
+    tables = trace._tables.tables
+    older = tables.stored("baseline").to_pylist()
+    block = next(row for row in older if row["level"] == "block") | dict(bytes=1, block=None)
+    older += [block | dict(addr=512 * at) for at in range(1, 2 * len(whole.allocator))]
+    crowded = cudaviz.Trace(tables.replace(baseline=older)).findings()
+    assert list(crowded["kind"]) == list(trace.findings()["kind"]) != []
+
+
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_what_only_looks_wasteful(name):
     check_lookalike(load(name), name)
