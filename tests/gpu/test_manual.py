@@ -50,11 +50,11 @@ frames, denoise, save = noise(5, 1024, xp=np), busy(15), lambda _: time.sleep(0.
     "compile_time": "x, gains = cp.ones(8), [random.random() for _ in range(5)]",
     "default_stream_barrier": "step, values, counter = busy(20), None, cp.zeros(1)",
     "shared_stream": "solve, tiles = busy(20), noise(8, 16, xp=np)",
-    "unfused": "x = noise(2**30)",
+    "unfused": "x = noise(2**25)",
     "precision_promotion": "",
-    "real_fft": "image, transfer = noise(64, 4096, 4096), noise(4096, 4096)",
+    "real_fft": "image, transfer = noise(4096, 4096), noise(4096, 4096)",
     "small_grid": "",
-    "slow_kernel": "n = 32768; x, y = cp.ones((2, n, n), 'f'); launch = (n // 256, n), (256,)",
+    "slow_kernel": "n = 8192; x, y = cp.ones((2, n, n), 'f'); launch = (n // 256, n), (256,)",
 }
 OF_MEMORY_AND_ERRORS = {
     "leak": "field, probes = noise(2**20), []",
@@ -83,6 +83,8 @@ KERNELS = {
     "slow_kernel": ("const float* x, float* y, int n", "x, y, cp.int32(n)"),
     "assertion": ("const int* labels, int classes", "labels, cp.int32(classes)"),
 }
+# One run of these costs too little.
+REPEATED = "unfused real_fft small_grid slow_kernel"
 CHECKED = "bad_argument out_of_bounds wrapped_index aliased_output host_race stream_race"
 RAISING = "oom_too_large assertion fatal_fault bad_launch forked_cuda nan " + CHECKED
 
@@ -93,11 +95,11 @@ def as_python(kind):
         return code
     parameters, arguments = KERNELS[kind]
     source = f'extern "C" __global__ void example({parameters}) {{\n{code}}}'
-    kernel = f"cp.RawKernel({source.replace('// ', '//')!r}, 'example')"
+    kernel = f"cp.RawKernel({source!r}, 'example')"
     return f"example = {kernel}\nexample(*launch, ({arguments}))  # {kind}\n"
 
 
-def check(kind, given, folder):
+def check(kind, given, folder, keep):
     (folder / "given.py").write_text(IMPORTS + given)
     (path := folder / f"{kind}.py").write_text(code := as_python(kind))
     allowed = contextlib.suppress(*[Exception] * (kind in RAISING.split()))
@@ -106,9 +108,10 @@ def check(kind, given, folder):
     _sync()
     with allowed, cudaviz.record(**options) as recording:
         # The names keep the example's arrays alive.
-        names |= runpy.run_path(str(path), names)
+        for _ in range(100 if kind in REPEATED.split() else 1):
+            names |= runpy.run_path(str(path), names)
         _sync()
-    trace = recording.trace
+    trace = keep(recording.trace, f"example_{kind}")
     found = trace.findings()
     print(kind, found[["kind", "severity", "file", "line", "saves_ns"]].to_string(), sep="\n")
     marked = code[: code.index(f"  # {kind}")].count("\n") + 1
@@ -123,17 +126,17 @@ def test_every_example_is_run():
 
 
 @pytest.mark.parametrize("kind", OF_MEMORY_AND_ERRORS)
-def test_an_example_about_memory_or_an_error(kind, tmp_path):
-    check(kind, OF_MEMORY_AND_ERRORS[kind], tmp_path)
+def test_an_example_about_memory_or_an_error(kind, tmp_path, keep):
+    check(kind, OF_MEMORY_AND_ERRORS[kind], tmp_path, keep)
 
 
 # They share a process to pay for its start once.
 @pytest.mark.exclusive
-def test_the_examples_about_time(tmp_path):
+def test_the_examples_about_time(tmp_path, keep):
     failures = []
     for kind, given in OF_TIME.items():
         try:
-            check(kind, given, tmp_path)
+            check(kind, given, tmp_path, keep)
         except Exception:
             failures.append(f"{kind}: {traceback.format_exc()}")
         cp.fft.config.get_plan_cache().clear()

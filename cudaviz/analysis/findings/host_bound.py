@@ -39,8 +39,8 @@ _FILES = {
         "This encodes and writes a file. Hand that to a `ThreadPoolExecutor`, or compress less."
     ),
     _USES_CHUNKS: (
-        "This works on a file. Give its datasets chunks in the shape that one round reads or "
-        "writes, and open it only once."
+        "This works on a file. If each round opens it, open it only once. Otherwise read or write "
+        "less, or give its datasets chunks in the shape of what one round touches."
     ),
 }
 _WRITE_LESS = " Or write less often."

@@ -10,6 +10,7 @@ from cudaviz._util.units import format_duration, format_list
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
 from cudaviz.analysis.time.cost_by_line import (
+    HABIT,
     LOOP_LAUNCHES,
     MATTERS_SHARE,
     Cause,
@@ -27,7 +28,7 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN, threads_of
-from cudaviz.trace.columns import Ints, Mask, ints, label_codes
+from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.host_time import DISPATCH_NS
 from cudaviz.trace.stacks import place
 
@@ -51,7 +52,7 @@ _BATCH = "batch the small arrays into a large one"
 def find(analysis: Analysis) -> Iterator[Finding]:
     timeline = analysis.timeline
     work = timeline.work
-    if work.kernels < INFO_LAUNCHES:
+    if len(work) < INFO_LAUNCHES:
         return
     lines = _lines_that_starve_the_gpu(analysis)
     if lines.empty:
@@ -69,18 +70,20 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         stack=timeline.stack[sample],
         item=lines["sample"].to_numpy(),
         duration=lines["idle"].to_numpy(),
-        **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own")},
+        **{name: lines[name].to_numpy() for name in ("occurrences", "running", "own", "copies")},
         waiting=_waiting(analysis, work.thread[sample], loop, start, end)
         * (sample == lines["sample"].to_numpy()),
     )
     idle, launches = costs["duration"], costs["occurrences"]
     costly = costs.matters(idle) & (costs["waiting"] < _WAITING_SHARE * idle)
     warning = costly & (launches >= WARNING_LAUNCHES)
-    warning &= (costs["own"] < launches) | (launches >= OWN_KERNEL_LAUNCHES)
+    kernels = launches - costs["copies"]
+    warning &= (costs["own"] < np.maximum(kernels, 1)) | (kernels >= OWN_KERNEL_LAUNCHES)
     for cause in costs.causes(warning, info=costly & (launches >= INFO_LAUNCHES)):
         count, own = cause["occurrences"], lines.iloc[cause.events]
+        launched = ["kernels"] * (cause["copies"] < count) + ["copies"] * (cause["copies"] > 0)
         message = (
-            f"{who_launches(cause, own)} {count:,} kernels of "
+            f"{who_launches(cause, own)} {count:,} {format_list(launched)} of "
             f"{format_duration(cause['running'] / count)} on average. The GPU ran them in "
             f"{format_duration(cause['running'])} and sat idle for "
             f"{format_duration(cause['duration'])}, waiting for the host to launch the next."
@@ -111,7 +114,8 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
         if any(re.search(pattern, called) for called in calls):
             return fix, 1
     ways = [_BATCH]
-    if cause["own"] == cause["occurrences"]:
+    are_own = 0 < cause["own"] == cause["occurrences"] - cause["copies"]
+    if are_own:
         ways = ["Give each launch more work, by batching or by looping inside the kernel"]
     elif loop.fusable:
         at = (
@@ -133,7 +137,7 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
             " A replay repeats the same addresses and Python numbers, so the body must update its "
             "arrays in place and read nothing back."
         )
-    if ways == [_BATCH] and loop.inner_rounds >= _INNER_ROUNDS:
+    if is_inner := ways == [_BATCH] and loop.inner_rounds >= _INNER_ROUNDS:
         why = (
             f" This line runs {loop.inner_rounds:,} times in each round of the outer loop. If "
             f"those runs do not need each other's results, do them as one, along a new axis.{why}"
@@ -141,7 +145,9 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
     why += advice.cost_of_fusing * bool(loop.fusable)
     fix = format_list(ways, ", or ")
     share: float | None = 1
-    if (loop.opaque or loop.waits) and cause["own"] < cause["occurrences"]:
+    if is_inner:
+        share = by_place.max() / by_place.sum() * (1 - 1 / loop.inner_rounds)
+    elif (loop.opaque or loop.waits) and not are_own:
         # Nothing tells whether the arrays can be batched at all.
         share = loop.fused_share if loop.fusable else None
     return f"{fix[0].upper()}{fix[1:]}.{why}", share
@@ -165,16 +171,19 @@ class _Loop:
         during &= np.isin(work.thread, work.thread[lines["sample"]])
         opaque = during & timeline.kernels_like([cause.advice.opaque_kernels])
         self.opaque: list[int] = pd.unique(timeline.place[opaque]).tolist()
+        in_order = work.by_thread.order
+        self.inner_rounds = _runs_in_a_round(
+            timeline.place[in_order[during[in_order]]], idle.index[0]
+        )
         # A graph can hold no wait.
         waits = np.isin(analysis.stalls.resumed, np.flatnonzero(during))
         self.waits = waits.sum() >= LOOP_LAUNCHES
 
         (items,) = np.nonzero(
-            during[: work.kernels] & np.isin(timeline.place, idle.index)[: work.kernels]
+            during & _are_launches(analysis) & np.isin(timeline.place, idle.index)
         )
         names = work.join(label_codes(timeline.launches, "kernel")[0], UNKNOWN)[items]
         kernels = pd.DataFrame(dict(place=timeline.place[items], name=names))
-        self.inner_rounds = _runs_in_a_round(timeline.place[items], idle.index[0])
         counts = kernels.value_counts()
         rounds = counts[counts >= min(LOOP_LAUNCHES, counts.max())].min()
         pattern = cause.advice.fusable_kernels
@@ -215,24 +224,35 @@ class _Loop:
 
 
 def _runs_in_a_round(places: Ints, line: int) -> int:
-    """How often a line runs between two runs of other lines, in the order of their launches."""
+    """How often a line runs for each run of the loop around it, given each launch's line."""
     runs = places[np.append(True, places[1:] != places[:-1])]
     so_far = pd.Series(np.cumsum(runs == line))
-    between = so_far.groupby(runs).diff().groupby(runs).median().dropna()
-    outer = between[between > 1]
-    return int(outer.mode().iloc[0]) if len(outer) else 1
+    between = so_far.groupby(runs).diff().groupby(runs).agg(["median", "count"])
+    outer = between["median"][(between["median"] > 1) & (between["count"] >= HABIT)]
+    return int(outer.min()) if len(outer) else 1
+
+
+def _are_launches(analysis: Analysis) -> Mask:
+    """Kernels, and the copies within a GPU that `a[i] = b` and `zeros` make in their place."""
+    timeline = analysis.timeline
+    of_kernels, of_copies = (
+        ints(rows, "graph") == 0 for rows in (timeline.launches, timeline.copies)
+    )
+    of_copies &= is_label(timeline.copies, "kind", "device_to_device", "memset")
+    return timeline.work.join(of_kernels, of_copies).astype(bool)
 
 
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     """Totals for each line, cell and GPU where the GPU mostly idled from one launch to the next."""
     timeline = analysis.timeline
     work = timeline.work
-    by_host = work.join(ints(timeline.launches, "graph") == 0, 0)[: work.kernels]
-    (kernels,) = np.nonzero(by_host)
+    are_launches = _are_launches(analysis)
+    (kernels,) = np.nonzero(are_launches)
     previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
     since = np.where(previous < 0, launch, work.launch[previous])
-    # After a copy the time may have gone to a wait, and that is another rule's to judge.
-    is_other = (launch - since > LONGEST_INTERVAL_NS) | (previous >= work.kernels)
+    # After a copy with the host the time may have gone to a wait, which is another rule's to judge.
+    is_other = (previous >= work.kernels) & ~are_launches[previous]
+    is_other |= launch - since > LONGEST_INTERVAL_NS
     (long,) = np.nonzero(~is_other & (launch - since > DISPATCH_NS))
     is_other[long] = _ran_another_line(analysis, kernels[long], since[long])
     since = np.where(is_other, launch, since)
@@ -251,6 +271,7 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
             "end": launch[largest(line, launch, size)],
             "occurrences": np.bincount(line, minlength=size),
             "own": np.bincount(line[timeline.own_kernel[kernels]], minlength=size),
+            "copies": np.bincount(line[kernels >= work.kernels], minlength=size),
             "running": sums(line, work.end[kernels] - work.start[kernels], size),
             "launching": sums(line, launch - since, size),
             "idle": sums(line, timeline.idle_ns(kernels, since, launch), size),

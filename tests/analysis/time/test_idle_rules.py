@@ -177,7 +177,7 @@ class TestHostBound:
         [
             ("savetxt", "numpy/lib/_npyio_impl.py", "`np.save`. Or write less often."),
             ("loadtxt", "numpy/lib/_npyio_impl.py", "`np.load`."),
-            ("close", "h5py/_hl/files.py", "open it only once."),
+            ("close", "h5py/_hl/files.py", "one round touches."),
             ("save", "PIL/Image.py", "compress less. Or write less often."),
         ],
     )

@@ -402,6 +402,24 @@ class TestLaunchBound:
         sketch = self.loop(self.loop(Sketch(), 1000, (1, 2, 2)), 1000, (5, 5, 6))
         assert sorted(verdicts(sketch)) == [("launch_bound", 2), ("launch_bound", 5)]
 
+    @pytest.mark.parametrize("kind", ["device_to_device", "memset"])
+    @pytest.mark.parametrize(
+        ("kernels", "said"), [(1, "4,000 kernels and copies"), (0, "2,000 copies")]
+    )
+    def test_copies_within_the_gpu_are_launches(self, kind, kernels, said):
+        sketch = Sketch()
+        for _ in range(2000):
+            self.loop(sketch, kernels, (1,)).copy(1, 64, kind=kind, pageable=False)
+        row = only_warning(sketch)
+        assert (row.kind, row.line) == ("launch_bound", 1) and f" {said} of " in row.message
+
+    @pytest.mark.parametrize(("rounds", "is_told"), [(24, True), (3, False)])
+    def test_the_rounds_of_an_inner_loop_are_told(self, rounds, is_told):
+        sketch = Sketch()
+        for _ in range(300):
+            self.loop(sketch, rounds, (1, 1, 2), "cupy_take").launch(3, US, kernel="gemv")
+        assert (f"runs {rounds} times in each round" in only_warning(sketch).fix) == is_told
+
     def test_kernels_that_outlast_their_launch(self):
         assert self.loop(Sketch(), 2000, duration=30 * US).trace().findings().empty
 
