@@ -6,14 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from cudaviz._util.units import format_bytes, format_duration, format_list
+from cudaviz._util.units import format_bytes, format_duration
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
-from cudaviz.analysis.time.cost_by_line import Cause, subject, times
+from cudaviz.analysis.time.cost_by_line import Cause, named, subject, times
 from cudaviz.analysis.time.lookups import for_each_value
 from cudaviz.analysis.time.masks import cost_of_masked_assignments
 from cudaviz.analysis.time.stalls import taken_over
-from cudaviz.trace.stacks import place
 
 # The libraries' functions that are there to wait.
 _WAITS = re.compile(r"(?<!a)sync|wait|benchmark|timeit|barrier|elapsed|until_ready", re.I)
@@ -25,7 +24,6 @@ _INDEXING = re.compile(r"[\w\])]\[")
 
 # Below this share of the gain, a fix at one line disappoints.
 _GAINED_ALONE = 0.67
-_MOST_NAMED = 3
 _LATER = "or do this only after every stream has its work"
 
 
@@ -64,18 +62,11 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             alone_ns, places = taken_over(timeline, stalls, chosen[cause.events])
             if places and alone_ns < _GAINED_ALONE * saves_ns:
                 message += (
-                    f" The host waits again soon after, at {_named(analysis, places)}, so mending "
+                    f" The host waits again soon after, at {named(timeline, places)}, so mending "
                     f"this line alone gains only {format_duration(alone_ns)}."
                 )
                 fix += " Take those later waits away too."
         yield cause.finding("hidden_sync", message, fix, chosen, saves_ns=saves_ns)
-
-
-def _named(analysis: Analysis, places: list[int]) -> str:
-    names = [place(analysis, *analysis.timeline.file_and_line(each)) for each in places]
-    if len(names) > _MOST_NAMED + 1:
-        names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} other lines"]
-    return format_list(names)
 
 
 def _is_unasked(analysis: Analysis, stack_id: int) -> bool:

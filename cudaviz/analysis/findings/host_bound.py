@@ -18,6 +18,7 @@ from cudaviz.analysis.time.cost_by_line import (
     MATTERS_SHARE,
     Cause,
     CostByLine,
+    in_loops,
     subject,
     times,
 )
@@ -26,6 +27,8 @@ from cudaviz.analysis.time.lookups import Coverage
 from cudaviz.trace.columns import Ints, ints, is_label
 from cudaviz.trace.stacks import place
 
+# Compiled code leaves no frame, so only the line's text tells.
+_WRITES = re.compile(r"\.(im|video_?)?write\w*\(|\.(tofile|dump|append_data)\(")
 _CLEARS_A_CACHE = re.compile(r"cache\w*(\(\))?\.clear\(")
 # The GPU cannot do this work. The patterns are in a "package.function".
 _READS_TEXT = r"numpy\S*\.(loadtxt|genfromtxt)\b"
@@ -47,7 +50,7 @@ _WRITE_LESS = " Or write less often."
 # What the lines of a cell must cost together: between its kernels, or else in all.
 RECURRING_NS, RECURRING_SHARE = 50_000_000, 0.3
 ONE_OFF_NS, ONE_OFF_SHARE = 500_000_000, 0.5
-# One line that computes by itself for this long, as a Python loop does, need only matter.
+# A line or a loop that computes by itself for this long need only matter.
 OWN_LINE_NS = 1_000_000_000
 # A cell that plots is there to plot, unless it computes at least this much.
 PLOTTED_KERNELS = 100
@@ -62,6 +65,7 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
     rows = _candidates(analysis, explained)
     if rows.empty:
         return
+    rows = _with_long_loops_as_one_line(rows)
     columns: dict[str, Any] = {
         name: rows[name].to_numpy()
         for name in ("place", "cell", "start", "end", "stack", "duration", "cpu", "recurring")
@@ -72,7 +76,7 @@ def find(analysis: Analysis, explained: Ints = NO_EVENTS) -> Iterator[Finding]:
         occurrences=~rows.duplicated(["place", "gap"]).to_numpy(),
         # A wait after the last kernel, as for a sleep or a save, holds nothing up.
         holding=np.where(rows["following"] >= 0, rows["duration"], rows["cpu"]),
-        own=(rows["cpu"] * ~rows["in_library"]).to_numpy(),
+        own=rows["own"].to_numpy(),
         plotting=(rows["duration"] * (rows["activity"] == Activity.PLOTTING)).to_numpy(),
         twin=(rows["duration"] * _runs_the_gpus_lines(analysis, rows)).to_numpy(),
     )
@@ -132,7 +136,22 @@ def _candidates(analysis: Analysis, explained: Ints) -> pd.DataFrame:
     lines = gaps.groupby([rows["cell"], rows["place"]])
     usual_share = (_USUAL_GAPS * lines.transform("median") / gap_ns).clip(upper=1)
     recurring = (between * usual_share).where(lines.transform("count") >= HABIT, 0)
-    return rows.assign(recurring=recurring.fillna(0).astype(np.int64))
+    own = rows["cpu"] * ~rows["in_library"]
+    return rows.assign(recurring=recurring.fillna(0).astype(np.int64), own=own, line=rows["place"])
+
+
+def _with_long_loops_as_one_line(rows: pd.DataFrame) -> pd.DataFrame:
+    """Lines that take turns between two kernels are a Python loop. Its costliest stands for it."""
+    of_gaps = rows.groupby(["cell", "gap"])["own"].transform("sum")
+    if not (is_chosen := (of_gaps >= OWN_LINE_NS) & (rows["own"] > 0)).any():
+        return rows
+    keys = ["cell", "gap", "place"]
+    spans = dict(start=("start", "min"), end=("end", "max"), idle=("own", "sum"))
+    lines = rows[is_chosen].groupby(keys, as_index=False).agg(**spans)
+    lines = in_loops(lines.assign(sample=lines["place"]))
+    lines = lines[lines.groupby("loop")["idle"].transform("sum") >= OWN_LINE_NS]
+    leaders = rows.join(lines.astype({"leader": "Int64"}).set_index(keys)["leader"], on=keys)
+    return rows.assign(place=leaders["leader"].fillna(rows["place"]).astype(np.int64))
 
 
 def _runs_the_gpus_lines(analysis: Analysis, rows: pd.DataFrame) -> "pd.Series[bool]":
@@ -166,9 +185,12 @@ def _cells(analysis: Analysis) -> pd.DataFrame:
 
 
 def _message(analysis: Analysis, cause: Cause, rows: pd.DataFrame, whole_ns: int) -> str:
-    verb = "computes" if 2 * cause["cpu"] >= cause["duration"] else "waits"
+    verb = "compute" if 2 * cause["cpu"] >= cause["duration"] else "wait"
+    who = f"{subject(cause)} {verb}s"
+    if others := rows.groupby("cell")["line"].nunique().max() - 1:
+        who = f"This line and {format_count(others, 'other')} in its loop {verb}"
     message = (
-        f"{subject(cause)} {verb} on the host while the GPU has nothing to do: "
+        f"{who} on the host while the GPU has nothing to do: "
         f"{times(cause['occurrences'])}, for {format_duration(cause['duration'])} in all, which is "
         f"{format_share(cause['duration'] / whole_ns)} of the time."
     )
@@ -216,6 +238,11 @@ def _fix(analysis: Analysis, cause: Cause, rows: pd.DataFrame) -> str:
     for pattern, fix in _FILES.items():
         if re.search(pattern, called):
             return fix + _WRITE_LESS * (repeats and pattern not in (_READS_TEXT, _USES_CHUNKS))
+    if repeats and _WRITES.search(cause.source):
+        return (
+            "Write less often, or let the GPU go on meanwhile: hand each write to a "
+            "`ThreadPoolExecutor(1)`, which keeps their order, and shut it down before closing."
+        )
     if repeats and _CLEARS_A_CACHE.search(cause.source):
         return (
             "This empties a cache, such as that of FFT plans, which the next round fills again. "

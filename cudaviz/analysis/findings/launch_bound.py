@@ -16,6 +16,7 @@ from cudaviz.analysis.time.cost_by_line import (
     Cause,
     CostByLine,
     in_loops,
+    named,
     who_launches,
 )
 from cudaviz.analysis.time.lookups import (
@@ -30,7 +31,6 @@ from cudaviz.analysis.time.lookups import (
 from cudaviz.analysis.time.work import UNKNOWN, threads_of
 from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
 from cudaviz.trace.host_time import DISPATCH_NS
-from cudaviz.trace.stacks import place
 
 WARNING_LAUNCHES = 1000
 INFO_LAUNCHES = 200
@@ -96,10 +96,6 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, float | None]:
     """What these launches allow, and the share of the idle time that it takes away, if known."""
     advice, timeline, loop = cause.advice, analysis.timeline, _Loop(analysis, cause, lines)
-
-    def name(at: int) -> str:
-        return place(analysis, *timeline.file_and_line(at))
-
     by_place = lines.groupby("place")["idle"].sum()
     is_one_call = by_place.max() >= _SHARE_OF_ONE_CALL * lines["idle"].sum()
     if (function := loop.library_function(cause.stack_id)) and is_one_call:
@@ -119,16 +115,14 @@ def _fix(analysis: Analysis, cause: Cause, lines: pd.DataFrame) -> tuple[str, fl
         ways = ["Give each launch more work, by batching or by looping inside the kernel"]
     elif loop.fusable:
         at = (
-            f" at {name(loop.fusable[0])}"
+            f" at {named(timeline, loop.fusable)}"
             if len(loop.fusable) < len(by_place) or loop.opaque
             else ""
         )
         ways.insert(0, advice.fuse.format(at=at))
     if loop.opaque:
-        why = (
-            f" The call of cuBLAS or a library like it at {name(loop.opaque[0])} has to stay a "
-            "launch of its own."
-        )
+        at = named(timeline, loop.opaque[:1])
+        why = f" The call of cuBLAS or a library like it at {at} has to stay a launch of its own."
     elif loop.waits:
         why = ""
     else:
@@ -170,7 +164,7 @@ class _Loop:
         during = (work.launch >= lines["start"].min()) & (work.launch <= lines["end"].max())
         during &= np.isin(work.thread, work.thread[lines["sample"]])
         opaque = during & timeline.kernels_like([cause.advice.opaque_kernels])
-        self.opaque: list[int] = pd.unique(timeline.place[opaque]).tolist()
+        self.opaque: list[int] = pd.Series(timeline.place[opaque]).value_counts().index.tolist()
         in_order = work.by_thread.order
         self.inner_rounds = _runs_in_a_round(
             timeline.place[in_order[during[in_order]]], idle.index[0]

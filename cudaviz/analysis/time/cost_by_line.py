@@ -1,6 +1,6 @@
 """From single losses of time to one finding for each line, judged by what it cost its cell."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cudaviz._util.units import format_count
+from cudaviz._util.units import format_count, format_list
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.finding import Finding, Severity
 from cudaviz.analysis.time.gpu_timeline import GpuTimeline
@@ -22,6 +22,7 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN
+from cudaviz.trace import stacks
 from cudaviz.trace.columns import Ints, Mask
 from cudaviz.trace.lines import same_lines
 from cudaviz.trace.memory import Owner
@@ -33,6 +34,7 @@ HABIT = 3
 MOST_REMARKS = 5
 # A line that launches less often than this is not part of a loop.
 LOOP_LAUNCHES = 20
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +215,14 @@ def who_launches(cause: Cause, lines: pd.DataFrame) -> str:
     if cause.file and others:
         return f"This line and {format_count(others, 'other')} in its loop launch"
     return f"{subject(cause)} launches"
+
+
+def named(timeline: GpuTimeline, places: Sequence[int]) -> str:
+    """The first few of these lines, and a count of the rest."""
+    shown = places[:_MOST_NAMED] if len(places) > _MOST_NAMED + 1 else places
+    names = [stacks.place(timeline.tables, *timeline.file_and_line(each)) for each in shown]
+    rest = len(places) - len(shown)
+    return format_list(names + [format_count(rest, "other line")] * bool(rest))
 
 
 def times(count: int) -> str:

@@ -118,6 +118,20 @@ class TestHostBound:
         sketch = Sketch().work(1, host_ms * MS, cpu=cpu).launch(2, gpu_ms * MS).sync(3)
         assert verdicts(sketch) == [("host_bound", 1)] * warns
 
+    @pytest.mark.parametrize(("rounds", "warns"), [(100, True), (1, False)])
+    def test_the_lines_of_one_python_loop_add_up(self, rounds, warns):
+        ms = MS * 100 // rounds
+        sketch = repeat(rounds, lambda s: s.work(1, 7 * ms).work(2, 8 * ms))
+        found = sketch.launch(3, 6000 * MS).sync(4).trace().findings()
+        assert list(zip(found.line, found.saves_ns, strict=True)) == [(2, 1500 * MS)] * warns
+        assert all(found.message.str.startswith("This line and 1 other in its loop compute on"))
+
+    def test_a_write_in_compiled_code_is_not_sent_to_the_gpu(self):
+        sketch = Sketch({1: "video.write(frame)"})
+        repeat(20, lambda s: s.work(1, 25 * MS).launch(2, 5 * MS), sketch)
+        (fix,) = sketch.trace().findings()["fix"]
+        assert "ThreadPoolExecutor(1)" in fix and "on the GPU" not in fix
+
     def test_one_long_call_of_a_library_must_be_half_of_its_cell(self):
         sketch = Sketch()
         with sketch.call(1, "mesh", PACKAGES + "geometry/build.py"):

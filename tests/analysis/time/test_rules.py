@@ -420,6 +420,17 @@ class TestLaunchBound:
             self.loop(sketch, rounds, (1, 1, 2), "cupy_take").launch(3, US, kernel="gemv")
         assert (f"runs {rounds} times in each round" in only_warning(sketch).fix) == is_told
 
+    def test_the_fix_names_the_lines_that_make_up_its_gain(self):
+        sketch, lines = Sketch(), (1, 1, 1, 1, 2, 2, 2, 3, 3, 4, 5)
+        for step in range(300):
+            if step == 100:
+                sketch.launch(8, US, kernel="gen_sequenced")
+            self.loop(sketch, 1, lines, "cupy_add__float32_float32_float32")
+            sketch.launch(9, US, kernel="gemv")
+        fix = only_warning(sketch).fix
+        assert "train.py line 1, train.py line 2, train.py line 3 and 2 other lines" in fix
+        assert "like it at train.py line 9 has" in fix
+
     def test_kernels_that_outlast_their_launch(self):
         assert self.loop(Sketch(), 2000, duration=30 * US).trace().findings().empty
 
