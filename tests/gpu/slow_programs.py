@@ -177,6 +177,28 @@ def numba_on_host_arrays(fixed=False):
     return float(y[0])
 
 
+def numba_small_kernels(fixed=False):
+    axpy, ours = _numba_axpy(), cp.cuda.Stream()
+    from numba import cuda
+
+    stream = cuda.external_stream(ours.ptr)
+    x, y = (cuda.to_device(np.ones(256 * 256, np.float32)) for _ in range(2))
+
+    def step():
+        for _ in range(3):
+            axpy[256, 256, stream](x, y)  # <- cause
+
+    step()
+    if fixed:
+        ours.begin_capture()
+        step()
+        step = functools.partial(ours.end_capture().launch, ours)
+    for _ in range(2000):
+        step()
+    ours.synchronize()
+    assert y.copy_to_host()[0] == 1 + 3 * 2001
+
+
 def state_kept_on_the_host(fixed=False):
     state = (cp if fixed else np).ones((2048, 2048))
     for _ in range(30):

@@ -54,7 +54,7 @@ frames, denoise, save = noise(5, 1024, xp=np), busy(15), lambda _: time.sleep(0.
     "precision_promotion": "",
     "real_fft": "image, transfer = noise(4096, 4096), noise(4096, 4096)",
     "small_grid": "",
-    "slow_kernel": "n = 8192; x, y = cp.ones((2, n, n), 'f'); launch = (n // 256, n), (256,)",
+    "slow_kernel": "n = 8192; x, y = noise(n, n), noise(n, n); launch = (n // 256, n), (256,)",
 }
 OF_MEMORY_AND_ERRORS = {
     "leak": "field, probes = noise(2**20), []",

@@ -17,7 +17,7 @@ MS = 10**6
 OF_OTHER_LIBRARIES = {
     "torch": ("loader", "torch_cache_emptied"),
     "jax": ("jax_compiles_for_each_shape",),
-    "numba": ("numba_on_host_arrays",),
+    "numba": ("numba_on_host_arrays", "numba_small_kernels"),
 }
 OF_CUPY = [name for name in SLOW if not any(name in each for each in OF_OTHER_LIBRARIES.values())]
 

@@ -85,6 +85,7 @@ SLOW = {
     "scalar_in_a_loop_of_arrays": ("scalar_work", "`math`", ("fuse", "graph")),
     "element_by_element": ("scalar_work", "whole arrays", ("fuse", "graph")),
     "numba_on_host_arrays": ("round_trip", "device arrays", ("cp.",)),
+    "numba_small_kernels": ("launch_bound", "external_stream", ("Fuse",)),
     "state_kept_on_the_host": ("round_trip", "Keep it on the GPU", ()),
     "one_step_in_numpy": ("round_trip", "If that is the same data", ()),
     "solver": ("launch_bound", "cp.fuse", ("graph",)),

@@ -45,6 +45,7 @@ class CuPy(Advice):
     pin_upload = _PIN.format(".set(host)")
     pin_both = _PIN.format(".set(host)` and `.get(out=host, blocking=False)")
     fuse = "Fuse the elementwise operations{at} with `cp.fuse` or `cp.ElementwiseKernel`"
+    cost_of_fusing = " Fusing can change the last digits."
     graph = "capture the loop's body in a CUDA graph with `stream.begin_capture()` and replay it"
     small_on_the_host = "Arrays of a few thousand values are quicker with NumPy or SciPy."
     on_the_gpu = "on the GPU with CuPy"

@@ -44,7 +44,7 @@ class Advice:
         "stream before the host touches it again."
     )
     fuse = "Fuse the operations{at} into one kernel"
-    # What fusing costs, where that is much.
+    # What fusing costs, in time or in the result.
     cost_of_fusing = ""
     # The fix for a loop of short kernels, by a pattern in a "package.function" that it calls.
     starving_calls: Mapping[str, str] = {}

@@ -1,5 +1,7 @@
 """Fixes in Numba's terms."""
 
+from collections.abc import Mapping
+
 from cudaviz.analysis.advice.neutral import Advice
 from cudaviz.analysis.advice.numpy import HOLDERS
 
@@ -21,6 +23,16 @@ class Numba(Advice):
         "copy the arrays once with `cuda.to_device`, before the loop, and pass those device arrays "
         "in"
     )
+    # Joining kernels gains little, since their arguments stay as many.
+    starving_calls: Mapping[str, str] = {
+        r"^numba\S*\.launch$": (
+            "Numba checks every argument at every launch. Capture the launches whose arguments "
+            "never change in a CUDA graph: with `s = cupy.cuda.Stream()`, make them once on "
+            "`cuda.external_stream(s.ptr)`, between `s.begin_capture()` and "
+            "`graph = s.end_capture()`. Call `graph.launch(s)` in their place, and put the loop's "
+            "other work on that stream too. The arguments must be Numba's own device arrays."
+        )
+    }
     use_a_pool = (
         "Numba has no pool, so make the device arrays once, before the loop, and use them again."
     )
