@@ -141,7 +141,10 @@ def _candidates(analysis: Analysis, explained: Ints) -> pd.DataFrame:
 
 
 def _with_long_loops_as_one_line(rows: pd.DataFrame) -> pd.DataFrame:
-    """Lines that take turns between two kernels are a Python loop. Its costliest stands for it."""
+    """Lines that take turns between two kernels are a Python loop. Its costliest stands for it.
+
+    That becomes each row's `place`, and `line` stays the row's own.
+    """
     of_gaps = rows.groupby(["cell", "gap"])["own"].transform("sum")
     if not (is_chosen := (of_gaps >= OWN_LINE_NS) & (rows["own"] > 0)).any():
         return rows
@@ -157,7 +160,7 @@ def _with_long_loops_as_one_line(rows: pd.DataFrame) -> pd.DataFrame:
 def _runs_the_gpus_lines(analysis: Analysis, rows: pd.DataFrame) -> "pd.Series[bool]":
     """Where a function that is given GPU arrays elsewhere is given none, as for a reference."""
     launching = pd.unique(analysis.timeline.place[: analysis.work.kernels])
-    return rows["innermost"].isin(launching) & (rows["innermost"] != rows["place"])
+    return rows["innermost"].isin(launching) & (rows["innermost"] != rows["line"])
 
 
 def _computing_cells(analysis: Analysis) -> Ints:

@@ -9,6 +9,7 @@ import pandas as pd
 from cudaviz._util.units import format_duration, format_list
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.finding import Finding
+from cudaviz.analysis.once import computed_once
 from cudaviz.analysis.time.cost_by_line import (
     HABIT,
     LOOP_LAUNCHES,
@@ -44,6 +45,7 @@ _LEAST_FUSED_SHARE = 0.25
 _SHARE_OF_ONE_CALL = 0.7
 # A line that runs fewer times in a round may only be that of a helper with several callers.
 _INNER_ROUNDS = 8
+_MOST_LAUNCHES_FOLLOWED = 1_000_000
 # Where the host waited for more than this share of the idle time, the waits are the cause.
 _WAITING_SHARE = 0.5
 _BATCH = "batch the small arrays into a large one"
@@ -165,10 +167,7 @@ class _Loop:
         during &= np.isin(work.thread, work.thread[lines["sample"]])
         opaque = during & timeline.kernels_like([cause.advice.opaque_kernels])
         self.opaque: list[int] = pd.Series(timeline.place[opaque]).value_counts().index.tolist()
-        in_order = work.by_thread.order
-        self.inner_rounds = _runs_in_a_round(
-            timeline.place[in_order[during[in_order]]], idle.index[0]
-        )
+        self._timeline, self._during, self._costliest = timeline, during, idle.index[0]
         # A graph can hold no wait.
         waits = np.isin(analysis.stalls.resumed, np.flatnonzero(during))
         self.waits = waits.sum() >= LOOP_LAUNCHES
@@ -199,6 +198,17 @@ class _Loop:
         is_worth_it = gained >= _LEAST_FUSED_SHARE and self.fused_share >= MATTERS_SHARE
         self.fusable: list[int] = idle.index[fusable > 0].tolist() if is_worth_it else []
 
+    @computed_once
+    def inner_rounds(self) -> int:
+        """How often the costliest line runs for each round of the loop around its own."""
+        order = self._timeline.work.by_thread.order
+        places = self._timeline.place[order[self._during[order]][:_MOST_LAUNCHES_FOLLOWED]]
+        runs = places[np.append(True, places[1:] != places[:-1])]
+        so_far = pd.Series(np.cumsum(runs == self._costliest))
+        between = so_far.groupby(runs).diff().groupby(runs).agg(["median", "count"])
+        outer = between["median"][(between["median"] > 1) & (between["count"] >= HABIT)]
+        return int(outer.min()) if len(outer) else 1
+
     def _has_a_neighbour(self, stacks: Ints, can_fuse: Mask) -> Mask:
         """Whether the kernel before or after can be fused too, and is in the same function."""
         codes, distinct = numbered(stacks)
@@ -217,15 +227,6 @@ class _Loop:
         return None if re.fullmatch(allowed, function or "") else function
 
 
-def _runs_in_a_round(places: Ints, line: int) -> int:
-    """How often a line runs for each run of the loop around it, given each launch's line."""
-    runs = places[np.append(True, places[1:] != places[:-1])]
-    so_far = pd.Series(np.cumsum(runs == line))
-    between = so_far.groupby(runs).diff().groupby(runs).agg(["median", "count"])
-    outer = between["median"][(between["median"] > 1) & (between["count"] >= HABIT)]
-    return int(outer.min()) if len(outer) else 1
-
-
 def _are_launches(analysis: Analysis) -> Mask:
     """Kernels, and the copies within a GPU that `a[i] = b` and `zeros` make in their place."""
     timeline = analysis.timeline
@@ -241,34 +242,34 @@ def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     timeline = analysis.timeline
     work = timeline.work
     are_launches = _are_launches(analysis)
-    (kernels,) = np.nonzero(are_launches)
-    previous, launch = work.by_thread.previous()[kernels], work.launch[kernels]
+    (items,) = np.nonzero(are_launches)
+    previous, launch = work.by_thread.previous()[items], work.launch[items]
     since = np.where(previous < 0, launch, work.launch[previous])
     # After a copy with the host the time may have gone to a wait, which is another rule's to judge.
     is_other = (previous >= work.kernels) & ~are_launches[previous]
     is_other |= launch - since > LONGEST_INTERVAL_NS
     (long,) = np.nonzero(~is_other & (launch - since > DISPATCH_NS))
-    is_other[long] = _ran_another_line(analysis, kernels[long], since[long])
+    is_other[long] = _ran_another_line(analysis, items[long], since[long])
     since = np.where(is_other, launch, since)
-    line, distinct = numbered(timeline.lines_by_gpu(kernels))
+    line, distinct = numbered(timeline.lines_by_gpu(items))
     size = len(distinct)
-    sample = kernels[largest(line, -launch, size)]
+    sample = items[largest(line, -launch, size)]
     # The commonest stack, as the first may be that of a first use.
-    stacks, distinct_stacks = numbered(within(line, timeline.stack[kernels]))
+    stacks, distinct_stacks = numbered(within(line, timeline.stack[items]))
     commonest = largest(line, np.bincount(stacks, minlength=len(distinct_stacks))[stacks], size)
     lines = pd.DataFrame(
         {
-            "sample": kernels[commonest],
+            "sample": items[commonest],
             "place": timeline.place[sample],
             "cell": timeline.cell[sample],
             "start": work.launch[sample],
             "end": launch[largest(line, launch, size)],
             "occurrences": np.bincount(line, minlength=size),
-            "own": np.bincount(line[timeline.own_kernel[kernels]], minlength=size),
-            "copies": np.bincount(line[kernels >= work.kernels], minlength=size),
-            "running": sums(line, work.end[kernels] - work.start[kernels], size),
+            "own": np.bincount(line[timeline.own_kernel[items]], minlength=size),
+            "copies": np.bincount(line[items >= work.kernels], minlength=size),
+            "running": sums(line, work.end[items] - work.start[items], size),
             "launching": sums(line, launch - since, size),
-            "idle": sums(line, timeline.idle_ns(kernels, since, launch), size),
+            "idle": sums(line, timeline.idle_ns(items, since, launch), size),
         }
     )
     return lines[(lines["occurrences"] >= LOOP_LAUNCHES) & (2 * lines["idle"] > lines["launching"])]

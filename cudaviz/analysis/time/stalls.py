@@ -144,7 +144,8 @@ def taken_over(timeline: GpuTimeline, stalls: Stalls, own: Ints) -> tuple[int, l
 
     Without a stall the host gets ahead only as far as its next one at another line.
     """
-    (others,) = np.nonzero((stalls.resumed >= 0) & ~np.isin(stalls.place, stalls.place[own]))
+    is_elsewhere = ~np.isin(stalls.place, pd.unique(stalls.place[own]))
+    (others,) = np.nonzero(is_elsewhere & (stalls.resumed >= 0))
     if not len(others):
         return int(stalls.drained[own].sum()), []
     own, threads = own[stalls.drained[own] > 0], timeline.work.thread
