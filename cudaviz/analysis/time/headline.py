@@ -9,7 +9,7 @@ from cudaviz.analysis.gpu_figures import GpuFigures, sentence_start
 from cudaviz.analysis.libraries import Libraries
 from cudaviz.analysis.time.account import TimeAccount
 from cudaviz.trace.info import GPU_ACTIVITY
-from cudaviz.trace.pieces import HOST, NONE
+from cudaviz.trace.pieces import BETWEEN_CELLS, HOST, NONE, START_UP
 from cudaviz.trace.stacks import quoted_place
 from cudaviz.trace.tables import Tables
 
@@ -44,16 +44,13 @@ def headline(
     tables: Tables, account: TimeAccount, libraries: Libraries, gpus: list[GpuFigures]
 ) -> Headline | None:
     """None for a trace that knows nothing of where its time went."""
-    totals = account.totals
-    is_own = (totals["part"] == HOST) & totals["stack_id"].isin(libraries.own_work)
-    # No line is to blame for what cudaviz does there.
-    rows = account.lines(totals.assign(stack_id=totals["stack_id"].mask(is_own, NONE)))
+    rows = account.frame()
     parts = rows.groupby("part", observed=True)["duration_ns"].sum().to_dict()
     rows = rows[rows["part"] != "between_cells"]
     if not ((rows["part"] != "unknown") | rows["file"].notna()).any():
         return None
     running_ns = int(rows["duration_ns"].sum())
-    rows = after_start_up(rows)
+    rows, start_up_ns, own_ns = programs_time(account, libraries)
     total_ns = int(rows["duration_ns"].sum())
     whole = format_duration(total_ns)
     if parts.get("between_cells", 0) >= total_ns / 100 and total_ns == running_ns:
@@ -66,28 +63,34 @@ def headline(
         sentence = sentence if share else f"No one line took much of {whole}."
     else:
         is_mostly_busy = 2 * busy_ns > total_ns
-        state, own_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
-        much = format_almost_all(own_ns / total_ns)
+        state, state_ns = ("busy", busy_ns) if is_mostly_busy else ("idle", total_ns - busy_ns)
+        much = format_almost_all(state_ns / total_ns)
         cause = _cause(tables, rows[is_busy == is_mostly_busy])
         who = "The GPU" if not gpus else "At least one GPU" if is_mostly_busy else "Every GPU"
         sentence = f"{who} was {state} for {much} of {whole}{cause}."
         sentence += _of_each(gpus, (account.span[1] - account.span[0]) / total_ns)
-    if total_ns < running_ns:
-        has_imports = totals["stack_id"].isin(libraries.imports).any()
+    if start_up_ns:
+        has_imports = account.totals["stack_id"].isin(libraries.imports).any()
         what = "Imports and start-up" if has_imports else "Start-up"
-        sentence += f" {what} took another {format_duration(running_ns - total_ns)}."
-    if (share := totals["duration_ns"][is_own].sum() / total_ns) >= _TELLING_OWN_SHARE:
-        sentence += f" cudaviz itself took {format_share(share)}."
+        sentence += f" {what} took another {format_duration(start_up_ns)}."
+    if own_ns:
+        sentence += f" cudaviz itself took another {format_duration(own_ns)}."
     return Headline(sentence, {str(part): int(ns) for part, ns in parts.items()})
 
 
-def after_start_up(rows: pd.DataFrame) -> pd.DataFrame:
-    """Rows of the account, without those of start-up if that is told apart."""
-    rows = rows[rows["part"] != "between_cells"]
-    rest = rows[rows["part"] != "start_up"]
-    least, most = (share * rows["duration_ns"].sum() for share in _START_UP_SHARES)
-    is_apart = least <= rows["duration_ns"].sum() - rest["duration_ns"].sum() <= most
-    return rest if is_apart else rows
+def programs_time(account: TimeAccount, libraries: Libraries) -> tuple[pd.DataFrame, int, int]:
+    """Rows of the account, and the time of start-up and of cudaviz that they leave out."""
+    totals = account.totals[account.totals["part"] != BETWEEN_CELLS]
+    ns, is_start_up = totals["duration_ns"], totals["part"] == START_UP
+    is_own = (totals["part"] == HOST) & totals["stack_id"].isin(libraries.own_work)
+    least, most = (share * ns.sum() for share in _START_UP_SHARES)
+    is_start_up &= least <= ns[is_start_up].sum() <= most
+    # No line is to blame for what cudaviz does there.
+    totals = totals.assign(stack_id=totals["stack_id"].mask(is_own, NONE))
+    rest_ns = ns[~is_start_up].sum()
+    is_own &= _TELLING_OWN_SHARE * rest_ns <= ns[is_own].sum() < rest_ns
+    rows = account.lines(totals[~is_start_up & ~is_own])
+    return rows, int(ns[is_start_up].sum()), int(ns[is_own].sum())
 
 
 def _of_each(gpus: list[GpuFigures], scale: float) -> str:

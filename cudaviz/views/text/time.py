@@ -5,7 +5,7 @@ import pandas as pd
 from cudaviz._util.units import format_count, format_duration, format_share
 from cudaviz.analysis.analysis import Analysis
 from cudaviz.analysis.kernel_names import kernel_names
-from cudaviz.analysis.time.headline import after_start_up
+from cudaviz.analysis.time.headline import programs_time
 from cudaviz.trace.stacks import place, source_lines
 from cudaviz.views import kernel_lines
 from cudaviz.views.text.layout import paragraph, table
@@ -37,7 +37,7 @@ def account_text(analysis: Analysis) -> str:
 
 
 def costliest_lines(analysis: Analysis) -> str:
-    rows = after_start_up(analysis.account.frame())
+    rows, *_ = programs_time(analysis.account, analysis.libraries)
     total_ns, rows = rows["duration_ns"].sum(), rows.dropna()
     if rows.empty:
         return ""

@@ -226,7 +226,8 @@ class TestSentence:
         with magic, sketch.call(9, "show", "/env/site-packages/cudaviz/magics.py"):
             sketch.work(100, 70 * MS)
         said = sentence(sketch.launch(3, 10 * MS).sync(4))
-        assert "line 1" not in said and said.endswith("cudaviz itself took 70%.")
+        assert said.startswith("The GPU was idle for 67% of 30 ms; 100% of that at train.py line 2")
+        assert said.endswith("cudaviz itself took another 70 ms.")
 
     SOURCE = "for x, y in loader:\nstep(x)"
 
@@ -268,7 +269,7 @@ class TestSentence:
         with showing, sketch.call(9, "_find_and_load", "<frozen importlib._bootstrap>"):
             sketch.work(100, 700 * MS)
         said = sentence(sketch.launch(2, 300 * MS))
-        assert "start-up" not in said and said.endswith("cudaviz itself took 70%.")
+        assert "start-up" not in said and said.endswith("cudaviz itself took another 700 ms.")
 
     def test_an_import_is_named_where_there_is_little_else(self):
         said = sentence(self.importing(3000 * MS).launch(3, MS))

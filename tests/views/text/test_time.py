@@ -43,4 +43,5 @@ def test_a_remark_with_nothing_to_do_is_folded_away(analysis, view):
 def test_json_has_the_account_and_every_finding(analysis):
     summary = json.loads(summary_json(analysis, []))
     assert sum(row["duration_ns"] for row in summary["time_account"]) == summary["duration_ns"]
-    assert [row["actionable"] for row in summary["findings"]] == [False]
+    found = {row["kind"]: row["actionable"] for row in summary["findings"]}
+    assert found == dict(host_bound=True, compile_time=False)
