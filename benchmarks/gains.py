@@ -54,7 +54,7 @@ def main():
     import torch  # noqa: F401  (before CuPy, as its CUDA libraries must be the ones to load)
 
     cupy = __import__("cupy")
-    print(f"{'program':<29}{'first finding':<24}{'before':>8}{'after':>8}{'gain':>8}", end="")
+    print(f"{'program':<32}{'first finding':<24}{'before':>8}{'after':>8}{'gain':>8}", end="")
     print(f"{'estimate':>10}{'ratio':>7}")
     for name, faulty, fixed in programs():
         turns = [[milliseconds(form, cupy) for form in (faulty, fixed)] for _ in range(TURNS)]
@@ -64,7 +64,7 @@ def main():
             faulty()
         first = recording.trace.findings().iloc[0]
         gain, estimate = before - after, first.saves_ns / 1e6
-        print(f"{name:<29}{first.kind:<24}{before:8.0f}{after:8.0f}{gain:8.0f}", end="")
+        print(f"{name:<32}{first.kind:<24}{before:8.0f}{after:8.0f}{gain:8.0f}", end="")
         print(f"{estimate:10.0f}{estimate / gain:7.2f}")
     print("Times are in ms. The ratio of estimate to gain must lie from 0.5 to 2.")
 

@@ -69,6 +69,10 @@ def k_means(size, clusters=16):
     return fit
 
 
+# Workers get a name, since IPython replaces the `__main__` in which a pickled function is sought.
+WORKLOADS = {each.__name__: each for each in (conjugate_gradient, fft_filter, k_means)}
+
+
 def median_kernel_ns(step):
     step()
     with cudaviz.record() as recording:
@@ -97,16 +101,17 @@ class Worker:
     def __init__(self, mode):
         self.mode, self.shell = mode, InteractiveShell.instance()
 
-    def plan(self, workload, is_small):
+    def plan(self, name, is_small):
+        workload = WORKLOADS[name]
         size = SMALL if is_small else sized_for_target(workload)
         step = workload(size)
         kernel_us = median_kernel_ns(step) / 1000
         return size, max(1, round(TURN_S / seconds(step, 10) * 10)), kernel_us
 
-    def prepare(self, workload, size, repeats):
+    def prepare(self, name, size, repeats):
         self.shell.user_ns["run"] = None
         cp.get_default_memory_pool().free_all_blocks()
-        step = workload(size)
+        step = WORKLOADS[name](size)
         step()
 
         def turn():
@@ -128,12 +133,12 @@ class Worker:
 def main():
     workers = {mode: start(Worker, mode) for mode in MODES}
     for is_small in (False, True):
-        for workload in (conjugate_gradient, fft_filter, k_means):
-            size, repeats, kernel_us = workers["cudaviz"]("plan", workload, is_small)
+        for name in WORKLOADS:
+            size, repeats, kernel_us = workers["cudaviz"]("plan", name, is_small)
             for ask in workers.values():
-                ask("prepare", workload, size, repeats)
+                ask("prepare", name, size, repeats)
             figures = alternate(workers, ROUNDS)
-            print(f"{workload.__name__}, median kernel {kernel_us:.1f} µs")
+            print(f"{name}, median kernel {kernel_us:.1f} µs")
             for mode in MODES[1:]:
                 pairs = zip(figures[mode], figures["plain"], strict=True)
                 percents = [100 * (ours / plain - 1) for ours, plain in pairs]
