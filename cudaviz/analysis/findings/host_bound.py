@@ -19,8 +19,8 @@ from cudaviz.analysis.time.cost_by_line import (
     Cause,
     CostByLine,
     in_loops,
-    subject,
     times,
+    who_does,
 )
 from cudaviz.analysis.time.idle import FIRST_USES, Activity
 from cudaviz.analysis.time.lookups import Coverage
@@ -189,9 +189,7 @@ def _cells(analysis: Analysis) -> pd.DataFrame:
 
 def _message(analysis: Analysis, cause: Cause, rows: pd.DataFrame, whole_ns: int) -> str:
     verb = "compute" if 2 * cause["cpu"] >= cause["duration"] else "wait"
-    who = f"{subject(cause)} {verb}s"
-    if others := rows.groupby("cell")["line"].nunique().max() - 1:
-        who = f"This line and {format_count(others, 'other')} in its loop {verb}"
+    who = who_does(cause, rows.groupby("cell")["line"], f"{verb}s", verb)
     message = (
         f"{who} on the host while the GPU has nothing to do: "
         f"{times(cause['occurrences'])}, for {format_duration(cause['duration'])} in all, which is "

@@ -30,7 +30,7 @@ from cudaviz.analysis.time.lookups import (
     within,
 )
 from cudaviz.analysis.time.work import UNKNOWN, threads_of
-from cudaviz.trace.columns import Ints, Mask, ints, is_label, label_codes
+from cudaviz.trace.columns import Ints, Mask, ints, label_codes
 from cudaviz.trace.host_time import DISPATCH_NS
 
 WARNING_LAUNCHES = 1000
@@ -173,7 +173,7 @@ class _Loop:
         self.waits = waits.sum() >= LOOP_LAUNCHES
 
         (items,) = np.nonzero(
-            during & _are_launches(analysis) & np.isin(timeline.place, idle.index)
+            during & timeline.launched_by_host & np.isin(timeline.place, idle.index)
         )
         names = work.join(label_codes(timeline.launches, "kernel")[0], UNKNOWN)[items]
         kernels = pd.DataFrame(dict(place=timeline.place[items], name=names))
@@ -227,26 +227,15 @@ class _Loop:
         return None if re.fullmatch(allowed, function or "") else function
 
 
-def _are_launches(analysis: Analysis) -> Mask:
-    """Kernels, and the copies within a GPU that `a[i] = b` and `zeros` make in their place."""
-    timeline = analysis.timeline
-    of_kernels, of_copies = (
-        ints(rows, "graph") == 0 for rows in (timeline.launches, timeline.copies)
-    )
-    of_copies &= is_label(timeline.copies, "kind", "device_to_device", "memset")
-    return timeline.work.join(of_kernels, of_copies).astype(bool)
-
-
 def _lines_that_starve_the_gpu(analysis: Analysis) -> pd.DataFrame:
     """Totals for each line, cell and GPU where the GPU mostly idled from one launch to the next."""
     timeline = analysis.timeline
     work = timeline.work
-    are_launches = _are_launches(analysis)
-    (items,) = np.nonzero(are_launches)
+    (items,) = np.nonzero(timeline.launched_by_host)
     previous, launch = work.by_thread.previous()[items], work.launch[items]
     since = np.where(previous < 0, launch, work.launch[previous])
     # After a copy with the host the time may have gone to a wait, which is another rule's to judge.
-    is_other = (previous >= work.kernels) & ~are_launches[previous]
+    is_other = (previous >= work.kernels) & ~timeline.launched_by_host[previous]
     is_other |= launch - since > LONGEST_INTERVAL_NS
     (long,) = np.nonzero(~is_other & (launch - since > DISPATCH_NS))
     is_other[long] = _ran_another_line(analysis, items[long], since[long])

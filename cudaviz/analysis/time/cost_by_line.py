@@ -210,11 +210,15 @@ def in_loops(lines: pd.DataFrame) -> pd.DataFrame:
 
 
 def who_launches(cause: Cause, lines: pd.DataFrame) -> str:
+    return who_does(cause, lines.groupby("cell")["place"], "launches", "launch")
+
+
+def who_does(cause: Cause, places_by_cell: Any, one_does: str, several_do: str) -> str:
     """How a message about the lines of a loop begins."""
-    others = lines.groupby("cell")["place"].nunique().max() - 1
+    others = places_by_cell.nunique().max() - 1
     if cause.file and others:
-        return f"This line and {format_count(others, 'other')} in its loop launch"
-    return f"{subject(cause)} launches"
+        return f"This line and {format_count(others, 'other')} in its loop {several_do}"
+    return f"{subject(cause)} {one_does}"
 
 
 def named(timeline: GpuTimeline, places: Sequence[int]) -> str:

@@ -130,6 +130,13 @@ class GpuTimeline:
         return own
 
     @computed_once
+    def launched_by_host(self) -> Mask:
+        """Outside graphs: kernels, and the copies within a GPU that `a[i] = b` and `zeros` make."""
+        kernels, copies = (ints(rows, "graph") == 0 for rows in (self.launches, self.copies))
+        copies &= is_label(self.copies, "kind", "device_to_device", "memset")
+        return self.work.join(kernels, copies).astype(bool)
+
+    @computed_once
     def repeated_upload(self) -> Mask:
         """Which items send the GPU what a recent upload sent."""
         is_repeated = np.asarray(self.copies["repeated"].fill_null(False), bool)

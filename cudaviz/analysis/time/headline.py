@@ -49,11 +49,10 @@ def headline(
     rows = rows[rows["part"] != "between_cells"]
     if not ((rows["part"] != "unknown") | rows["file"].notna()).any():
         return None
-    running_ns = int(rows["duration_ns"].sum())
     rows, start_up_ns, own_ns = programs_time(account, libraries)
     total_ns = int(rows["duration_ns"].sum())
     whole = format_duration(total_ns)
-    if parts.get("between_cells", 0) >= total_ns / 100 and total_ns == running_ns:
+    if parts.get("between_cells", 0) >= total_ns / 100 and total_ns == account.running_ns:
         whole = f"the {whole} in which cells ran"
     is_busy = rows["part"].isin(_BUSY)
     busy_ns = int(rows["duration_ns"][is_busy].sum())

@@ -15,6 +15,7 @@ from IPython.display import display
 from cudaviz._recording import Recording, record, stop_after
 from cudaviz._trace import Trace, analysis_of
 from cudaviz._util.files import writable
+from cudaviz._util.units import format_list
 from cudaviz.capture.core import stepping
 from cudaviz.capture.core.patching import wrap_function
 from cudaviz.capture.core.settings import MODES, flag_of
@@ -85,9 +86,9 @@ class CudavizMagics(Magics):
         __tracebackhide__ = True
         words = _words(line)
         if cell is not None:
-            *flags, last = map(flag_of, MODES)
-            if not set(words) <= {*flags, last}:
-                known = f"{', '.join(flags)} and {last}"
+            flags = list(map(flag_of, MODES))
+            if not set(words) <= set(flags):
+                known = format_list(flags)
                 raise UsageError(f"%%cudaviz takes only {known}, not {line.strip()!r}.")
             watch = partial(self._watch, {mode: flag_of(mode) in words for mode in MODES})
             return run_body(self._shell, cell, self.notebook.cell_number, watch)
