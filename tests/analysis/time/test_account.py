@@ -227,7 +227,7 @@ class TestSentence:
             sketch.work(100, 70 * MS)
         said = sentence(sketch.launch(3, 10 * MS).sync(4))
         assert said.startswith("The GPU was idle for 67% of 30 ms; 100% of that at train.py line 2")
-        assert said.endswith("cudaviz itself took another 70 ms.")
+        assert "line 1" not in said and said.endswith("cudaviz itself took another 70 ms.")
 
     SOURCE = "for x, y in loader:\nstep(x)"
 
